@@ -1,0 +1,1 @@
+"""What each weight's inputs look like, and how much its outputs matter."""

@@ -1,0 +1,42 @@
+"""How much an error in each of a weight's outputs moves the model's predictions.
+
+This is the output factor of a Kronecker-factored Fisher matrix. It is estimated from the weight's own gradient, as the
+sum of g g^T, so it needs no labels and no knowledge of the layer.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+
+from pruning.models.outputs import differentiable, forward
+from pruning.models.weights import Weight
+from pruning.tasks.base import Task
+
+TALLEST_FISHER = 1024  # With more outputs, their coupling costs more in each refit than it earns.
+
+
+def output_statistics(
+    model: nn.Module, weights: list[Weight], task: Task, parts: Iterable[Tensor], generator: torch.Generator
+) -> dict[str, dict[str, Tensor]]:
+    """For each weight that multiplies: `sensitivity` [blocks, outputs], `fisher` [blocks, outputs, outputs] where it
+    is small enough, and `common` [blocks], the sensitivity to one shift of all outputs, which is nil ahead of a softmax.
+    """
+    weights = [weight for weight in weights if weight.layout.multiplies]
+    parameters: list[Tensor] = [model.get_parameter(weight.name) for weight in weights]
+    statistics: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    with differentiable(model, parameters):
+        for part in parts if weights else ():
+            loss = task.random_loss(forward(model, part), generator)
+            for weight, gradient in zip(weights, torch.autograd.grad(loss, parameters, allow_unused=True), strict=True):
+                if gradient is None:
+                    continue
+                g = weight.layout.matrices(gradient.float())
+                terms = {"sensitivity": g.square().sum(2), "common": g.sum(1).square().sum(1)}
+                if g.shape[1] <= TALLEST_FISHER:
+                    terms["fisher"] = g @ g.mT
+                sums = statistics[weight.name]
+                for key, term in terms.items():
+                    sums[key] = sums[key].add_(term) if key in sums else term
+    return statistics

@@ -1,0 +1,39 @@
+"""A first look at a model: which weights it uses, in what way, and at what cost."""
+
+from collections import defaultdict
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor, nn
+
+from pruning.calibration.layout import Layout, Use
+from pruning.calibration.recorder import Recorder
+from pruning.models.outputs import forward
+
+
+@dataclass(frozen=True)
+class Survey:
+    used: set[str]
+    layouts: dict[str, Layout]
+    macs: dict[str, float]  # per example
+    outputs: Tensor
+
+
+def survey_model(model: nn.Module, parts: tuple[Tensor, ...]) -> Survey:
+    layouts: dict[str, Layout] = {}
+    macs: dict[str, float] = defaultdict(float)
+
+    def note(name: str, use: Use) -> None:
+        macs[name] += use.macs / sum(map(len, parts))
+        known = layouts.get(name, use.layout)
+        layouts[name] = replace(known if known.multiplies else use.layout, embeds=known.embeds or use.layout.embeds)
+
+    with Recorder(model, note) as recorder:
+        outputs = torch.cat([forward(model, part) for part in parts])
+    scripted = {  # Compiled code runs out of the recorder's sight.
+        name
+        for prefix, module in model.named_modules()
+        if isinstance(module, torch.jit.ScriptModule)
+        for name, _ in module.named_parameters(prefix)
+    }
+    return Survey(recorder.touched | scripted, layouts, dict(macs), outputs)

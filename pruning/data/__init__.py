@@ -1,0 +1,1 @@
+"""Reading examples, fitting them to the model and splitting them."""

@@ -1,0 +1,114 @@
+"""Finding the one reading of `x` (its axes and its dtype) that the model accepts."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor, nn
+
+from pruning.data.examples import Examples
+from pruning.errors import SpecError, describe
+from pruning.models.outputs import forward
+
+AS_GIVEN = "as given"
+
+
+def _arrangements(x: Tensor) -> dict[str, Callable[[Tensor], Tensor]]:
+    ways: dict[str, Callable[[Tensor], Tensor]] = {"with a channel axis added": lambda x: x.unsqueeze(1)}
+    if x.dim() > 2:
+        ways["with its last axis as channels"] = lambda x: x.movedim(-1, 1)
+    # With two axes beside a channel axis, flattening would have to guess their order.
+    if x.dim() == 3 or (x.dim() == 4 and 1 in (x.shape[1], x.shape[3])):
+        ways["flattened"] = lambda x: x.flatten(1)
+    return ways
+
+
+@dataclass(frozen=True)
+class Fitted:
+    examples: Examples
+    sample: Tensor  # the model's output for a few rows
+    notes: list[str]
+
+
+def fit_inputs(model: nn.Module, examples: Examples) -> Fitted:
+    """Convert `x` where exactly one reading runs through the model. No output is scored here."""
+    x, source = examples.x, examples.source
+    # Two batch sizes: with one, an unbatched reading or a hard-coded view can fit by accident.
+    trials = [x[torch.arange(rows) % len(x)] for rows in (2, 5)]
+    dtypes = _dtypes(model, x)
+    failure: Exception | None = None
+    for ways in ({AS_GIVEN: lambda x: x}, _arrangements(x)):
+        fitting = {}
+        for way, arrange in ways.items():
+            for dtype in dtypes:
+                try:
+                    fitting[way] = dtype, [_run(model, arrange(trial).to(dtype)) for trial in trials][-1]
+                    break
+                except Exception as error:
+                    failure = failure or error
+        if len({ways[way](trials[0]).shape for way in fitting}) > 1:
+            shapes = " and ".join(f"{way} ({_shape(ways[way](trials[0]))})" for way in fitting)
+            raise SpecError(f"{source}: x is {list(x.shape)}, which fits the model both {shapes}. Reshape it to one.")
+        for way, (dtype, sample) in fitting.items():
+            fitted = replace(examples, x=ways[way](x).to(dtype).contiguous())
+            _check_ids(model, fitted)
+            notes = [] if way == AS_GIVEN else [f"{source}: x {list(x.shape)} was read {way}: {_shape(fitted.x)}."]
+            if x.dtype == torch.uint8 and dtype.is_floating_point:
+                notes.append(f"{source}: x is uint8 and was not rescaled. If the model expects 0 to 1, divide by 255.")
+            return Fitted(fitted, sample, notes)
+    assert failure is not None
+    _check_ids(model, examples)
+    raise SpecError(
+        f"{source}: x has the shape {list(x.shape)}, which the model does not accept{_expectation(model)}. "
+        f"It raised {describe(failure)}. Give x as the model's forward takes it, one example per row."
+    ) from failure
+
+
+def _shape(x: Tensor) -> str:
+    return f"[{', '.join(['n', *map(str, x.shape[1:])])}]"
+
+
+def _dtypes(model: nn.Module, x: Tensor) -> list[torch.dtype]:
+    real = torch.float64 if any(p.dtype == torch.float64 for p in model.parameters()) else torch.float32
+    if not x.is_floating_point():
+        return list(dict.fromkeys([torch.long, real, x.dtype]))
+    embeds = any(isinstance(module, nn.Embedding) for module in model.modules())
+    return [real, torch.long] if embeds and torch.equal(x, x.round()) else [real]
+
+
+def _run(model: nn.Module, x: Tensor) -> Tensor:
+    output = forward(model, x.contiguous())
+    if output.dim() == 0 or len(output) != len(x):
+        raise ValueError(f"an input of {list(x.shape)} gave an output of {list(output.shape)}, not one row per example")
+    return output
+
+
+def _check_ids(model: nn.Module, examples: Examples) -> None:
+    """Try the rows with the lowest and highest id now: on a GPU a bad one would only trip an assertion."""
+    if examples.x.is_floating_point():
+        return
+    x = examples.x.long()
+    rows = x.reshape(len(x), -1)
+    try:
+        forward(model, x[torch.stack([rows.amin(1).argmin(), rows.amax(1).argmax()])])
+    except IndexError:
+        sizes = [module.num_embeddings for module in model.modules() if isinstance(module, nn.Embedding)]
+        if sizes:
+            raise SpecError(
+                f"{examples.source}: x holds ids from {int(x.min())} to {int(x.max())}, out of range for the model's "
+                f"embedding of {sizes[0]} rows. Encode it with the model's vocabulary."
+            ) from None
+    except Exception:  # Any other fault is named by the caller, or means that the model takes another integer type.
+        return
+
+
+def _expectation(model: nn.Module) -> str:
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Linear):
+            return f" (its first layer '{name}' takes [n, {module.in_features}])"
+        if isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d):
+            axes = ", ".join(("depth", "height", "width")[-len(module.kernel_size) :])
+            return f" (its first layer '{name}' takes [n, {module.in_channels}, {axes}])"
+        if isinstance(module, nn.Embedding | nn.RNNBase):
+            break
+    return ""

@@ -1,0 +1,55 @@
+"""Dividing the data so that nothing held out reaches the search."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import islice
+
+import numpy as np
+import torch
+
+from pruning.data.examples import Examples
+from pruning.errors import SpecError
+
+LEAST_ROWS = 2
+
+
+def fingerprints(examples: Examples, rows: list[int] | None = None) -> Iterator[bytes]:
+    """One digest per row, equal for equal inputs."""
+    flat = examples.x.reshape(len(examples), -1).contiguous().view(torch.uint8).numpy()
+    return (hashlib.blake2b(flat[row], digest_size=16).digest() for row in (range(len(flat)) if rows is None else rows))
+
+
+def halve(examples: Examples, strata: list[int] | None, seed: int) -> tuple[Examples, Examples]:
+    """The search half and the held-out half, with equal inputs on one side.
+
+    With `strata`, rows are drawn by seed and evenly from each stratum. Without, the halves are contiguous.
+    """
+    copies = defaultdict(list)
+    for row, fingerprint in enumerate(fingerprints(examples)):
+        copies[fingerprint].append(row)
+    units = list(copies.values())
+    search: list[int] = []
+    held: list[int] = []
+    if strata is None:
+        for unit in units:
+            (search if len(search) < len(examples) // 2 else held).extend(unit)
+    else:
+        shuffled = [units[index] for index in np.random.default_rng([seed, 0]).permutation(len(units))]
+        for unit in sorted(shuffled, key=lambda unit: (strata[unit[0]], -len(unit))):
+            (search if len(search) <= len(held) else held).extend(unit)
+    if min(len(search), len(held)) < LEAST_ROWS:
+        raise SpecError(
+            f"{examples.source} has only {len(units)} different examples, too few to split into a search half and a "
+            "held-out half. Give more; a few thousand are best."
+        )
+    return examples.take(sorted(search)), examples.take(sorted(held))
+
+
+def draw(examples: Examples, count: int, avoid: set[bytes], seed: int) -> tuple[list[int], int]:
+    """Up to `count` rows in seeded order whose inputs are not in `avoid`, and how many were passed over."""
+    order = np.random.default_rng([seed, 1]).permutation(len(examples)).tolist()
+    allowed = (row for row, mark in zip(order, fingerprints(examples, order), strict=True) if mark not in avoid)
+    rows = list(islice(allowed, count))
+    looked_at = order.index(rows[-1]) + 1 if len(rows) == count else len(order)
+    return rows, looked_at - len(rows)

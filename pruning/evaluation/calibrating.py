@@ -1,0 +1,63 @@
+"""The calls that look at the dense model."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from pruning.calibration.inputs import input_statistics
+from pruning.calibration.sensitivity import output_statistics
+from pruning.data.examples import batches
+from pruning.errors import describe
+from pruning.evaluation.levels import statistics_path, write_tensors
+from pruning.evaluation.replica import Replica
+from pruning.evaluation.workload import Split
+from pruning.evaluation.clock import Deadline
+from pruning.metrics.catalog import Scores
+from pruning.models.outputs import forward
+
+_SENSITIVITY_SHARE = 3  # A backward pass costs about this many forward ones, so it gets that much less data.
+
+
+def score_dense(split: Split, replica: Replica) -> Scores:
+    return replica.score(replica.dense, split)
+
+
+def near_chance(replica: Replica) -> str | None:
+    task = replica.workload.task
+    replica.reset(replica.dense)
+    predictions = torch.cat([task.predict(forward(replica.dense, x)) for x in replica.inputs("search")])
+    return task.near_chance(predictions, replica.examples("search").targets)
+
+
+def calibrate_inputs(deadline: Deadline, replica: Replica) -> None:
+    parts = batches(replica.examples("calibration").x, replica.workload.effort.batch_size)
+    replica.reset(replica.dense)
+    _store("inputs", input_statistics(replica.dense, replica.workload.weights, _until(deadline, parts)), replica)
+
+
+def calibrate_outputs(deadline: Deadline, replica: Replica) -> None:
+    workload = replica.workload
+    x = replica.examples("calibration").x[: workload.effort.calibration_rows // _SENSITIVITY_SHARE]
+    parts = _until(deadline, batches(x, max(2, workload.effort.gradient_batch_size // 2)))
+    generator = torch.Generator(replica.device).manual_seed(workload.seed)
+    replica.reset(replica.dense)
+    try:
+        _store("outputs", output_statistics(replica.dense, workload.weights, workload.task, parts, generator), replica)
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        replica.notes.append(f"The model has no gradients ({describe(error)}), so refits weigh all outputs alike.")
+
+
+def _until(deadline: Deadline, parts: Sequence[Tensor]) -> Iterator[Tensor]:
+    for part in parts:
+        yield part
+        if deadline.passed():
+            return
+
+
+def _store(kind: str, statistics: dict[str, dict[str, Tensor]], replica: Replica) -> None:
+    for index, weight in enumerate(replica.workload.weights):
+        if weight.name in statistics:
+            write_tensors(statistics[weight.name], statistics_path(replica.scratch, kind, index))

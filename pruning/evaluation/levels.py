@@ -1,0 +1,143 @@
+"""Levels, and their cache. A level is one weight pruned to one count, with the kept values refitted."""
+
+import os
+from collections import OrderedDict
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from pruning.evaluation.workload import Workload
+from pruning.methods import FALLBACK, METHODS
+from pruning.methods.base import IllConditionedError, Layer, Method
+
+CACHE_BYTES = 1 << 30
+STATISTICS = ("inputs", "outputs")
+
+
+def write_tensors(tensors: dict[str, Tensor], path: Path) -> None:
+    """Whole or not at all, since other members may be looking."""
+    partial = path.with_name(f"{path.name}.{os.getpid()}.part")
+    save_file({name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, partial)
+    partial.replace(path)
+
+
+def statistics_path(scratch: Path, kind: str, index: int) -> Path:
+    return scratch / f"{kind}-{index}.safetensors"
+
+
+@dataclass(frozen=True)
+class Level:
+    places: Tensor  # flat indices of the kept values
+    values: Tensor  # in the stored dtype
+
+    @classmethod
+    def of(cls, weight: Tensor) -> "Level":
+        places = weight.flatten().nonzero().flatten()
+        return cls(places.int() if weight.numel() < 2**31 else places, weight.flatten()[places])
+
+    @property
+    def size_bytes(self) -> int:
+        return self.places.nbytes + self.values.nbytes
+
+    def expand(self, shape: tuple[int, ...]) -> Tensor:
+        weight = self.values.new_zeros(shape)
+        weight.view(-1)[self.places] = self.values
+        return weight
+
+
+class Levels:
+    """Computes levels on one device and keeps the most recently used, up to `capacity_bytes`.
+
+    A level depends only on the weight, the count and the statistics, so it does not matter which member computed it.
+    """
+
+    def __init__(
+        self, workload: Workload, device: torch.device, scratch: Path, notes: list[str], capacity_bytes: int = CACHE_BYTES
+    ) -> None:
+        self._workload, self._device, self._scratch, self._notes = workload, device, scratch, notes
+        self._capacity_bytes = capacity_bytes
+        self._cache: OrderedDict[tuple[int, int], Level] = OrderedDict()
+        self._methods: dict[tuple[int, str], Method] = {}
+        self.size_bytes = 0
+
+    def get(self, index: int, keep: int) -> Level:
+        if (index, keep) not in self._cache:
+            if (path := self._path(index, keep)).exists():
+                level = Level(**load_file(path, device=str(self._device)))
+            else:
+                level = Level.of(self.prune(index, keep, final=False))
+            self._cache[index, keep] = level
+            self.size_bytes += level.size_bytes
+        self._cache.move_to_end((index, keep))
+        while self.size_bytes > self._capacity_bytes and len(self._cache) > 1:
+            self.size_bytes -= self._cache.popitem(last=False)[1].size_bytes
+        return self._cache[index, keep]
+
+    def share(self, index: int, keep: int) -> int:
+        """Compute a level for all members. Returns its size in bytes."""
+        level = self.get(index, keep)
+        write_tensors(vars(level), self._path(index, keep))
+        return level.size_bytes
+
+    def prune(self, index: int, keep: int, final: bool) -> Tensor:
+        """The weight with exactly `keep` non-zero values, in its stored shape and dtype."""
+        weight, effort = self._workload.weights[index], self._workload.effort
+        dense = self._workload.dense.state[weight.name].to(self._device)
+        name = (effort.final_methods if final else effort.level_methods)[weight.name]
+        method = self._method(index, name)
+        pruned = weight.layout.stored(method.prune(keep, thorough=final), weight.shape)
+        if not method.refits:
+            return dense.where(pruned != 0, 0)
+        if (stored := to_stored(pruned, dense.dtype)).isfinite().all():
+            return stored
+        self._notes.append(f"{weight.name}: its refit overflowed {dense.dtype}, so it was pruned by {FALLBACK}.")
+        return dense.where(weight.layout.stored(self._method(index, FALLBACK).prune(keep, final), weight.shape) != 0, 0)
+
+    def _path(self, index: int, keep: int) -> Path:
+        return self._scratch / f"level-{index}-{keep}.safetensors"
+
+    def _method(self, index: int, name: str) -> Method:
+        if (index, name) not in self._methods:
+            self._methods[index, name] = self._prepare(index, name)
+        return self._methods[index, name]
+
+    def _prepare(self, index: int, name: str) -> Method:
+        weight = self._workload.weights[index]
+        layer, kind = self._layer(index), METHODS[name]
+        if name != "magnitude" and layer.energy is None and layer.usage is None:
+            self._notes.append(f"{weight.name}: its inputs could not be recorded, so it was pruned by magnitude.")
+            return METHODS["magnitude"](layer)
+        if kind.refits and layer.gram is None:
+            if layer.energy is not None:
+                self._notes.append(f"{weight.name}: it is too wide to refit, so it was pruned by {FALLBACK}.")
+            return METHODS[FALLBACK](layer)
+        if kind.refits and layer.scarcity > 1:
+            self._notes.append(
+                f"{weight.name}: it has more inputs than there are calibration examples, so its refit was damped "
+                "more. Give more data as train."
+            )
+        try:
+            return kind(layer)
+        except IllConditionedError:
+            self._notes.append(f"{weight.name}: its inputs determine no refit, so it was pruned by {FALLBACK}.")
+            return METHODS[FALLBACK](layer)
+
+    def _layer(self, index: int) -> Layer:
+        weight = self._workload.weights[index]
+        statistics = {}
+        for kind in STATISTICS:
+            if (path := statistics_path(self._scratch, kind, index)).exists():
+                found = load_file(path, device=str(self._device))
+                if all(value.isfinite().all() for value in found.values()):
+                    statistics |= found
+        dense = self._workload.dense.state[weight.name].to(self._device, torch.float32)
+        return Layer(weight.layout.matrices(dense).contiguous(), **statistics)
+
+
+def to_stored(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """Round to the stored dtype. Zeros lose their sign, which would otherwise take room in the packed file."""
+    rounded = weight.detach().to(dtype)
+    return rounded.where(rounded != 0, 0)

@@ -1,0 +1,58 @@
+"""The protocol by which work reaches the members, and its in-process implementation."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Protocol, TypeVar
+
+import torch
+
+from pruning.errors import EvopruneError, JobError, describe
+from pruning.evaluation.replica import Replica
+from pruning.evaluation.results import ResultTensor
+from pruning.evaluation.workload import Workload
+
+T = TypeVar("T")
+Call = Callable[[Replica], T]  # a module-level function, or a partial of one, so that it can travel
+
+
+class Pool(Protocol):
+    """Runs calls on replicas. An answer never depends on which replica gave it."""
+
+    devices: list[str]
+    scratch: Path  # a folder that all replicas see, removed with the pool
+    results: ResultTensor
+    notes: list[str]  # what the replicas had to say
+
+    def load(self, workload: Workload, population: int) -> None:
+        """Give each device its replica, and make an empty result tensor."""
+
+    def run(self, calls: Sequence[Call[T]], members: Sequence[int] | None = None) -> list[T]:
+        """The answers, in order. With `members`, each call runs on its member's device; else on any that is free."""
+
+
+def member_failure(error: BaseException, device: str) -> EvopruneError:
+    if isinstance(error, EvopruneError):
+        return error
+    return JobError(f"A member on {device} raised {describe(error)}.")
+
+
+class InProcessPool:
+    def __init__(self, device: str, scratch: Path) -> None:
+        self.devices, self.scratch = [device], scratch
+        self.notes: list[str] = []
+
+    def load(self, workload: Workload, population: int) -> None:
+        self.results = ResultTensor(torch.empty(population, 1 + len(workload.weights), dtype=torch.float64))
+        self.results.clear()
+        self._replica = Replica(workload, torch.device(self.devices[0]), self.scratch, self.results)
+
+    def run(self, calls: Sequence[Call[T]], members: Sequence[int] | None = None) -> list[T]:
+        try:
+            return [call(self._replica) for call in calls]
+        except EvopruneError:
+            raise
+        except Exception as error:
+            raise member_failure(error, self.devices[0]) from error
+        finally:
+            self.notes += self._replica.notes
+            self._replica.notes.clear()

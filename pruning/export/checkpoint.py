@@ -1,0 +1,79 @@
+"""Writing the checkpoint, and measuring what was written."""
+
+import shutil
+import statistics
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import nn
+
+from pruning.errors import JobError
+from pruning.evaluation.replica import Replica
+from pruning.evaluation.workload import Split, Workload
+from pruning.export import load
+from pruning.export.names import LOADER, MODEL, PACKED
+from pruning.export.packing import as_bytes, write_packed
+from pruning.metrics.catalog import Scores
+from pruning.models.checkpoints import State
+from pruning.models.outputs import forward
+
+_TIMINGS, _TIMING_SECONDS = 15, 0.4
+
+
+def write_checkpoint(workload: Workload, rung: Path | None, folder: Path) -> State:
+    """Write the dense model with the rung's weights in place. Returns the state as read back from the packed file."""
+    state = dict(workload.dense.state)
+    changed = load_file(rung) if rung else {}
+    for weight in workload.weights:
+        state |= dict.fromkeys(weight.names, changed.get(weight.name, state[weight.name]))
+    (folder / MODEL).parent.mkdir(parents=True)
+    # Tied tensors stand under each of their keys, so that a strict load works.
+    save_file({name: tensor.contiguous().clone() for name, tensor in state.items()}, folder / MODEL, {"format": "pt"})
+    write_packed(state, workload.dense.tied, folder / PACKED)
+    shutil.copyfile(load.__file__, folder / LOADER)
+    for name in (MODEL, PACKED):
+        reloaded = load.read_state(folder / name)
+        if reloaded.keys() != state.keys() or not all(as_bytes(reloaded[k]).equal(as_bytes(state[k])) for k in state):
+            raise JobError(f"{name} did not read back as it was written. Check the disk, and run the job again.")
+    return reloaded
+
+
+def reload(workload: Workload, folder: Path) -> nn.Module:
+    """A new model filled from the packed file, as a user would fill it."""
+    model = load.load_pruned(workload.dense.source.build(), folder / PACKED)
+    model.eval()
+    return model
+
+
+def score_reloaded(folder: Path, split: Split, replica: Replica) -> Scores:
+    return replica.score(reload(replica.workload, folder).to(replica.device), split)
+
+
+def measure_latency(folder: Path, batch_size: int, threads: int, replica: Replica) -> dict[str, Any]:
+    """Median milliseconds per batch. The two models take turns, so that they meet the same noise."""
+    x = replica.examples("search").x
+    batch = x[torch.arange(batch_size, device=x.device) % len(x)]
+    models = {"dense": replica.dense, "pruned": reload(replica.workload, folder).to(replica.device)}
+    timings: dict[str, list[float]] = {name: [] for name in models}
+    before, started = torch.get_num_threads(), time.perf_counter()
+    torch.set_num_threads(threads)
+    try:
+        for turn in range(1 + _TIMINGS):
+            for name, model in models.items():
+                timings[name].append(_milliseconds(model, batch))
+            if turn and time.perf_counter() - started > _TIMING_SECONDS:
+                break
+    finally:
+        torch.set_num_threads(before)
+    return {name: statistics.median(each[1:]) for name, each in timings.items()}  # The first turn only warms up.
+
+
+def _milliseconds(model: nn.Module, batch: torch.Tensor) -> float:
+    started = time.perf_counter()
+    forward(model, batch)
+    if batch.is_cuda:
+        torch.cuda.synchronize(batch.device)
+    return (time.perf_counter() - started) * 1000

@@ -1,0 +1,48 @@
+"""The user's output folder. Nothing here imports torch."""
+
+import json
+import shutil
+import tempfile
+from pathlib import Path
+
+from pruning.errors import JobError, SpecError
+from pruning.export.names import ARTIFACTS, REPORT
+
+
+def claim_folder(folder: Path, fingerprint: str) -> None:
+    """Make sure that the job's files can go into `folder` without overwriting any but its own earlier ones."""
+    try:
+        taken = [name for name in ARTIFACTS if (folder / name).exists()]
+        with tempfile.TemporaryFile(dir=next(each for each in (folder, *folder.absolute().parents) if each.exists())):
+            pass
+    except OSError as error:
+        raise SpecError(f"out: cannot write to '{folder}' ({error.strerror}). Choose another folder.") from None
+    if taken and _fingerprint_in(folder) != fingerprint:
+        raise SpecError(
+            f"out: '{folder}' already holds {', '.join(taken)}, and not from this job. "
+            "Choose another folder, or remove those files."
+        )
+
+
+def copy_artifacts(source: Path, folder: Path) -> None:
+    """Copy all under temporary names first, so that a full disk leaves nothing half written."""
+    partials = {name: folder / f"{name}.part" for name in ARTIFACTS}
+    try:
+        for name, partial in partials.items():
+            partial.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(source / name, partial)
+        for name, partial in partials.items():
+            partial.replace(folder / name)
+    except OSError as error:
+        raise JobError(f"Could not write to '{folder}' ({error.strerror}). Free space or choose another.") from error
+    finally:
+        for partial in partials.values():
+            if partial.is_file():
+                partial.unlink()
+
+
+def _fingerprint_in(folder: Path) -> str | None:
+    try:
+        return json.loads((folder / REPORT).read_text(encoding="utf-8"))["fingerprint"]
+    except (OSError, ValueError, KeyError, TypeError):
+        return None

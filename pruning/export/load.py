@@ -1,0 +1,59 @@
+"""Load a pruned checkpoint. Needs only torch and safetensors.
+
+    from load import load_pruned
+
+    model = load_pruned(MyModel(), "packed.safetensors")
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+from typing import TypeVar
+
+import torch
+from safetensors import safe_open
+
+PACKED_FORMAT = 1
+Model = TypeVar("Model", bound=torch.nn.Module)
+
+
+def load_pruned(model: Model, path: str | os.PathLike[str]) -> Model:
+    """Fill a freshly built dense model from packed.safetensors or model.safetensors, and return it."""
+    model.load_state_dict(read_state(path))
+    return model
+
+
+def read_state(path: str | os.PathLike[str]) -> dict[str, torch.Tensor]:
+    """The state dict in either file, with the zeros put back."""
+    with safe_open(os.fspath(path), framework="pt") as file:
+        header = json.loads((file.metadata() or {}).get("evoprune", "{}"))
+        names = file.keys()
+        state = {name: file.get_tensor(name) for name in names}
+    if header.get("format", PACKED_FORMAT) > PACKED_FORMAT:
+        raise ValueError(f"{path} has format {header['format']}. Use the load.py that came with it.")
+    for name, (low_bits, *shape) in header.get("packed", {}).items():
+        values, code = state[name], state.pop(f"{name}#")
+        places = _bits(code).nonzero().flatten() if low_bits < 0 else _places(code, len(values), low_bits)
+        flat = values.new_zeros(math.prod(shape))
+        flat[places] = values
+        state[name] = flat.view(shape)
+    for name, original in header.get("tied", {}).items():
+        state[name] = state[original]
+    return state
+
+
+def _bits(code: torch.Tensor) -> torch.Tensor:
+    """Each byte's bits, the lowest first."""
+    return ((code.unsqueeze(1) >> torch.arange(8, dtype=torch.uint8)) & 1).flatten()
+
+
+def _places(code: torch.Tensor, count: int, low_bits: int) -> torch.Tensor:
+    """Undo Rice coding: `low_bits` planes of each gap's low bits, then the rest of each as that many 0s and a 1."""
+    bits = _bits(code)
+    ends = bits[count * low_bits :].nonzero().flatten()
+    gaps = (ends.diff(prepend=ends.new_full((1,), -1)) - 1) << low_bits
+    for plane in range(low_bits):
+        gaps += bits[plane * count : (plane + 1) * count].long() << plane
+    return (gaps + 1).cumsum(0) - 1

@@ -1,0 +1,1 @@
+"""The pipeline that serves the library, the command line and the scheduler."""

@@ -1,0 +1,182 @@
+"""A job from start to end: check, calibrate, search, verify, export."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pruning.errors import SpecError
+from pruning.evaluation.calibrating import calibrate_inputs, calibrate_outputs, score_dense
+from pruning.evaluation.candidates import Evaluator
+from pruning.evaluation.clock import Clock
+from pruning.evaluation.pool import Call, Pool
+from pruning.evaluation.replica import isolated
+from pruning.evaluation.rungs import score_rung
+from pruning.evaluation.workload import Split, Workload
+from pruning.events import Event, Listener, Phase
+from pruning.export.checkpoint import measure_latency, score_reloaded, write_checkpoint
+from pruning.job.baseline import score_baseline, unresolvable_budgets
+from pruning.job.check import Checked, check_job
+from pruning.job.inputs import Inputs
+from pruning.job.report import Outcome, write_report
+from pruning.metrics.bounds import Judge
+from pruning.metrics.catalog import Scores
+from pruning.search.anchor import search_rules
+from pruning.search.classic import search_classic
+from pruning.search.default import search_ncs
+from pruning.search.loop import Found, SearchContext
+from pruning.search.space import Space
+from pruning.spec.job import LEAST_POPULATION, JobSpec
+from pruning.spec.quantities import parse_duration, parse_target
+from pruning.verification.ladder import Builder
+from pruning.verification.verify import Trial, Verified, Verifier
+
+SEARCHES: dict[str, Callable[[SearchContext], Found]] = {
+    "ncs": search_ncs,
+    "classic": search_classic,
+    "rules": search_rules,
+}
+# Shares of the time that remains under a time limit.
+_CALIBRATION_SHARE, _SEARCH_SHARE = 0.15, 0.4
+
+
+@dataclass(frozen=True)
+class Finished:
+    report: dict[str, Any]
+    workload: Workload
+
+
+def run_job(inputs: Inputs, pool: Pool, folder: Path, emit: Listener, started: float, cores: int) -> Finished:
+    """Leave the job's artifacts in the empty `folder`. `started` is when the user's wait began."""
+    with isolated():
+        return _Job(inputs, pool, emit, started, cores).run(folder)
+
+
+class _Job:
+    def __init__(self, inputs: Inputs, pool: Pool, emit: Listener, started: float, cores: int) -> None:
+        self._inputs, self._spec, self._pool, self._emit, self._cores = inputs, inputs.spec, pool, emit, cores
+        self._clock = Clock(started, parse_duration(self._spec.time_limit) if self._spec.time_limit else math.inf)
+        self._gpus = sum(device != "cpu" for device in pool.devices)
+        self._population = self._spec.population or max(LEAST_POPULATION, self._gpus)
+        self._phase: Phase = "check"
+        self._notes: list[str] = []
+
+    def run(self, folder: Path) -> Finished:
+        spec, pool, clock = self._spec, self._pool, self._clock
+        self._begin("check", "Loading the model and the data")
+        checked = check_job(self._inputs, gpu=self._gpus > 0)
+        workload, space = checked.workload, _space(spec, checked.workload)
+        self._warn(checked.notes)
+        pool.load(workload, self._population)
+        dense_search, judge = self._baseline(workload)
+        self._calibrate(workload)
+
+        self._begin("search", "Comparing fixed rules" if spec.search != "classic" else "Finding the first rates")
+        evaluator, began = Evaluator(pool, workload), time.time()
+        context = SearchContext(
+            spec, space, evaluator, judge, self._population, clock, clock.share(_SEARCH_SHARE), self._emit
+        )
+        found = SEARCHES[spec.search](context)
+        search_seconds = time.time() - began
+
+        self._begin("verify", "Building final weights and testing them on the held-out half")
+        builder = Builder(pool, clock, evaluator.slowest_seconds)
+        verified = Verifier(context, builder).verify(found)
+        rule = self._rule_at_the_same_cost(context, builder, found, verified)
+
+        self._begin("export", "Writing the checkpoint, and scoring it as reloaded")
+        state = write_checkpoint(workload, verified.chosen.path if verified.chosen else None, folder)
+        dense, pruned = self._final_scores(checked, folder)
+        threads = spec.latency_threads or self._cores
+        (latency,) = pool.run([partial(measure_latency, folder, spec.latency_batch_size, threads)])
+        self._warn(pool.notes)
+        outcome = Outcome(
+            spec=spec.model_copy(update={"population": self._population, "latency_threads": threads}),
+            fingerprint=self._inputs.fingerprint,
+            checked=checked,
+            found=found,
+            verified=verified,
+            rule=rule,
+            state=state,
+            dense={"search": dense_search, "holdout": verified.dense_holdout, **dense},
+            pruned=pruned,
+            latency_ms=latency,
+            evaluations=evaluator.evaluations + len(builder.built),
+            search_seconds=search_seconds,
+            devices=pool.devices,
+            clock=clock,
+            notes=self._notes,
+        )
+        return Finished(write_report(outcome, folder), workload)
+
+    def _begin(self, phase: Phase, message: str) -> None:
+        self._warn(self._pool.notes)
+        self._phase = phase
+        self._emit(Event(phase, "phase", message))
+
+    def _warn(self, notes: list[str]) -> None:
+        for note in sorted(set(notes) - set(self._notes)):
+            self._notes.append(note)
+            self._emit(Event(self._phase, "warning", note))
+
+    def _baseline(self, workload: Workload) -> tuple[Scores, Judge | None]:
+        spec, began = self._spec, time.time()
+        search, guide = score_baseline(spec, workload, self._pool)
+        # Export scores each split once more, and the test data twice.
+        rows = sum(len(workload.splits.get(split, ())) for split in ("search", "holdout", "test", "test"))
+        self._clock.reserve_seconds = 1.5 + (time.time() - began) * rows / len(workload.splits["search"]) / 2
+        self._warn(unresolvable_budgets(spec, workload, search))
+        if not spec.budget:
+            return search, None
+        return search, Judge(spec.budgets, workload.metrics, guide, spec.confidence, len(workload.splits["holdout"]))
+
+    def _calibrate(self, workload: Workload) -> None:
+        effort = workload.effort
+        rows = len(workload.splits["calibration"])
+        self._begin("calibrate", f"Recording layers on {rows:,} examples" if effort.calibrates else "Nothing to record")
+        deadline = self._clock.share(_CALIBRATION_SHARE)
+        wanted = {calibrate_inputs: effort.calibrates, calibrate_outputs: "admm" in effort.final_methods.values()}
+        self._pool.run([partial(call, deadline) for call, needed in wanted.items() if needed])
+        self._clock.stops(deadline)
+
+    def _rule_at_the_same_cost(
+        self, context: SearchContext, builder: Builder, found: Found, verified: Verified
+    ) -> Trial | None:
+        """The best fixed rule, finished like the result and as small, to show what the search earned."""
+        if verified.chosen is None:
+            return None
+        rung = verified.chosen
+        if verified.origin != found.rule:
+            candidate = context.space.candidate_at(found.rule_point(rung.candidate.cost), rung.candidate.cost)
+            if candidate.keeps not in builder.built and self._clock.stops(self._clock.share(1), 2 * builder.wave_seconds):
+                return None
+            (rung,) = builder.build([candidate], time_share=0.5)
+        (holdout,) = self._pool.run([partial(score_rung, rung.path, "holdout")])
+        judge = context.judge and replace(context.judge, dense=verified.dense_holdout, rows=None)
+        return Trial(rung, holdout, judge.spent(holdout) if judge else math.nan)
+
+    def _final_scores(self, checked: Checked, folder: Path) -> tuple[dict[Split, Scores], dict[Split, Scores]]:
+        """The dense model on the test data, which is first scored here, and the reloaded files on every split."""
+        test: list[Split] = ["test"] if "test" in checked.workload.splits else []
+        splits: list[Split] = [*test, "search", "holdout"]
+        calls: list[Call[Scores]] = [partial(score_dense, split) for split in test]
+        scores = self._pool.run([*calls, *(partial(score_reloaded, folder, split) for split in splits)])
+        return dict(zip(test, scores, strict=False)), dict(zip(splits, scores[len(test) :], strict=True))
+
+
+def _space(spec: JobSpec, workload: Workload) -> Space:
+    """The search space, once the spec is known to be satisfiable in it."""
+    space = Space(workload.weights, spec.rate_bounds)
+    if spec.initial_rate is not None:
+        space.initial_rates(spec.initial_rate, np.zeros(len(space.names)))
+    if spec.target and space.dense_cost * parse_target(spec.target) + 1e-6 < space.least_cost:
+        raise SpecError(
+            f"target: {spec.target} is out of reach. At most {space.dense_cost / space.least_cost:.4g}x is possible, "
+            "since every group stays within bounds and keeps a weight. Lower the target or widen the bounds."
+        )
+    return space

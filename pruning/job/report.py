@@ -1,0 +1,187 @@
+"""report.json. docs/outputs.md describes its fields."""
+
+import json
+import platform
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from pruning.evaluation.clock import Clock
+from pruning.evaluation.rungs import Rung
+from pruning.evaluation.workload import Split
+from pruning.events import plain
+from pruning.export.names import MODEL, PACKED, REPORT
+from pruning.job.check import Checked
+from pruning.metrics.bounds import Loss
+from pruning.metrics.catalog import Scores
+from pruning.models.checkpoints import State
+from pruning.search.loop import Found
+from pruning.spec.job import JobSpec
+from pruning.verification.verify import Trial, Verified
+
+REPORT_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Outcome:
+    spec: JobSpec
+    fingerprint: str
+    checked: Checked
+    found: Found
+    verified: Verified
+    rule: Trial | None
+    state: State  # as read back from the packed file
+    dense: dict[Split, Scores]
+    pruned: dict[Split, Scores]  # of the reloaded model
+    latency_ms: dict[str, float]
+    evaluations: int
+    search_seconds: float
+    devices: list[str]
+    clock: Clock
+    notes: list[str]
+
+
+def write_report(outcome: Outcome, folder: Path) -> dict[str, Any]:
+    report = plain(_Report(outcome, folder).build())
+    (folder / REPORT).write_text(json.dumps(report, indent=2, allow_nan=False) + "\n", encoding="utf-8")
+    return report
+
+
+class _Report:
+    def __init__(self, outcome: Outcome, folder: Path) -> None:
+        self._outcome, self._folder = outcome, folder
+        self._workload = outcome.checked.workload
+        dense = self._workload.dense.state
+        self._parameters = sum(dense[name].numel() for name in outcome.checked.parameters)
+        self._fixed_nonzero = self._nonzero(dense) - sum(self._workload.dense_keeps)
+
+    def build(self) -> dict[str, Any]:
+        outcome, workload, verified = self._outcome, self._workload, self._outcome.verified
+        return {
+            "format": REPORT_FORMAT,
+            "verdict": "unchanged" if verified.chosen is None else "measured" if outcome.spec.target else "verified",
+            "spec": self._spec(),
+            "metrics": {split: self._metrics(split) for split in outcome.dense},
+            "size": self._size(),
+            "groups": self._groups(),
+            "skipped": [{"name": name, "reason": reason} for name, reason in outcome.checked.skipped.items()],
+            "baselines": self._baselines(),
+            "frontier": [self._point(rung) for rung in verified.frontier],
+            "ladder": [self._trial(trial) for trial in verified.trials],
+            "search": {
+                "rates_from": verified.origin,
+                "generations": outcome.found.generations,
+                "evaluations": outcome.evaluations,
+                "seconds": outcome.search_seconds,
+                "calibration_examples": len(workload.splits["calibration"]),
+                "probe_examples": len(workload.splits["probe"]),
+            },
+            "seconds": outcome.clock.elapsed(),
+            "time_limit_reached": outcome.clock.intervened,
+            "warnings": outcome.notes,
+            "notes": self._notes(),
+            "checkpoint": workload.dense.checkpoint,
+            "devices": outcome.devices,
+            "versions": {"python": platform.python_version()}
+            | {name: version(name) for name in ("evoprune", "torch", "numpy", "safetensors")},
+            "inputs": {field: {"sha256": digest} for field, digest in outcome.checked.hashes.items()},
+            "fingerprint": outcome.fingerprint,
+        }
+
+    def _spec(self) -> dict[str, Any]:
+        spec, found, effort = self._outcome.spec, self._outcome.found, self._workload.effort
+        return vars(spec) | {
+            "name": spec.label,
+            "task": self._workload.task.name,
+            "method": spec.method if effort.calibrates else "magnitude",
+            "distill_steps": effort.distill_steps,
+            "step_size": found.step_size,
+            "bounds": spec.rate_bounds,
+            "workers": len(self._outcome.devices),
+        }
+
+    def _values(self, scores: Scores) -> dict[str, float]:
+        return {name: metric.value(scores) for name, metric in self._workload.metrics.items()}
+
+    def _metrics(self, split: Split) -> dict[str, Any]:
+        dense, pruned, confidence = self._outcome.dense[split], self._outcome.pruned[split], self._outcome.spec.confidence
+        losses = {}
+        for name, metric in self._workload.metrics.items():
+            loss = Loss.between(metric, dense, pruned)
+            losses[name] = {"estimate": loss.estimate, "interval": loss.interval()}
+            if confidence and split == "holdout":
+                losses[name]["bound"] = loss.upper(confidence)
+        return {"examples": len(dense.counts), "dense": self._values(dense), "pruned": self._values(pruned), "lost": losses}
+
+    def _nonzero(self, state: State) -> int:
+        return sum(int(state[name].count_nonzero()) for name in self._outcome.checked.parameters)
+
+    def _size(self) -> dict[str, Any]:
+        outcome, dense = self._outcome, self._workload.dense
+        copies = sum(dense.state[name].nbytes for _, *aliases in dense.tied for name in aliases)
+        sizes = {}
+        for side, state, size_bytes in (
+            ("dense", dense.state, (self._folder / MODEL).stat().st_size - copies),
+            ("pruned", outcome.state, (self._folder / PACKED).stat().st_size),
+        ):
+            idle = sum(w.macs * (1 - int(state[w.name].count_nonzero()) / w.size) for w in self._workload.weights)
+            sizes[side] = {
+                "parameters": self._parameters,
+                "nonzero": self._nonzero(state),
+                "bytes": size_bytes,
+                "macs": round(outcome.checked.macs),
+                "nonzero_macs": round(outcome.checked.macs - idle),
+                "latency_ms": outcome.latency_ms[side],
+            }
+        nonzero = self._nonzero(outcome.state)
+        prunable = sum(weight.size for weight in self._workload.weights)
+        return sizes | {
+            "compression": self._parameters / nonzero,
+            "sparsity": 1 - nonzero / self._parameters,
+            "prunable": {"parameters": prunable, "nonzero": nonzero - self._fixed_nonzero},
+        }
+
+    def _groups(self) -> list[dict[str, Any]]:
+        groups = []
+        for weight in self._workload.weights:
+            nonzero = int(self._outcome.state[weight.name].count_nonzero())
+            groups.append({"name": weight.name, "size": weight.size, "nonzero": nonzero, "rate": 1 - nonzero / weight.size})
+        return groups
+
+    def _point(self, rung: Rung) -> dict[str, Any]:
+        nonzero = self._fixed_nonzero + rung.candidate.cost
+        return {
+            "nonzero": nonzero,
+            "compression": self._parameters / nonzero,
+            "search": self._values(rung.search),
+            "divergence": rung.guide.divergence,
+            "rates": {w.name: 1 - keep / w.size for w, keep in zip(self._workload.weights, rung.candidate.keeps, strict=True)},
+        }
+
+    def _trial(self, trial: Trial) -> dict[str, Any]:
+        point = self._point(trial.rung)
+        tested = {key: point[key] for key in ("nonzero", "compression")} | {"holdout": self._values(trial.holdout)}
+        if not self._outcome.spec.budget:
+            return tested
+        return tested | {"budget_spent": trial.spent, "within_budget": trial.spent <= 1}
+
+    def _baselines(self) -> list[dict[str, Any]]:
+        """The best rule first, finished like the result and as small. The others only as the search compared them."""
+        found, rule = self._outcome.found, self._outcome.rule
+        names = sorted({found.rule, *found.rule_divergences}, key=lambda name: found.rule_divergences.get(name, 0))
+        rows = [{"name": name, "best": name == found.rule, "probe_divergence": found.rule_divergences.get(name)} for name in names]
+        return [row | self._point(rule.rung) | self._trial(rule) if rule and row["best"] else row for row in rows]
+
+    def _notes(self) -> list[str]:
+        spec, chosen = self._outcome.spec, self._outcome.verified.chosen
+        notes = {
+            "Nothing could be pruned within the budget, so the weights are the input's. A wider budget or more data "
+            "may help.": chosen is None,
+            "The budget holds for the held-out estimate, so the true loss may be somewhat over it. Set confidence to "
+            "hold a bound within it.": chosen is not None and bool(spec.budget) and not spec.confidence,
+            "Zeros make the packed file smaller. They do not make the model faster on ordinary hardware.": bool(chosen),
+            "The time limit cut the work short: more time may prune further, and the same seed may give another "
+            "answer.": self._outcome.clock.intervened,
+        }
+        return [note for note, applies in notes.items() if applies]

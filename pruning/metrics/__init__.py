@@ -1,0 +1,1 @@
+"""Metrics, and how much of one a candidate loses."""

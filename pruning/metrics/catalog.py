@@ -1,0 +1,57 @@
+"""The metrics that a budget can name. Each is a function of the mean of one observation that a task makes."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[np.float64]
+DIVERGENCE = "divergence"
+
+
+@dataclass(frozen=True)
+class Scores:
+    """One model's observations on one split. A row (an example, or a whole window of text) is one observation."""
+
+    sums: dict[str, Array]  # [rows]: each observation summed over the row's targets
+    counts: Array  # [rows]: how many targets the row has
+
+    def mean(self, observation: str) -> float:
+        return float(self.sums[observation].sum() / self.counts.sum())
+
+    @property
+    def divergence(self) -> float:
+        """Distance from the dense model's outputs; infinite where an output was not a number."""
+        mean = self.mean(DIVERGENCE)
+        return max(mean, 0.0) if math.isfinite(mean) else math.inf
+
+
+@dataclass(frozen=True)
+class Metric:
+    name: str
+    observation: str
+    higher_is_better: bool = False
+    point: float | None = 1.0  # What `1pt` is worth; None where only the user knows the scale.
+    exponential: bool = False
+    spread: float | None = None  # The most that one target can change, where that is known.
+
+    def from_mean(self, mean: float) -> float:
+        return math.exp(min(mean, 700.0)) if self.exponential else mean
+
+    def value(self, scores: Scores) -> float:
+        return self.from_mean(scores.mean(self.observation))
+
+
+OWN_SCORE = "score"
+METRICS = {
+    metric.name: metric
+    for metric in (
+        Metric("accuracy", "correct", higher_is_better=True, point=0.01, spread=1.0),
+        Metric("loss", "loss"),
+        Metric("perplexity", "loss", exponential=True),
+        Metric("mse", "loss"),
+        Metric(OWN_SCORE, OWN_SCORE, higher_is_better=True, point=None),
+    )
+}
+ALIASES = {"acc": "accuracy", "ppl": "perplexity", "meansquarederror": "mse", "crossentropy": "loss"}

@@ -1,0 +1,58 @@
+"""From the spec to a dense model with its weights in place."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from pruning.errors import SpecError, listing
+from pruning.models.checkpoints import State, read_checkpoint
+from pruning.models.matching import match_checkpoint, tied_names
+from pruning.models.sources import BuiltinModel, CodeModel, LiveModel, ModelSource
+from pruning.spec.files import existing_file
+from pruning.spec.job import JobSpec
+from pruning.spec.references import parse_model
+
+
+@dataclass(frozen=True)
+class DenseModel:
+    source: ModelSource
+    state: State  # The input's tensors in their stored dtypes: all that a job does not prune is exported from here.
+    tied: list[list[str]]
+    checkpoint: dict[str, Any]  # how the checkpoint's keys were read, for the report
+
+    def build(self) -> nn.Module:
+        """A fresh copy for scoring: in eval mode, without gradients."""
+        model = self.source.build()
+        model.load_state_dict(self.state)
+        model.eval()
+        return model.requires_grad_(False)
+
+
+def load_model(spec: JobSpec, live: nn.Module | None = None) -> DenseModel:
+    sets = read_checkpoint(existing_file(spec.weights, "weights")) if spec.weights else None
+    source = _source(spec, sets) if live is None else LiveModel(live)
+    model = source.build()
+    if lazy := [name for name, value in model.named_parameters() if nn.parameter.is_lazy(value) or value.is_meta]:
+        raise SpecError(f"model: {listing(lazy)} have no values yet. Run the model once in the callable that builds it.")
+    tied = tied_names(model)
+    state, checkpoint = dict(model.state_dict()), {}
+    if sets:
+        match = match_checkpoint(model, sets, str(spec.weights))
+        state, checkpoint = match.state, {"found_under": match.place, "renamed": match.renamed}
+    if broken := [name for name, _ in model.named_parameters() if name in state and not state[name].isfinite().all()]:
+        raise SpecError(f"weights: {listing(broken)} hold NaN or infinite values. Use an earlier checkpoint.")
+    # Live models travel to the members as the CPU copy, whose tensors are the state's own.
+    return DenseModel(source if live is None else LiveModel(model), state, tied, checkpoint)
+
+
+def _source(spec: JobSpec, sets: dict[str, State] | None) -> ModelSource:
+    reference = parse_model(spec.model)
+    if reference.kind == "file":
+        existing_file(reference.location, "model")
+    if reference.kind != "builtin":
+        return CodeModel(reference, spec.model_args, spec.seed)
+    if not sets or spec.model_args:
+        raise SpecError(f"model: {spec.model} reads its sizes from the checkpoint. Give weights, and no model_args.")
+    largest = max(sets.values(), key=lambda state: sum(tensor.numel() for tensor in state.values()))
+    return BuiltinModel(reference.name, {key: tuple(tensor.shape) for key, tensor in largest.items()})

@@ -1,0 +1,114 @@
+"""Fitting a checkpoint to a model: wholly, or not at all."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from pruning.errors import SpecError, listing
+from pruning.models.checkpoints import State
+
+_WRAPPERS = ("module.", "_orig_mod.", "model.")
+
+
+@dataclass(frozen=True)
+class Match:
+    state: State  # under the model's keys, in the checkpoint's dtypes
+    place: str  # where in the checkpoint the tensors lay
+    renamed: dict[str, str]  # checkpoint key -> model key, where they differ
+    problems: list[str]
+    misfits: int
+
+
+def tied_names(model: nn.Module) -> list[list[str]]:
+    """The model's state keys, those that name one tensor together."""
+    names = defaultdict(list)
+    for key, tensor in model.state_dict().items():
+        if not isinstance(tensor, Tensor):
+            raise SpecError(f"model: its state '{key}' is not a tensor, so it cannot be saved. Make it a buffer.")
+        names[(tensor.data_ptr(), tensor.shape, tensor.stride()) if tensor.numel() else key].append(key)
+    return list(names.values())
+
+
+def match_checkpoint(model: nn.Module, sets: dict[str, State], file: str) -> Match:
+    """The one set of tensors that covers the model exactly, whatever wrappers its keys passed through."""
+    best = [
+        min((_match(model, state, keys, place) for keys in key_readings(state, model)), key=lambda each: each.misfits)
+        for place, state in sets.items()
+    ]
+    fitting = [each for each in best if not each.misfits]
+    if len(fitting) > 1:
+        raise SpecError(
+            f"weights: '{file}' holds several sets that fit the model: {listing([each.place for each in fitting])}. "
+            f"Which is meant? Save that one alone: torch.save(checkpoint['{fitting[0].place}'], 'weights.pt')"
+        )
+    if not fitting:
+        closest = min(best, key=lambda each: each.misfits)
+        raise SpecError(
+            f"weights: '{file}' does not fit the model. {' '.join(closest.problems)} "
+            "Check that model and model_args build the architecture that was saved."
+        )
+    return fitting[0]
+
+
+def key_readings(state: State, model: nn.Module) -> Iterator[dict[str, str]]:
+    """Ways to rename the keys, the least changed first, so that a real child named `module` keeps its name."""
+    keys = {key: key for key in state}
+    yield keys
+    while wrapper := _shared_wrapper(list(keys.values())):
+        keys = {key: name.removeprefix(wrapper) for key, name in keys.items()}
+        yield keys
+    # Wrappers around an inner module, or around the model but not the checkpoint.
+    wanted = {_bare(key): key for key in model.state_dict()}
+    if len({_bare(key) for key in state}) == len(state):
+        yield {key: wanted.get(_bare(key), key) for key in state}
+
+
+def _shared_wrapper(keys: list[str]) -> str | None:
+    return next((wrapper for wrapper in _WRAPPERS if all(key.startswith(wrapper) for key in keys)), None)
+
+
+def _bare(key: str) -> str:
+    *path, leaf = key.split(".")
+    return ".".join([*(part for part in path if f"{part}." not in _WRAPPERS), leaf])
+
+
+def _match(model: nn.Module, saved: State, keys: dict[str, str], place: str) -> Match:
+    wanted = model.state_dict()
+    state = {keys[key]: tensor for key, tensor in saved.items()}
+    untied = []
+    for names in tied_names(model):
+        present = [name for name in names if name in state]
+        if any(not _same(state[present[0]], state[name]) for name in present[1:]):
+            untied.append(" and ".join(present))
+        elif present:
+            state |= dict.fromkeys(names, state[present[0]])
+    shared = [key for key in wanted if key in state]
+    faults = {
+        "Missing": [key for key in wanted if key not in state],
+        "Surplus": [key for key in state if key not in wanted],
+        "Wrong shape": [
+            f"{key} is {list(state[key].shape)} but the model needs {list(wanted[key].shape)}"
+            for key in shared
+            if state[key].shape != wanted[key].shape
+        ],
+        "Wrong type": [
+            f"{key} is {state[key].dtype}"
+            for key in shared
+            if wanted[key].is_floating_point() and not state[key].is_floating_point()
+        ],
+        "Tied in the model but different in the file": untied,
+    }
+    return Match(
+        state={key: state[key] for key in shared},
+        place=place,
+        renamed={key: name for key, name in keys.items() if key != name},
+        problems=[f"{kind}: {listing(names)}." for kind, names in faults.items() if names],
+        misfits=sum(map(len, faults.values())),
+    )
+
+
+def _same(first: Tensor, second: Tensor) -> bool:
+    return first.shape == second.shape and torch.equal(first.nan_to_num(), second.nan_to_num().to(first.dtype))

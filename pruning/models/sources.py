@@ -1,0 +1,119 @@
+"""Where a model comes from. A source builds a fresh one each time, in any process."""
+
+import copy
+import hashlib
+import importlib
+import importlib.machinery
+import importlib.util
+import sys
+from dataclasses import dataclass
+from functools import reduce
+from pathlib import Path
+from types import ModuleType
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+
+from pruning.errors import SpecError, describe, listing, suggest
+from pruning.models.builtin import ARCHITECTURES, Shapes
+from pruning.spec.references import ModelReference
+
+_OWN_PACKAGES = ("pruning", "workers", "service")
+
+
+class ModelSource(Protocol):
+    def build(self) -> nn.Module:
+        """A new model on the CPU that shares nothing with earlier ones."""
+
+
+@dataclass(frozen=True)
+class LiveModel:
+    model: nn.Module
+
+    def build(self) -> nn.Module:
+        # Hooks such as weight_norm's leave computed tensors on a module, which deepcopy refuses.
+        computed = {
+            id(value): value.detach().clone()
+            for module in self.model.modules()
+            for value in vars(module).values()
+            if isinstance(value, torch.Tensor) and not value.is_leaf
+        }
+        try:
+            return copy.deepcopy(self.model, computed).cpu()
+        except Exception as error:
+            raise SpecError(
+                f"model: it cannot be copied ({describe(error)}). Give it as FILE.py:callable, with weights."
+            ) from error
+
+
+@dataclass(frozen=True)
+class BuiltinModel:
+    name: str
+    shapes: Shapes
+
+    def build(self) -> nn.Module:
+        return ARCHITECTURES[self.name](self.shapes)
+
+
+@dataclass(frozen=True)
+class CodeModel:
+    reference: ModelReference
+    arguments: dict[str, Any]
+    seed: int
+
+    def build(self) -> nn.Module:
+        location, name = self.reference.location, self.reference.name
+        folder = Path(location).expanduser().resolve().parent if self.reference.kind == "file" else Path.cwd()
+        if str(folder) not in sys.path:
+            sys.path.append(str(folder))  # For the file's neighbours. Last, so that they shadow no library.
+        torch.default_generator.manual_seed(self.seed)
+        try:
+            module = _import_file(Path(location)) if self.reference.kind == "file" else importlib.import_module(location)
+        except (Exception, SystemExit) as error:
+            hint = _clash(folder) or " Check that it imports on its own, with its packages installed."
+            raise SpecError(f"model: importing '{location}' failed with {describe(error)}.{hint}") from error
+        try:
+            builder = reduce(getattr, name.split("."), module)
+        except AttributeError:
+            known = [key for key, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__]
+            hint = _clash(folder) or suggest(name, known) or f" It defines: {listing(known) or 'nothing'}."
+            raise SpecError(f"model: '{location}' has no '{name}'.{hint}") from None
+        if isinstance(builder, nn.Module):
+            return LiveModel(builder).build()
+        try:
+            model = builder(**self.arguments)  # type: ignore[operator]
+        except (Exception, SystemExit) as error:
+            raise SpecError(f"model: calling '{name}' failed with {describe(error)}. Check model_args.") from error
+        if not isinstance(model, nn.Module):
+            raise SpecError(f"model: '{name}' returned a {type(model).__name__}. It must return a torch.nn.Module.")
+        return model.cpu()
+
+
+def _import_file(path: Path) -> ModuleType:
+    """Import under a private name, so that the file may be called anything."""
+    path = path.expanduser().resolve()
+    name = f"_evoprune_model_{hashlib.sha256(bytes(path) + path.read_bytes()).hexdigest()[:16]}"
+    if name not in sys.modules:
+        loader = importlib.machinery.SourceFileLoader(name, str(path))
+        spec = importlib.util.spec_from_file_location(name, path, loader=loader)
+        assert spec is not None
+        sys.modules[name] = module = importlib.util.module_from_spec(spec)
+        try:
+            loader.exec_module(module)
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+def _clash(folder: Path) -> str:
+    """A hint if the folder holds a module that one of evoprune's packages hides."""
+    ours = Path(__file__).resolve().parents[2]
+    for name in _OWN_PACKAGES:
+        if folder != ours and ((folder / f"{name}.py").exists() or (folder / name).is_dir()):
+            return (
+                f" Your module '{name}' has the name of one of evoprune's packages, so it cannot be imported by name: "
+                f"rename it, or give the model as {name}.py:callable."
+            )
+    return ""

@@ -1,0 +1,87 @@
+"""Which of a model's parameters are pruned, and why the others are not."""
+
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from torch import nn
+
+from pruning.calibration.layout import Layout
+from pruning.calibration.survey import Survey
+from pruning.errors import SpecError, listing, suggest
+from pruning.models.loading import DenseModel
+from pruning.spec.job import JobSpec
+
+_NORMS = (nn.LayerNorm, nn.RMSNorm, nn.GroupNorm)
+
+
+@dataclass(frozen=True)
+class Weight:
+    """One prunable tensor."""
+
+    name: str
+    names: tuple[str, ...]  # all its keys, where it is tied
+    shape: tuple[int, ...]
+    size: int
+    nonzero: int
+    layout: Layout
+    macs: float  # per example
+
+
+def select_weights(
+    spec: JobSpec, dense: DenseModel, model: nn.Module, survey: Survey
+) -> tuple[list[Weight], dict[str, str]]:
+    """The weights to prune, and the reason for each tensor of two or more dimensions that is left as it is."""
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    matrices = [names for names in dense.tied if names[0] in parameters and parameters[names[0]].dim() > 1]
+    _check_globs("include", spec.include, [name for names in matrices for name in names])
+    _check_globs("exclude", spec.exclude, list(parameters))
+    weights, skipped = [], {}
+    for names in matrices:
+        name, tensor = names[0], dense.state[names[0]]
+        if reason := _unwanted(spec, names) or _unsuitable(model, name, survey):
+            skipped[name] = reason
+        elif (nonzero := int(tensor.count_nonzero())) < 2:
+            skipped[name] = "it has fewer than two non-zero values"
+        else:
+            layout, macs = survey.layouts.get(name, Layout()), survey.macs.get(name, 0.0)
+            weights.append(Weight(name, tuple(names), tuple(tensor.shape), tensor.numel(), nonzero, layout, macs))
+    if not weights:
+        reasons = listing([f"{name} ({reason})" for name, reason in skipped.items()])
+        raise SpecError(
+            f"There is nothing to prune: {reasons or 'the model has no weight of two or more dimensions'}. "
+            "Check the model, include and exclude."
+        )
+    return weights, skipped
+
+
+def _matches(names: list[str], globs: list[str]) -> bool:
+    return any(name == glob or fnmatchcase(name, glob) for name in names for glob in globs)
+
+
+def _check_globs(field: str, globs: list[str], names: list[str]) -> None:
+    for glob in globs:
+        if not _matches(names, [glob]):
+            module = f" Did you mean '{glob}.*'?" if _matches(names, [f"{glob}.*"]) else ""
+            raise SpecError(
+                f"{field}: '{glob}' matches no weight.{module or suggest(glob, names)} The names are {listing(names)}."
+            )
+
+
+def _unwanted(spec: JobSpec, names: list[str]) -> str | None:
+    if _matches(names, spec.exclude):
+        return "it matches exclude"
+    return "it does not match include" if spec.include and not _matches(names, spec.include) else None
+
+
+def _unsuitable(model: nn.Module, name: str, survey: Survey) -> str | None:
+    path, _, leaf = name.rpartition(".")
+    module = dict(model.named_modules(remove_duplicate=False))[path]
+    if "parametrizations" in path.split(".") or (leaf.endswith(("_g", "_v", "_orig")) and module._forward_pre_hooks):
+        return "the layer's weight is computed from it (weight_norm, spectral_norm or a mask); remove that wrapper"
+    if isinstance(module, _NORMS) or "bias" in leaf.split("_"):
+        return "it is a bias or the scale of a normalisation"
+    if not getattr(module, leaf).is_floating_point():
+        return "it is not a real floating-point tensor"
+    if name not in survey.used:
+        return "the model did not use it on the data, so its loss cannot be measured"
+    return None

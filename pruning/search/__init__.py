@@ -1,0 +1,1 @@
+"""Choosing one rate per group."""

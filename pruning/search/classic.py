@@ -1,0 +1,72 @@
+"""`search: classic`: the published use of NCS for pruning (OLMP: Li and others, IJCAI 2018), kept as a baseline."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from pruning.evaluation.candidates import Candidate
+from pruning.evaluation.replica import Replica
+from pruning.evaluation.workload import Split
+from pruning.metrics.bounds import Judge
+from pruning.metrics.catalog import Array
+from pruning.search.loop import Found, SearchContext, evolve
+from pruning.search.ncs import Ncs, gaussian
+
+_STEP_SIZE, _GENERATIONS = 0.05, 100
+_BISECTIONS = 10
+
+
+@dataclass(frozen=True)
+class SparsityWithinBudget:
+    """Minus the sparsity within budget, and the loss over the budget outside it."""
+
+    judge: Judge
+    split: Split
+    size: float
+
+    def fitness(self, replica: Replica, candidate: Candidate) -> float:
+        spent = self.judge.spent(replica.score(replica.model, self.split))
+        return candidate.cost / self.size - 1 if spent <= 1 else min(spent, 1e30)
+
+
+def search_classic(context: SearchContext) -> Found:
+    spec, space, evaluator = context.spec, context.space, context.evaluator
+    assert context.judge is not None
+    objective = SparsityWithinBudget(context.judge, evaluator.workload.guide, float(space.sizes.sum()))
+    low, high = spec.rate_bounds
+
+    def decode(rates: Array) -> Candidate:
+        return space.candidate(space.point(rates))
+
+    def mutate(rates: Array, step: float, random: np.random.Generator) -> Array:
+        return np.clip(gaussian(rates, step, random), low, high)
+
+    def highest_uniform_rate() -> Array:
+        within, over = low, high
+        for _ in range(_BISECTIONS):
+            middle = (within + over) / 2
+            (fitness,) = evaluator.fitness([decode(np.full(len(space.names), middle))], objective)
+            within, over = (middle, over) if fitness <= 0 else (within, middle)
+            if context.clock.stops(context.deadline):
+                break
+        return np.full(len(space.names), within)
+
+    uniform = highest_uniform_rate()
+    start = uniform if spec.initial_rate is None else space.initial_rates(spec.initial_rate, uniform)
+    points = np.tile(np.clip(start, low, high), (context.population, 1))
+    fitness = evaluator.fitness([decode(point) for point in points], objective, as_members=True)
+    generations = _GENERATIONS if spec.generations is None else spec.generations
+    step_size = spec.step_size or _STEP_SIZE
+    ncs = Ncs(points, fitness, step_size, generations, spec.seed, mutate, ceiling=0.0)
+    evolve(context, ncs, objective, decode)
+    point = space.point(evaluator.pool.results.best()[1])
+    return Found(
+        point,
+        space.cost(point),
+        origin="classic",
+        boldest=True,
+        rule="uniform",
+        rule_point=lambda cost: space.rescale(np.zeros_like(point), cost),
+        generations=ncs.generation,
+        step_size=step_size,
+    )

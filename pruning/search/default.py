@@ -1,0 +1,81 @@
+"""`search: ncs`: at a fixed cost, find the rates that keep the model's outputs closest to the dense model's."""
+
+import math
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from pruning.metrics.catalog import Array
+from pruning.search.anchor import DivergenceAtCost, search_rules
+from pruning.search.loop import Found, SearchContext, evolve
+from pruning.search.ncs import Ncs
+from pruning.search.rules import Rules
+from pruning.search.space import LEVEL_SPACING, Space
+
+_STEP_SIZE = 0.4
+_TOLERANCE = 0.02  # in log divergence: members roam within 2% of the best
+_STRAGGLER_MARGIN, _STRAGGLER_PERIOD = 0.04, 4
+_MOST_CHANGED = 3
+
+
+def search_ncs(context: SearchContext) -> Found:
+    spec, space, evaluator = context.spec, context.space, context.evaluator
+    found = search_rules(context)
+    if context.clock.stops(context.deadline):
+        return found
+    objective = DivergenceAtCost(found.cost, _slope(context, found))
+    points = _starts(context, found)
+    fitness = evaluator.fitness([space.candidate(point) for point in points], objective, as_members=True)
+    generations, patience = spec.generations, math.inf
+    if generations is None:
+        generations = evaluator.workload.effort.generations if len(space.names) > 1 else 0
+        patience = 10 + 2 * len(space.names)
+    mutate = partial(_mutate, space, found.cost)
+    step_size = spec.step_size or _STEP_SIZE
+    ncs = Ncs(points, fitness, step_size, generations, spec.seed, mutate, _TOLERANCE)
+    evolve(context, ncs, objective, space.candidate, patience, _restart_stragglers)
+    point = space.rescale(space.point(evaluator.pool.results.best()[1]), found.cost)
+    return replace(found, point=point, origin="ncs", generations=ncs.generation, step_size=step_size)
+
+
+def _slope(context: SearchContext, found: Found) -> float:
+    space = context.space
+    dearer, cheaper = (space.candidate(space.snap(found.point + steps * LEVEL_SPACING)) for steps in (2, -2))
+    if dearer.cost == cheaper.cost:
+        return DivergenceAtCost.slope
+    low, high = context.evaluator.fitness([dearer, cheaper], DivergenceAtCost(found.cost, slope=0.0))
+    return min(max((high - low) / math.log(dearer.cost / cheaper.cost), 0.5), 4.0)
+
+
+def _starts(context: SearchContext, found: Found) -> Array:
+    """The user's rates if given, then the rules from best to worst, round and round."""
+    space = context.space
+    rules = Rules(context.evaluator.workload, space)
+    points = [rules.point(rule, found.cost) for rule in sorted(found.rule_divergences, key=found.rule_divergences.__getitem__)]
+    if context.spec.initial_rate is not None:
+        rates = space.initial_rates(context.spec.initial_rate, 1 - np.exp(found.point))
+        points.insert(0, space.rescale(space.point(rates), found.cost))
+    return np.stack([space.snap(points[member % len(points)]) for member in range(context.population)])
+
+
+def _mutate(space: Space, cost: float, point: Array, step: float, random: np.random.Generator) -> Array:
+    """Move a few groups by whole levels, then rescale all so that the cost stays put."""
+    child = point
+    for _ in range(8):  # A move may run into a bound, or be undone by the rescaling.
+        # Groups that hold more of the cost are moved more often: small ones can gain little.
+        odds = np.sqrt(space.sizes * np.exp(point))
+        count = random.integers(1, min(_MOST_CHANGED, len(point)) + 1)
+        groups = random.choice(len(point), count, replace=False, p=odds / odds.sum())
+        moves = step * random.standard_normal(count)
+        child = point.copy()
+        child[groups] += np.sign(moves) * np.ceil(np.abs(moves) / LEVEL_SPACING) * LEVEL_SPACING
+        child = space.snap(space.rescale(space.clip(child), cost))
+        if not np.array_equal(child, point):
+            break
+    return child
+
+
+def _restart_stragglers(ncs: Ncs) -> None:
+    if ncs.generation % _STRAGGLER_PERIOD == 0:
+        ncs.restart_stragglers(_STRAGGLER_MARGIN)

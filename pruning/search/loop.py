@@ -1,0 +1,78 @@
+"""The one search loop, for every kind of search and every pool."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from pruning.evaluation.candidates import Candidate, Evaluator, Objective
+from pruning.evaluation.clock import Clock, Deadline
+from pruning.events import Event, Listener, plain
+from pruning.metrics.bounds import Judge
+from pruning.metrics.catalog import Array
+from pruning.search.ncs import Ncs
+from pruning.search.space import Space
+from pruning.spec.job import JobSpec
+
+_REAL_GAIN = 0.005
+
+
+@dataclass(frozen=True)
+class SearchContext:
+    spec: JobSpec
+    space: Space
+    evaluator: Evaluator
+    judge: Judge | None  # on the guide rows; None under a target
+    population: int
+    clock: Clock
+    deadline: Deadline
+    emit: Listener
+
+
+@dataclass(frozen=True)
+class Found:
+    """What a search hands to verification."""
+
+    point: Array
+    cost: float  # at which it was found
+    origin: str  # "ncs", "classic" or a rule's name
+    rule: str  # the best fixed rule
+    rule_point: Callable[[float], Array]  # that rule at any cost
+    boldest: bool = False  # whether the ladder must end at this point
+    rule_divergences: dict[str, float] = field(default_factory=dict)  # at `cost`, on the probe
+    generations: int = 0
+    step_size: float | None = None
+
+
+def evolve(
+    context: SearchContext,
+    ncs: Ncs,
+    objective: Objective,
+    decode: Callable[[Array], Candidate],
+    patience: float = math.inf,
+    between: Callable[[Ncs], None] = lambda _: None,
+) -> None:
+    """Run generations until they are done, `patience` of them gain nothing, or time is up."""
+    results = context.evaluator.pool.results
+    mark, marked_at, seconds = results.best()[0], 0, 0.0
+    while ncs.generation < ncs.generations and ncs.generation - marked_at < patience:
+        if context.clock.stops(context.deadline, seconds):
+            break
+        started = time.time()
+        children = ncs.ask()
+        ncs.tell(children, context.evaluator.fitness([decode(child) for child in children], objective, as_members=True))
+        between(ncs)
+        seconds = time.time() - started
+        fitness, rates = results.best()
+        if fitness < mark - _REAL_GAIN:
+            mark, marked_at = fitness, ncs.generation
+        factor = context.space.dense_cost / context.space.cost(context.space.point(rates))
+        progress = {
+            "generations": ncs.generations,
+            "evaluations": context.evaluator.evaluations,
+            "best_fitness": fitness,
+            "best_rates": rates,
+            "member_fitness": results.fitness,
+        }
+        message = f"Generation {ncs.generation}: best fitness {fitness:.4g} with {factor:.1f}x fewer prunable weights"
+        context.emit(Event("search", "generation", message, ncs.generation, plain(progress)))

@@ -1,0 +1,74 @@
+"""The space that is searched. A point holds each group's log density; its cost is the number of weights it keeps."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from pruning.errors import SpecError, listing, suggest
+from pruning.evaluation.candidates import Candidate
+from pruning.metrics.catalog import Array
+from pruning.models.weights import Weight
+
+LEVEL_SPACING = math.log(2) / 6
+
+
+class Space:
+    def __init__(self, weights: list[Weight], bounds: tuple[float, float]) -> None:
+        lowest, highest = bounds
+        self.names = [weight.name for weight in weights]
+        self.sizes = np.array([weight.size for weight in weights], dtype=np.float64)
+        nonzero = np.array([weight.nonzero for weight in weights], dtype=np.float64)
+        self._most = np.clip(np.floor(self.sizes * (1 - lowest) + 1e-9), 1, nonzero)
+        self._least = np.clip(np.ceil(self.sizes * (1 - highest) - 1e-9), 1, self._most)  # No layer is ever emptied.
+        self._low, self._high = np.log(self._least / self.sizes), np.log(self._most / self.sizes)
+        self.dense_cost = int(nonzero.sum())
+        self.least_cost, self.most_cost = int(self._least.sum()), int(self._most.sum())
+
+    def point(self, rates: Sequence[float] | Array) -> Array:
+        return self.clip(np.log(np.maximum(1 - np.asarray(rates), 1e-300)))
+
+    def clip(self, point: Array) -> Array:
+        return np.clip(point, self._low, self._high)
+
+    def cost(self, point: Array) -> float:
+        return float((self.sizes * np.exp(self.clip(point))).sum())
+
+    def rescale(self, point: Array, cost: float) -> Array:
+        """Multiply all densities by one factor, as far as the bounds let each go, to reach `cost`."""
+        low, high = float((self._low - point).min()), float((self._high - point).max())
+        for _ in range(50):
+            middle = (low + high) / 2
+            low, high = (low, middle) if self.cost(point + middle) > cost else (middle, high)
+        return self.clip(point + low)
+
+    def snap(self, point: Array) -> Array:
+        """The nearest levels."""
+        return np.where(point >= self._high, self._high, self.clip(np.round(point / LEVEL_SPACING) * LEVEL_SPACING))
+
+    def candidate(self, point: Array) -> Candidate:
+        return self._counted(np.round(self.sizes * np.exp(self.clip(point))))
+
+    def candidate_at(self, point: Array, cost: float) -> Candidate:
+        """The point rescaled to keep exactly `cost` weights, rounded down, or as near as the bounds allow."""
+        total = min(max(math.floor(cost + 1e-6), self.least_cost), self.most_cost)
+        exact = self.sizes * np.exp(self.rescale(point, total))
+        keeps = np.clip(np.floor(exact + 1e-6), self._least, self._most)
+        open_groups = [group for group in np.argsort(keeps - exact, kind="stable") if keeps[group] < self._most[group]]
+        keeps[open_groups[: max(0, total - int(keeps.sum()))]] += 1
+        return self._counted(keeps)
+
+    def initial_rates(self, given: float | dict[str, float], default: Array) -> Array:
+        """`initial_rate` by group. Groups that a map leaves out get `default`."""
+        if not isinstance(given, dict):
+            return np.full(len(self.names), given)
+        for name in given:
+            if name not in self.names:
+                raise SpecError(
+                    f"initial_rate: '{name}' is not a group.{suggest(name, self.names)} "
+                    f"The groups are {listing(self.names)}."
+                )
+        return np.array([given.get(name, rate) for name, rate in zip(self.names, default, strict=True)])
+
+    def _counted(self, keeps: Array) -> Candidate:
+        return Candidate(tuple((1 - keeps / self.sizes).tolist()), tuple(int(keep) for keep in keeps))

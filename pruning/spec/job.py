@@ -1,0 +1,187 @@
+"""The job spec: one model for job files, flags, HTTP and keywords."""
+
+import json
+import os
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+
+from pruning.errors import SpecError, suggest
+from pruning.spec.quantities import Budget, parse_budget, parse_duration, parse_target
+from pruning.spec.references import parse_model
+
+DATA_FIELDS = ("data", "holdout", "train", "test")
+FILE_FIELDS = ("weights", *DATA_FIELDS)
+LEAST_POPULATION = 4
+
+
+def _printable(text: str) -> str:
+    if "\0" in text:
+        raise SpecError("holds a NUL character. Remove it.")
+    return text
+
+
+Text = Annotated[str, Field(min_length=1, max_length=4096), AfterValidator(_printable)]
+Rate = Annotated[float, Field(ge=0, lt=1)]
+
+
+class JobSpec(BaseModel):
+    """What to prune, on which data, and how much loss is acceptable."""
+
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, protected_namespaces=(), allow_inf_nan=False, coerce_numbers_to_str=True
+    )
+
+    name: Text | None = Field(None, description="A label for lists and reports. Default: from the model.")
+    model: Text = Field(description="FILE.py:callable, module:callable or builtin:mlp.")
+    model_args: dict[str, Any] = Field({}, description="The callable's keyword arguments, as a JSON object.")
+    weights: Text | None = Field(None, description="A safetensors file or torch checkpoint.")
+    data: Text = Field(description="Validation data: .npz or .safetensors with arrays x and y.")
+    holdout: Text | None = Field(None, description="Your own held-out data. Default: half of data.")
+    train: Text | None = Field(None, description="Data for calibration; needs no y. Default: the search half.")
+    test: Text | None = Field(None, description="Data scored once at the end and never used for a choice.")
+    task: Literal["classification", "regression", "language-model"] | None = Field(
+        None, description="classification, regression or language-model. Default: inferred."
+    )
+    budget: list[Text] = Field([], description="The loss you accept, as accuracy:1pt or perplexity:5%. All must hold.")
+    target: Text | None = Field(None, description="Instead of a budget: cut the prunable weights by 50% or 10x.")
+    confidence: float | None = Field(
+        None, ge=0.5, lt=1, description="Hold the one-sided bound at this level within budget, e.g. 0.95."
+    )
+    structure: Literal["weights"] = Field("weights", description="What is removed: single weights.")
+    minimize: Literal["weights"] = Field("weights", description="The cost that is cut: non-zero weights.")
+    latency_batch_size: int = Field(64, ge=1, le=65536, description="Batch size at which latency is measured.")
+    latency_threads: int | None = Field(
+        None, ge=1, le=1024, description="Threads with which latency is measured. Default: the job's cores."
+    )
+    method: Literal["auto", "magnitude", "wanda", "sparsegpt", "admm"] = Field(
+        "auto", description="auto, magnitude, wanda, sparsegpt or admm."
+    )
+    distill_steps: int | None = Field(
+        None, ge=0, le=10**6, description="Steps of the last short distillation. Default: up to 200 under auto, else 0."
+    )
+    groups: Literal["tensor"] = Field("tensor", description="What shares one rate: each tensor has its own.")
+    include: list[Text] = Field([], description="Prune only the weights that match one of these globs.")
+    exclude: list[Text] = Field([], description="Leave the weights that match one of these globs as they are.")
+    search: Literal["ncs", "classic", "rules"] = Field("ncs", description="ncs, classic or rules.")
+    population: int | None = Field(None, ge=1, le=1024, description="Members. Default: one per GPU, at least 4.")
+    generations: int | None = Field(None, ge=0, le=10**6, description="Run exactly this many, with no early stop.")
+    step_size: float | None = Field(
+        None, gt=0, le=10, description="A member's first step: in log density under ncs, in rate under classic."
+    )
+    initial_rate: Rate | dict[str, Rate] | None = Field(
+        None, description="Where the search starts: a rate, or a JSON map from group to rate."
+    )
+    bounds: tuple[Rate, Rate] | None = Field(None, description="The lowest and highest rate of any group, as 0,0.99.")
+    time_limit: Text | None = Field(None, description="End by then with the best verified result, e.g. 10m.")
+    workers: int | None = Field(None, ge=1, le=1024, description="How many GPUs or CPU processes. Default: all free.")
+    seed: int = Field(0, ge=0, lt=2**63, description="Fixes the split and every random choice.")
+
+    def __init__(self, /, **values: Any) -> None:
+        """Raises SpecError, with one sentence per wrong field."""
+        try:
+            super().__init__(**values)
+        except ValidationError as error:
+            problems = {str(each["loc"][0]) if each["loc"] else "": _explain(each) for each in reversed(error.errors())}
+            raise SpecError(" ".join(reversed(problems.values()))) from None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_names(cls, values: dict[str, Any]) -> dict[str, Any]:
+        tidy = {str(key).strip().lower().replace("-", "_"): value for key, value in values.items()}
+        for key in tidy:
+            if key not in cls.model_fields:
+                hint = suggest(key, cls.model_fields) or f" Known: {', '.join(cls.model_fields)}."
+                raise SpecError(f"Unknown field '{key}'.{hint}")
+        return {
+            key: os.fspath(value) if isinstance(value, os.PathLike) else value
+            for key, value in tidy.items()
+            if value is not None
+        }
+
+    @field_validator("task", "structure", "minimize", "method", "groups", "search", mode="before")
+    @classmethod
+    def _any_case(cls, value: Any) -> Any:
+        return "-".join(value.lower().replace("_", " ").split()) if isinstance(value, str) else value
+
+    @field_validator("budget", "include", "exclude", mode="before")
+    @classmethod
+    def _one_or_many(cls, value: Any) -> Any:
+        many = value if isinstance(value, list | tuple) else [value]
+        # YAML reads `accuracy: 1pt`, with a space, as a map.
+        pairs = [[f"{k}:{v}" for k, v in each.items()] if isinstance(each, dict) else [each] for each in many]
+        return [each for pair in pairs for each in pair]
+
+    @field_validator("model_args", "initial_rate", mode="before")
+    @classmethod
+    def _json_text(cls, value: Any) -> Any:
+        try:
+            return json.loads(value) if isinstance(value, str) else value
+        except ValueError:
+            raise SpecError(f"'{value}' is not JSON. Write a map as {{\"name\": 1}}.") from None
+
+    @field_validator("bounds", mode="before")
+    @classmethod
+    def _two_bounds(cls, value: Any) -> Any:
+        many = value if isinstance(value, list | tuple) else [value]
+        rates = [rate.strip("[] ") for each in many for rate in str(each).split(",")]
+        if len(rates) != 2:
+            raise SpecError("needs the lowest and the highest rate, as in 0,0.99.")
+        return rates
+
+    @field_validator("budget")
+    @classmethod
+    def _budget(cls, texts: list[str]) -> list[str]:
+        return [str(parse_budget(text)) for text in texts]
+
+    @field_validator("target")
+    @classmethod
+    def _target(cls, text: str) -> str:
+        parse_target(text)
+        return text
+
+    @field_validator("time_limit")
+    @classmethod
+    def _time_limit(cls, text: str) -> str:
+        parse_duration(text)
+        return text
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if bool(self.budget) == bool(self.target):
+            raise SpecError("Give either a budget, as in accuracy:1pt, or a target, as in 10x, and not both.")
+        if self.target and self.confidence:
+            raise SpecError("confidence bounds a budget, and a target has none. Drop one of the two.")
+        if self.target and self.search == "classic":
+            raise SpecError("search: classic needs a budget. Give one in place of the target, or use search: ncs.")
+        if self.bounds and self.bounds[0] > self.bounds[1]:
+            raise SpecError(f"bounds {list(self.bounds)} are the wrong way round. Give the lowest rate first.")
+        return self
+
+    @property
+    def budgets(self) -> list[Budget]:
+        return [parse_budget(text) for text in self.budget]
+
+    @property
+    def rate_bounds(self) -> tuple[float, float]:
+        return self.bounds or (0.0, 0.999 if self.search == "classic" else 0.99999)
+
+    @property
+    def label(self) -> str:
+        return self.name or self.model.rpartition(":")[2]
+
+    def files(self, model: bool = True) -> dict[str, str]:
+        """Each field that names a file, with that file. `model` is false where a live model stands in."""
+        files = {field: value for field in FILE_FIELDS if (value := getattr(self, field))}
+        reference = parse_model(self.model) if model else None
+        return {"model": reference.location, **files} if reference and reference.kind == "file" else files
+
+
+def _explain(error: Mapping[str, Any]) -> str:
+    field = f"{error['loc'][0]}: " if error["loc"] else ""
+    if error["type"] == "missing":
+        return f"{field}is required. {JobSpec.model_fields[error['loc'][0]].description}"
+    if error["type"] == "value_error":
+        return f"{field}{error['ctx']['error']}"
+    return f"{field}{error['msg']}, not {ascii(error['input'])[:80]}."

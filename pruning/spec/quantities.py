@@ -1,0 +1,81 @@
+"""Budgets, targets and durations, as people write them. Case and spaces do not matter."""
+
+import math
+import re
+from dataclasses import dataclass
+
+from pruning.errors import SpecError, suggest
+from pruning.metrics.catalog import ALIASES, METRICS
+
+_AMOUNT = re.compile(r"([+-]?(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?)([a-z%]*)")
+_BUDGET_UNITS = {"%": "%", "percent": "%", "abs": "abs"} | dict.fromkeys(("pt", "pts", "point", "points", "pp"), "pt")
+_SECONDS = {
+    word: seconds
+    for seconds, words in {1: "s sec second", 60: "m min minute", 3600: "h hr hour", 86400: "d day"}.items()
+    for stem in words.split()
+    for word in ((stem, stem + "s") if len(stem) > 1 else (stem,))
+}
+
+
+@dataclass(frozen=True)
+class Budget:
+    metric: str
+    amount: float
+    unit: str  # "pt", "%" or "abs"
+
+    def __str__(self) -> str:
+        return f"{self.metric}:{self.amount:.12g}{self.unit}"
+
+    def allowed(self, dense: float) -> float:
+        """How much of the metric, in its own units, may be lost from the dense model's value."""
+        if self.unit == "%":
+            return abs(dense) * self.amount / 100
+        return self.amount * ((METRICS[self.metric].point or 1.0) if self.unit == "pt" else 1.0)
+
+
+def _squeeze(text: str) -> str:
+    return "".join(text.lower().split())
+
+
+def _amount(text: str) -> tuple[float, str] | None:
+    match = _AMOUNT.fullmatch(text)
+    return (float(match[1]), match[2]) if match and math.isfinite(float(match[1])) else None
+
+
+def parse_budget(text: str) -> Budget:
+    word, _, rest = _squeeze(text).rpartition(":")
+    parsed = _amount(rest)
+    if not word or parsed is None:
+        raise SpecError(f"'{text}' needs a metric, an amount and a unit, as in accuracy:1pt or perplexity:5%.")
+    word = re.sub(r"[-_]", "", word)
+    metric = ALIASES.get(word, word)
+    if metric not in METRICS:
+        raise SpecError(f"'{text}' names an unknown metric.{suggest(word, METRICS)} Known: {', '.join(METRICS)}.")
+    amount, unit = parsed
+    absolute = "pt" if METRICS[metric].point else "abs"
+    if unit not in _BUDGET_UNITS or (_BUDGET_UNITS[unit] == "pt" and absolute == "abs"):
+        raise SpecError(
+            f"'{text}' needs a unit: write {metric}:{amount:g}{absolute} for an absolute loss, "
+            f"or {metric}:{amount:g}% for one relative to the dense model."
+        )
+    if amount < 0:
+        raise SpecError(f"'{text}' is negative. A budget is the loss that you accept: zero or more.")
+    return Budget(metric, amount, _BUDGET_UNITS[unit])
+
+
+def parse_target(text: str) -> float:
+    """The fraction of the cost that may remain."""
+    amount, unit = _amount(_squeeze(text).replace("\N{MULTIPLICATION SIGN}", "x")) or (0.0, "")
+    if unit == "%" and 0 < amount < 100:
+        return 1 - amount / 100
+    if unit == "x" and amount > 1:
+        return 1 / amount
+    raise SpecError(f"'{text}' needs a unit and a real cut: a share below 100%, as in 50%, or a factor, as in 10x.")
+
+
+def parse_duration(text: str) -> float:
+    """Seconds, from `90s`, `10m` or `1h30m`."""
+    parts = [_amount(part) for part in re.split(r"(?<=[a-z])(?=[\d.])", _squeeze(text))]
+    if any(part is None or part[1] not in _SECONDS or part[0] <= 0 for part in parts):
+        raise SpecError(f"'{text}' needs a positive amount and a unit, as in 90s, 10m or 1h30m.")
+    return sum(part[0] * _SECONDS[part[1]] for part in parts if part)

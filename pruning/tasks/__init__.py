@@ -1,0 +1,38 @@
+"""What a model's outputs mean. A new task is one file and one entry in TASKS."""
+
+from torch import Tensor
+
+from pruning.errors import SpecError
+from pruning.metrics.catalog import OWN_SCORE
+from pruning.spec.job import JobSpec
+from pruning.tasks.base import Task
+from pruning.tasks.classification import Classification
+from pruning.tasks.language import LanguageModel
+from pruning.tasks.regression import Opaque, Regression
+
+TASKS: tuple[type[Task], ...] = (Classification, LanguageModel, Regression)
+
+
+def infer_task(spec: JobSpec, outputs: Tensor, y: Tensor, source: str) -> Task:
+    """The task that the model's outputs (for a few rows) and all of `y` fit. The budget's metrics settle a tie."""
+    kinds = [kind for kind in TASKS if spec.task in (None, kind.name)]
+    fitting = [task for kind in kinds if (task := kind.recognise(outputs, y, asked=spec.task is not None))]
+    wanted = {budget.metric for budget in spec.budgets}
+    if not fitting and wanted == {OWN_SCORE}:
+        return Opaque()
+    if not fitting:
+        shape = ", ".join(["n", *map(str, outputs.shape[1:])])
+        raise SpecError(
+            f"{source}: y is {list(y.shape)} ({str(y.dtype).removeprefix('torch.')}) and the model's output is "
+            f"[{shape}], which does not fit {spec.task or 'any task'}. Classes are whole numbers "
+            "[n] against [n, classes], next tokens are [n, time] against [n, time, vocabulary], and regression "
+            "targets have the output's shape."
+        )
+    for task in fitting:
+        if wanted - {OWN_SCORE} <= set(task.metrics):
+            return task
+    task = fitting[0]
+    raise SpecError(
+        f"budget: {', '.join(sorted(wanted - {OWN_SCORE, *task.metrics}))} does not apply to {task.name}. "
+        f"Use {' or '.join(task.metrics)}, as in {task.metrics[0]}:5%."
+    )

@@ -1,0 +1,119 @@
+"""One class per example."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
+
+import torch
+from torch import Tensor
+
+from pruning.errors import SpecError
+from pruning.tasks.base import Task, random_signs
+
+PADDING = -100  # PyTorch's ignore_index
+
+
+def is_whole(y: Tensor) -> bool:
+    return not y.is_floating_point() or torch.equal(y, y.round())
+
+
+def _are_probabilities(outputs: Tensor) -> bool:
+    """Whether the model ends in a softmax or, with one output, in a sigmoid."""
+    inside = bool(((outputs >= 0) & (outputs <= 1)).all())
+    return inside and (outputs.shape[-1] == 1 or bool(((outputs.sum(-1) - 1).abs() < 0.01).all()))
+
+
+def _is_one_hot(y: Tensor, classes: int) -> bool:
+    return classes > 1 and y.shape[1:] == (classes,) and bool(((y == 0) | (y == 1)).all() and (y.sum(1) == 1).all())
+
+
+@dataclass(frozen=True)
+class Classification(Task):
+    """Outputs are [rows, classes]: logits, log-probabilities or probabilities. One output stands for two classes."""
+
+    name = "classification"
+    metrics: ClassVar[tuple[str, ...]] = ("accuracy", "loss")
+
+    width: int
+    probabilities: bool = False
+
+    @classmethod
+    def recognise(cls, outputs: Tensor, y: Tensor, asked: bool) -> Self | None:
+        if outputs.dim() > 2:
+            return None
+        outputs = outputs.reshape(len(outputs), -1)
+        width = outputs.shape[1]
+        labels = y.numel() == len(y) and (asked or (is_whole(y) and (width > 1 or bool(((y == 0) | (y == 1)).all()))))
+        return cls(width) if labels or _is_one_hot(y, width) else None
+
+    def tuned(self, outputs: Tensor) -> Self:
+        return replace(self, probabilities=_are_probabilities(outputs.reshape(-1, self.width)))
+
+    @property
+    def classes(self) -> int:
+        return max(2, self.width)
+
+    def targets(self, y: Tensor, source: str) -> Tensor:
+        if _is_one_hot(y, self.width):
+            return y.float().argmax(1)
+        return self._labels(y.flatten(), source, torch.zeros(len(y), dtype=torch.bool))
+
+    def _labels(self, y: Tensor, source: str, padding: Tensor) -> Tensor:
+        if not is_whole(y):
+            raise SpecError(f"{source}: y holds fractions, but {self.name} needs whole numbers. Check y and task.")
+        y = y.long()
+        if len(wrong := (((y < 0) | (y >= self.classes)) & ~padding).nonzero()):
+            raise SpecError(
+                f"{source}: the label {int(y[tuple(wrong[0])])} in row {int(wrong[0, 0])} is out of range: the model "
+                f"has {self.classes} classes, so labels run from 0 to {self.classes - 1} (y runs from {int(y.min())} "
+                f"to {int(y.max())}). Number the labels as in training."
+            )
+        return y
+
+    def log_probabilities(self, outputs: Tensor) -> Tensor:
+        """[rows, positions, classes]"""
+        outputs = outputs.reshape(len(outputs), -1, self.width)
+        if self.width == 1:
+            outputs = torch.cat([1 - outputs if self.probabilities else torch.zeros_like(outputs), outputs], -1)
+        # The floors keep masked classes (-inf) from making 0 * inf.
+        logits = outputs.clamp(min=1e-30).log() if self.probabilities else outputs.clamp(min=-1e30)
+        return logits.log_softmax(-1)
+
+    def counts(self, y: Tensor) -> Tensor:
+        return (y.reshape(len(y), -1) != PADDING).sum(1)
+
+    def observe(self, outputs: Tensor, y: Tensor) -> dict[str, Tensor]:
+        logs, y = self.log_probabilities(outputs), y.reshape(len(y), -1)
+        chosen = logs.gather(-1, y.clamp(min=0).unsqueeze(-1)).squeeze(-1)
+        return {
+            "correct": ((logs.argmax(-1) == y) & ~chosen.isnan()).sum(1),
+            "loss": -chosen.where(y != PADDING, 0).sum(1),
+        }
+
+    def divergence(self, outputs: Tensor, dense: Tensor, y: Tensor | None) -> Tensor:
+        wanted = self.log_probabilities(dense)
+        each = (wanted.exp() * (wanted - self.log_probabilities(outputs))).sum(-1)
+        return (each if y is None else each.where(y.reshape(len(y), -1) != PADDING, 0)).sum(1)
+
+    def random_loss(self, outputs: Tensor, generator: torch.Generator) -> Tensor:
+        logs = self.log_probabilities(outputs)
+        return (logs * (logs.detach() / 2).exp() * random_signs(logs, generator)).sum()
+
+    def predict(self, outputs: Tensor) -> Tensor:
+        return self.log_probabilities(outputs).argmax(-1)
+
+    def near_chance(self, predictions: Tensor, y: Tensor) -> str | None:
+        real = y.flatten() != PADDING
+        predictions, y = predictions.flatten()[real], y.flatten()[real]
+        accuracy = float((predictions == y).double().mean())
+        # What these very predictions would score if dealt out at random, so that skewed classes are judged fairly.
+        shares = [labels.bincount(minlength=self.classes).double() / len(y) for labels in (predictions, y)]
+        chance = float((shares[0] * shares[1]).sum())
+        kappa = (accuracy - chance) / (1 - chance) if chance < 1 else 0.0
+        within_noise = kappa < 0.3 and accuracy - chance <= 2 * math.sqrt(chance * (1 - chance) / len(y))
+        if within_noise or (kappa < 0.1 and accuracy < 2 * chance):
+            return f"an accuracy of {accuracy:.1%} where guessing gives {chance:.1%}"
+        return None
+
+    def strata(self, y: Tensor) -> list[int] | None:
+        return y.tolist()

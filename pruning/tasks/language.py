@@ -1,0 +1,33 @@
+"""The next token at every position."""
+
+from typing import Self
+
+from torch import Tensor
+
+from pruning.errors import SpecError
+from pruning.tasks.classification import PADDING, Classification, is_whole
+
+
+class LanguageModel(Classification):
+    """Outputs are [rows, time, vocabulary] and targets [rows, time], with -100 where nothing is predicted."""
+
+    name = "language-model"
+    metrics = ("accuracy", "loss", "perplexity")
+
+    @classmethod
+    def recognise(cls, outputs: Tensor, y: Tensor, asked: bool) -> Self | None:
+        fits = outputs.dim() == 3 and outputs.shape[2] > 1 and y.shape[1:] in (outputs.shape[1:2], (outputs.shape[1], 1))
+        return cls(outputs.shape[2]) if fits and (asked or is_whole(y)) else None
+
+    def targets(self, y: Tensor, source: str) -> Tensor:
+        y = y.reshape(len(y), -1)
+        padding = y.long() == PADDING
+        if padding.all():
+            raise SpecError(f"{source}: every target is {PADDING}, which marks padding. Give the next tokens as y.")
+        return self._labels(y, source, padding)
+
+    def positions(self, y: Tensor) -> int:
+        return y.shape[1]
+
+    def strata(self, y: Tensor) -> list[int] | None:
+        return None

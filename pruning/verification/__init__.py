@@ -1,0 +1,1 @@
+"""Choosing how far to prune, on data that the search never saw."""

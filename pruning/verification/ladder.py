@@ -1,0 +1,61 @@
+"""The ladder: one point scaled to a row of costs, from cautious to bold."""
+
+import math
+import time
+from collections.abc import Sequence
+from functools import partial
+
+from pruning.evaluation.candidates import Candidate
+from pruning.evaluation.clock import Clock
+from pruning.evaluation.pool import Pool
+from pruning.evaluation.rungs import Rung, build_rung
+from pruning.evaluation.workload import Keeps
+from pruning.metrics.catalog import Array
+from pruning.search.space import Space
+
+RUNG_SPACING = -math.log(0.95)
+_TIME_SHARE = 0.22  # of what remains, for one wave of rungs
+
+
+def ladder_through(space: Space, point: Array, cost: float, boldest: bool) -> tuple[list[Candidate], int]:
+    """Candidates about 5% apart in cost, over all that the bounds allow, and the position of the one at `cost`."""
+    above = math.ceil(math.log(max(space.most_cost / cost, 1)) / RUNG_SPACING)
+    below = 0 if boldest else math.ceil(math.log(max(cost / space.least_cost, 1)) / RUNG_SPACING)
+    scaled = (space.candidate_at(point, cost * math.exp(-RUNG_SPACING * step)) for step in range(-above, below + 1))
+    by_cost = {candidate.cost: candidate for candidate in scaled if candidate.cost < space.dense_cost}
+    return list(by_cost.values()), max(0, sum(each > cost + 1e-6 for each in by_cost) - (cost < space.least_cost))
+
+
+def thinned(count: int, centre: int) -> list[int]:
+    """Every position near `centre`, and ever fewer on the way there, for a ladder that is climbed rung by rung."""
+    positions, gap = list(range(max(centre - 4, 0), count)), 2.0
+    while positions and positions[0] > 0:
+        positions.insert(0, max(positions[0] - int(gap), 0))
+        gap *= 1.7
+    return positions
+
+
+class Builder:
+    """Builds a rung when it is first needed. Its weights follow from its rates, whenever that is."""
+
+    def __init__(self, pool: Pool, clock: Clock, level_seconds: float) -> None:
+        self._pool, self._clock = pool, clock
+        self.built: dict[Keeps, Rung] = {}
+        self.wave_seconds = 0.0
+        # Thorough refits take about three times as long as levels, and several waves of them must fit.
+        self._thorough = not clock.stops(clock.share(_TIME_SHARE), 3 * level_seconds)
+
+    def build(self, candidates: Sequence[Candidate], time_share: float = _TIME_SHARE) -> list[Rung]:
+        new = list({each.keeps: each for each in candidates if each.keeps not in self.built}.values())
+        calls = []
+        for index, each in enumerate(new):
+            path = self._pool.scratch / f"rung-{len(self.built) + index}.safetensors"
+            turns = math.ceil(len(new) / len(self._pool.devices))
+            deadline = self._clock.share(time_share * (1 + index // len(self._pool.devices)) / turns)
+            calls.append(partial(build_rung, each, path, deadline, self._thorough))
+        started = time.time()
+        for rung in self._pool.run(calls):
+            self.built[rung.candidate.keeps] = rung
+            self._clock.intervened |= rung.hurried
+            self.wave_seconds = time.time() - started
+        return [self.built[each.keeps] for each in candidates]

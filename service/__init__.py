@@ -1,0 +1,1 @@
+"""API, database, object store, scheduler, client and command line."""

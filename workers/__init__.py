@@ -1,0 +1,1 @@
+"""Where members run: devices, the process pool and the shared result tensor. No database or HTTP."""

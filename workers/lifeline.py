@@ -1,0 +1,61 @@
+"""Child processes that cannot outlive their parent, even when that is killed with SIGKILL.
+
+The parent holds the only writing end of the child's standard input. However the parent ends, the system closes it.
+"""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+_ROOT = str(Path(__file__).resolve().parent.parent)
+
+
+def start_child(module: str, arguments: Sequence[str], **options: Any) -> "subprocess.Popen[bytes]":
+    """Run `module.main()` in a new interpreter. It is started afresh, so the parent may have used CUDA or threads,
+    and its script is not imported again. Ctrl-C goes to the parent alone, which then ends its children.
+    """
+    # -P keeps the working directory, where a user may have a `workers.py`, off the import path.
+    code = f"import sys; sys.path.append({_ROOT!r}); from {module} import main; main()"
+    command = [sys.executable, "-P", "-c", code, *arguments]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, process_group=0, **options)
+
+
+def stop_child(child: "subprocess.Popen[bytes]") -> None:
+    """End the child and whatever it started in its process group."""
+    if child.returncode is None:
+        try:
+            os.killpg(child.pid, signal.SIGKILL)
+        except (ProcessLookupError, PermissionError):  # It has ended already.
+            child.kill()
+    child.wait()
+    if child.stdin:
+        child.stdin.close()
+
+
+def end_with_parent(last_act: Callable[[], None] = lambda: None) -> None:
+    """Call this first in the child."""
+    lifeline = os.dup(0)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # so that a model's code never waits on it
+    signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # It is in a background group, but may write to the terminal.
+
+    def watch() -> None:
+        while os.read(lifeline, 1):
+            pass
+        try:
+            last_act()
+        finally:
+            os.killpg(os.getpid(), signal.SIGKILL)
+
+    threading.Thread(target=watch, name="lifeline", daemon=True).start()
+
+
+def describe_exit(code: int) -> str:
+    if code >= 0:
+        return f"exited with code {code}"
+    hint = "; it may have run out of memory" if code == -signal.SIGKILL else ""
+    return f"was killed by {signal.Signals(-code).name}{hint}"

@@ -1,0 +1,58 @@
+"""A member process: one device, one replica, for the whole job."""
+
+import pickle
+import shutil
+import sys
+import traceback
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from workers.lifeline import end_with_parent
+
+WORKLOAD_FILE = "workload.pt"
+
+
+def main() -> None:
+    device, scratch, channel, memory = sys.argv[1:]
+    end_with_parent(lambda: shutil.rmtree(scratch, ignore_errors=True))
+    connection = Connection(int(channel))
+    try:
+        _serve(connection, device, Path(scratch), int(memory))
+    except (EOFError, ConnectionError):  # The parent is gone.
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _serve(connection: Connection, device: str, scratch: Path, memory: int) -> None:
+    # Imported only now that the lifeline is watched, because it takes seconds.
+    import torch
+
+    from pruning.evaluation.pool import member_failure
+    from pruning.evaluation.replica import Replica, isolated
+    from workers.shared import map_results
+
+    def load(import_path: list[str], population: int) -> Replica:
+        sys.path += [entry for entry in import_path if entry not in sys.path]
+        if device != "cpu":
+            torch.cuda.set_device(device)
+            torch.backends.cudnn.deterministic = True
+        # Written by the parent a moment ago, in a folder that only its user can open. Tensors are mapped, not copied.
+        workload = torch.load(scratch / WORKLOAD_FILE, mmap=True, weights_only=False)
+        return Replica(workload, torch.device(device), scratch, map_results(memory, population, len(workload.weights)))
+
+    replica = None
+    with isolated():
+        while True:
+            request = connection.recv_bytes()
+            answer: Any = None
+            try:
+                if replica is None:
+                    replica = load(*pickle.loads(request))
+                else:
+                    answer = pickle.loads(request)(replica)
+            except BaseException as error:
+                failure = member_failure(error, device)
+                connection.send((None, [], (type(failure), str(failure), traceback.format_exc())))
+            else:
+                connection.send((answer, replica.notes, None))
+                replica.notes.clear()
