@@ -24,7 +24,9 @@ def describe(error: BaseException) -> str:
     own = [Path(__file__).parent.parent / package for package in ("pruning", "workers", "service", "evoprune")]
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
         path = Path(frame.filename)
-        library = "site-packages" in path.parts or frame.filename.startswith(("<", str(Path(traceback.__file__).parent)))
+        library = "site-packages" in path.parts or frame.filename.startswith(
+            ("<", str(Path(traceback.__file__).parent))
+        )
         if path.is_absolute() and not library and not any(path.is_relative_to(package) for package in own):
             return f"{text} ({path.name}, line {frame.lineno})"
     return text

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from pruning.errors import JobError, SpecError
-from pruning.spec.job import LEAST_POPULATION, JobSpec
+from pruning.spec.job import LEAST_POPULATION
 
 CPU = "cpu"
 _COUNT_GPUS = "import torch; print(torch.cuda.device_count() if torch.cuda.is_available() else 0)"
@@ -37,13 +37,13 @@ def devices_without_torch() -> list[str]:
     return list_devices(int(asked.stdout.split()[-1]), core_count())
 
 
-def grant(spec: JobSpec, free: Sequence[str]) -> list[str]:
+def grant(free: Sequence[str], workers: int | None, population: int | None) -> list[str]:
     """The devices that a job takes from those that are free. CPU processes may outnumber the cores if it insists."""
     if free[0] == CPU:
-        return [CPU] * (spec.workers or min(len(free), max(spec.population or 0, LEAST_POPULATION)))
-    if (spec.workers or 0) > len(free):
-        raise SpecError(f"workers: {spec.workers} GPUs were asked for, but there are {len(free)}. Ask for fewer.")
-    return list(free[: spec.workers or spec.population])
+        return [CPU] * (workers or min(len(free), max(population or 0, LEAST_POPULATION)))
+    if (workers or 0) > len(free):
+        raise SpecError(f"workers: {workers} GPUs were asked for, but there are {len(free)}. Ask for fewer.")
+    return list(free[: workers or population])
 
 
 def process_of(member: int, processes: int) -> int:

@@ -77,7 +77,9 @@ class ProcessPool:
             raise CannotTravelError(f"The job could not be handed to its members: {describe(error)}.") from error
         everyone = range(len(self.devices))
         try:
-            self._exchange([([str(Path(entry).absolute()) for entry in sys.path], population) for _ in everyone], everyone)
+            self._exchange(
+                [([str(Path(entry).absolute()) for entry in sys.path], population) for _ in everyone], everyone
+            )
         except JobError as error:
             raise CannotTravelError(str(error)) from error.__cause__
 

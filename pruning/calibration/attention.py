@@ -24,5 +24,6 @@ def attention(*args: Any, **kwargs: Any) -> Iterator[Use]:
     # out_proj is never called as a module. With the identity in its place, the output is its input.
     weight = given["out_proj_weight"]
     identity = torch.eye(weight.shape[1], dtype=weight.dtype, device=weight.device)
-    heads, _ = multi_head_attention_forward(**given | {"out_proj_weight": identity, "out_proj_bias": None})
+    given.update(out_proj_weight=identity, out_proj_bias=None)
+    heads, _ = multi_head_attention_forward(**given)
     yield product(weight, heads)

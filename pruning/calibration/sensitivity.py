@@ -21,7 +21,7 @@ def output_statistics(
     model: nn.Module, weights: list[Weight], task: Task, parts: Iterable[Tensor], generator: torch.Generator
 ) -> dict[str, dict[str, Tensor]]:
     """For each weight that multiplies: `sensitivity` [blocks, outputs], `fisher` [blocks, outputs, outputs] where it
-    is small enough, and `common` [blocks], the sensitivity to one shift of all outputs, which is nil ahead of a softmax.
+    is small enough, and `common` [blocks]: the sensitivity to one shift of all outputs, nil ahead of a softmax.
     """
     weights = [weight for weight in weights if weight.layout.multiplies]
     parameters: list[Tensor] = [model.get_parameter(weight.name) for weight in weights]

@@ -9,10 +9,10 @@ from pruning.calibration.inputs import input_statistics
 from pruning.calibration.sensitivity import output_statistics
 from pruning.data.examples import batches
 from pruning.errors import describe
+from pruning.evaluation.clock import Deadline
 from pruning.evaluation.levels import statistics_path, write_tensors
 from pruning.evaluation.replica import Replica
 from pruning.evaluation.workload import Split
-from pruning.evaluation.clock import Deadline
 from pruning.metrics.catalog import Scores
 from pruning.models.outputs import forward
 
@@ -23,11 +23,11 @@ def score_dense(split: Split, replica: Replica) -> Scores:
     return replica.score(replica.dense, split)
 
 
-def near_chance(replica: Replica) -> str | None:
+def near_chance(split: Split, replica: Replica) -> str | None:
     task = replica.workload.task
     replica.reset(replica.dense)
-    predictions = torch.cat([task.predict(forward(replica.dense, x)) for x in replica.inputs("search")])
-    return task.near_chance(predictions, replica.examples("search").targets)
+    predictions = torch.cat([task.predict(forward(replica.dense, x)) for x in replica.inputs(split)])
+    return task.near_chance(predictions, replica.examples(split).targets)
 
 
 def calibrate_inputs(deadline: Deadline, replica: Replica) -> None:

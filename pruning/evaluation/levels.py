@@ -55,7 +55,12 @@ class Levels:
     """
 
     def __init__(
-        self, workload: Workload, device: torch.device, scratch: Path, notes: list[str], capacity_bytes: int = CACHE_BYTES
+        self,
+        workload: Workload,
+        device: torch.device,
+        scratch: Path,
+        notes: list[str],
+        capacity_bytes: int = CACHE_BYTES,
     ) -> None:
         self._workload, self._device, self._scratch, self._notes = workload, device, scratch, notes
         self._capacity_bytes = capacity_bytes
@@ -127,7 +132,7 @@ class Levels:
 
     def _layer(self, index: int) -> Layer:
         weight = self._workload.weights[index]
-        statistics = {}
+        statistics: dict[str, Tensor] = {}
         for kind in STATISTICS:
             if (path := statistics_path(self._scratch, kind, index)).exists():
                 found = load_file(path, device=str(self._device))

@@ -57,7 +57,9 @@ class Replica:
 
     def inputs(self, split: Split) -> tuple[Tensor, ...]:
         effort = self.workload.effort
-        return batches(self.examples(split).x, effort.gradient_batch_size if split == "calibration" else effort.batch_size)
+        return batches(
+            self.examples(split).x, effort.gradient_batch_size if split == "calibration" else effort.batch_size
+        )
 
     def parameter(self, index: int) -> Tensor:
         return self.model.get_parameter(self.workload.weights[index].name)
@@ -67,7 +69,11 @@ class Replica:
         for index, (weight, keep) in enumerate(zip(self.workload.weights, keeps, strict=True)):
             if keep != self._held[index]:
                 whole = keep >= weight.nonzero
-                tensor = self.dense.get_parameter(weight.name) if whole else self.levels.get(index, keep).expand(weight.shape)
+                tensor = (
+                    self.dense.get_parameter(weight.name)
+                    if whole
+                    else self.levels.get(index, keep).expand(weight.shape)
+                )
                 self.parameter(index).copy_(tensor)
                 self._held[index] = keep
 

@@ -19,6 +19,7 @@ from pruning.export.packing import as_bytes, write_packed
 from pruning.metrics.catalog import Scores
 from pruning.models.checkpoints import State
 from pruning.models.outputs import forward
+from pruning.models.ties import tie
 
 _TIMINGS, _TIMING_SECONDS = 15, 0.4
 
@@ -44,6 +45,7 @@ def write_checkpoint(workload: Workload, rung: Path | None, folder: Path) -> Sta
 def reload(workload: Workload, folder: Path) -> nn.Module:
     """A new model filled from the packed file, as a user would fill it."""
     model = load.load_pruned(workload.dense.source.build(), folder / PACKED)
+    tie(model, workload.dense.tied)
     model.eval()
     return model
 

@@ -1,8 +1,8 @@
 """Load a pruned checkpoint. Needs only torch and safetensors.
 
-    from load import load_pruned
+from load import load_pruned
 
-    model = load_pruned(MyModel(), "packed.safetensors")
+model = load_pruned(MyModel(), "packed.safetensors")
 """
 
 from __future__ import annotations

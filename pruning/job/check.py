@@ -70,9 +70,9 @@ def check_job(inputs: Inputs, gpu: bool) -> Checked:
 
 
 def _hash(examples: Examples) -> str:
-    digest = hashlib.sha256(as_bytes(examples.x).numpy())
+    digest = hashlib.sha256(as_bytes(examples.x).numpy().data)
     if examples.y is not None:
-        digest.update(as_bytes(examples.y).numpy())
+        digest.update(as_bytes(examples.y).numpy().data)
     return digest.hexdigest()
 
 
@@ -128,7 +128,10 @@ def _calibration(
         return {"calibration": train.take(rows), "probe": search.take(order[: effort.probe_rows])}
     count = min(effort.calibration_rows, int(len(search) * (1 - _GUIDE_SHARE)))
     if len(search) - count < 4 * LEAST_ROWS or not (effort.calibrates or effort.distill_steps):
-        return {"calibration": search.take(order[: effort.calibration_rows]), "probe": search.take(order[: effort.probe_rows])}
+        return {
+            "calibration": search.take(order[: effort.calibration_rows]),
+            "probe": search.take(order[: effort.probe_rows]),
+        }
     guide = order[count:]
     return {
         "calibration": search.take(order[:count]),

@@ -3,25 +3,24 @@
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from pruning.errors import SpecError
+from pruning.errors import JobError, SpecError
 from pruning.evaluation.calibrating import calibrate_inputs, calibrate_outputs, score_dense
 from pruning.evaluation.candidates import Evaluator
 from pruning.evaluation.clock import Clock
 from pruning.evaluation.pool import Call, Pool
 from pruning.evaluation.replica import isolated
-from pruning.evaluation.rungs import score_rung
 from pruning.evaluation.workload import Split, Workload
 from pruning.events import Event, Listener, Phase
 from pruning.export.checkpoint import measure_latency, score_reloaded, write_checkpoint
-from pruning.job.baseline import score_baseline, unresolvable_budgets
-from pruning.job.check import Checked, check_job
+from pruning.job.baseline import broken_holdout, score_baseline, unresolvable_budgets
+from pruning.job.check import check_job
 from pruning.job.inputs import Inputs
 from pruning.job.report import Outcome, write_report
 from pruning.metrics.bounds import Judge
@@ -33,8 +32,7 @@ from pruning.search.loop import Found, SearchContext
 from pruning.search.space import Space
 from pruning.spec.job import LEAST_POPULATION, JobSpec
 from pruning.spec.quantities import parse_duration, parse_target
-from pruning.verification.ladder import Builder
-from pruning.verification.verify import Trial, Verified, Verifier
+from pruning.verification.verify import Verifier
 
 SEARCHES: dict[str, Callable[[SearchContext], Found]] = {
     "ncs": search_ncs,
@@ -85,13 +83,18 @@ class _Job:
         search_seconds = time.time() - began
 
         self._begin("verify", "Building final weights and testing them on the held-out half")
-        builder = Builder(pool, clock, evaluator.slowest_seconds)
-        verified = Verifier(context, builder).verify(found)
-        rule = self._rule_at_the_same_cost(context, builder, found, verified)
+        verifier = Verifier(context, dense_search)
+        verified = verifier.verify(found)
+        self._warn(broken_holdout(spec, workload, pool))
 
         self._begin("export", "Writing the checkpoint, and scoring it as reloaded")
-        state = write_checkpoint(workload, verified.chosen.path if verified.chosen else None, folder)
-        dense, pruned = self._final_scores(checked, folder)
+        state = write_checkpoint(workload, verified.chosen.rung.path if verified.chosen else None, folder)
+        dense, pruned = self._final_scores(workload, folder)
+        if verified.chosen and verifier.spent(pruned["search"], pruned["holdout"]) > 1:
+            raise JobError(
+                "The reloaded model misses the budget that its weights met before. The model must give the same "
+                "outputs for the same weights: look for state outside its state_dict, or randomness in eval mode."
+            )
         threads = spec.latency_threads or self._cores
         (latency,) = pool.run([partial(measure_latency, folder, spec.latency_batch_size, threads)])
         self._warn(pool.notes)
@@ -101,12 +104,11 @@ class _Job:
             checked=checked,
             found=found,
             verified=verified,
-            rule=rule,
             state=state,
             dense={"search": dense_search, "holdout": verified.dense_holdout, **dense},
             pruned=pruned,
             latency_ms=latency,
-            evaluations=evaluator.evaluations + len(builder.built),
+            evaluations=evaluator.evaluations + len(verifier.builder.built),
             search_seconds=search_seconds,
             devices=pool.devices,
             clock=clock,
@@ -144,28 +146,13 @@ class _Job:
         self._pool.run([partial(call, deadline) for call, needed in wanted.items() if needed])
         self._clock.stops(deadline)
 
-    def _rule_at_the_same_cost(
-        self, context: SearchContext, builder: Builder, found: Found, verified: Verified
-    ) -> Trial | None:
-        """The best fixed rule, finished like the result and as small, to show what the search earned."""
-        if verified.chosen is None:
-            return None
-        rung = verified.chosen
-        if verified.origin != found.rule:
-            candidate = context.space.candidate_at(found.rule_point(rung.candidate.cost), rung.candidate.cost)
-            if candidate.keeps not in builder.built and self._clock.stops(self._clock.share(1), 2 * builder.wave_seconds):
-                return None
-            (rung,) = builder.build([candidate], time_share=0.5)
-        (holdout,) = self._pool.run([partial(score_rung, rung.path, "holdout")])
-        judge = context.judge and replace(context.judge, dense=verified.dense_holdout, rows=None)
-        return Trial(rung, holdout, judge.spent(holdout) if judge else math.nan)
-
-    def _final_scores(self, checked: Checked, folder: Path) -> tuple[dict[Split, Scores], dict[Split, Scores]]:
+    def _final_scores(self, workload: Workload, folder: Path) -> tuple[dict[Split, Scores], dict[Split, Scores]]:
         """The dense model on the test data, which is first scored here, and the reloaded files on every split."""
-        test: list[Split] = ["test"] if "test" in checked.workload.splits else []
+        test: list[Split] = ["test"] if "test" in workload.splits else []
         splits: list[Split] = [*test, "search", "holdout"]
         calls: list[Call[Scores]] = [partial(score_dense, split) for split in test]
-        scores = self._pool.run([*calls, *(partial(score_reloaded, folder, split) for split in splits)])
+        calls += [partial(score_reloaded, folder, split) for split in splits]
+        scores = self._pool.run(calls)
         return dict(zip(test, scores, strict=False)), dict(zip(splits, scores[len(test) :], strict=True))
 
 

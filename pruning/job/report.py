@@ -30,7 +30,6 @@ class Outcome:
     checked: Checked
     found: Found
     verified: Verified
-    rule: Trial | None
     state: State  # as read back from the packed file
     dense: dict[Split, Scores]
     pruned: dict[Split, Scores]  # of the reloaded model
@@ -96,6 +95,7 @@ class _Report:
             "task": self._workload.task.name,
             "method": spec.method if effort.calibrates else "magnitude",
             "distill_steps": effort.distill_steps,
+            "generations": found.generations if spec.search == "classic" else spec.generations,
             "step_size": found.step_size,
             "bounds": spec.rate_bounds,
             "workers": len(self._outcome.devices),
@@ -105,14 +105,23 @@ class _Report:
         return {name: metric.value(scores) for name, metric in self._workload.metrics.items()}
 
     def _metrics(self, split: Split) -> dict[str, Any]:
-        dense, pruned, confidence = self._outcome.dense[split], self._outcome.pruned[split], self._outcome.spec.confidence
+        dense, pruned, confidence = (
+            self._outcome.dense[split],
+            self._outcome.pruned[split],
+            self._outcome.spec.confidence,
+        )
         losses = {}
         for name, metric in self._workload.metrics.items():
             loss = Loss.between(metric, dense, pruned)
             losses[name] = {"estimate": loss.estimate, "interval": loss.interval()}
             if confidence and split == "holdout":
                 losses[name]["bound"] = loss.upper(confidence)
-        return {"examples": len(dense.counts), "dense": self._values(dense), "pruned": self._values(pruned), "lost": losses}
+        return {
+            "examples": len(dense.counts),
+            "dense": self._values(dense),
+            "pruned": self._values(pruned),
+            "lost": losses,
+        }
 
     def _nonzero(self, state: State) -> int:
         return sum(int(state[name].count_nonzero()) for name in self._outcome.checked.parameters)
@@ -146,7 +155,9 @@ class _Report:
         groups = []
         for weight in self._workload.weights:
             nonzero = int(self._outcome.state[weight.name].count_nonzero())
-            groups.append({"name": weight.name, "size": weight.size, "nonzero": nonzero, "rate": 1 - nonzero / weight.size})
+            groups.append(
+                {"name": weight.name, "size": weight.size, "nonzero": nonzero, "rate": 1 - nonzero / weight.size}
+            )
         return groups
 
     def _point(self, rung: Rung) -> dict[str, Any]:
@@ -156,21 +167,28 @@ class _Report:
             "compression": self._parameters / nonzero,
             "search": self._values(rung.search),
             "divergence": rung.guide.divergence,
-            "rates": {w.name: 1 - keep / w.size for w, keep in zip(self._workload.weights, rung.candidate.keeps, strict=True)},
+            "rates": {
+                w.name: 1 - keep / w.size for w, keep in zip(self._workload.weights, rung.candidate.keeps, strict=True)
+            },
         }
 
     def _trial(self, trial: Trial) -> dict[str, Any]:
         point = self._point(trial.rung)
-        tested = {key: point[key] for key in ("nonzero", "compression")} | {"holdout": self._values(trial.holdout)}
+        tested = {key: point[key] for key in ("nonzero", "compression", "search")} | {
+            "holdout": self._values(trial.holdout)
+        }
         if not self._outcome.spec.budget:
             return tested
         return tested | {"budget_spent": trial.spent, "within_budget": trial.spent <= 1}
 
     def _baselines(self) -> list[dict[str, Any]]:
         """The best rule first, finished like the result and as small. The others only as the search compared them."""
-        found, rule = self._outcome.found, self._outcome.rule
+        found, rule = self._outcome.found, self._outcome.verified.rule
         names = sorted({found.rule, *found.rule_divergences}, key=lambda name: found.rule_divergences.get(name, 0))
-        rows = [{"name": name, "best": name == found.rule, "probe_divergence": found.rule_divergences.get(name)} for name in names]
+        rows = [
+            {"name": name, "best": name == found.rule, "probe_divergence": found.rule_divergences.get(name)}
+            for name in names
+        ]
         return [row | self._point(rule.rung) | self._trial(rule) if rule and row["best"] else row for row in rows]
 
     def _notes(self) -> list[str]:

@@ -31,7 +31,9 @@ class OwnScore:
         if score.numel() == len(y):
             return score.numpy()
         if score.numel() != 1:
-            raise SpecError(f"score: it returned {score.numel()} numbers for {len(y)} rows. Return one, or one per row.")
+            raise SpecError(
+                f"score: it returned {score.numel()} numbers for {len(y)} rows. Return one, or one per row."
+            )
         # A score such as F1 is no mean over rows. Jackknife pseudo-values over blocks stand in for them.
         blocks = min(_BLOCKS, len(y))
         block = torch.arange(len(y)) % blocks

@@ -49,9 +49,12 @@ def _harmless_types() -> list[Any]:
 
 def _read_torch(path: Path) -> Any:
     try:
-        with torch.serialization.safe_globals(_harmless_types()), warnings.catch_warnings(action="ignore"):
-            with path.open("rb") as file:  # Given a path, torch would go by its suffix.
-                return torch.load(file, map_location="cpu", weights_only=True)
+        with (
+            torch.serialization.safe_globals(_harmless_types()),
+            warnings.catch_warnings(action="ignore"),
+            path.open("rb") as file,  # Given a path, torch would go by its suffix.
+        ):
+            return torch.load(file, map_location="cpu", weights_only=True)
     except Exception as error:
         found = re.search(r"GLOBAL (\S+)", str(error)) if isinstance(error, pickle.UnpicklingError) else None
         if found or "TorchScript" in str(error):

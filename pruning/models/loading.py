@@ -7,8 +7,9 @@ from torch import nn
 
 from pruning.errors import SpecError, listing
 from pruning.models.checkpoints import State, read_checkpoint
-from pruning.models.matching import match_checkpoint, tied_names
+from pruning.models.matching import match_checkpoint
 from pruning.models.sources import BuiltinModel, CodeModel, LiveModel, ModelSource
+from pruning.models.ties import overlapping_names, tie, tied_names
 from pruning.spec.files import existing_file
 from pruning.spec.job import JobSpec
 from pruning.spec.references import parse_model
@@ -18,12 +19,14 @@ from pruning.spec.references import parse_model
 class DenseModel:
     source: ModelSource
     state: State  # The input's tensors in their stored dtypes: all that a job does not prune is exported from here.
-    tied: list[list[str]]
+    tied: list[list[str]]  # all keys, those of one tensor together
+    overlapping: set[str]
     checkpoint: dict[str, Any]  # how the checkpoint's keys were read, for the report
 
     def build(self) -> nn.Module:
         """A fresh copy for scoring: in eval mode, without gradients."""
         model = self.source.build()
+        tie(model, self.tied)
         model.load_state_dict(self.state)
         model.eval()
         return model.requires_grad_(False)
@@ -33,9 +36,14 @@ def load_model(spec: JobSpec, live: nn.Module | None = None) -> DenseModel:
     sets = read_checkpoint(existing_file(spec.weights, "weights")) if spec.weights else None
     source = _source(spec, sets) if live is None else LiveModel(live)
     model = source.build()
+    original = model if live is None else live
     if lazy := [name for name, value in model.named_parameters() if nn.parameter.is_lazy(value) or value.is_meta]:
-        raise SpecError(f"model: {listing(lazy)} have no values yet. Run the model once in the callable that builds it.")
-    tied = tied_names(model)
+        raise SpecError(
+            f"model: {listing(lazy)} have no values yet. Run the model once in the callable that builds it."
+        )
+    # From the original: copying separates parameters that share their memory without being one object.
+    tied, overlapping = tied_names(original), overlapping_names(original)
+    tie(model, tied)
     state, checkpoint = dict(model.state_dict()), {}
     if sets:
         match = match_checkpoint(model, sets, str(spec.weights))
@@ -43,7 +51,7 @@ def load_model(spec: JobSpec, live: nn.Module | None = None) -> DenseModel:
     if broken := [name for name, _ in model.named_parameters() if name in state and not state[name].isfinite().all()]:
         raise SpecError(f"weights: {listing(broken)} hold NaN or infinite values. Use an earlier checkpoint.")
     # Live models travel to the members as the CPU copy, whose tensors are the state's own.
-    return DenseModel(source if live is None else LiveModel(model), state, tied, checkpoint)
+    return DenseModel(source if live is None else LiveModel(model), state, tied, overlapping, checkpoint)
 
 
 def _source(spec: JobSpec, sets: dict[str, State] | None) -> ModelSource:

@@ -1,6 +1,5 @@
 """Fitting a checkpoint to a model: wholly, or not at all."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -9,6 +8,7 @@ from torch import Tensor, nn
 
 from pruning.errors import SpecError, listing
 from pruning.models.checkpoints import State
+from pruning.models.ties import tied_names
 
 _WRAPPERS = ("module.", "_orig_mod.", "model.")
 
@@ -20,16 +20,6 @@ class Match:
     renamed: dict[str, str]  # checkpoint key -> model key, where they differ
     problems: list[str]
     misfits: int
-
-
-def tied_names(model: nn.Module) -> list[list[str]]:
-    """The model's state keys, those that name one tensor together."""
-    names = defaultdict(list)
-    for key, tensor in model.state_dict().items():
-        if not isinstance(tensor, Tensor):
-            raise SpecError(f"model: its state '{key}' is not a tensor, so it cannot be saved. Make it a buffer.")
-        names[(tensor.data_ptr(), tensor.shape, tensor.stride()) if tensor.numel() else key].append(key)
-    return list(names.values())
 
 
 def match_checkpoint(model: nn.Module, sets: dict[str, State], file: str) -> Match:

@@ -69,7 +69,9 @@ class CodeModel:
             sys.path.append(str(folder))  # For the file's neighbours. Last, so that they shadow no library.
         torch.default_generator.manual_seed(self.seed)
         try:
-            module = _import_file(Path(location)) if self.reference.kind == "file" else importlib.import_module(location)
+            module = (
+                _import_file(Path(location)) if self.reference.kind == "file" else importlib.import_module(location)
+            )
         except (Exception, SystemExit) as error:
             hint = _clash(folder) or " Check that it imports on its own, with its packages installed."
             raise SpecError(f"model: importing '{location}' failed with {describe(error)}.{hint}") from error

@@ -40,6 +40,8 @@ def select_weights(
         name, tensor = names[0], dense.state[names[0]]
         if reason := _unwanted(spec, names) or _unsuitable(model, name, survey):
             skipped[name] = reason
+        elif name in dense.overlapping:
+            skipped[name] = "it shares memory with a tensor of another shape or order; use one parameter for both"
         elif (nonzero := int(tensor.count_nonzero())) < 2:
             skipped[name] = "it has fewer than two non-zero values"
         else:

@@ -44,7 +44,12 @@ def search_rules(context: SearchContext) -> Found:
             divergences = _divergences(context, rules, cost := _cost(context, position))
     best = min(divergences, key=divergences.__getitem__)
     return Found(
-        rules.point(best, cost), cost, best, rule=best, rule_point=partial(rules.point, best), rule_divergences=divergences
+        rules.point(best, cost),
+        cost,
+        best,
+        rule=best,
+        rule_point=partial(rules.point, best),
+        rule_divergences=divergences,
     )
 
 

@@ -29,7 +29,7 @@ class Crossing:
     def run(self, first: list[int], measure: Callable[[list[int]], list[float]], stop: Callable[[], bool]) -> int:
         probes = self._inside(first)
         while probes:
-            self.spent |= zip(probes, measure(probes), strict=True)
+            self.spent |= zip(probes, measure(probes), strict=False)  # It may stop at the first miss.
             probes = self._inside(self._aim())
             if probes and stop():
                 break

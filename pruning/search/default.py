@@ -52,7 +52,9 @@ def _starts(context: SearchContext, found: Found) -> Array:
     """The user's rates if given, then the rules from best to worst, round and round."""
     space = context.space
     rules = Rules(context.evaluator.workload, space)
-    points = [rules.point(rule, found.cost) for rule in sorted(found.rule_divergences, key=found.rule_divergences.__getitem__)]
+    points = [
+        rules.point(rule, found.cost) for rule in sorted(found.rule_divergences, key=found.rule_divergences.__getitem__)
+    ]
     if context.spec.initial_rate is not None:
         rates = space.initial_rates(context.spec.initial_rate, 1 - np.exp(found.point))
         points.insert(0, space.rescale(space.point(rates), found.cost))

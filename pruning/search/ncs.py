@@ -90,7 +90,9 @@ class Ncs:
         )
         spread = _LAMBDA_SPREAD * max(0.0, 1 - self.generation / max(self.generations, 1))
         weight = self._random(member, 1).normal(1, spread)
-        return weight * _share(near_child, near_parent) > _share(fitness - self.best_fitness, parent - self.best_fitness)
+        return weight * _share(near_child, near_parent) > _share(
+            fitness - self.best_fitness, parent - self.best_fitness
+        )
 
     def _random(self, member: int, stream: int) -> np.random.Generator:
         return np.random.default_rng([self._seed, self.generation, member, stream + 2])

@@ -39,7 +39,7 @@ class Classification(Task):
 
     @classmethod
     def recognise(cls, outputs: Tensor, y: Tensor, asked: bool) -> Self | None:
-        if outputs.dim() > 2:
+        if sum(size > 1 for size in outputs.shape[1:]) > 1:
             return None
         outputs = outputs.reshape(len(outputs), -1)
         width = outputs.shape[1]

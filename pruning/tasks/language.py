@@ -16,7 +16,9 @@ class LanguageModel(Classification):
 
     @classmethod
     def recognise(cls, outputs: Tensor, y: Tensor, asked: bool) -> Self | None:
-        fits = outputs.dim() == 3 and outputs.shape[2] > 1 and y.shape[1:] in (outputs.shape[1:2], (outputs.shape[1], 1))
+        fits = (
+            outputs.dim() == 3 and outputs.shape[2] > 1 and y.shape[1:] in (outputs.shape[1:2], (outputs.shape[1], 1))
+        )
         return cls(outputs.shape[2]) if fits and (asked or is_whole(y)) else None
 
     def targets(self, y: Tensor, source: str) -> Tensor:

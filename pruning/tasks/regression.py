@@ -69,3 +69,6 @@ class Opaque(Regression):
 
     def observe(self, outputs: Tensor, y: Tensor) -> dict[str, Tensor]:
         return {}
+
+    def near_chance(self, predictions: Tensor, y: Tensor) -> str | None:
+        return None

@@ -45,13 +45,13 @@ class Builder:
         # Thorough refits take about three times as long as levels, and several waves of them must fit.
         self._thorough = not clock.stops(clock.share(_TIME_SHARE), 3 * level_seconds)
 
-    def build(self, candidates: Sequence[Candidate], time_share: float = _TIME_SHARE) -> list[Rung]:
+    def build(self, candidates: Sequence[Candidate]) -> list[Rung]:
         new = list({each.keeps: each for each in candidates if each.keeps not in self.built}.values())
         calls = []
         for index, each in enumerate(new):
             path = self._pool.scratch / f"rung-{len(self.built) + index}.safetensors"
             turns = math.ceil(len(new) / len(self._pool.devices))
-            deadline = self._clock.share(time_share * (1 + index // len(self._pool.devices)) / turns)
+            deadline = self._clock.share(_TIME_SHARE * (1 + index // len(self._pool.devices)) / turns)
             calls.append(partial(build_rung, each, path, deadline, self._thorough))
         started = time.time()
         for rung in self._pool.run(calls):

@@ -1,6 +1,7 @@
 """Fixing the ladder on the search half, then testing it on the held-out half."""
 
-from dataclasses import dataclass, field, replace
+import math
+from dataclasses import dataclass, replace
 from functools import partial
 
 from pruning.evaluation.calibrating import score_dense
@@ -14,113 +15,126 @@ from pruning.search.loop import Found, SearchContext
 from pruning.verification.ladder import RUNG_SPACING, Builder, ladder_through, thinned
 
 _WAVE = 2
-_SAFE_DISTANCE = 10  # rungs; under a time limit one this cautious is tested first, so that there is a result
+_SAFE_DISTANCE = 10  # rungs; when time is short, one this much more cautious is tested first, so that there is a result
 
 
 @dataclass(frozen=True)
 class Trial:
     rung: Rung
     holdout: Scores
-    spent: float  # the largest share of a budget; within it up to 1
+    spent: float  # the largest share of a budget on either half, within it up to 1; NaN under a target
 
 
 @dataclass(frozen=True)
 class Verified:
     origin: str  # whose rates the ladder scales: the search's, or the best rule's if those proved better
     dense_holdout: Scores
-    chosen: Rung | None  # None if nothing could be pruned within budget
+    chosen: Trial | None  # None if nothing could be pruned within budget
+    rule: Trial | None  # the best fixed rule at the chosen cost, to show what the search earned
     frontier: list[Rung]
-    trials: list[Trial] = field(default_factory=list)
+    trials: list[Trial]
 
 
 class Verifier:
-    def __init__(self, context: SearchContext, builder: Builder) -> None:
-        self._context, self._builder = context, builder
-        self._pool = context.evaluator.pool
+    def __init__(self, context: SearchContext, dense_search: Scores) -> None:
+        self._context, self._dense_search = context, dense_search
+        self._pool, self._clock = context.evaluator.pool, context.clock
+        self.builder = Builder(self._pool, self._clock, context.evaluator.slowest_seconds)
         self._trials: list[Trial] = []
 
     def verify(self, found: Found) -> Verified:
-        context = self._context
-        found, first = self._never_worse_than_the_rule(found)
-        if context.judge is None:
-            return Verified(found.origin, self._pool.run([partial(score_dense, "holdout")])[0], first, [first])
-        ladder, start = ladder_through(context.space, found.point, found.cost, found.boldest)
-        if context.spec.confidence and ladder:
-            order = thinned(len(ladder), self._expected_crossing(ladder, start, context.judge))
-        # From here on the held-out half is scored. Nothing above has seen it.
-        (dense,) = self._pool.run([partial(score_dense, "holdout")])
-        judge = replace(context.judge, dense=dense, rows=None)
-        if not ladder:
-            chosen = None
-        elif context.spec.confidence:
-            chosen = self._climb([ladder[position] for position in order], judge)
+        space, judge = self._context.space, self._context.judge
+        found = self._never_worse_than_the_rule(found)
+        if judge is None:
+            ladder, start = [space.candidate_at(found.point, found.cost)], 0
         else:
-            chosen = self._bisect(ladder, start, judge)
-        frontier = [self._builder.built[each.keeps] for each in ladder if each.keeps in self._builder.built]
-        return Verified(found.origin, dense, chosen, frontier, self._trials)
+            ladder, start = ladder_through(space, found.point, found.cost, found.boldest)
+        order = (
+            thinned(len(ladder), self._expected_crossing(ladder, start, judge)) if judge and judge.confidence else []
+        )
 
-    def _never_worse_than_the_rule(self, found: Found) -> tuple[Found, Rung]:
+        # The ladder is fixed, and nothing so far has seen the held-out half.
+        (self._dense_holdout,) = self._pool.run([partial(score_dense, "holdout")])
+        if judge is None:
+            chosen: Trial | None = self._test(ladder)[0]
+        elif judge.confidence:
+            chosen = self._climb([ladder[position] for position in order])
+        else:
+            chosen = self._bisect(ladder, start)
+        frontier = [self.builder.built[each.keeps] for each in ladder if each.keeps in self.builder.built]
+        rule = chosen and self._rule_beside(found, chosen)
+        return Verified(found.origin, self._dense_holdout, chosen, rule, frontier, self._trials)
+
+    def spent(self, search: Scores, holdout: Scores) -> float:
+        """The search half must agree. Taking the boldest rung that one sample lets through would overshoot on average."""
+        if (judge := self._context.judge) is None:
+            return math.nan
+        on_search = Judge(judge.budgets, judge.metrics, self._dense_search).spent(search)
+        return max(on_search, Judge(judge.budgets, judge.metrics, self._dense_holdout, judge.confidence).spent(holdout))
+
+    def _never_worse_than_the_rule(self, found: Found) -> Found:
         """The search saw only quick levels on the probe. Its answer must also beat the rule as final weights."""
         options = [found]
         if found.origin == "ncs":
             options.append(replace(found, point=found.rule_point(found.cost), origin=found.rule))
-        rungs = self._builder.build([self._context.space.candidate_at(each.point, each.cost) for each in options])
-        return min(zip(options, rungs, strict=True), key=lambda pair: pair[1].guide.divergence)
-
-    def _late(self) -> bool:
-        clock = self._context.clock
-        # A wave shortens its distillation to fit, so it needs less than the last one took.
-        return clock.stops(clock.share(1.0), self._builder.wave_seconds)
+        rungs = self.builder.build([self._context.space.candidate_at(each.point, each.cost) for each in options])
+        return min(zip(options, rungs, strict=True), key=lambda pair: pair[1].guide.divergence)[0]
 
     def _expected_crossing(self, ladder: list[Candidate], start: int, judge: Judge) -> int:
-        crossing = Crossing(len(ladder), RUNG_SPACING)
+        crossing, deadline = Crossing(len(ladder), RUNG_SPACING), self._clock.share(0.2)
 
         def measure(positions: list[int]) -> list[float]:
-            return [judge.spent(rung.guide) for rung in self._builder.build([ladder[each] for each in positions])]
-
-        clock = self._context.clock
-        deadline = clock.share(0.2)
+            return [judge.spent(rung.guide) for rung in self.builder.build([ladder[each] for each in positions])]
 
         def near_enough() -> bool:
-            return crossing.missed - crossing.passed <= 4 or clock.stops(deadline, self._builder.wave_seconds)
+            return crossing.missed - crossing.passed <= 4 or self._clock.stops(deadline, self.builder.wave_seconds)
 
-        passed = crossing.run([start], measure, near_enough)
-        return max(passed, 0) if crossing.missed - passed <= 4 or passed >= 0 else max(start - _SAFE_DISTANCE, 0)
+        crossing.run([start], measure, near_enough)
+        return max(crossing.missed - _SAFE_DISTANCE, 0) if crossing.passed < 0 else crossing.passed
 
-    def _test(self, candidates: list[Candidate], judge: Judge) -> list[Trial]:
-        rungs = self._builder.build(candidates)
+    def _out_of_time(self, waves: int = 1) -> bool:
+        return self._clock.stops(self._clock.share(1.0), waves * self.builder.wave_seconds)
+
+    def _test(self, candidates: list[Candidate]) -> list[Trial]:
+        rungs = self.builder.build(candidates)
         scores = self._pool.run([partial(score_rung, rung.path, "holdout") for rung in rungs])
-        return [Trial(rung, each, judge.spent(each)) for rung, each in zip(rungs, scores, strict=True)]
+        return [Trial(rung, each, self.spent(rung.search, each)) for rung, each in zip(rungs, scores, strict=True)]
 
-    def _record(self, trial: Trial) -> None:
-        self._trials.append(trial)
-        factor = self._context.space.dense_cost / trial.rung.candidate.cost
-        message = f"{factor:.1f}x fewer prunable weights {'meets' if trial.spent <= 1 else 'misses'} the budget"
-        data = {"factor": factor, "budget_spent": trial.spent, "within_budget": trial.spent <= 1}
-        self._context.emit(Event("verify", "rung", message, data=plain(data)))
-
-    def _climb(self, ladder: list[Candidate], judge: Judge) -> Rung | None:
-        """Test in a fixed order and stop at the first miss: so the bound needs no correction for multiple tests."""
-        chosen = None
-        for start in range(0, len(ladder), _WAVE):
-            if start and self._late():
+    def _test_in_order(self, candidates: list[Candidate]) -> list[Trial]:
+        """The trials up to and with the first miss. They are run side by side, but later ones do not count."""
+        trials = []
+        for trial in self._test(candidates):
+            trials.append(trial)
+            factor, within = self._context.space.dense_cost / trial.rung.candidate.cost, trial.spent <= 1
+            message = f"{factor:.1f}x fewer prunable weights {'meets' if within else 'misses'} the budget"
+            data = {"factor": factor, "budget_spent": trial.spent, "within_budget": within}
+            self._context.emit(Event("verify", "rung", message, data=plain(data)))
+            if not within:
                 break
-            for trial in self._test(ladder[start : start + _WAVE], judge):
-                self._record(trial)
-                if trial.spent > 1:
-                    return chosen
-                chosen = trial.rung
-        return chosen
+        self._trials += trials
+        return trials
 
-    def _bisect(self, ladder: list[Candidate], start: int, judge: Judge) -> Rung | None:
+    def _climb(self, ladder: list[Candidate]) -> Trial | None:
+        """Test in a fixed order and stop at the first miss: so the bound needs no correction for multiple tests."""
+        for start in range(0, len(ladder), _WAVE):
+            if (start and self._out_of_time()) or self._test_in_order(ladder[start : start + _WAVE])[-1].spent > 1:
+                break
+        return self._boldest_pass()
+
+    def _bisect(self, ladder: list[Candidate], start: int) -> Trial | None:
         def measure(positions: list[int]) -> list[float]:
-            trials = self._test([ladder[each] for each in positions], judge)
-            for trial in trials:
-                self._record(trial)
-            return [trial.spent for trial in trials]
+            return [trial.spent for trial in self._test_in_order([ladder[each] for each in positions])]
 
-        crossing, clock = Crossing(len(ladder), RUNG_SPACING), self._context.clock
-        pressed = clock.stops(clock.share(1.0), 3 * self._builder.wave_seconds) or clock.intervened
-        first = [start - _SAFE_DISTANCE, start] if pressed else [start]
-        passed = crossing.run(first, measure, self._late)
-        return self._builder.built[ladder[passed].keeps] if passed >= 0 else None
+        first = [start - _SAFE_DISTANCE, start] if self._out_of_time(waves=3) or self._clock.intervened else [start]
+        Crossing(len(ladder), RUNG_SPACING).run(first, measure, self._out_of_time)
+        return self._boldest_pass()
+
+    def _boldest_pass(self) -> Trial | None:
+        return next((trial for trial in reversed(self._trials) if trial.spent <= 1), None)
+
+    def _rule_beside(self, found: Found, chosen: Trial) -> Trial | None:
+        if found.origin == found.rule:
+            return chosen
+        cost = chosen.rung.candidate.cost
+        candidate = self._context.space.candidate_at(found.rule_point(cost), cost)
+        return self._test([candidate])[0] if candidate.keeps in self.builder.built or not self._out_of_time() else None

@@ -1,0 +1,7 @@
+"""Run by Alembic, on the connection that `service.storage.database` hands it."""
+
+from alembic import context
+
+context.configure(connection=context.config.attributes["connection"], render_as_batch=True, transactional_ddl=True)
+with context.begin_transaction():
+    context.run_migrations()

@@ -1,0 +1,51 @@
+"""/v1/jobs/{id}/artifacts"""
+
+import re
+from pathlib import PurePosixPath
+from typing import Annotated
+
+from fastapi import APIRouter, Header, HTTPException, Response
+from fastapi.responses import StreamingResponse
+
+from service.api.context import Service
+
+router = APIRouter(prefix="/v1/jobs/{job_id}/artifacts", tags=["artifacts"])
+_RANGE = re.compile(r"bytes=([0-9]{0,19})-([0-9]{0,19})")
+OptionalHeader = Annotated[str | None, Header()]
+
+
+@router.get("/{name:path}", response_class=StreamingResponse)
+def download_artifact(
+    service: Service,
+    job_id: str,
+    name: str,
+    range: OptionalHeader = None,
+    if_range: OptionalHeader = None,
+    if_none_match: OptionalHeader = None,
+) -> Response:
+    """The ETag is the artifact's SHA-256. One byte range may be asked for."""
+    stored = service.jobs.artifact(job_id, name)
+    etag = f'"{stored.sha256}"'
+    headers = {"ETag": etag, "Accept-Ranges": "bytes", "X-Content-Type-Options": "nosniff"}
+    if if_none_match and (etag in if_none_match or if_none_match == "*"):
+        return Response(status_code=304, headers=headers)
+    part = _part(range, stored.size_bytes) if range and if_range in (None, etag) else None
+    start, end = part or (0, stored.size_bytes)
+    headers["Content-Length"] = str(end - start)
+    headers["Content-Disposition"] = f'attachment; filename="{PurePosixPath(stored.key).name}"'
+    if part:
+        headers["Content-Range"] = f"bytes {start}-{end - 1}/{stored.size_bytes}"
+    media_type = "application/json" if name.endswith(".json") else "application/octet-stream"
+    return StreamingResponse(service.store.read(stored.key, start, end), 206 if part else 200, headers, media_type)
+
+
+def _part(header: str, size_bytes: int) -> tuple[int, int] | None:
+    """The bytes asked for, the end excluded. None for a header that RFC 9110 lets a server ignore."""
+    match = _RANGE.fullmatch(header.strip())
+    first, last = match.groups() if match else ("", "")
+    if not (first or last) or (first and last and int(last) < int(first)):
+        return None
+    start = int(first) if first else max(size_bytes - int(last), 0)
+    if start >= size_bytes:
+        raise HTTPException(416, f"The artifact has {size_bytes} bytes.", {"Content-Range": f"bytes */{size_bytes}"})
+    return start, min(int(last) + 1, size_bytes) if first and last else size_bytes

@@ -1,0 +1,60 @@
+"""/v1/files"""
+
+import errno
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+from fastapi import APIRouter, HTTPException, Query, Request
+from fastapi.concurrency import run_in_threadpool
+from starlette.requests import ClientDisconnect
+
+from pruning.errors import SpecError
+from service.api.context import After, Limit, Service
+from service.storage.records import FileRecord, Page
+
+router = APIRouter(prefix="/v1/files", tags=["files"])
+_RAW_BODY = {
+    "required": True,
+    "content": {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}},
+}
+
+
+@router.post("", status_code=201, openapi_extra={"requestBody": _RAW_BODY})
+async def upload_file(
+    request: Request, service: Service, name: Annotated[str, Query(min_length=1, max_length=1024)] = "file"
+) -> FileRecord:
+    """The body is the file itself, of any type. `name` is only a label."""
+    if request.headers.get("content-type", "").startswith("multipart/form-data"):
+        raise HTTPException(415, "Send the file itself as the body, not as a form: curl --data-binary @FILE.")
+    try:
+        with tempfile.NamedTemporaryFile(dir=service.work) as spool:
+            async for chunk in request.stream():
+                await run_in_threadpool(spool.write, chunk)
+            if not spool.tell():
+                raise SpecError("The body is empty. Send the file itself as the body: curl --data-binary @FILE.")
+            spool.flush()
+            return await run_in_threadpool(service.files.add, name, Path(spool.name))
+    except ClientDisconnect:
+        raise HTTPException(400, "The upload broke off, and nothing was kept. Send it again.") from None
+    except OSError as error:
+        if error.errno != errno.ENOSPC:
+            raise
+        raise HTTPException(507, "The server's disk is full. Delete files or jobs that are no longer needed.") from None
+
+
+@router.get("")
+def list_files(service: Service, after: After = None, limit: Limit = 100) -> Page[FileRecord]:
+    """Newest first."""
+    return service.files.page(after, limit)
+
+
+@router.get("/{file_id}")
+def get_file(service: Service, file_id: str) -> FileRecord:
+    return service.files.get(file_id)
+
+
+@router.delete("/{file_id}", status_code=204)
+def delete_file(service: Service, file_id: str) -> None:
+    """Refused while a queued or running job needs the file."""
+    service.files.delete(file_id)

@@ -1,0 +1,58 @@
+"""/v1/jobs"""
+
+import json
+from typing import Annotated
+
+from fastapi import APIRouter, Header, Response
+
+from pruning.errors import SpecError
+from pruning.spec.job import JobSpec
+from service.api.context import After, Limit, Service
+from service.storage.records import JobRecord, Page, Status
+from service.submissions import submitted_files
+
+router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
+
+
+@router.post("", status_code=201)
+def submit_job(
+    service: Service,
+    spec: JobSpec,
+    response: Response,
+    idempotency_key: Annotated[str | None, Header(min_length=1, max_length=255)] = None,
+) -> JobRecord:
+    """The job spec, with an uploaded file's id wherever a path would stand, as in `"model": "FILE_ID:lenet5"`."""
+    try:
+        json.dumps(vars(spec), allow_nan=False, ensure_ascii=False).encode()
+        spec.model_dump_json()
+    except (ValueError, RecursionError):
+        raise SpecError("The spec holds NaN, broken Unicode or too deep a nesting. Send plain JSON.") from None
+    files = submitted_files(spec, service.files, service.allow_code)
+    job = service.jobs.submit(spec, [file.id for file in files.values()], idempotency_key)
+    response.headers["Location"] = f"{router.prefix}/{job.id}"
+    return job
+
+
+@router.get("")
+def list_jobs(
+    service: Service, after: After = None, limit: Limit = 100, status: Status | None = None
+) -> Page[JobRecord]:
+    """Newest first."""
+    return service.jobs.page(after, limit, status)
+
+
+@router.get("/{job_id}")
+def get_job(service: Service, job_id: str) -> JobRecord:
+    return service.jobs.get(job_id)
+
+
+@router.post("/{job_id}/cancel")
+def cancel_job(service: Service, job_id: str) -> JobRecord:
+    """Safe to repeat. A job that has already ended stays as it is."""
+    return service.jobs.cancel(job_id)
+
+
+@router.delete("/{job_id}", status_code=204)
+def delete_job(service: Service, job_id: str) -> None:
+    """Removes a job that has ended, with its events and artifacts. Its input files stay."""
+    service.jobs.delete(job_id)

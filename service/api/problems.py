@@ -1,0 +1,56 @@
+"""Errors as RFC 9457 problem documents."""
+
+import json
+from collections.abc import Mapping
+from http import HTTPStatus
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from pydantic import BaseModel
+from starlette.exceptions import HTTPException
+
+from pruning.errors import EvopruneError, SpecError
+from service.storage.records import ConflictError, NotFoundError
+from service.submissions import CodeRefusedError
+
+_STATUSES = {SpecError: 422, CodeRefusedError: 403, NotFoundError: 404, ConflictError: 409}
+
+
+class Problem(BaseModel):
+    type: str = "about:blank"
+    title: str
+    status: int
+    detail: str
+
+
+def problem(status: int, detail: str, headers: Mapping[str, str] | None = None) -> Response:
+    body = {"type": "about:blank", "title": HTTPStatus(status).phrase, "status": status, "detail": detail}
+    return Response(json.dumps(body), status, headers, "application/problem+json")
+
+
+def answer_errors(app: FastAPI) -> None:
+    @app.exception_handler(EvopruneError)
+    def refused(_: Request, error: EvopruneError) -> Response:
+        return problem(_STATUSES.get(type(error), 500), str(error))
+
+    @app.exception_handler(HTTPException)
+    def http(_: Request, error: HTTPException) -> Response:
+        return problem(error.status_code, str(error.detail), error.headers)
+
+    @app.exception_handler(RequestValidationError)
+    def invalid(_: Request, error: RequestValidationError) -> Response:
+        return problem(422, " ".join(map(_explain, error.errors())))
+
+    @app.exception_handler(Exception)
+    def unexpected(_: Request, error: Exception) -> Response:
+        return problem(500, f"The server failed with {type(error).__name__}. Its log has the cause.")
+
+
+def _explain(error: Mapping[str, Any]) -> str:
+    if error["type"] == "value_error":
+        return str(error["ctx"]["error"])
+    if error["loc"][0] == "body":
+        reason = error.get("ctx", {}).get("error", error["msg"])
+        return f"The body must be a JSON object, sent with Content-Type: application/json ({reason})."
+    return f"{error['loc'][-1]}: {error['msg']}."

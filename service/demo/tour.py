@@ -1,0 +1,66 @@
+"""The demo: what a user would do, step by step."""
+
+import runpy
+import tempfile
+from pathlib import Path
+
+import httpx
+from safetensors.torch import save_file
+from torch import nn
+
+from pruning.errors import JobError
+from pruning.export.folder import claim_folder, copy_artifacts
+from pruning.export.names import LOADER, PACKED
+from service.cli.progress import show_progress
+from service.cli.summary import print_summary
+from service.cli.terminal import console, text
+from service.client import Client
+from service.demo import digits
+from service.server import Server
+
+_BUDGET = "accuracy:1pt"
+
+
+def _say(message: str) -> None:
+    console().print(text(message, "bold"), soft_wrap=True)
+
+
+def run_demo(out: Path | None) -> None:
+    if out:
+        claim_folder(out, fingerprint="")
+    with tempfile.TemporaryDirectory(prefix="evoprune-demo-") as temporary:
+        folder, splits = Path(temporary), digits.load_splits()
+        with Server(folder / "home", "127.0.0.1", 0, allow_code=False) as server:
+            _say(f"1. The service is running on {server.url}")
+            _say(f"2. Training a network on {len(splits['train'][0])} handwritten digits")
+            dense = digits.train(*splits["train"])
+            with httpx.Client(base_url=server.url, trust_env=False, timeout=60) as http:
+                _prune_over_http(Client(http), dense, splits, folder)
+        _say("5. Loading the pulled checkpoint with its own load.py, and scoring it on the test digits")
+        pruned = runpy.run_path(str(folder / "pulled" / LOADER))["load_pruned"](
+            digits.network(), folder / "pulled" / PACKED
+        )
+        for label, model in (("before", dense), ("after", pruned)):
+            accuracy = digits.accuracy(model, *splits["test"])
+            console().print(f"   {label:6}  accuracy {accuracy:.2%}  {digits.nonzero(model):6,} non-zero parameters")
+        if out:
+            copy_artifacts(folder / "pulled", out)
+            _say(f"The checkpoint is in {out}")
+
+
+def _prune_over_http(client: Client, dense: nn.Module, splits: dict[str, digits.Pair], folder: Path) -> None:
+    files = {"weights": dense.state_dict()} | {field: {"x": x, "y": y} for field, (x, y) in splits.items()}
+    ids = {}
+    for field, tensors in files.items():
+        save_file(tensors, path := folder / f"{field}.safetensors")
+        ids[field] = client.upload(path)
+    job_id = client.submit(name="digits", model="builtin:mlp", budget=_BUDGET, **ids)
+    _say(f"3. Submitted over HTTP as {job_id}, with the budget {_BUDGET}")
+    with show_progress() as show:
+        job = client.wait(job_id, show)
+    if job["status"] != "succeeded":
+        raise JobError(f"The demo's job did not succeed: {job['message']}")
+    client.pull(job, folder / "pulled")
+    _say(f"4. Pulled {len(job['artifacts'])} artifacts\n")
+    print_summary(job["report"])
+    console().print()

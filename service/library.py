@@ -1,0 +1,129 @@
+"""`evoprune.prune`: a job in the caller's own program."""
+
+import os
+import shutil
+import sys
+import tempfile
+import time
+import warnings
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pruning.data.reading import read_examples
+from pruning.errors import SpecError
+from pruning.evaluation.replica import isolated
+from pruning.events import Event
+from pruning.export.checkpoint import reload
+from pruning.export.folder import claim_folder, copy_artifacts
+from pruning.job.inputs import Inputs
+from pruning.job.pipeline import Finished
+from pruning.metrics.own import OwnScore
+from pruning.spec.job import DATA_FIELDS, JobSpec
+from service.cli.progress import show_progress
+from workers.devices import grant, local_devices
+from workers.launch import launch
+from workers.processes import CannotTravelError
+
+_IN_MEMORY = "(in memory)"
+
+
+class Result:
+    """`model` is the pruned model as reloaded from its packed file, in eval mode. `report` is report.json."""
+
+    def __init__(self, model: nn.Module, report: dict[str, Any], artifacts: Path) -> None:
+        self.model, self.report = model, report
+        self._artifacts, self._fingerprint = artifacts, report["fingerprint"]
+        weakref.finalize(self, shutil.rmtree, artifacts, ignore_errors=True)
+
+    def save(self, folder: str | os.PathLike[str]) -> Path:
+        """Write the files that were verified. A folder that holds another job's files is refused."""
+        path = Path(folder).expanduser()
+        claim_folder(path, self._fingerprint)
+        copy_artifacts(self._artifacts, path)
+        return path
+
+    def __repr__(self) -> str:
+        return f"<evoprune.Result: {self.report['verdict']}, {self.report['size']['compression']:.1f}x fewer weights>"
+
+
+def prune(
+    model: nn.Module | str,
+    data: Any,
+    budget: str | list[str] | None = None,
+    *,
+    score: Callable[[Tensor, Tensor], Any] | None = None,
+    higher_is_better: bool = True,
+    progress: bool | None = None,
+    **options: Any,
+) -> Result:
+    """Prune a copy of `model`, and verify it on a part of `data` that the search never sees.
+
+    Args:
+        model: A module, which is left untouched, or `FILE.py:callable` with `weights=`.
+        data: An `(x, y)` pair of tensors or arrays, a Dataset or DataLoader of such pairs, or an array file.
+            `holdout=`, `train=` and `test=` take the same.
+        budget: The loss that you accept, as in `perplexity:5%`. Without it or a `target=`, `accuracy:1pt`.
+        score: Your own metric, for a budget such as `score:2%`. It is called as `score(outputs, y)` on a whole
+            split, and returns one number, or one per row.
+        higher_is_better: The direction of `score`.
+        progress: Whether to show progress on standard error. By default, if that is a terminal.
+        **options: Any other field of `JobSpec`.
+
+    Raises:
+        SpecError: The input is bad.
+        JobError: The job could not finish.
+    """
+    started = time.time()
+    if score is not None and budget is None and not options.get("target"):
+        raise SpecError("budget: is needed with score, as in score:2% or score:0.01abs.")
+    if budget is None and not options.get("target"):
+        budget = "accuracy:1pt"
+    own_score = OwnScore(score, higher_is_better) if score is not None else None
+    inputs = _inputs(model, {"data": data, "budget": budget, **options}, own_score)
+    artifacts = Path(tempfile.mkdtemp(prefix="evoprune-result-"))
+    try:
+        finished = _run(inputs, artifacts, started, sys.stderr.isatty() if progress is None else progress)
+        with isolated():
+            pruned = reload(finished.workload, artifacts)
+            if isinstance(model, nn.Module):
+                pruned.to(next(model.parameters()).device)
+    except BaseException:
+        shutil.rmtree(artifacts, ignore_errors=True)
+        raise
+    return Result(pruned, finished.report, artifacts)
+
+
+def _inputs(model: nn.Module | str, values: dict[str, Any], own_score: OwnScore | None) -> Inputs:
+    if not isinstance(model, nn.Module | str):
+        raise SpecError(f"model: a {type(model).__name__} is no model. Give a torch.nn.Module or FILE.py:callable.")
+    live = {field: values.get(field) for field in DATA_FIELDS}
+    live = {field: value for field, value in live.items() if not isinstance(value, str | os.PathLike | None)}
+    name = model if isinstance(model, str) else type(model).__name__
+    spec = JobSpec(model=name, **values | dict.fromkeys(live, _IN_MEMORY))
+    with isolated():
+        torch.default_generator.manual_seed(spec.seed)  # A loader may shuffle.
+        read = {field: read_examples(value, field) for field, value in live.items()}
+    arrays = {field: (each.x,) if each.y is None else (each.x, each.y) for field, each in read.items()}
+    return Inputs(spec, None if isinstance(model, str) else model, arrays, own_score)
+
+
+def _run(inputs: Inputs, artifacts: Path, started: float, visible: bool) -> Finished:
+    devices = grant(local_devices(), inputs.spec.workers, inputs.spec.population)
+    with show_progress(visible) as show:
+
+        def emit(event: Event) -> None:
+            if event.kind == "warning" and not visible:
+                warnings.warn(event.message, stacklevel=1)
+            show(event)
+
+        if len(devices) > 1:
+            try:
+                return launch(inputs, devices, artifacts, emit, started)
+            except CannotTravelError as error:
+                emit(Event("check", "warning", f"{error} It runs in this process instead, on one device."))
+        return launch(inputs, devices, artifacts, emit, started, in_process=True)

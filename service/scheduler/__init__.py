@@ -1,0 +1,1 @@
+"""Claiming jobs, granting devices, and running each job in a process of its own."""

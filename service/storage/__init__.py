@@ -1,0 +1,1 @@
+"""What the server keeps: rows in a database, and bytes in an object store."""

@@ -1,0 +1,90 @@
+"""What the database's rows look like to the rest of the service, and over HTTP."""
+
+import secrets
+from datetime import UTC, datetime
+from typing import Annotated, Any, Generic, Literal, TypeVar
+
+from pydantic import AfterValidator, BaseModel, ConfigDict
+from sqlalchemy import Connection, Select, Table, select
+
+from pruning.errors import EvopruneError
+
+Time = Annotated[datetime, AfterValidator(lambda time: time.replace(tzinfo=UTC))]  # SQLite drops the zone.
+Status = Literal["queued", "running", "succeeded", "failed", "cancelled"]
+ErrorKind = Literal["bad-input", "failure"]
+T = TypeVar("T")
+
+
+class NotFoundError(EvopruneError):
+    pass
+
+
+class ConflictError(EvopruneError):
+    pass
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(from_attributes=True)
+
+
+class FileRecord(Record):
+    id: str
+    name: str
+    size_bytes: int
+    sha256: str
+    created_at: Time
+
+
+class ArtifactRecord(Record):
+    name: str
+    size_bytes: int
+    sha256: str
+
+
+class JobRecord(Record):
+    id: str
+    name: str
+    status: Status
+    phase: str | None
+    message: str
+    progress: dict[str, Any]
+    attempt: int
+    error: str | None
+    error_kind: ErrorKind | None
+    spec: dict[str, Any]
+    report: dict[str, Any] | None
+    artifacts: list[ArtifactRecord] = []
+    created_at: Time
+    started_at: Time | None
+    finished_at: Time | None
+
+
+class EventRecord(Record):
+    id: int
+    attempt: int
+    phase: str
+    kind: str
+    message: str
+    generation: int | None
+    data: dict[str, Any]
+    created_at: Time
+
+
+class Page(BaseModel, Generic[T]):
+    data: list[T]
+    has_more: bool
+
+
+def new_id(kind: str) -> str:
+    return f"{kind}_{secrets.token_hex(10)}"
+
+
+def newest_first(connection: Connection, table: Table, after: str | None, limit: int) -> Select[Any]:
+    """A page of the table, and one row more to tell whether there is another."""
+    query = select(table).order_by(table.c.number.desc()).limit(limit + 1)
+    if after is None:
+        return query
+    number = connection.scalar(select(table.c.number).where(table.c.id == after))
+    if number is None:
+        raise NotFoundError(f"after: '{after}' is not among the {table.name}. Give the last id of the page before.")
+    return query.where(table.c.number < number)
