@@ -108,7 +108,8 @@ def _find(arrays: Mapping[str, Any], wanted: str, source: str) -> Tensor | None:
     tensor: Tensor = array.detach().cpu()
     if tensor.dim() == 0 or tensor.numel() == 0:
         raise SpecError(f"{source}: {wanted} has the shape {list(tensor.shape)} and so no examples. Give one per row.")
-    if tensor.is_floating_point() and len(rows := (~tensor.isfinite()).reshape(len(tensor), -1).any(1).nonzero()):
+    if tensor.is_floating_point() and not torch.stack(tensor.aminmax()).isfinite().all():
+        rows = (~tensor.isfinite()).reshape(len(tensor), -1).any(1).nonzero()
         raise SpecError(
             f"{source}: {wanted} holds NaN or infinite values in {len(rows)} of {len(tensor)} rows, "
             f"first in row {int(rows[0])}. Remove or fill those rows."

@@ -27,25 +27,27 @@ class Rung:
     search: Scores
     guide: Scores
     hurried: bool  # whether the time limit cut its making short
+    fixed_seconds: float  # what it took beside distillation
 
 
 def build_rung(candidate: Candidate, path: Path, deadline: Deadline, thorough: bool, replica: Replica) -> Rung:
     """Refit, distil if the effort allows, and score on the search half. The held-out half plays no part."""
     workload = replica.workload
-    tensors, hurried = {}, not thorough
+    tensors, hurried, started = {}, not thorough, time.time()
     for index, (weight, keep) in enumerate(zip(workload.weights, candidate.keeps, strict=True)):
         if keep < weight.nonzero:
             hurried |= deadline.passed()
             tensors[weight.name] = replica.levels.prune(index, keep, final=not hurried)
     replica.put(tensors)
     if tensors and workload.effort.distill_steps:
-        lessons = _Lessons(replica, deadline)
+        lessons, paused = _Lessons(replica, deadline), time.time()
         tensors = _distilled(tensors, lessons, replica)
+        started += time.time() - paused
         hurried |= lessons.hurried
     write_tensors(tensors, path)
     search = replica.score(replica.model, "search", divergence=True)
     guide = search if workload.guide == "search" else replica.score(replica.model, "guide", divergence=True)
-    return Rung(candidate, path, search, guide, hurried)
+    return Rung(candidate, path, search, guide, hurried, time.time() - started)
 
 
 def score_rung(path: Path, split: Split, replica: Replica) -> Scores:

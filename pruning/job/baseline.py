@@ -17,7 +17,8 @@ def score_baseline(spec: JobSpec, workload: Workload, pool: Pool) -> tuple[Score
     """The dense model's scores on the search half and on its guide rows."""
     source = workload.splits["search"].source
     calls: list[Call[Any]] = [partial(score_dense, split) for split in dict.fromkeys(("search", workload.guide))]
-    *scores, guessing = pool.run([*calls, partial(near_chance, "search")])
+    calls.append(partial(near_chance, "search"))
+    *scores, guessing = pool.run(calls)
     for name, metric in workload.metrics.items():
         if not math.isfinite(metric.value(scores[0])):
             raise SpecError(

@@ -40,7 +40,7 @@ SEARCHES: dict[str, Callable[[SearchContext], Found]] = {
     "rules": search_rules,
 }
 # Shares of the time that remains under a time limit.
-_CALIBRATION_SHARE, _SEARCH_SHARE = 0.15, 0.4
+_CALIBRATION_SHARE, _SEARCH_SHARE = 0.12, 0.3
 
 
 @dataclass(frozen=True)
@@ -131,7 +131,7 @@ class _Job:
         search, guide = score_baseline(spec, workload, self._pool)
         # Export scores each split once more, and the test data twice.
         rows = sum(len(workload.splits.get(split, ())) for split in ("search", "holdout", "test", "test"))
-        self._clock.reserve_seconds = 1.5 + (time.time() - began) * rows / len(workload.splits["search"]) / 2
+        self._clock.reserve_seconds = 1 + (time.time() - began) * rows / len(workload.splits["search"]) / 2
         self._warn(unresolvable_budgets(spec, workload, search))
         if not spec.budget:
             return search, None

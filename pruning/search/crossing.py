@@ -15,6 +15,7 @@ class Crossing:
 
     def __init__(self, count: int, spacing: float) -> None:
         self._count, self._spacing = count, spacing
+        self.caution = 0  # how much further back than aimed the first of two probes goes
         self.spent: dict[int, float] = {}  # position -> the share of the budget that it spends
 
     @property
@@ -30,9 +31,7 @@ class Crossing:
         probes = self._inside(first)
         while probes:
             self.spent |= zip(probes, measure(probes), strict=False)  # It may stop at the first miss.
-            probes = self._inside(self._aim())
-            if probes and stop():
-                break
+            probes = self._inside(self._aim()) if self.missed - self.passed > 1 and not stop() else []
         return self.passed
 
     def _inside(self, positions: list[int]) -> list[int]:
@@ -53,4 +52,4 @@ class Crossing:
             guess, reach = known + direction * distance, distance / 3
         first = round(guess - max(reach, 0.5))
         first = min(max(first, low + 1), max(low + 1, high - 2))
-        return [first, max(first + 1, round(guess + reach))]
+        return [first - self.caution, max(first + 1, round(guess + reach))]

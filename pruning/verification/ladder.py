@@ -1,7 +1,6 @@
 """The ladder: one point scaled to a row of costs, from cautious to bold."""
 
 import math
-import time
 from collections.abc import Sequence
 from functools import partial
 
@@ -41,21 +40,19 @@ class Builder:
     def __init__(self, pool: Pool, clock: Clock, level_seconds: float) -> None:
         self._pool, self._clock = pool, clock
         self.built: dict[Keeps, Rung] = {}
-        self.wave_seconds = 0.0
+        self.wave_seconds = 0.0  # for two rungs, without their distillation
         # Thorough refits take about three times as long as levels, and several waves of them must fit.
         self._thorough = not clock.stops(clock.share(_TIME_SHARE), 3 * level_seconds)
 
     def build(self, candidates: Sequence[Candidate]) -> list[Rung]:
         new = list({each.keeps: each for each in candidates if each.keeps not in self.built}.values())
-        calls = []
+        calls, turns = [], math.ceil(len(new) / len(self._pool.devices))
         for index, each in enumerate(new):
             path = self._pool.scratch / f"rung-{len(self.built) + index}.safetensors"
-            turns = math.ceil(len(new) / len(self._pool.devices))
             deadline = self._clock.share(_TIME_SHARE * (1 + index // len(self._pool.devices)) / turns)
             calls.append(partial(build_rung, each, path, deadline, self._thorough))
-        started = time.time()
         for rung in self._pool.run(calls):
             self.built[rung.candidate.keeps] = rung
             self._clock.intervened |= rung.hurried
-            self.wave_seconds = time.time() - started
+            self.wave_seconds = rung.fixed_seconds * math.ceil(2 / len(self._pool.devices))
         return [self.built[each.keeps] for each in candidates]

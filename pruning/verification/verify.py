@@ -15,7 +15,8 @@ from pruning.search.loop import Found, SearchContext
 from pruning.verification.ladder import RUNG_SPACING, Builder, ladder_through, thinned
 
 _WAVE = 2
-_SAFE_DISTANCE = 10  # rungs; when time is short, one this much more cautious is tested first, so that there is a result
+_WAVE_MARGIN = 1.8  # for scoring on the held-out half, and a share for distilling
+_SAFE_DISTANCE = 8  # rungs
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ class Verifier:
         return Verified(found.origin, self._dense_holdout, chosen, rule, frontier, self._trials)
 
     def spent(self, search: Scores, holdout: Scores) -> float:
-        """The search half must agree. Taking the boldest rung that one sample lets through would overshoot on average."""
+        """The search half must agree: the boldest rung that one sample lets through overshoots on average."""
         if (judge := self._context.judge) is None:
             return math.nan
         on_search = Judge(judge.budgets, judge.metrics, self._dense_search).spent(search)
@@ -93,7 +94,8 @@ class Verifier:
         return max(crossing.missed - _SAFE_DISTANCE, 0) if crossing.passed < 0 else crossing.passed
 
     def _out_of_time(self, waves: int = 1) -> bool:
-        return self._clock.stops(self._clock.share(1.0), waves * self.builder.wave_seconds)
+        """A wave shortens its distillation to fit, but not its refits or its scoring."""
+        return self._clock.stops(self._clock.share(1.0), waves * _WAVE_MARGIN * self.builder.wave_seconds)
 
     def _test(self, candidates: list[Candidate]) -> list[Trial]:
         rungs = self.builder.build(candidates)
@@ -125,8 +127,15 @@ class Verifier:
         def measure(positions: list[int]) -> list[float]:
             return [trial.spent for trial in self._test_in_order([ladder[each] for each in positions])]
 
-        first = [start - _SAFE_DISTANCE, start] if self._out_of_time(waves=3) or self._clock.intervened else [start]
-        Crossing(len(ladder), RUNG_SPACING).run(first, measure, self._out_of_time)
+        crossing = Crossing(len(ladder), RUNG_SPACING)
+
+        def stop() -> bool:
+            # With time for only a wave or two and no result yet, aim well inside the budget.
+            crossing.caution = _SAFE_DISTANCE if crossing.passed < 0 and self._out_of_time(waves=3) else 0
+            return self._out_of_time()
+
+        if crossing.run([start], measure, stop) < 0 and crossing.missed > 0:
+            measure([max(crossing.missed - 2 * _SAFE_DISTANCE, 0)])  # Time is up, but any result is better than none.
         return self._boldest_pass()
 
     def _boldest_pass(self) -> Trial | None:
