@@ -11,7 +11,7 @@ from torch.nn import functional
 from pruning.calibration.layout import Layout, Use
 
 # Neighbouring patches say little that is new, and taking them all would cost more than the rest of calibration.
-_PATCHES_PER_BATCH = 4096
+_PATCHES_PER_BATCH = 1536
 Sizes = int | Sequence[int]
 
 

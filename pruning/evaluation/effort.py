@@ -37,16 +37,16 @@ def plan_effort(spec: JobSpec, weights: list[Weight], macs: float, positions: in
 
     method = "magnitude" if spec.method == "auto" and spec.search == "classic" else spec.method
     gradient_batch_size = max(4, min(64, _TARGETS_PER_STEP // positions, affordable(4e9, 4, 64)))
-    steps = affordable(6e10 / gradient_batch_size, 0, 200)
+    steps = affordable(5e10 / gradient_batch_size, 0, 120)
     if method != "auto" or steps < _LEAST_USEFUL_STEPS:
         steps = 0
     probe_rows = affordable(3e9, max(16, 128 // positions), 2048)
     return Effort(
-        batch_size=affordable(1e9, 4, 256),
+        batch_size=affordable(6e8, 4, 256),
         gradient_batch_size=gradient_batch_size,
         calibration_rows=affordable(6e10, max(128, 1024 // positions), 8192),
         probe_rows=probe_rows,
-        generations=min(30 + 10 * len(weights), affordable(5e11 / probe_rows, 10, 150)),
+        generations=min(30 + 10 * len(weights), affordable(3e11 / probe_rows, 10, 100)),
         distill_steps=steps if spec.distill_steps is None else spec.distill_steps,
         level_methods={w.name: _choose(method, w, 3e9 * speed, FALLBACK) for w in weights},
         final_methods={w.name: _choose(method, w, 2e10 * speed, "sparsegpt") for w in weights},

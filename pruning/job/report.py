@@ -184,7 +184,7 @@ class _Report:
     def _baselines(self) -> list[dict[str, Any]]:
         """The best rule first, finished like the result and as small. The others only as the search compared them."""
         found, rule = self._outcome.found, self._outcome.verified.rule
-        names = sorted({found.rule, *found.rule_divergences}, key=lambda name: found.rule_divergences.get(name, 0))
+        names = sorted(found.rule_divergences, key=found.rule_divergences.__getitem__) or [found.rule]
         rows = [
             {"name": name, "best": name == found.rule, "probe_divergence": found.rule_divergences.get(name)}
             for name in names

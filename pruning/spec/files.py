@@ -1,12 +1,14 @@
 """Job files, and the check that a named file is there."""
 
+import json
+from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from pruning.errors import SpecError
-from pruning.spec.job import FILE_FIELDS
+from pruning.spec.job import FILE_FIELDS, field_name
 
 
 def existing_file(text: str | Path, field: str) -> Path:
@@ -23,23 +25,43 @@ def existing_file(text: str | Path, field: str) -> Path:
     return path
 
 
+class _Loader(yaml.SafeLoader):
+    """Refuses a repeated key, of which YAML would silently keep the last: a second `budget:` would drop the first."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        names = [field_name(key.value) if node.start_mark.column == 0 else key.value for key, _ in node.value]
+        if repeated := [name for index, name in enumerate(names) if name in names[:index]]:
+            raise ValueError(f"'{repeated[0]}' is given twice; give it once, with a list for several values")
+        return super().construct_mapping(node, deep)
+
+
 def read_job_file(text: str | Path) -> dict[str, Any]:
     """The fields of a YAML or JSON job file. Paths in it are relative to the file."""
     path = existing_file(text, "job file")
-    raw = path.read_bytes()
     try:
-        try:
-            content = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        except UnicodeDecodeError:
-            content = raw.decode("cp1252")
-        values = yaml.safe_load(content.expandtabs(4))
+        values = _parse(_decode(path.read_bytes()))
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         reason = " ".join(str(error).replace('in "<unicode string>", ', "at ").split())
-        raise SpecError(f"job file: '{text}' is not YAML or JSON: {reason}. Quote values that hold * or :.") from None
+        hint = " Quote a value that starts with *." if "alias" in reason else ""
+        raise SpecError(f"job file: '{text}' does not read as YAML or JSON: {reason}.{hint}") from None
     if not isinstance(values, dict):
         raise SpecError(f"job file: '{text}' must map field names to values, as in `budget: accuracy:1pt`.")
-    values = {str(key).strip().lower().replace("-", "_"): value for key, value in values.items()}
+    values = {field_name(key): value for key, value in values.items()}
     for field, value in values.items():
         if isinstance(value, str) and (field in FILE_FIELDS or (field == "model" and ".py:" in value.lower())):
             values[field] = str(path.parent / Path(value).expanduser())
     return values
+
+
+def _decode(raw: bytes) -> str:
+    try:
+        return raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except UnicodeDecodeError:
+        return raw.decode("cp1252")
+
+
+def _parse(content: str) -> Any:
+    try:
+        return json.loads(content)  # First, since YAML 1.1 takes 1e-05 for text.
+    except ValueError:
+        return yaml.load(content.expandtabs(4), _Loader)

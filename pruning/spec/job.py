@@ -16,6 +16,10 @@ FILE_FIELDS = ("weights", *DATA_FIELDS)
 LEAST_POPULATION = 4
 
 
+def field_name(key: object) -> str:
+    return "_".join(str(key).lower().replace("-", " ").split())
+
+
 def _printable(text: str) -> str:
     if "\0" in text:
         raise SpecError("holds a NUL character. Remove it.")
@@ -59,7 +63,7 @@ class JobSpec(BaseModel):
         "auto", description="auto, magnitude, wanda, sparsegpt or admm."
     )
     distill_steps: int | None = Field(
-        None, ge=0, le=10**6, description="Steps of the last short distillation. Default: up to 200 under auto, else 0."
+        None, ge=0, le=10**6, description="Steps of the last short distillation. Default: up to 120 under auto, else 0."
     )
     groups: Literal["tensor"] = Field("tensor", description="What shares one rate: each tensor has its own.")
     include: list[Text] = Field([], description="Prune only the weights that match one of these globs.")
@@ -88,8 +92,10 @@ class JobSpec(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _known_names(cls, values: dict[str, Any]) -> dict[str, Any]:
-        tidy = {str(key).strip().lower().replace("-", "_"): value for key, value in values.items()}
+    def _known_names(cls, values: Any) -> dict[str, Any]:
+        if not isinstance(values, dict):
+            raise SpecError("The spec must be a JSON object. Over HTTP, send it with Content-Type: application/json.")
+        tidy = {field_name(key): value for key, value in values.items()}
         for key in tidy:
             if key not in cls.model_fields:
                 hint = suggest(key, cls.model_fields) or f" Known: {', '.join(cls.model_fields)}."

@@ -1,0 +1,59 @@
+import copy
+import os
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import settings
+from safetensors.torch import save_file
+
+from tests import models
+from tests.support import MODELS, blobs, trained
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+torch.set_num_threads(1)
+for name in [name for name in os.environ if name.startswith("EVOPRUNE_")]:
+    del os.environ[name]
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def _mlp():
+    return trained(models.mlp, *blobs(2000, seed=0))
+
+
+@pytest.fixture
+def mlp(_mlp):
+    return copy.deepcopy(_mlp)
+
+
+@pytest.fixture
+def data():
+    return blobs(1200, seed=1)
+
+
+@pytest.fixture(scope="session")
+def _job_files(_mlp, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("job")
+    save_file(_mlp.state_dict(), folder / "weights.safetensors")
+    x, y = blobs(1200, seed=1)
+    np.savez(folder / "valid.npz", x=x.numpy(), y=y.numpy())
+    return folder
+
+
+@pytest.fixture
+def job(_job_files):
+    """The spec of a short job on files."""
+    return {
+        "model": f"{MODELS}:mlp",
+        "weights": str(_job_files / "weights.safetensors"),
+        "data": str(_job_files / "valid.npz"),
+        "budget": "accuracy:2pt",
+        "generations": 3,
+        "distill_steps": 10,
+    }

@@ -1,0 +1,79 @@
+import pytest
+import torch
+
+from evoprune import JobSpec
+from pruning.evaluation.calibrating import calibrate_inputs, calibrate_outputs
+from pruning.evaluation.candidates import Candidate, Evaluator
+from pruning.evaluation.clock import Deadline
+from pruning.evaluation.levels import Levels
+from pruning.evaluation.pool import InProcessPool
+from pruning.evaluation.replica import isolated
+from pruning.job.check import check_job
+from pruning.job.inputs import Inputs
+from pruning.methods.admm import Admm
+from pruning.methods.base import IllConditionedError
+from tests import models
+from tests.support import blobs, chains, quick
+
+
+@pytest.fixture
+def evaluator_for(tmp_path):
+    def build(model, data):
+        spec = JobSpec(model="live", data="live", target="2x")
+        workload = check_job(Inputs(spec, model.train(), {"data": data}), gpu=False).workload
+        pool = InProcessPool("cpu", tmp_path)
+        pool.load(workload, population=2)
+        pool.run([lambda replica: [call(Deadline(), replica) for call in (calibrate_inputs, calibrate_outputs)]])
+        return Evaluator(pool, workload)
+
+    with isolated():
+        yield build
+
+
+@pytest.fixture
+def evaluator(evaluator_for):
+    return evaluator_for(models.cnn(), blobs(300, seed=0, shape=(1, 8, 8)))
+
+
+def test_a_score_does_not_depend_on_what_was_scored_before(evaluator):
+    a, b = Candidate((), (40, 200, 512)), Candidate((), (72, 30, 100))
+    first, other, again = (scores.mean("loss") for scores in evaluator.scores([a, b, a], "search"))
+    assert first == again != other
+
+
+def test_a_rate_of_zero_changes_no_bit(evaluator):
+    evaluator.scores([Candidate((), (5, 5, 5)), Candidate((), evaluator.workload.dense_keeps)], "search")
+    (state,) = evaluator.pool.run([lambda replica: dict(replica.model.state_dict())])
+    torch.testing.assert_close(state, evaluator.workload.dense.state, rtol=0, atol=0)
+
+
+def test_the_cache_stays_within_its_bound_and_does_not_change_a_level(evaluator, tmp_path):
+    levels = Levels(evaluator.workload, torch.device("cpu"), tmp_path, [], capacity_bytes=5000)
+    first = levels.get(1, 200)
+    assert levels.get(1, 200) is first
+    for keep in range(201, 210):
+        levels.get(1, keep)
+        assert levels.size_bytes <= 5000
+    again = levels.get(1, 200)
+    assert again is not first
+    assert torch.equal(again.values, first.values)
+
+
+def test_perplexity_is_weighted_by_token_and_ignores_padding(evaluator_for):
+    model, (x, y) = models.TiedLm(), chains(200, seed=0)
+    y = y.where(torch.arange(10) <= torch.randint(10, (200, 1)), -100)
+    evaluator = evaluator_for(model, (x, y))
+    search = evaluator.workload.splits["search"]
+    (scores,) = evaluator.scores([Candidate((), evaluator.workload.dense_keeps)], "search")
+    expected = torch.nn.functional.cross_entropy(model(search.x).flatten(0, 1), search.y.flatten()).exp()
+    assert evaluator.workload.metrics["perplexity"].value(scores) == pytest.approx(float(expected), rel=1e-5)
+
+
+def test_a_refit_that_cannot_be_solved_falls_back_with_a_note(mlp, data, monkeypatch):
+    def fail(self, layer):
+        raise IllConditionedError
+
+    monkeypatch.setattr(Admm, "__init__", fail)
+    report = quick(mlp, data, target="2x").report
+    assert report["size"]["prunable"]["nonzero"] == 912
+    assert "determine no refit" in report["warnings"][0]

@@ -1,0 +1,201 @@
+"""Whole jobs on each kind of layer."""
+
+import copy
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch import nn
+
+from evoprune import SpecError
+from pruning.export.load import load_pruned
+from tests import models
+from tests.support import blobs, chains, quick, rates, trained
+
+
+class Recurrent(nn.Module):
+    def __init__(self, kind):
+        super().__init__()
+        self.rnn = kind(8, 8) if kind.__name__.endswith("Cell") else kind(8, 8, 2, bidirectional=True, batch_first=True)
+
+    def forward(self, x):
+        if isinstance(self.rnn, nn.RNNBase):
+            return self.rnn(x)[0]
+        state = None
+        for step in x.unbind(1):
+            state = self.rnn(step, state)
+        return state[0] if isinstance(state, tuple) else state
+
+
+def imitation(model, *shape):
+    """Regression data whose targets are the model's own outputs, with noise."""
+    x = 0.3 * torch.randn(400, *shape) + torch.randn(400, *shape[:-1], 2) @ torch.randn(2, shape[-1])
+    with torch.no_grad():
+        y = model.eval()(x)
+    return x, y + 0.1 * y.std(0) * torch.randn_like(y)
+
+
+def halved(model, data, **options):
+    return quick(model, data, target="50%", search="rules", **options)
+
+
+def mse(result):
+    return result.report["metrics"]["holdout"]["pruned"]["mse"]
+
+
+@pytest.mark.parametrize(
+    ("build", "shape"),
+    [
+        *[(lambda kind=kind: Recurrent(kind), (5, 8)) for kind in (nn.LSTM, nn.GRU, nn.RNN)],
+        *[(lambda kind=kind: Recurrent(kind), (5, 8)) for kind in (nn.LSTMCell, nn.GRUCell, nn.RNNCell)],
+        (lambda: nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), (5, 8)),
+        (lambda: nn.Conv2d(4, 4, 3, groups=4), (4, 6, 6)),
+        (lambda: nn.Conv2d(4, 6, 3, groups=2, dilation=2), (4, 8, 8)),
+        (lambda: nn.Conv1d(4, 6, 3), (4, 9)),
+    ],
+)
+@pytest.mark.parametrize("method", ["sparsegpt", "admm"])
+def test_every_matrix_is_pruned_and_refitted_and_reloads(build, shape, method, tmp_path):
+    model = build()
+    data = imitation(model, *shape)
+    result = halved(model, data, method=method, bounds=(0.5, 0.51))
+    matrices = {name: weight for name, weight in model.named_parameters() if weight.dim() > 1}
+    assert rates(result.report) == dict.fromkeys(matrices, 0.5)
+    assert not result.report["warnings"]
+    for name, dense in matrices.items():
+        pruned = result.model.get_parameter(name)
+        assert not torch.equal(pruned, dense * (pruned != 0)), f"{name} was not refitted"
+    assert mse(result) < mse(halved(model, data, method="magnitude", bounds=(0.5, 0.51)))
+    fresh = build().eval()
+    fresh.load_state_dict(load_file(result.save(tmp_path) / "model/model.safetensors"))
+    with torch.no_grad():
+        assert torch.equal(fresh(data[0]), result.model(data[0]))
+
+
+def test_a_transposed_convolution_is_pruned_by_magnitude_with_a_note():
+    model = nn.ConvTranspose2d(4, 4, 3)
+    result = halved(model, imitation(model, 4, 5, 5))
+    assert torch.equal(result.model.weight, model.weight * (model.weight.abs() > model.weight.abs().median()))
+    assert "pruned by magnitude" in result.report["warnings"][0]
+
+
+def test_a_layer_beyond_the_limit_of_quantile_is_pruned():
+    model = nn.Linear(4097, 4096)
+    x, y = imitation(model, 4097)
+    result = halved(model, (x[:24], y[:24]), method="magnitude", latency_batch_size=1)
+    assert result.model.weight.count_nonzero() == 4097 * 2048
+
+
+@pytest.mark.parametrize("same_object", [True, False])
+def test_a_tied_weight_has_one_mask_and_is_counted_once(tmp_path, same_object):
+    model = trained(models.TiedLm, *chains(2000, seed=0))
+    parameters = sum(parameter.numel() for parameter in model.parameters())
+    if not same_object:
+        model.decoder.weight = nn.Parameter(model.encoder.weight)
+    result = quick(model, chains(600, seed=1), "perplexity:10%", distill_steps=10)
+    assert list(rates(result.report)) == ["encoder.weight", "rnn.weight_ih_l0", "rnn.weight_hh_l0"]
+    assert rates(result.report)["encoder.weight"] > 0
+    for name in ("packed.safetensors", "model/model.safetensors"):
+        fresh = load_pruned(models.TiedLm(), result.save(tmp_path) / name)
+        assert fresh.decoder.weight is fresh.encoder.weight
+        assert result.report["size"]["pruned"]["nonzero"] == sum(p.count_nonzero() for p in fresh.parameters())
+    assert result.report["size"]["pruned"]["parameters"] == parameters
+    assert result.model.decoder.weight is result.model.encoder.weight
+
+
+def test_weights_that_cannot_be_pruned_safely_are_skipped_with_a_reason(mlp, data):
+    class Odd(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body, self.unused = mlp, nn.Linear(5, 5)
+            self.there, self.back = nn.Linear(12, 3), nn.Linear(3, 12)
+            self.back.weight = nn.Parameter(self.there.weight.T)
+            nn.utils.parametrizations.weight_norm(self.body[4])
+
+        def forward(self, x):
+            return {"logits": self.body(x + 0.01 * self.back(self.there(x)))}
+
+    report = quick(Odd(), data).report
+    reasons = {each["name"]: each["reason"] for each in report["skipped"]}
+    assert list(rates(report)) == ["body.0.weight", "body.2.weight"]
+    assert "did not use it" in reasons["unused.weight"]
+    assert "shares memory" in reasons["back.weight"]
+    assert "weight_norm" in reasons["body.4.parametrizations.weight.original1"]
+
+
+def test_a_frozen_model_and_a_call_without_gradients_give_the_same_answer(mlp, data):
+    expected = quick(mlp, data, distill_steps=10).model.state_dict()
+    for mode in (torch.no_grad, torch.inference_mode):
+        with mode():
+            result = quick(copy.deepcopy(mlp).requires_grad_(False), data, distill_steps=10)
+        torch.testing.assert_close(result.model.state_dict(), expected, rtol=0, atol=0)
+
+
+def test_a_forward_without_gradients_is_still_pruned(mlp, data):
+    class Detached(nn.Sequential):
+        @torch.no_grad()
+        def forward(self, x):
+            return super().forward(x)
+
+    report = quick(Detached(*mlp), data, distill_steps=10).report
+    assert report["size"]["compression"] > 2
+    assert all("no gradients" in warning for warning in report["warnings"]) and len(report["warnings"]) == 2
+
+
+def test_finding_nothing_to_prune_is_an_error(mlp, data):
+    with pytest.raises(SpecError, match="nothing to prune.*matches exclude"):
+        quick(mlp, data, exclude="*")
+    with pytest.raises(SpecError, match="nothing to prune"):
+        quick(nn.BatchNorm1d(12), (data[0], data[0]), "mse:1%")
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
+def test_other_precisions_with_large_inputs_keep_their_dtype(mlp, data, dtype, tmp_path):
+    mlp[0].weight.data /= 100
+    result = quick(mlp.to(dtype), (100 * data[0], data[1]), distill_steps=10)
+    assert result.report["size"]["compression"] > 3
+    assert not result.report["warnings"]
+    assert {each.dtype for each in load_file(result.save(tmp_path) / "model/model.safetensors").values()} == {dtype}
+
+
+def test_a_half_precision_checkpoint_stays_one_in_a_float_model(mlp, job, tmp_path):
+    torch.save(mlp.half().state_dict(), tmp_path / "half.pt")
+    result = quick(**job | {"weights": tmp_path / "half.pt"})
+    saved = load_file(result.save(tmp_path) / "model/model.safetensors")
+    assert {each.dtype for each in saved.values()} == {torch.float16}
+    assert torch.equal(saved["0.weight"].float(), result.model[0].weight)
+
+
+@pytest.mark.parametrize("method", ["sparsegpt", "admm"])
+def test_four_calibration_rows_are_survived_with_a_note(mlp, data, method):
+    train = torch.randn(4, 12)
+    train[:, 0], train[:, 1] = 0, train[:, 2]
+    report = quick(mlp, data, train=train, method=method).report
+    assert report["verdict"] == "verified"
+    assert any("damped more" in warning for warning in report["warnings"])
+
+
+def test_the_scale_of_a_layer_does_not_matter(mlp, data):
+    plain = quick(mlp, data, target="5x", distill_steps=30).report
+    for parameter, factor in ((mlp[0].weight, 1e-3), (mlp[0].bias, 1e-3), (mlp[2].weight, 1e3)):
+        parameter.data *= factor
+    scaled = quick(mlp, data, target="5x", distill_steps=30).report
+    assert scaled["frontier"][0]["divergence"] == pytest.approx(plain["frontier"][0]["divergence"], rel=0.3)
+    assert scaled["metrics"]["holdout"]["pruned"] == pytest.approx(plain["metrics"]["holdout"]["pruned"], abs=0.03)
+
+
+def test_batch_norm_statistics_are_exported_as_they_were_scored():
+    model = trained(models.cnn, *blobs(1000, seed=0, shape=(1, 8, 8))).train()
+    result = quick(model, blobs(600, seed=1, shape=(1, 8, 8)), distill_steps=10)
+    torch.testing.assert_close(result.model[1].state_dict(), model[1].state_dict(), rtol=0, atol=0)
+    kept = [rung for rung in result.report["ladder"] if rung["within_budget"]][-1]
+    assert kept["holdout"] == result.report["metrics"]["holdout"]["pruned"]
+
+
+@pytest.mark.parametrize("method", ["auto", "magnitude", "wanda", "sparsegpt"])
+def test_zeros_stay_zeros_when_our_output_is_pruned_again(mlp, data, method):
+    first = quick(mlp, data, target="60%").model
+    second = quick(first, data, target="50%", method=method, distill_steps=10).model
+    for index in (0, 2, 4):
+        assert not second[index].weight[first[index].weight == 0].any()
+    assert sum(second[index].weight.count_nonzero() for index in (0, 2, 4)) == int(1824 * 0.4) // 2

@@ -1,0 +1,136 @@
+import hashlib
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+from pruning.export.load import load_pruned
+from service.client import Client
+from tests import models
+from tests.support import accuracy, quick, rates
+
+
+def assert_problem(response, status, words):
+    assert (response.status_code, response.headers["content-type"]) == (status, "application/problem+json")
+    assert response.json()["status"] == status
+    assert words in response.json()["detail"]
+
+
+def test_a_job_from_upload_to_checkpoint(serving, uploaded, job, mlp, data, tmp_path):
+    with serving(devices=["cpu", "cpu"]) as http:
+        client, heard = Client(http), []
+        job_id = client.submit(**uploaded(http), name="<b>first</b>; --")
+        done = client.wait(job_id, heard.append)
+        assert (done["status"], done["attempt"], done["error"]) == ("succeeded", 1, None)
+        assert (done["name"], done["progress"]["generation"]) == ("<b>first</b>; --", 3)
+
+        client.pull(done, tmp_path / "pulled")
+        pruned = load_pruned(models.mlp(), tmp_path / "pulled/packed.safetensors")
+        assert accuracy(mlp, *data) - accuracy(pruned, *data) <= 0.02
+        assert json.loads((tmp_path / "pulled/report.json").read_text()) == done["report"]
+        if not torch.cuda.is_available():
+            assert rates(done["report"]) == rates(quick(**job).report)
+
+        events = http.get(f"/v1/jobs/{job_id}/events").json()["data"]
+        assert [each["message"] for each in events] == [each.message for each in heard]
+        assert [e["phase"] for e in events if e["kind"] == "phase"] == [
+            "check",
+            "calibrate",
+            "search",
+            "verify",
+            "export",
+        ]
+        assert [each["generation"] for each in events if each["kind"] == "generation"] == [1, 2, 3]
+        page = http.get(f"/v1/jobs/{job_id}/events", params={"after": events[1]["id"], "limit": 2}).json()
+        assert page == {"data": events[2:4], "has_more": True}
+
+    with serving() as http:
+        assert http.get(f"/v1/jobs/{job_id}").json() == done
+        url, whole = f"/v1/jobs/{job_id}/artifacts/model/model.safetensors", tmp_path / "pulled/model/model.safetensors"
+        for asked, part in {"5-9": slice(5, 10), "100-": slice(100, None), "-7": slice(-7, None)}.items():
+            response = http.get(url, headers={"Range": f"bytes={asked}"})
+            assert (response.status_code, response.content) == (206, whole.read_bytes()[part])
+        assert http.get(url, headers={"Range": "bytes=999999-"}).status_code == 416
+        assert http.get(url, headers={"If-None-Match": response.headers["etag"]}).status_code == 304
+        assert_problem(http.get(f"/v1/jobs/{job_id}/artifacts/..%2F..%2Fevoprune.db"), 404, "It has load.py")
+        assert http.post(f"/v1/jobs/{job_id}/cancel").json()["status"] == "succeeded"
+        assert http.delete(f"/v1/jobs/{job_id}").status_code == 204
+        assert_problem(http.get(url), 404, "no job")
+        assert not list((tmp_path / "home").rglob("packed.safetensors"))
+
+
+def test_files_are_stored_listed_and_deleted(http, tmp_path):
+    names = ["../../escape", "a b'; DROP TABLE files; --", "名前.npz"]
+    files = [http.post("/v1/files", params={"name": name}, content=iter([b"ab", b"c"])) for name in names]
+    assert [each.status_code for each in files] == [201] * 3
+    first, second, third = (each.json() for each in files)
+    assert (first["name"], first["size_bytes"], first["sha256"]) == (names[0], 3, hashlib.sha256(b"abc").hexdigest())
+    assert http.get("/v1/files?limit=2").json() == {"data": [third, second], "has_more": True}
+    assert http.get("/v1/files", params={"after": second["id"]}).json() == {"data": [first], "has_more": False}
+    assert http.delete(f"/v1/files/{first['id']}").status_code == 204
+    assert_problem(http.get(f"/v1/files/{first['id']}"), 404, "no file")
+    assert len([path for path in (tmp_path / "home/store").rglob("*") if path.is_file()]) == 2
+    assert_problem(http.post("/v1/files", content=b""), 422, "empty")
+    assert_problem(http.post("/v1/files", files={"file": b"abc"}), 415, "--data-binary")
+
+
+def test_a_bad_spec_is_refused_at_once(http, uploaded, job):
+    spec = uploaded(http)
+    for change, words in [
+        ({"budget": "accuracy:1"}, "needs a unit"),
+        ({"bugdet": "accuracy:1pt"}, "Did you mean 'budget'"),
+        ({"self": 1}, "Unknown field 'self'"),
+        ({"data": "file_00"}, "data: 'file_00' is not the id"),
+        ({"model": "file_00:mlp"}, "model: 'file_00' is not the id"),
+        ({"data": job["data"]}, "Paths and URLs are never read"),
+        ({"model": job["model"]}, "Paths and URLs are never read"),
+        ({"model": "nothing"}, "FILE.py:callable"),
+        ({"model_args": {"a": float("nan")}}, "NaN"),
+        ({"model_args": {"a": "\ud800"}}, "Unicode"),
+    ]:
+        body = json.dumps(spec | change)
+        assert_problem(http.post("/v1/jobs", content=body, headers={"Content-Type": "application/json"}), 422, words)
+    for body in ("{", "[]", "3", ""):
+        assert_problem(http.post("/v1/jobs", content=body, headers={"Content-Type": "application/json"}), 422, "JSON")
+    assert_problem(http.get("/v1/jobs?limit=0"), 422, "limit")
+    assert http.get("/v1/jobs").json() == {"data": [], "has_more": False}
+
+
+def test_code_is_refused_unless_allowed_but_a_builtin_runs(serving, uploaded):
+    with serving(allow_code=False) as http:
+        spec = uploaded(http)
+        assert_problem(http.post("/v1/jobs", json=spec), 403, "--allow-code")
+        assert_problem(http.post("/v1/jobs", json=spec | {"model": "tests.models:mlp"}), 403, "--allow-code")
+        client = Client(http)
+        assert client.wait(client.submit(**spec | {"model": "builtin:mlp"}))["status"] == "succeeded"
+
+
+def test_what_only_loading_can_tell_fails_the_job_with_its_cause(http, uploaded, job, tmp_path):
+    (tmp_path / "cut.npz").write_bytes(Path(job["data"]).read_bytes()[:5000])
+    client = Client(http)
+    failed = client.wait(client.submit(**uploaded(http, data=tmp_path / "cut.npz")))
+    assert (failed["status"], failed["error_kind"], failed["artifacts"]) == ("failed", "bad-input", [])
+    assert "cut.npz' is cut off" in failed["error"]
+    assert str(tmp_path) not in failed["error"]
+
+
+def test_an_idempotency_key_makes_one_job(http, uploaded):
+    spec, headers = uploaded(http), {"Idempotency-Key": "once"}
+    first, again = (http.post("/v1/jobs", json=spec, headers=headers) for _ in range(2))
+    assert (first.status_code, first.json()["id"]) == (201, again.json()["id"])
+    assert_problem(http.post("/v1/jobs", json=spec | {"seed": 1}, headers=headers), 409, "another spec")
+    assert len(http.get("/v1/jobs").json()["data"]) == 1
+
+
+@pytest.mark.parametrize(
+    "headers", [{"Host": "other.example"}, {"Origin": "https://other.example"}, {"Origin": "null"}]
+)
+def test_other_sites_pages_are_kept_out(http, headers):
+    assert_problem(http.post("/v1/files", content=b"x", headers=headers), 403, "another site")
+
+
+def test_probes_and_the_openapi_document_answer(http):
+    assert [http.get(path).status_code for path in ("/healthz", "/readyz", "/docs")] == [200] * 3
+    assert "budget" in http.get("/openapi.json").json()["components"]["schemas"]["JobSpec"]["properties"]
+    assert_problem(http.get("/nowhere"), 404, "Not Found")

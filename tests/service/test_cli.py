@@ -1,0 +1,78 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import yaml
+
+from service.cli.summary import print_summary
+from tests.support import MODELS, blobs, command, flags, quick
+
+
+def test_a_job_file_with_flags_on_top_prints_one_json_document(job, tmp_path):
+    spec = job | {"model": f"{MODELS}:Troubled", "model_args": {"trouble": "print"}, "data": "valid.npz"}
+    (tmp_path / "job.yaml").write_text(yaml.safe_dump(spec))
+    (tmp_path / "valid.npz").write_bytes(Path(job["data"]).read_bytes())
+    budgets = ["--budget", "accuracy:3pt", "--budget", "loss:20%"]
+    done = command("run", tmp_path / "job.yaml", *budgets, "--out", tmp_path / "out", "--json")
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout) == json.loads((tmp_path / "out/report.json").read_text())
+    assert json.loads(done.stdout)["spec"]["budget"] == ["accuracy:3pt", "loss:20%"]
+    assert "[verify]" in done.stderr
+    left = sorted(str(path.relative_to(tmp_path / "out")) for path in (tmp_path / "out").rglob("*.*"))
+    assert left == ["load.py", "model/model.safetensors", "packed.safetensors", "report.json"]
+
+    other = command("run", tmp_path / "job.yaml", "--seed", "1", "--out", tmp_path / "out")
+    assert (other.returncode, "already holds" in other.stderr) == (2, True)
+
+
+def test_nothing_within_budget_ends_with_3_after_an_early_warning(job, tmp_path):
+    np.savez(tmp_path / "few.npz", **dict(zip("xy", blobs(200, seed=1), strict=True)))
+    changes = {"data": tmp_path / "few.npz", "budget": "accuracy:0.1pt", "confidence": 0.95}
+    done = command("run", *flags(**job | changes, out=tmp_path / "out"))
+    assert (done.returncode, "unchanged" in done.stdout) == (3, True)
+    assert done.stderr.index("cannot resolve") < done.stderr.index("[search]")
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"data": "missing.npz"}, "'missing.npz' does not exist"),
+        ({"budget": "accuracy:1"}, "needs a unit"),
+        ({"model_args": {"hidden": 9}}, "0.weight is [48, 12] but the model needs [9, 12]"),
+        ({"out": MODELS}, "cannot write to"),
+    ],
+)
+def test_bad_input_ends_with_2_and_names_the_cause(job, tmp_path, change, words):
+    done = command("run", *flags(**job | change), "--json", cwd=tmp_path)
+    assert done.returncode == 2
+    assert words in done.stderr and words in json.loads(done.stdout)["error"]
+    assert "Traceback" not in done.stderr
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_closing_table_shows_a_name_as_text(mlp, data, capsys):
+    report = quick(mlp, data, name="[red]net[/] \x1b[2J").report
+    print_summary(report)
+    printed = capsys.readouterr().out
+    assert printed.startswith("[red]net[/] ?[2J: ")
+    assert f"{report['size']['pruned']['nonzero']:,}" in printed
+    assert f"{report['metrics']['holdout']['pruned']['accuracy']:.2%}" in printed
+
+
+def test_help_does_not_import_torch():
+    done = command("run", "--help", env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1", "COLUMNS": "200"})
+    assert "--model-args" in done.stdout
+    assert "typer" in done.stderr and "torch" not in done.stderr
+
+
+def test_a_users_module_that_hides_one_of_ours_gets_a_clear_error(tmp_path):
+    (tmp_path / "workers.py").touch()
+    script = [sys.executable, "-c", "import evoprune; evoprune.prune"]
+    assert (
+        "workers.py hides evoprune's own" in subprocess.run(script, cwd=tmp_path, capture_output=True, text=True).stderr
+    )
+    assert command("--version", cwd=tmp_path).returncode == 0

@@ -1,0 +1,62 @@
+import warnings
+
+import pytest
+import torch
+
+from evoprune import JobSpec
+from pruning.evaluation.pool import InProcessPool
+from pruning.job.check import check_job
+from pruning.job.inputs import Inputs
+from tests import models
+from tests.support import accuracy, blobs, chains, quick, trained
+from workers.processes import ProcessPool
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+
+
+def placement(replica):
+    replica.swap_in((100, 100, 50))
+    return {str(each.device) for each in (*replica.model.parameters(), replica.examples("search").x)}
+
+
+def test_each_member_holds_model_and_data_on_its_own_gpu(job, tmp_path):
+    devices = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    with ProcessPool(devices, tmp_path) as pool:
+        pool.load(check_job(Inputs(JobSpec(**job)), gpu=True).workload, len(devices))
+        assert pool.run([placement] * len(devices), range(len(devices))) == [{device} for device in devices]
+
+
+def test_scoring_waits_for_the_gpu_no_more_often_with_more_batches(mlp, tmp_path):
+    def waits(replica):
+        replica.score(replica.model, "search", divergence=True)
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                replica.score(replica.model, "search", divergence=True)
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+        return sum("synchronizing CUDA" in str(each.message) for each in caught)
+
+    counts = []
+    for rows in (400, 20_000):
+        inputs = Inputs(JobSpec(model="live", data="live", target="2x"), mlp, {"data": blobs(rows, seed=0)})
+        pool = InProcessPool("cuda:0", tmp_path)
+        pool.load(check_job(inputs, gpu=True).workload, 1)
+        counts += pool.run([waits])
+    assert counts[0] == counts[1] > 0
+
+
+@pytest.mark.parametrize("method", ["auto", "magnitude", "wanda", "sparsegpt"])
+def test_what_a_gpu_verified_holds_on_the_cpu(method):
+    model, holdout = trained(models.cnn, *blobs(1000, 0, (1, 8, 8))), blobs(2000, 2, (1, 8, 8))
+    result = quick(model, blobs(1000, 1, (1, 8, 8)), holdout=holdout, method=method, distill_steps=20, workers=None)
+    assert result.report["devices"][0] == "cuda:0"
+    assert result.report["size"]["compression"] > 1.2
+    assert accuracy(model, *holdout) - accuracy(result.model, *holdout) <= 0.023
+
+
+def test_a_recurrent_model_on_the_gpu_is_distilled_and_comes_back_there():
+    model = trained(models.TiedLm, *chains(2000, seed=0)).cuda()
+    result = quick(model, chains(600, seed=1), "perplexity:10%", distill_steps=20)
+    assert result.model.encoder.weight.is_cuda
+    assert not any("no gradients" in warning for warning in result.report["warnings"])

@@ -1,0 +1,81 @@
+import os
+import signal
+import subprocess
+from functools import partial
+
+import psutil
+import pytest
+import torch
+
+from evoprune import JobError, JobSpec
+from pruning.job.check import check_job
+from pruning.job.inputs import Inputs
+from tests.support import COMMAND, MODELS, alive, eventually, flags, quick
+from workers.processes import ProcessPool
+
+
+def offer(member, fitness, replica):
+    replica.results.offer(member, fitness, [fitness / 10] * 3)
+    return os.getpid(), torch.get_num_threads()
+
+
+def test_members_keep_their_process_and_write_their_own_rows(job, tmp_path):
+    workload = check_job(Inputs(JobSpec(**job)), gpu=False).workload
+    with ProcessPool(["cpu", "cpu"], tmp_path) as pool:
+        pool.load(workload, population=4)
+        first = pool.run([partial(offer, member, 5 + member) for member in range(4)], range(4))
+        second = pool.run([partial(offer, member, 9 - 2 * member) for member in range(4)], range(4))
+        assert first == second == [(process.pid, 1) for process in pool.processes] * 2
+        assert pool.results.fitness == [5, 6, 5, 3]
+        assert pool.results.best() == (3, [0.3] * 3)
+    assert all(process.poll() is not None for process in pool.processes)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="on GPUs, workers cannot outnumber the devices")
+@pytest.mark.parametrize("search", ["ncs", "classic"])
+def test_one_seed_gives_the_same_weights_however_many_processes_run(mlp, data, search):
+    one, two = (quick(mlp, data, workers=n, search=search, generations=8, distill_steps=10) for n in (1, 2))
+    assert two.report["devices"] == ["cpu", "cpu"]
+    torch.testing.assert_close(one.model.state_dict(), two.model.state_dict(), rtol=0, atol=0)
+    assert one.report["search"]["evaluations"] == two.report["search"]["evaluations"]
+
+
+def troubled(job, trouble, **arguments):
+    return job | {"model": f"{MODELS}:Troubled", "model_args": {"trouble": trouble, **arguments}}
+
+
+@pytest.mark.parametrize("workers", [1, None])
+def test_a_members_exception_reaches_the_caller_with_its_cause(job, workers):
+    before = psutil.Process().children()
+    with pytest.raises(JobError, match=r"KeyError: 'the flux capacitor' \(models.py, line \d+\)") as raised:
+        quick(**troubled(job, "raise"), workers=workers)
+    assert "flux capacitor" in str(raised.value.__cause__)
+    assert set(psutil.Process().children()) <= set(before)
+
+
+def test_a_member_that_dies_ends_the_job(job, tmp_path):
+    done = subprocess.run(
+        [*COMMAND, "run", *flags(**troubled(job, "die"), out=tmp_path)], capture_output=True, text=True
+    )
+    assert done.returncode == 1
+    assert "killed by SIGKILL; it may have run out of memory" in done.stderr
+
+
+@pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT])
+def test_no_member_outlives_its_parent(job, tmp_path, ending):
+    (scratch := tmp_path / "scratch").mkdir()
+    arguments = flags(**troubled(job, "hang", marker=str(tmp_path / "busy")), out=tmp_path / "out")
+    environment = os.environ | {"TMPDIR": str(scratch)}
+    with subprocess.Popen([*COMMAND, "run", *arguments], stderr=subprocess.PIPE, text=True, env=environment) as parent:
+        try:
+            eventually((tmp_path / "busy").exists)
+            members = psutil.Process(parent.pid).children(recursive=True)
+            parent.send_signal(ending)
+            eventually(lambda: not any(map(alive, members)), seconds=10)
+            assert "Traceback" not in parent.communicate(timeout=30)[1]
+        finally:
+            parent.kill()
+    assert members
+    assert parent.returncode == (-ending if ending == signal.SIGKILL else 130)
+    assert not list(scratch.rglob("workload.pt"))
+    assert not (tmp_path / "out").exists()
