@@ -17,6 +17,7 @@ from pruning.metrics.catalog import Scores
 from pruning.models.outputs import forward
 
 _SENSITIVITY_SHARE = 3  # A backward pass costs about this many forward ones, so it gets that much less data.
+_LEAST_GRADIENTS = 64  # Each batch is one random draw, and a few draws would give a noisy Fisher matrix.
 
 
 def score_dense(split: Split, replica: Replica) -> Scores:
@@ -39,7 +40,8 @@ def calibrate_inputs(deadline: Deadline, replica: Replica) -> None:
 def calibrate_outputs(deadline: Deadline, replica: Replica) -> None:
     workload = replica.workload
     x = replica.examples("calibration").x[: workload.effort.calibration_rows // _SENSITIVITY_SHARE]
-    parts = _until(deadline, batches(x, max(2, workload.effort.gradient_batch_size // 2)))
+    batch_size = max(2, min(workload.effort.gradient_batch_size // 2, len(x) // _LEAST_GRADIENTS))
+    parts = _until(deadline, batches(x, batch_size))
     generator = torch.Generator(replica.device).manual_seed(workload.seed)
     replica.reset(replica.dense)
     try:

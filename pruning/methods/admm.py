@@ -11,8 +11,8 @@ from torch import Tensor
 from pruning.methods.base import IllConditionedError, Layer, Method, relative
 from pruning.methods.masks import threshold
 
-_STEPS, _THOROUGH_STEPS = 20, 60
-_FIRST_PENALTY, _LAST_PENALTY = 0.07, 0.8
+_QUICK, _THOROUGH = (20, 0.2), (60, 0.05)  # steps, and the first penalty
+_LAST_PENALTY = 1.5  # Below 1, pruned weights outscore kept ones where inputs are uncorrelated, and the mask flickers.
 _RELAXATION = 1.7
 _TIGHTENED_BY, _FROZEN_FROM = 0.8, 0.9  # shares of the steps
 _INPUT_DAMPING = 0.003
@@ -53,9 +53,9 @@ class Admm(Method):
         return (rotated if self._left is None else self._left @ rotated) @ self._right.mT
 
     def prune(self, keep: int, thorough: bool) -> Tensor:
-        steps = _THOROUGH_STEPS if thorough else _STEPS
+        steps, first_penalty = _THOROUGH if thorough else _QUICK
         frozen_from = round(steps * _FROZEN_FROM)
-        growth = (_LAST_PENALTY / _FIRST_PENALTY) ** (1 / steps)
+        growth = (_LAST_PENALTY / first_penalty) ** (1 / steps)
         free, dual = self._dense, torch.zeros_like(self._dense)
         for step in range(steps):
             wanted = free + dual
@@ -68,7 +68,7 @@ class Admm(Method):
                 mask = scores >= threshold(scores, count)
             sparse = wanted * mask
             dual = (wanted - sparse).div_(growth)
-            penalty = _FIRST_PENALTY * growth**step
+            penalty = first_penalty * growth**step
             rotated = self._rotate(sparse - dual).mul_(penalty).add_(self._pull).div_(self._curvature + penalty)
             free = sparse.lerp(self._rotate_back(rotated), _RELAXATION)
         return (self._settle((free + dual) * mask, mask, steps // 6) / self._scale).where(mask, 0)

@@ -176,11 +176,12 @@ def test_four_calibration_rows_are_survived_with_a_note(mlp, data, method):
 
 
 def test_the_scale_of_a_layer_does_not_matter(mlp, data):
-    plain = quick(mlp, data, target="5x", distill_steps=30).report
+    plain = quick(mlp, data, target="5x", search="rules", distill_steps=30).report
     for parameter, factor in ((mlp[0].weight, 1e-3), (mlp[0].bias, 1e-3), (mlp[2].weight, 1e3)):
         parameter.data *= factor
-    scaled = quick(mlp, data, target="5x", distill_steps=30).report
-    assert scaled["frontier"][0]["divergence"] == pytest.approx(plain["frontier"][0]["divergence"], rel=0.3)
+    scaled = quick(mlp, data, target="5x", search="rules", distill_steps=30).report
+    assert scaled["frontier"][0]["divergence"] == pytest.approx(plain["frontier"][0]["divergence"], rel=0.1)
+    assert rates(scaled) == pytest.approx(rates(plain), abs=0.01)
     assert scaled["metrics"]["holdout"]["pruned"] == pytest.approx(plain["metrics"]["holdout"]["pruned"], abs=0.03)
 
 

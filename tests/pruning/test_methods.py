@@ -56,6 +56,13 @@ def test_refitting_pays_on_correlated_inputs():
     assert errors["admm"] < errors["sparsegpt"] < 0.5 * min(errors["wanda"], errors["magnitude"])
 
 
+def test_on_uncorrelated_inputs_admm_finds_the_largest_weights():
+    weight = torch.randn(32, 200)
+    layer = layer_of(weight, torch.eye(200).repeat(50, 1))
+    errors = [(prune(name, layer, 3200) - weight).square().sum() for name in ("admm", "magnitude")]
+    assert errors[0] < 1.01 * errors[1]
+
+
 def test_admm_comes_near_the_least_squares_solution_for_its_mask():
     weight, x = torch.randn(8, 30), torch.randn(5000, 30) @ (torch.eye(30) + 0.2 * torch.randn(30, 30))
     pruned = prune("admm", layer_of(weight, x), 100)
