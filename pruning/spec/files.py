@@ -1,6 +1,7 @@
 """Job files, and the check that a named file is there."""
 
 import json
+import re
 from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
@@ -35,6 +36,10 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+# YAML 1.1 takes 1e-5 for text, which would reach a model's callable as such.
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+\.?\d*[eE][-+]?\d+$"), list("-+0123456789"))
+
+
 def read_job_file(text: str | Path) -> dict[str, Any]:
     """The fields of a YAML or JSON job file. Paths in it are relative to the file."""
     path = existing_file(text, "job file")
@@ -62,6 +67,6 @@ def _decode(raw: bytes) -> str:
 
 def _parse(content: str) -> Any:
     try:
-        return json.loads(content)  # First, since YAML 1.1 takes 1e-05 for text.
+        return json.loads(content)  # YAML would not join the escaped halves of an emoji.
     except ValueError:
-        return yaml.load(content.expandtabs(4), _Loader)
+        return yaml.load(content.expandtabs(4).replace("\N{NO-BREAK SPACE}", " "), _Loader)

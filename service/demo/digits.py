@@ -21,6 +21,7 @@ def network() -> nn.Module:
 
 def train(x: Tensor, y: Tensor) -> nn.Module:
     torch.manual_seed(0)
+    torch.set_num_threads(1)  # For so small a network, more threads only wait for each other.
     model = network()
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3, weight_decay=0.05)
     for _ in range(40):

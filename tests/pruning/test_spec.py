@@ -87,9 +87,10 @@ def test_a_job_file_as_editors_save_it(tmp_path, encoding):
     assert spec.files() == {"model": str(tmp_path / "net.py"), "data": str(tmp_path / "a.npz")}
 
 
-def test_a_job_file_may_be_json(tmp_path):
-    (tmp_path / "job.json").write_text(json.dumps(BASE | {"model_args": {"eps": 1e-05}}))
-    assert JobSpec(**read_job_file(tmp_path / "job.json")).model_args == {"eps": 1e-05}
+@pytest.mark.parametrize("content", [json.dumps({"model_args": {"eps": 1e-05}}), "model_args:\xa0{eps: 1e-5}"])
+def test_a_number_with_an_exponent_is_a_number_in_json_and_yaml(tmp_path, content):
+    (tmp_path / "job").write_text(content, encoding="utf-8")
+    assert read_job_file(tmp_path / "job") == {"model_args": {"eps": 1e-05}}
 
 
 @pytest.mark.parametrize("content", ["model: [", "- a list", "exclude: *.bias", "seed: 1\nSeed: 2", "seed: 1\nseed: 2"])
