@@ -1,5 +1,6 @@
 """Small models, written as a user would. Jobs also load this file by its path."""
 
+import functools
 import os
 import signal
 import time
@@ -50,3 +51,8 @@ class Troubled(nn.Sequential):
                 Path(self.marker).touch()
                 time.sleep(120)
         return super().forward(x)
+
+
+@functools.cache
+def the_same_mlp():
+    return mlp()

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -27,11 +28,8 @@ def start_child(module: str, arguments: Sequence[str], **options: Any) -> "subpr
 
 def stop_child(child: "subprocess.Popen[bytes]") -> None:
     """End the child and whatever it started in its process group."""
-    if child.returncode is None:
-        try:
-            os.killpg(child.pid, signal.SIGKILL)
-        except (ProcessLookupError, PermissionError):  # It has ended already.
-            child.kill()
+    with suppress(ProcessLookupError, PermissionError):  # All have ended already.
+        os.killpg(child.pid, signal.SIGKILL)
     child.wait()
     if child.stdin:
         child.stdin.close()

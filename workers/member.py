@@ -35,7 +35,6 @@ def _serve(connection: Connection, device: str, scratch: Path, memory: int) -> N
         sys.path += [entry for entry in import_path if entry not in sys.path]
         if device != "cpu":
             torch.cuda.set_device(device)
-            torch.backends.cudnn.deterministic = True
         # Written by the parent a moment ago, in a folder that only its user can open. Tensors are mapped, not copied.
         workload = torch.load(scratch / WORKLOAD_FILE, mmap=True, weights_only=False)
         return Replica(workload, torch.device(device), scratch, map_results(memory, population, len(workload.weights)))

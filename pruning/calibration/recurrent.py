@@ -20,11 +20,11 @@ def stack(kind: str, *args: Any) -> Iterator[Use]:
     if isinstance(args[3], bool):
         x, start, parameters, biased, layers, _, _, bidirectional, batch_first = args
         x = x.transpose(0, 1) if batch_first else x
-        real = torch.ones(x.shape[:2], dtype=torch.bool)
+        real = None
     else:
         data, batch_sizes, start, parameters, biased, layers, _, _, bidirectional = args
         x, lengths = pad_packed_sequence(PackedSequence(data, batch_sizes))
-        real = torch.arange(len(x))[:, None] < lengths
+        real = (torch.arange(len(x))[:, None] < lengths).to(x.device)
     directions = 2 if bidirectional else 1
     each = len(parameters) // (layers * directions)
     for layer in range(layers):
@@ -38,12 +38,17 @@ def stack(kind: str, *args: Any) -> Iterator[Use]:
 
 
 def _replay(
-    kind: str, x: Tensor, real: Tensor, state: list[Tensor], parameters: list[Tensor], biased: bool, reverse: bool
+    kind: str,
+    x: Tensor,
+    real: Tensor | None,
+    state: list[Tensor],
+    parameters: list[Tensor],
+    biased: bool,
+    reverse: bool,
 ) -> Generator[Use, None, Tensor]:
-    """One direction of one layer. `x` is [time, batch, inputs]; `real`, on the CPU, is false at padding."""
+    """One direction of one layer. `x` is [time, batch, inputs]; `real` is false at padding, if there is any."""
     w_ih, w_hh, *rest = parameters
     biases, projection = (rest[:2], rest[2:]) if biased else ([None, None], rest)
-    running = real.to(x.device)[..., None]
     before, inner, after = [], [], []
     for time in reversed(range(len(x))) if reverse else range(len(x)):
         before.append(state[0])
@@ -55,14 +60,17 @@ def _replay(
             step = [inner[-1] @ projection[0].T if projection else inner[-1], memory]
         else:
             step = [getattr(torch, f"{kind}_cell")(x[time], state[0], w_ih, w_hh, *biases)]
-        state = [new.where(running[time], old) for new, old in zip(step, state, strict=True)]
+        if real is not None:
+            step = [new.where(real[time, :, None], old) for new, old in zip(step, state, strict=True)]
+        state = step
         after.append(state[0])
 
     def in_time_order(steps: list[Tensor]) -> Tensor:
         return torch.stack(steps[::-1] if reverse else steps)
 
-    yield product(w_ih, x[real])
-    yield product(w_hh, in_time_order(before)[real])
+    rows = ... if real is None else real
+    yield product(w_ih, x[rows])
+    yield product(w_hh, in_time_order(before)[rows])
     if projection:
-        yield product(projection[0], in_time_order(inner)[real])
+        yield product(projection[0], in_time_order(inner)[rows])
     return in_time_order(after)

@@ -13,6 +13,7 @@ class Examples:
     x: Tensor  # [rows, ...]
     y: Tensor | None  # [rows, ...]; calibration needs none
     source: str  # how messages name it, as in "data 'valid.npz'"
+    given: Tensor | None = None  # `y` as the user gave it, for their own scoring function; stays on the CPU
 
     def __len__(self) -> int:
         return len(self.x)
@@ -24,7 +25,8 @@ class Examples:
 
     def take(self, rows: Sequence[int]) -> "Examples":
         index = torch.tensor(rows, dtype=torch.long)
-        return replace(self, x=self.x[index], y=None if self.y is None else self.y[index])
+        y, given = (None if each is None else each[index] for each in (self.y, self.given))
+        return replace(self, x=self.x[index], y=y, given=given)
 
     def to(self, device: torch.device) -> "Examples":
         return replace(self, x=self.x.to(device), y=None if self.y is None else self.y.to(device))

@@ -49,7 +49,9 @@ def calibrate_outputs(deadline: Deadline, replica: Replica) -> None:
     except torch.OutOfMemoryError:
         raise
     except RuntimeError as error:
-        replica.notes.append(f"The model has no gradients ({describe(error)}), so refits weigh all outputs alike.")
+        replica.notes.append(
+            f"The model's gradients could not be computed ({describe(error)}), so refits weigh all outputs alike."
+        )
 
 
 def _until(deadline: Deadline, parts: Sequence[Tensor]) -> Iterator[Tensor]:

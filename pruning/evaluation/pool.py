@@ -33,7 +33,10 @@ class Pool(Protocol):
 def member_failure(error: BaseException, device: str) -> EvopruneError:
     if isinstance(error, EvopruneError):
         return error
-    return JobError(f"A member on {device} raised {describe(error)}.")
+    hint = ""
+    if device != "cpu" and "device" in str(error):
+        hint = " Make the model create its tensors on its input's device, or set CUDA_VISIBLE_DEVICES= to use the CPU."
+    return JobError(f"A member on {device} raised {describe(error)}.{hint}")
 
 
 class InProcessPool:
@@ -48,7 +51,8 @@ class InProcessPool:
 
     def run(self, calls: Sequence[Call[T]], members: Sequence[int] | None = None) -> list[T]:
         try:
-            return [call(self._replica) for call in calls]
+            with self._replica.own_random_state():
+                return [call(self._replica) for call in calls]
         except EvopruneError:
             raise
         except Exception as error:

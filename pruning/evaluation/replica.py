@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 
 import torch
@@ -25,12 +25,20 @@ def isolated() -> Iterator[None]:
 
     One thread, because the order of a sum depends on the number of threads and the answer must not.
     """
-    with _ONE_AT_A_TIME, torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.no_grad():
-        threads = torch.get_num_threads()
+    cudnn = torch.backends.cudnn
+    with _ONE_AT_A_TIME, ExitStack() as stack:
+        for context in (torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.no_grad()):
+            stack.enter_context(context)
+        for kind in ("cpu", "cuda"):
+            if torch.is_autocast_enabled(kind):
+                stack.enter_context(torch.autocast(kind, enabled=False))
+        before = torch.get_num_threads(), cudnn.benchmark, cudnn.deterministic
         torch.set_num_threads(1)
+        cudnn.benchmark, cudnn.deterministic = False, True
         try:
             yield
         finally:
+            threads, cudnn.benchmark, cudnn.deterministic = before
             torch.set_num_threads(threads)
 
 
@@ -92,9 +100,12 @@ class Replica:
         if self.device.type == "cuda":
             torch.cuda.default_generators[self.device.index].manual_seed(self.workload.seed)
 
+    def own_random_state(self) -> AbstractContextManager[None]:
+        return torch.random.fork_rng([self.device] if self.device.type == "cuda" else [])
+
     def dense_outputs(self, split: Split, batch: int) -> Tensor:
         if (outputs := self._dense_outputs.get((split, batch))) is None:
-            with torch.no_grad(), torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
+            with torch.no_grad(), self.own_random_state():
                 self.reset(self.dense)
                 outputs = forward(self.dense, self.inputs(split)[batch])
             if self._dense_output_bytes + outputs.nbytes <= _DENSE_OUTPUT_BYTES:
@@ -117,8 +128,10 @@ class Replica:
                 kept.append(outputs)
         sums = {key: torch.cat([each[key] for each in observed]).cpu().double().numpy() for key in observed[0]}
         counts = task.counts(targets).cpu().double().numpy()
-        if own:
-            sums[OWN_SCORE] = own.observe(torch.cat(kept).cpu(), targets.cpu()) * counts
+        if own and (given := self.examples(split).given) is not None:
+            observations = own.observe(torch.cat(kept).cpu(), given)
+            # Scores are weighted by each row's targets. Shifted, their mean is still the function's own value.
+            sums[OWN_SCORE] = (observations + observations.mean() - observations @ counts / counts.sum()) * counts
         return Scores(sums, counts)
 
     def divergence(self) -> float:

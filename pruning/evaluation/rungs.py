@@ -85,7 +85,9 @@ def _distilled(refitted: dict[str, Tensor], lessons: _Lessons, replica: Replica)
     except torch.OutOfMemoryError:
         raise
     except RuntimeError as error:
-        replica.notes.append(f"The model has no gradients ({describe(error)}), so it was not distilled.")
+        replica.notes.append(
+            f"The model's gradients could not be computed ({describe(error)}), so it was not distilled."
+        )
     else:
         distilled = {name: to_stored(parameters[name], tensor.dtype) for name, tensor in refitted.items()}
         replica.put(distilled)

@@ -44,7 +44,7 @@ def write_checkpoint(workload: Workload, rung: Path | None, folder: Path) -> Sta
 
 def reload(workload: Workload, folder: Path) -> nn.Module:
     """A new model filled from the packed file, as a user would fill it."""
-    model = load.load_pruned(workload.dense.source.build(), folder / PACKED)
+    model = load.load_pruned(workload.dense.source.build().cpu(), folder / PACKED)
     tie(model, workload.dense.tied)
     model.eval()
     return model

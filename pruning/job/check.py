@@ -1,6 +1,6 @@
 """From a job's inputs to a workload: load, check, split. Of the held-out and test data, only the form is looked at."""
 
-import hashlib
+import math
 from dataclasses import dataclass, replace
 
 from torch import nn
@@ -13,7 +13,6 @@ from pruning.data.splits import LEAST_ROWS, draw, fingerprints, halve
 from pruning.errors import SpecError, describe
 from pruning.evaluation.effort import Effort, plan_effort
 from pruning.evaluation.workload import Split, Workload
-from pruning.export.packing import as_bytes
 from pruning.job.inputs import Inputs
 from pruning.metrics.catalog import OWN_SCORE
 from pruning.models.loading import load_model
@@ -23,7 +22,7 @@ from pruning.tasks import infer_task
 from pruning.tasks.base import Task
 
 _SURVEY_ROWS, _SURVEY_BATCH_SIZE = 32, 8
-_GUIDE_SHARE = 0.3
+_GUIDE_SHARE, _LEAST_GUIDE_ROWS = 0.3, 8
 
 
 @dataclass(frozen=True)
@@ -37,7 +36,7 @@ class Checked:
 
 
 def check_job(inputs: Inputs, gpu: bool) -> Checked:
-    spec, hashes, notes = inputs.spec, dict(inputs.hashes), list[str]()
+    spec, notes = inputs.spec, list[str]()
     if inputs.own_score is None and any(budget.metric == OWN_SCORE for budget in spec.budgets):
         raise SpecError("budget: 'score' is your own function's, which only evoprune.prune(score=...) can be given.")
     dense = load_model(spec, inputs.model)
@@ -46,8 +45,6 @@ def check_job(inputs: Inputs, gpu: bool) -> Checked:
     for field in DATA_FIELDS:
         if (value := inputs.data.get(field, getattr(spec, field))) is not None:
             sets[field] = read_examples(value, field)
-            if field not in hashes:
-                hashes[field] = _hash(sets[field])
     task, sets = _fit(inputs, model, sets, notes)
     search, holdout, held = _split(sets, task, spec.seed, notes)
     sample = search.take(draw(search, _SURVEY_ROWS, set(), spec.seed)[0])
@@ -64,16 +61,10 @@ def check_job(inputs: Inputs, gpu: bool) -> Checked:
     splits: dict[Split, Examples] = {"search": search, "holdout": holdout}
     splits |= _calibration(search, sets.get("train"), held, effort, spec.seed, notes)
     if "test" in sets:
+        notes += _overlap(sets["test"], splits)
         splits["test"] = sets["test"]
     workload = Workload(dense, weights, task, inputs.own_score, splits, effort, spec.seed)
-    return Checked(workload, skipped, [name for name, _ in model.named_parameters()], macs, hashes, notes)
-
-
-def _hash(examples: Examples) -> str:
-    digest = hashlib.sha256(as_bytes(examples.x).numpy().data)
-    if examples.y is not None:
-        digest.update(as_bytes(examples.y).numpy().data)
-    return digest.hexdigest()
+    return Checked(workload, skipped, [name for name, _ in model.named_parameters()], macs, inputs.hashes, notes)
 
 
 def _fit(
@@ -94,7 +85,8 @@ def _fit(
                     f"{examples.source}: y is {list(examples.y.shape)}, which does not fit {task.name} with outputs of "
                     f"{['n', *each.sample.shape[1:]]}. Give it the form that it has in data."
                 )
-            examples = replace(examples, y=task.targets(examples.y, examples.source))
+            given = examples.y if inputs.own_score else None
+            examples = replace(examples, y=task.targets(examples.y, examples.source), given=given)
         converted[field] = examples
     return task, converted
 
@@ -119,22 +111,28 @@ def _calibration(
 ) -> dict[Split, Examples]:
     """The calibration rows, and apart from them the rows that guide the search."""
     order, _ = draw(search, len(search), set(), seed)
-    if train is not None:
-        rows, dropped = draw(train, effort.calibration_rows, held, seed)
-        if not rows:
-            raise SpecError(f"{train.source} holds only held-out examples. Give other data, or drop train.")
-        if dropped:
-            notes.append(f"{dropped} rows drawn from train also occur in the held-out half, and were left out.")
-        return {"calibration": train.take(rows), "probe": search.take(order[: effort.probe_rows])}
-    count = min(effort.calibration_rows, int(len(search) * (1 - _GUIDE_SHARE)))
-    if len(search) - count < 4 * LEAST_ROWS or not (effort.calibrates or effort.distill_steps):
-        return {
-            "calibration": search.take(order[: effort.calibration_rows]),
-            "probe": search.take(order[: effort.probe_rows]),
-        }
-    guide = order[count:]
-    return {
-        "calibration": search.take(order[:count]),
-        "guide": search.take(guide),
-        "probe": search.take(guide[: effort.probe_rows]),
-    }
+    source = search if train is None else train
+    rows, dropped = draw(source, effort.calibration_rows, held, seed)
+    if not rows:
+        raise SpecError(f"{source.source} holds only held-out examples. Give other data, or drop train.")
+    if dropped:
+        notes.append(f"{dropped} rows drawn from train also occur in the held-out half, and were left out.")
+    marks, spared = list(fingerprints(search, order)), math.ceil(len(search) * _GUIDE_SHARE)
+    seen = set(fingerprints(source, rows))
+    if spared < _LEAST_GUIDE_ROWS or not (effort.calibrates or effort.distill_steps):
+        seen = set()
+    elif sum(mark not in seen for mark in marks) < spared:
+        rows = draw(source, effort.calibration_rows, held | set(marks[-spared:]), seed)[0] or rows
+        seen = set(fingerprints(source, rows)) - set(marks[-spared:])
+    guide = [row for row, mark in zip(order, marks, strict=True) if mark not in seen]
+    splits: dict[Split, Examples] = {"calibration": source.take(rows), "probe": search.take(guide[: effort.probe_rows])}
+    return splits if len(guide) == len(search) else splits | {"guide": search.take(guide)}
+
+
+def _overlap(test: Examples, splits: dict[Split, Examples]) -> list[str]:
+    """Only a warning: dropping such rows elsewhere would let the test data steer the result."""
+    used = {mark for examples in splits.values() for mark in fingerprints(examples)}
+    shared = sum(mark in used for mark in fingerprints(test))
+    if shared <= len(test) / 100:
+        return []
+    return [f"{shared} of the {len(test)} rows of test also occur in the job's other data, so its score may flatter."]

@@ -38,7 +38,8 @@ class OwnScore:
         blocks = min(_BLOCKS, len(y))
         block = torch.arange(len(y)) % blocks
         without = torch.cat([self._call(outputs[block != each], y[block != each]) for each in range(blocks)])
-        deviations = (-(blocks - 1) * math.sqrt(len(y) / blocks) * without)[block]
+        widening = math.sqrt(1 + 3 / blocks)  # for the few degrees of freedom that so few blocks give
+        deviations = (-(blocks - 1) * math.sqrt(len(y) / blocks) * widening * without)[block]
         return (score + deviations - deviations.mean()).numpy()
 
     def _call(self, outputs: Tensor, y: Tensor) -> Tensor:

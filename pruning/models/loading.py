@@ -8,7 +8,7 @@ from torch import nn
 from pruning.errors import SpecError, listing
 from pruning.models.checkpoints import State, read_checkpoint
 from pruning.models.matching import match_checkpoint
-from pruning.models.sources import BuiltinModel, CodeModel, LiveModel, ModelSource
+from pruning.models.sources import BuiltinModel, CodeModel, CopiedModel, LiveModel, ModelSource
 from pruning.models.ties import overlapping_names, tie, tied_names
 from pruning.spec.files import existing_file
 from pruning.spec.job import JobSpec
@@ -25,7 +25,7 @@ class DenseModel:
 
     def build(self) -> nn.Module:
         """A fresh copy for scoring: in eval mode, without gradients."""
-        model = self.source.build()
+        model = self.source.build().cpu()
         tie(model, self.tied)
         model.load_state_dict(self.state)
         model.eval()
@@ -35,12 +35,12 @@ class DenseModel:
 def load_model(spec: JobSpec, live: nn.Module | None = None) -> DenseModel:
     sets = read_checkpoint(existing_file(spec.weights, "weights")) if spec.weights else None
     source = _source(spec, sets) if live is None else LiveModel(live)
-    model = source.build()
-    original = model if live is None else live
-    if lazy := [name for name, value in model.named_parameters() if nn.parameter.is_lazy(value) or value.is_meta]:
-        raise SpecError(
-            f"model: {listing(lazy)} have no values yet. Run the model once in the callable that builds it."
-        )
+    original = source.build() if live is None else live
+    if lazy := [name for name, each in original.named_parameters() if nn.parameter.is_lazy(each) or each.is_meta]:
+        raise SpecError(f"model: {listing(lazy)} have no values yet. Run the model once before you hand it over.")
+    if live is None and _share_memory(original, source.build()):
+        source = CopiedModel(source)
+    model = (original if isinstance(source, CodeModel | BuiltinModel) else source.build()).cpu()
     # From the original: copying separates parameters that share their memory without being one object.
     tied, overlapping = tied_names(original), overlapping_names(original)
     tie(model, tied)
@@ -52,6 +52,11 @@ def load_model(spec: JobSpec, live: nn.Module | None = None) -> DenseModel:
         raise SpecError(f"weights: {listing(broken)} hold NaN or infinite values. Use an earlier checkpoint.")
     # Live models travel to the members as the CPU copy, whose tensors are the state's own.
     return DenseModel(source if live is None else LiveModel(model), state, tied, overlapping, checkpoint)
+
+
+def _share_memory(first: nn.Module, second: nn.Module) -> bool:
+    places = [{each.data_ptr() for each in model.parameters() if each.numel()} for model in (first, second)]
+    return bool(places[0] & places[1])
 
 
 def _source(spec: JobSpec, sets: dict[str, State] | None) -> ModelSource:

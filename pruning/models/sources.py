@@ -24,7 +24,7 @@ _OWN_PACKAGES = ("pruning", "workers", "service")
 
 class ModelSource(Protocol):
     def build(self) -> nn.Module:
-        """A new model on the CPU that shares nothing with earlier ones."""
+        """A model on any device."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,16 @@ class LiveModel:
             raise SpecError(
                 f"model: it cannot be copied ({describe(error)}). Give it as FILE.py:callable, with weights."
             ) from error
+
+
+@dataclass(frozen=True)
+class CopiedModel:
+    """For a callable that hands out the same module, or parts of it, on every call."""
+
+    source: ModelSource
+
+    def build(self) -> nn.Module:
+        return LiveModel(self.source.build()).build()
 
 
 @dataclass(frozen=True)
@@ -82,14 +92,14 @@ class CodeModel:
             hint = _clash(folder) or suggest(name, known) or f" It defines: {listing(known) or 'nothing'}."
             raise SpecError(f"model: '{location}' has no '{name}'.{hint}") from None
         if isinstance(builder, nn.Module):
-            return LiveModel(builder).build()
+            return builder
         try:
             model = builder(**self.arguments)  # type: ignore[operator]
         except (Exception, SystemExit) as error:
             raise SpecError(f"model: calling '{name}' failed with {describe(error)}. Check model_args.") from error
         if not isinstance(model, nn.Module):
             raise SpecError(f"model: '{name}' returned a {type(model).__name__}. It must return a torch.nn.Module.")
-        return model.cpu()
+        return model
 
 
 def _import_file(path: Path) -> ModuleType:

@@ -37,7 +37,9 @@ class _Loader(yaml.SafeLoader):
 
 
 # YAML 1.1 takes 1e-5 for text, which would reach a model's callable as such.
-_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+\.?\d*[eE][-+]?\d+$"), list("-+0123456789"))
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+\.?\d*[eE][-+]?\d+$"), list("-+0123456789")
+)
 
 
 def read_job_file(text: str | Path) -> dict[str, Any]:

@@ -1,8 +1,11 @@
 """The ladder: one point scaled to a row of costs, from cautious to bold."""
 
 import math
+import time
 from collections.abc import Sequence
 from functools import partial
+
+import numpy as np
 
 from pruning.evaluation.candidates import Candidate
 from pruning.evaluation.clock import Clock
@@ -13,6 +16,7 @@ from pruning.metrics.catalog import Array
 from pruning.search.space import Space
 
 RUNG_SPACING = -math.log(0.95)
+_HURRIED_START = 16  # rungs before the centre
 _TIME_SHARE = 0.22  # of what remains, for one wave of rungs
 
 
@@ -25,13 +29,19 @@ def ladder_through(space: Space, point: Array, cost: float, boldest: bool) -> tu
     return list(by_cost.values()), max(0, sum(each > cost + 1e-6 for each in by_cost) - (cost < space.least_cost))
 
 
-def thinned(count: int, centre: int) -> list[int]:
-    """Every position near `centre`, and ever fewer on the way there, for a ladder that is climbed rung by rung."""
+def thinned(count: int, centre: int, most: float = math.inf) -> list[int]:
+    """Every position near `centre`, and ever fewer on the way there, for a ladder that is climbed rung by rung.
+
+    If there is time for no more than `most` rungs, about that many lead up to the centre.
+    """
     positions, gap = list(range(max(centre - 4, 0), count)), 2.0
     while positions and positions[0] > 0:
         positions.insert(0, max(positions[0] - int(gap), 0))
         gap *= 1.7
-    return positions
+    if most >= sum(position <= centre for position in positions):
+        return positions
+    behind = np.geomspace(_HURRIED_START, 2, max(int(most), 2)).round() - 2
+    return sorted({max(centre - int(each), 0) for each in behind} | set(range(centre, count)))
 
 
 class Builder:
@@ -41,6 +51,7 @@ class Builder:
         self._pool, self._clock = pool, clock
         self.built: dict[Keeps, Rung] = {}
         self.wave_seconds = 0.0  # for two rungs, without their distillation
+        self.rung_seconds = 1e-3  # of wall time for each rung of a wave, with it
         # Thorough refits take about three times as long as levels, and several waves of them must fit.
         self._thorough = not clock.stops(clock.share(_TIME_SHARE), 3 * level_seconds)
 
@@ -51,7 +62,9 @@ class Builder:
             path = self._pool.scratch / f"rung-{len(self.built) + index}.safetensors"
             deadline = self._clock.share(_TIME_SHARE * (1 + index // len(self._pool.devices)) / turns)
             calls.append(partial(build_rung, each, path, deadline, self._thorough))
+        started = time.time()
         for rung in self._pool.run(calls):
+            self.rung_seconds = (time.time() - started) / turns / min(len(self._pool.devices), 2)
             self.built[rung.candidate.keeps] = rung
             self._clock.intervened |= rung.hurried
             self.wave_seconds = rung.fixed_seconds * math.ceil(2 / len(self._pool.devices))

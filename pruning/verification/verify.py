@@ -50,9 +50,11 @@ class Verifier:
             ladder, start = [space.candidate_at(found.point, found.cost)], 0
         else:
             ladder, start = ladder_through(space, found.point, found.cost, found.boldest)
-        order = (
-            thinned(len(ladder), self._expected_crossing(ladder, start, judge)) if judge and judge.confidence else []
-        )
+        if judge and judge.confidence:
+            centre = self._expected_crossing(ladder, start, judge)
+            most = self._clock.remaining() / (_WAVE_MARGIN * self.builder.rung_seconds)
+            order = thinned(len(ladder), centre, most)
+            self._clock.intervened |= order != thinned(len(ladder), centre)
 
         # The ladder is fixed, and nothing so far has seen the held-out half.
         (self._dense_holdout,) = self._pool.run([partial(score_dense, "holdout")])

@@ -4,7 +4,7 @@ import re
 from pathlib import PurePosixPath
 from typing import Annotated
 
-from fastapi import APIRouter, Header, HTTPException, Response
+from fastapi import APIRouter, Header, HTTPException, Request, Response
 from fastapi.responses import StreamingResponse
 
 from service.api.context import Service
@@ -14,8 +14,10 @@ _RANGE = re.compile(r"bytes=([0-9]{0,19})-([0-9]{0,19})")
 OptionalHeader = Annotated[str | None, Header()]
 
 
+@router.head("/{name:path}", include_in_schema=False)
 @router.get("/{name:path}", response_class=StreamingResponse)
 def download_artifact(
+    request: Request,
     service: Service,
     job_id: str,
     name: str,
@@ -36,7 +38,8 @@ def download_artifact(
     if part:
         headers["Content-Range"] = f"bytes {start}-{end - 1}/{stored.size_bytes}"
     media_type = "application/json" if name.endswith(".json") else "application/octet-stream"
-    return StreamingResponse(service.store.read(stored.key, start, end), 206 if part else 200, headers, media_type)
+    body = () if request.method == "HEAD" else service.store.read(stored.key, start, end)
+    return StreamingResponse(body, 206 if part else 200, headers, media_type)
 
 
 def _part(header: str, size_bytes: int) -> tuple[int, int] | None:

@@ -3,11 +3,13 @@
 import logging
 import threading
 from collections import Counter
+from contextlib import suppress
 from typing import Self
 
 from pruning.errors import SpecError
 from pruning.spec.job import JobSpec
 from service.scheduler.attempt import Runner
+from service.storage.queue import Claim, ClaimLostError
 from workers.devices import devices_without_torch, grant
 
 log = logging.getLogger(__name__)
@@ -20,7 +22,7 @@ class Scheduler:
     def __init__(self, runner: Runner, devices: list[str] | None = None) -> None:
         self._runner, self._queue = runner, runner.queue
         self._devices = devices or devices_without_torch()
-        self._granted: dict[threading.Thread, list[str]] = {}
+        self._granted: dict[threading.Thread, tuple[Claim, list[str]]] = {}
         self._thread = threading.Thread(target=self._loop, name="scheduler", daemon=True)
 
     def __enter__(self) -> Self:
@@ -37,14 +39,20 @@ class Scheduler:
     def _loop(self) -> None:
         while not self._runner.stopping.wait(_POLL_SECONDS):
             try:
+                self._release()
                 self._start_next()
             except Exception:
                 log.exception("The scheduler could not read the queue, and will try again")
                 self._runner.stopping.wait(5)
 
+    def _release(self) -> None:
+        for thread in [thread for thread in self._granted if not thread.is_alive()]:
+            with suppress(ClaimLostError):  # As a rule the attempt has recorded its own end.
+                self._queue.fail(self._granted[thread][0], "The server could not record the job's end.", "failure")
+            del self._granted[thread]
+
     def _start_next(self) -> None:
-        self._granted = {thread: devices for thread, devices in self._granted.items() if thread.is_alive()}
-        busy = Counter(device for devices in self._granted.values() for device in devices)
+        busy = Counter(device for _, devices in self._granted.values() for device in devices)
         free = list((Counter(self._devices) - busy).elements())
         if not free or (head := self._queue.head()) is None:
             return
@@ -59,5 +67,5 @@ class Scheduler:
         if (workers or 1) <= len(free) and (claim := self._queue.claim(job_id)):
             devices = grant(free, workers, spec.population)
             thread = threading.Thread(target=self._runner.run, args=(claim, devices), name=job_id, daemon=True)
-            self._granted[thread] = devices
+            self._granted[thread] = claim, devices
             thread.start()

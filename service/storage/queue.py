@@ -1,4 +1,4 @@
-"""Jobs as the scheduler sees them. Each transition is one statement, guarded by the job's id, attempt and status."""
+"""Jobs as the scheduler sees them. Each transition is one transaction, guarded by the job's id, attempt and status."""
 
 from dataclasses import asdict, dataclass
 from typing import Any

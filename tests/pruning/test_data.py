@@ -174,3 +174,15 @@ def test_nothing_held_out_is_calibrated_or_searched_on(mlp, data):
         splits = check(mlp, data, **sets).workload.splits
         held = set(map(tuple, splits.pop("holdout").x.tolist()))
         assert all(not held & set(map(tuple, each.x.tolist())) for each in splits.values())
+
+
+@pytest.mark.parametrize("train_is_data", [False, True])
+def test_the_search_is_guided_by_rows_that_calibration_did_not_see(mlp, data, train_is_data):
+    splits = check(mlp, data, **{"train": data[0]} if train_is_data else {}).workload.splits
+    seen, guide, probe = (set(map(tuple, splits[name].x.tolist())) for name in ("calibration", "guide", "probe"))
+    assert (len(seen), len(guide)) == (420, 180)
+    assert probe <= guide and not seen & guide
+
+
+def test_test_data_that_is_not_new_is_warned_of(mlp, data):
+    assert "1200 of the 1200 rows of test also occur" in check(mlp, data, test=data).notes[0]

@@ -220,3 +220,8 @@ def test_a_generous_time_limit_changes_nothing(mlp, data):
     report = quick(mlp, data, time_limit="5h", distill_steps=10).report
     assert not report["time_limit_reached"]
     assert rates(report) == rates(quick(mlp, data, distill_steps=10).report)
+
+
+def test_a_callable_that_always_returns_one_module_is_judged_like_any_other(job):
+    same, fresh = (quick(**job | {"model": f"{MODELS}:{name}"}).report for name in ("the_same_mlp", "mlp"))
+    assert same["metrics"] == fresh["metrics"]

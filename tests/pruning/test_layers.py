@@ -139,7 +139,7 @@ def test_a_forward_without_gradients_is_still_pruned(mlp, data):
 
     report = quick(Detached(*mlp), data, distill_steps=10).report
     assert report["size"]["compression"] > 2
-    assert all("no gradients" in warning for warning in report["warnings"]) and len(report["warnings"]) == 2
+    assert all("gradients could not" in warning for warning in report["warnings"]) and len(report["warnings"]) == 2
 
 
 def test_finding_nothing_to_prune_is_an_error(mlp, data):

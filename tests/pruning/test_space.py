@@ -60,3 +60,7 @@ def test_the_crossing_is_found_exactly_and_soon_whatever_the_slope(count, last, 
 
     assert Crossing(count, RUNG_SPACING).run([start], measure, lambda: False) == min(last, count - 1)
     assert len(waves) <= 16
+
+
+def test_a_hurried_ladder_starts_nearer_its_centre():
+    assert thinned(80, 50, most=4)[:5] == [36, 44, 48, 50, 51]

@@ -51,6 +51,7 @@ def test_a_job_from_upload_to_checkpoint(serving, uploaded, job, mlp, data, tmp_
         for asked, part in {"5-9": slice(5, 10), "100-": slice(100, None), "-7": slice(-7, None)}.items():
             response = http.get(url, headers={"Range": f"bytes={asked}"})
             assert (response.status_code, response.content) == (206, whole.read_bytes()[part])
+        assert http.head(url).headers["content-length"] == str(whole.stat().st_size)
         assert http.get(url, headers={"Range": "bytes=999999-"}).status_code == 416
         assert http.get(url, headers={"If-None-Match": response.headers["etag"]}).status_code == 304
         assert_problem(http.get(f"/v1/jobs/{job_id}/artifacts/..%2F..%2Fevoprune.db"), 404, "It has load.py")

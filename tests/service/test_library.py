@@ -54,6 +54,20 @@ def test_the_users_own_score_is_held_within_budget(mlp, data, score, higher_is_b
     assert result.report["size"]["compression"] > 2
 
 
+def test_the_users_own_score_gets_y_as_it_was_given():
+    model, x = torch.nn.Sequential(torch.nn.Linear(30, 1), torch.nn.Flatten(0)), torch.randn(300, 30)
+    y = model(x).detach() + 0.1 * torch.randn(300)
+    report = quick(model, (x, y), "score:20%", score=lambda out, y: (out - y).square().mean(), higher_is_better=False)
+    pruned = report.report["metrics"]["holdout"]["pruned"]
+    assert pruned["score"] == pytest.approx(pruned["mse"], rel=1e-4)
+
+
+def test_the_callers_autocast_does_not_reach_the_job(mlp, data):
+    with torch.autocast("cpu"):
+        inside = quick(mlp, data).report
+    assert inside["metrics"] == quick(mlp, data).report["metrics"]
+
+
 def test_warnings_reach_the_caller(mlp):
     with pytest.warns(UserWarning, match="cannot resolve"):
         evoprune.prune(mlp, blobs(200, seed=1), "accuracy:0.1pt", search="rules", method="wanda", workers=1)
@@ -62,6 +76,8 @@ def test_warnings_reach_the_caller(mlp):
 def test_saving_never_overwrites_other_files(mlp, data, tmp_path):
     result = quick(mlp, data)
     assert result.save(tmp_path / "a") == result.save(tmp_path / "a")
+    with pytest.raises(evoprune.SpecError, match="not from this job"):
+        quick(result.model, data).save(tmp_path / "a")
     (tmp_path / "load.py").write_text("mine")
     with pytest.raises(evoprune.SpecError, match="already holds load.py"):
         result.save(tmp_path)

@@ -59,4 +59,4 @@ def test_a_recurrent_model_on_the_gpu_is_distilled_and_comes_back_there():
     model = trained(models.TiedLm, *chains(2000, seed=0)).cuda()
     result = quick(model, chains(600, seed=1), "perplexity:10%", distill_steps=20)
     assert result.model.encoder.weight.is_cuda
-    assert not any("no gradients" in warning for warning in result.report["warnings"])
+    assert not any("gradients could not" in warning for warning in result.report["warnings"])
