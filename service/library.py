@@ -57,7 +57,7 @@ def prune(
     budget: str | list[str] | None = None,
     *,
     score: Callable[[Tensor, Tensor], Any] | None = None,
-    higher_is_better: bool = True,
+    higher_is_better: bool | None = None,
     progress: bool | None = None,
     **options: Any,
 ) -> Result:
@@ -70,7 +70,7 @@ def prune(
         budget: The loss that you accept, as in `perplexity:5%`. Without it or a `target=`, `accuracy:1pt`.
         score: Your own metric, for a budget such as `score:2%`. It is called as `score(outputs, y)` on a whole
             split, and returns one number, or one per row.
-        higher_is_better: The direction of `score`.
+        higher_is_better: The direction of `score`; required with it.
         progress: Whether to show progress on standard error. By default, if that is a terminal.
         **options: Any other field of `JobSpec`.
 
@@ -79,11 +79,13 @@ def prune(
         JobError: The job could not finish.
     """
     started = time.time()
+    if score is not None and higher_is_better is None:
+        raise SpecError("score: say which way it points, with higher_is_better=True or False.")
     if score is not None and budget is None and not options.get("target"):
         raise SpecError("budget: is needed with score, as in score:2% or score:0.01abs.")
     if budget is None and not options.get("target"):
         budget = "accuracy:1pt"
-    own_score = OwnScore(score, higher_is_better) if score is not None else None
+    own_score = OwnScore(score, bool(higher_is_better)) if score is not None else None
     inputs = _inputs(model, {"data": data, "budget": budget, **options}, own_score)
     artifacts = Path(tempfile.mkdtemp(prefix="evoprune-result-"))
     try:

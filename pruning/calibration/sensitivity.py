@@ -10,7 +10,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-from pruning.models.outputs import differentiable, forward
+from pruning.models.outputs import differentiable, forward, tensor_at
 from pruning.models.weights import Weight
 from pruning.tasks.base import Task
 
@@ -24,7 +24,7 @@ def output_statistics(
     is small enough, and `common` [blocks]: the sensitivity to one shift of all outputs, nil ahead of a softmax.
     """
     weights = [weight for weight in weights if weight.layout.multiplies]
-    parameters: list[Tensor] = [model.get_parameter(weight.name) for weight in weights]
+    parameters: list[Tensor] = [tensor_at(model, weight.name) for weight in weights]
     statistics: dict[str, dict[str, Tensor]] = defaultdict(dict)
     with differentiable(model, parameters):
         for part in parts if weights else ():

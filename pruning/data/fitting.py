@@ -13,6 +13,10 @@ from pruning.models.outputs import forward
 AS_GIVEN = "as given"
 
 
+class _OutputShapeError(ValueError):
+    pass
+
+
 def _arrangements(x: Tensor) -> dict[str, Callable[[Tensor], Tensor]]:
     ways: dict[str, Callable[[Tensor], Tensor]] = {"with a channel axis added": lambda x: x.unsqueeze(1)}
     if x.dim() > 2:
@@ -58,6 +62,11 @@ def fit_inputs(model: nn.Module, examples: Examples) -> Fitted:
             return Fitted(fitted, sample, notes)
     assert failure is not None
     _check_ids(model, examples)
+    if isinstance(failure, _OutputShapeError):
+        raise SpecError(
+            f"{source}: the model's output must have one row per example, but {failure}. Check the shape of x, "
+            f"{list(x.shape)}, and return next-token scores as [n, time, vocabulary]."
+        )
     raise SpecError(
         f"{source}: x has the shape {list(x.shape)}, which the model does not accept{_expectation(model)}. "
         f"It raised {describe(failure)}. Give x as the model's forward takes it, one example per row."
@@ -79,7 +88,7 @@ def _dtypes(model: nn.Module, x: Tensor) -> list[torch.dtype]:
 def _run(model: nn.Module, x: Tensor) -> Tensor:
     output = forward(model, x.contiguous())
     if output.dim() == 0 or len(output) != len(x):
-        raise ValueError(f"an input of {list(x.shape)} gave an output of {list(output.shape)}, not one row per example")
+        raise _OutputShapeError(f"for an input of {list(x.shape)} it returns {list(output.shape)}")
     return output
 
 

@@ -38,7 +38,13 @@ def read_examples(value: Any, field: str) -> Examples:
 def _read_npz(path: Path, field: str) -> Mapping[str, Any]:
     try:
         with path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
+            if any(name.endswith("/data.pkl") for name in archive.files):
+                raise SpecError(
+                    f"{field}: '{path}' is a torch file. Save it with numpy.savez(path, x=inputs, y=targets)."
+                )
             return {name: archive[name] if name.strip().lower() in ("x", "y") else None for name in archive.files}
+    except SpecError:
+        raise
     except (zipfile.BadZipFile, zlib.error, EOFError, OSError, ValueError, NotImplementedError) as error:
         if "allow_pickle" in str(error):
             raise SpecError(f"{field}: '{path}' holds Python objects. Save x and y as arrays of numbers.") from None
@@ -90,7 +96,10 @@ def _gather(value: Any, field: str) -> Mapping[str, Any]:
     try:
         return {name: torch.cat([torch.as_tensor(pair[name]) for pair in pairs if pair]) for name in pairs[0] or ()}
     except (RuntimeError, TypeError, ValueError, KeyError) as error:
-        raise SpecError(f"{field}: its batches do not join ({describe(error)}). Pad them to one shape.") from None
+        raise SpecError(
+            f"{field}: its batches do not join ({describe(error)}). Pad them to one shape, "
+            "and wrap single examples in a DataLoader."
+        ) from None
 
 
 def _find(arrays: Mapping[str, Any], wanted: str, source: str) -> Tensor | None:

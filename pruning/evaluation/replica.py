@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from operator import attrgetter
 from pathlib import Path
 
 import torch
@@ -13,7 +14,7 @@ from pruning.evaluation.levels import Levels
 from pruning.evaluation.results import ResultTensor
 from pruning.evaluation.workload import Keeps, Split, Workload
 from pruning.metrics.catalog import DIVERGENCE, OWN_SCORE, Scores
-from pruning.models.outputs import forward
+from pruning.models.outputs import forward, tensor_at
 
 _DENSE_OUTPUT_BYTES = 1 << 29
 _ONE_AT_A_TIME = threading.RLock()
@@ -70,7 +71,7 @@ class Replica:
         )
 
     def parameter(self, index: int) -> Tensor:
-        return self.model.get_parameter(self.workload.weights[index].name)
+        return tensor_at(self.model, self.workload.weights[index].name)
 
     def swap_in(self, keeps: Keeps) -> None:
         """Make `model` the candidate with these levels, touching only the weights that differ."""
@@ -78,9 +79,7 @@ class Replica:
             if keep != self._held[index]:
                 whole = keep >= weight.nonzero
                 tensor = (
-                    self.dense.get_parameter(weight.name)
-                    if whole
-                    else self.levels.get(index, keep).expand(weight.shape)
+                    tensor_at(self.dense, weight.name) if whole else self.levels.get(index, keep).expand(weight.shape)
                 )
                 self.parameter(index).copy_(tensor)
                 self._held[index] = keep
@@ -88,14 +87,15 @@ class Replica:
     def put(self, tensors: dict[str, Tensor]) -> None:
         """Make `model` the dense model with these weights in place of its own."""
         for index, weight in enumerate(self.workload.weights):
-            self.parameter(index).copy_(tensors.get(weight.name, self.dense.get_parameter(weight.name)))
+            self.parameter(index).copy_(tensors.get(weight.name, tensor_at(self.dense, weight.name)))
             self._held[index] = None
 
     def reset(self, model: nn.Module) -> None:
         """Undo what earlier passes may have left in buffers or the random state, for models that use them in eval."""
-        for name, buffer in model.named_buffers():
+        for name, buffer in list(model.named_buffers()):
             if name in self._buffers and buffer.shape == self._buffers[name].shape:
-                buffer.copy_(self._buffers[name])
+                path, _, leaf = name.rpartition(".")
+                setattr(attrgetter(path)(model) if path else model, leaf, self._buffers[name].clone())
         torch.default_generator.manual_seed(self.workload.seed)
         if self.device.type == "cuda":
             torch.cuda.default_generators[self.device.index].manual_seed(self.workload.seed)

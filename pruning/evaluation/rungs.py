@@ -18,6 +18,7 @@ from pruning.evaluation.replica import Replica
 from pruning.evaluation.workload import Split
 from pruning.methods.distillation import distil
 from pruning.metrics.catalog import Scores
+from pruning.models.outputs import tensor_at
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,7 @@ class _Lessons:
 def _distilled(refitted: dict[str, Tensor], lessons: _Lessons, replica: Replica) -> dict[str, Tensor]:
     """The distilled weights if they are closer to the dense model on the probe, else those given. Leaves them in."""
     before = replica.divergence()
-    parameters: dict[str, Tensor] = {name: replica.model.get_parameter(name) for name in refitted}
+    parameters: dict[str, Tensor] = {name: tensor_at(replica.model, name) for name in refitted}
     try:
         distil(replica.model, list(parameters.values()), replica.workload.task, lessons, before)
     except torch.OutOfMemoryError:

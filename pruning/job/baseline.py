@@ -1,4 +1,4 @@
-"""Scoring the dense model on the search half, and stopping where no result could mean anything."""
+"""Scoring the dense model on the search half, and speaking up where a result would mean little or nothing."""
 
 import math
 from functools import partial
@@ -8,46 +8,32 @@ from pruning.errors import SpecError
 from pruning.evaluation.calibrating import near_chance, score_dense
 from pruning.evaluation.pool import Call, Pool
 from pruning.evaluation.workload import Workload
-from pruning.metrics.bounds import resolution
+from pruning.metrics.bounds import Judge, resolution
 from pruning.metrics.catalog import OWN_SCORE, Scores
 from pruning.spec.job import JobSpec
 
+_ROOMY = 4  # Under this many times the finest budget, a confidence bound takes up most of a budget.
+
 
 def score_baseline(spec: JobSpec, workload: Workload, pool: Pool) -> tuple[Scores, Scores]:
-    """The dense model's scores on the search half and on its guide rows."""
+    """The dense model's scores on the search half and on its guide rows. Raises SpecError if it is broken."""
     source = workload.splits["search"].source
     calls: list[Call[Any]] = [partial(score_dense, split) for split in dict.fromkeys(("search", workload.guide))]
     calls.append(partial(near_chance, "search"))
     *scores, guessing = pool.run(calls)
     for name, metric in workload.metrics.items():
         if not math.isfinite(metric.value(scores[0])):
-            raise SpecError(
-                f"The dense model's {name} on {source} is NaN or infinite. Check its scale and the weights."
-            )
-    if guessing and _judged_by_labels(spec, workload):
-        missing = "" if spec.weights else " No weights were given, so the model may be untrained."
+            raise SpecError(f"The dense model's {name} on {source} is NaN or infinite. Check the data and the weights.")
+    if guessing and _judged_by_labels(spec, workload) and not _ranks_well(spec, workload, scores[0]):
         raise SpecError(
-            f"The dense model scores near chance on {source}: {guessing}. Every candidate would pass.{missing} "
-            "Check that the weights are the trained ones, that x is scaled as in training, and that y is too."
+            f"The dense model scores near chance on {source}: {guessing}. Every candidate would pass. Check that "
+            "the model has its trained weights, that x is scaled as in training, and that y is numbered as then."
         )
     return scores[0], scores[-1]
 
 
-def broken_holdout(spec: JobSpec, workload: Workload, pool: Pool) -> list[str]:
-    """A warning if the user's own held-out data could confirm anything. Ask only once the ladder has been tested."""
-    if not spec.holdout or not _judged_by_labels(spec, workload):
-        return []
-    (guessing,) = pool.run([partial(near_chance, "holdout")])
-    source = workload.splits["holdout"].source
-    return [f"The dense model scores near chance on {source}: {guessing}. It verifies nothing."] if guessing else []
-
-
-def _judged_by_labels(spec: JobSpec, workload: Workload) -> bool:
-    return workload.own_score is None or any(budget.metric != OWN_SCORE for budget in spec.budgets)
-
-
-def unresolvable_budgets(spec: JobSpec, workload: Workload, dense: Scores) -> list[str]:
-    """A warning for each budget that is finer than the held-out half can measure."""
+def budget_warnings(spec: JobSpec, workload: Workload, dense: Scores) -> list[str]:
+    """For budgets that are finer than the held-out half can measure, or so wide that they protect nothing."""
     rows, warnings = len(workload.splits["holdout"]), []
     for budget in spec.budgets:
         finest = resolution(budget, workload.metrics[budget.metric], dense, rows, spec.confidence or 0.95)
@@ -57,4 +43,41 @@ def unresolvable_budgets(spec: JobSpec, workload: Workload, dense: Scores) -> li
                 f"{rows} held-out examples cannot resolve the budget {budget}, only about {finest}, so {outcome}. "
                 "Give more data or a wider budget."
             )
+        elif spec.confidence and budget.amount < _ROOMY * finest.amount:
+            warnings.append(
+                f"With {rows} held-out examples, the confidence bound takes up most of the budget {budget}. "
+                "More data would let more be pruned."
+            )
+    by_task = spec.budgets and all(budget.metric != OWN_SCORE for budget in spec.budgets)
+    if by_task and Judge(spec.budgets, workload.metrics, dense).spent(_constant_answer(workload)) <= 1:
+        warnings.append(
+            f"Always giving the same answer would meet {' and '.join(spec.budget)}, so the result may be useless. "
+            "Tighten the budget; where some classes are rare, add one such as loss:5%."
+        )
     return warnings
+
+
+def broken_holdout(spec: JobSpec, workload: Workload, pool: Pool) -> list[str]:
+    """A warning if the user's own held-out data could confirm anything. Ask only once the ladder has been tested."""
+    if not spec.holdout or not _judged_by_labels(spec, workload):
+        return []
+    (guessing,) = pool.run([partial(near_chance, "holdout")])
+    source = workload.splits["holdout"].source
+    return [f"The dense model scores near chance on {source}: {guessing}. It verifies little."] if guessing else []
+
+
+def _judged_by_labels(spec: JobSpec, workload: Workload) -> bool:
+    return workload.own_score is None or any(budget.metric != OWN_SCORE for budget in spec.budgets)
+
+
+def _constant_answer(workload: Workload) -> Scores:
+    y, task = workload.splits["search"].targets, workload.task
+    sums = {key: value.double().numpy() for key, value in task.observe_constant(y).items()}
+    return Scores(sums, task.counts(y).double().numpy())
+
+
+def _ranks_well(spec: JobSpec, workload: Workload, dense: Scores) -> bool:
+    """A model for rare events may never predict one and still beat the base rate's loss, which a job can protect."""
+    if {budget.metric for budget in spec.budgets} == {"accuracy"}:
+        return False
+    return dense.mean("loss") < 0.98 * _constant_answer(workload).mean("loss")

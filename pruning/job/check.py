@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from torch import nn
 
-from pruning.calibration.survey import survey_model
+from pruning.calibration.survey import Survey, survey_model
 from pruning.data.examples import Examples, batches
 from pruning.data.fitting import fit_inputs
 from pruning.data.reading import read_examples
@@ -15,6 +15,7 @@ from pruning.evaluation.effort import Effort, plan_effort
 from pruning.evaluation.workload import Split, Workload
 from pruning.job.inputs import Inputs
 from pruning.metrics.catalog import OWN_SCORE
+from pruning.models.behaviour import check_behaviour
 from pruning.models.loading import load_model
 from pruning.models.weights import select_weights
 from pruning.spec.job import DATA_FIELDS
@@ -22,6 +23,7 @@ from pruning.tasks import infer_task
 from pruning.tasks.base import Task
 
 _SURVEY_ROWS, _SURVEY_BATCH_SIZE = 32, 8
+_MOST_SURVEY_ROWS, _SURVEY_MACS = 2048, 1e10
 _GUIDE_SHARE, _LEAST_GUIDE_ROWS = 0.3, 8
 
 
@@ -47,15 +49,9 @@ def check_job(inputs: Inputs, gpu: bool) -> Checked:
             sets[field] = read_examples(value, field)
     task, sets = _fit(inputs, model, sets, notes)
     search, holdout, held = _split(sets, task, spec.seed, notes)
-    sample = search.take(draw(search, _SURVEY_ROWS, set(), spec.seed)[0])
-    try:
-        survey = survey_model(model, batches(sample.x, _SURVEY_BATCH_SIZE))
-    except Exception as error:
-        raise SpecError(f"{search.source}: on its rows the model raised {describe(error)}. Check both.") from error
-    if survey.outputs.isnan().any():
-        raise SpecError(f"{search.source}: the dense model's outputs for it are NaN. Check its scale and the weights.")
+    survey = _survey(model, search, spec.seed, notes)
     task = task.tuned(survey.outputs)
-    weights, skipped = select_weights(spec, dense, model, survey)
+    weights, skipped = select_weights(spec, dense, model, survey, notes)
     macs = sum(survey.macs.values())
     effort = plan_effort(spec, weights, macs, task.positions(search.targets), gpu)
     splits: dict[Split, Examples] = {"search": search, "holdout": holdout}
@@ -65,6 +61,26 @@ def check_job(inputs: Inputs, gpu: bool) -> Checked:
         splits["test"] = sets["test"]
     workload = Workload(dense, weights, task, inputs.own_score, splits, effort, spec.seed)
     return Checked(workload, skipped, [name for name, _ in model.named_parameters()], macs, inputs.hashes, notes)
+
+
+def _survey(model: nn.Module, search: Examples, seed: int, notes: list[str]) -> Survey:
+    order, _ = draw(search, _MOST_SURVEY_ROWS, set(), seed)
+    sample = search.take(order[:_SURVEY_ROWS])
+    try:
+        notes += check_behaviour(model, sample)
+        survey = survey_model(model, batches(sample.x, _SURVEY_BATCH_SIZE))
+        if any(each.dim() > 1 and name not in survey.used for name, each in model.named_parameters()):
+            # A branch that few examples take needs more of them.
+            rows = max(_SURVEY_ROWS, int(_SURVEY_MACS / max(sum(survey.macs.values()), 1)))
+            wider = survey_model(model, batches(search.take(order[:rows]).x, _SURVEY_BATCH_SIZE))
+            survey = replace(wider, outputs=survey.outputs)
+    except SpecError:
+        raise
+    except Exception as error:
+        raise SpecError(f"{search.source}: on its rows the model raised {describe(error)}. Check both.") from error
+    if survey.outputs.isnan().any():
+        raise SpecError(f"{search.source}: the dense model's outputs for it are NaN. Check its scale and the weights.")
+    return survey
 
 
 def _fit(

@@ -19,7 +19,7 @@ from pruning.evaluation.replica import isolated
 from pruning.evaluation.workload import Split, Workload
 from pruning.events import Event, Listener, Phase
 from pruning.export.checkpoint import measure_latency, score_reloaded, write_checkpoint
-from pruning.job.baseline import broken_holdout, score_baseline, unresolvable_budgets
+from pruning.job.baseline import broken_holdout, budget_warnings, score_baseline
 from pruning.job.check import check_job
 from pruning.job.inputs import Inputs
 from pruning.job.report import Outcome, write_report
@@ -93,7 +93,7 @@ class _Job:
         if verified.chosen and verifier.spent(pruned["search"], pruned["holdout"]) > 1:
             raise JobError(
                 "The reloaded model misses the budget that its weights met before. The model must give the same "
-                "outputs for the same weights: look for state outside its state_dict, or randomness in eval mode."
+                "outputs for the same weights: look for state outside its state_dict."
             )
         threads = spec.latency_threads or self._cores
         (latency,) = pool.run([partial(measure_latency, folder, spec.latency_batch_size, threads)])
@@ -132,7 +132,7 @@ class _Job:
         # Export scores each split once more, and the test data twice.
         rows = sum(len(workload.splits.get(split, ())) for split in ("search", "holdout", "test", "test"))
         self._clock.reserve_seconds = 1 + (time.time() - began) * rows / len(workload.splits["search"]) / 2
-        self._warn(unresolvable_budgets(spec, workload, search))
+        self._warn(budget_warnings(spec, workload, search))
         if not spec.budget:
             return search, None
         return search, Judge(spec.budgets, workload.metrics, guide, spec.confidence, len(workload.splits["holdout"]))

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from pruning.errors import SpecError, listing
+from pruning.errors import SpecError, describe, listing
 from pruning.models.checkpoints import State, read_checkpoint
 from pruning.models.matching import match_checkpoint
 from pruning.models.sources import BuiltinModel, CodeModel, CopiedModel, LiveModel, ModelSource
@@ -27,9 +27,16 @@ class DenseModel:
         """A fresh copy for scoring: in eval mode, without gradients."""
         model = self.source.build().cpu()
         tie(model, self.tied)
-        model.load_state_dict(self.state)
+        try:
+            model.load_state_dict(self.state)
+        except RuntimeError as error:
+            raise SpecError(
+                f"model: it does not load its own state_dict ({describe(error)}). Make it do so."
+            ) from error
+        for parameter in model.parameters():
+            parameter.requires_grad_(False)
         model.eval()
-        return model.requires_grad_(False)
+        return model
 
 
 def load_model(spec: JobSpec, live: nn.Module | None = None) -> DenseModel:

@@ -1,17 +1,25 @@
 """Running a user's model."""
 
+import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from operator import attrgetter
 
 import torch
 from torch import Tensor, nn
 
 
+def tensor_at(model: nn.Module, name: str) -> Tensor:
+    """Like `get_parameter`, which scripted modules lack."""
+    return attrgetter(name)(model)
+
+
 def forward(model: nn.Module, x: Tensor) -> Tensor:
     """The model's main output for a batch: the tensor itself, `logits`, or the first of several."""
     dtype = next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
-    # A copy, since a model may change its input in place.
-    output = model(x.to(dtype if x.is_floating_point() else x.dtype, copy=True))
+    # Compiled code could not be watched. Only a process that has imported the compiler can hold any.
+    with torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext():
+        output = model(x.to(dtype if x.is_floating_point() else x.dtype, copy=True))  # The model may change it.
     while not isinstance(output, Tensor):
         if isinstance(output, Mapping) and output:
             output = output.get("logits", next(iter(output.values())))

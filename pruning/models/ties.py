@@ -3,6 +3,7 @@
 from collections import defaultdict
 from itertools import combinations
 
+import torch
 from torch import Tensor, nn
 
 from pruning.errors import SpecError
@@ -12,8 +13,11 @@ def tied_names(model: nn.Module) -> list[list[str]]:
     """The model's state keys, those that name one tensor together."""
     names = defaultdict(list)
     for key, tensor in model.state_dict().items():
-        if not isinstance(tensor, Tensor):
-            raise SpecError(f"model: its state '{key}' is not a tensor, so it cannot be saved. Make it a buffer.")
+        if not isinstance(tensor, Tensor) or tensor.layout != torch.strided or tensor.is_quantized:
+            raise SpecError(
+                f"model: its state '{key}' is not an ordinary tensor, so safetensors cannot hold it. "
+                "Make it one, or a buffer with persistent=False."
+            )
         names[(tensor.data_ptr(), tensor.shape, tensor.stride()) if tensor.numel() else key].append(key)
     return list(names.values())
 

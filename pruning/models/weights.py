@@ -28,7 +28,7 @@ class Weight:
 
 
 def select_weights(
-    spec: JobSpec, dense: DenseModel, model: nn.Module, survey: Survey
+    spec: JobSpec, dense: DenseModel, model: nn.Module, survey: Survey, notes: list[str]
 ) -> tuple[list[Weight], dict[str, str]]:
     """The weights to prune, and the reason for each tensor of two or more dimensions that is left as it is."""
     parameters = dict(model.named_parameters(remove_duplicate=False))
@@ -53,6 +53,10 @@ def select_weights(
             f"There is nothing to prune: {reasons or 'the model has no weight of two or more dimensions'}. "
             "Check the model, include and exclude."
         )
+    unpruned = [names[0] for names in matrices if names[0] in skipped and not _unwanted(spec, names)]
+    if sum(dense.state[name].count_nonzero() for name in unpruned) > sum(weight.nonzero for weight in weights) / 4:
+        largest = max(unpruned, key=lambda name: dense.state[name].numel())
+        notes.append(f"Much of the model cannot be pruned, above all {largest}: {skipped[largest]}.")
     return weights, skipped
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
@@ -139,7 +140,7 @@ class JobSpec(BaseModel):
     @field_validator("budget")
     @classmethod
     def _budget(cls, texts: list[str]) -> list[str]:
-        return [str(parse_budget(text)) for text in texts]
+        return [str(parse_budget(text)) for each in texts for text in re.split(r",(?=\s*[A-Za-z])", each)]
 
     @field_validator("target")
     @classmethod

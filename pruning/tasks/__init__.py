@@ -6,7 +6,7 @@ from pruning.errors import SpecError
 from pruning.metrics.catalog import OWN_SCORE
 from pruning.spec.job import JobSpec
 from pruning.tasks.base import Task
-from pruning.tasks.classification import Classification
+from pruning.tasks.classification import Classification, is_whole
 from pruning.tasks.language import LanguageModel
 from pruning.tasks.regression import Opaque, Regression
 
@@ -32,7 +32,13 @@ def infer_task(spec: JobSpec, outputs: Tensor, y: Tensor, source: str) -> Task:
         if wanted - {OWN_SCORE} <= set(task.metrics):
             return task
     task = fitting[0]
+    labels = ""
+    if isinstance(task, Regression) and is_whole(y):
+        labels = (
+            f" For classification, y must be one label per row, counted from 0; it is {list(y.shape)} and runs from "
+            f"{int(y.min())} to {int(y.max())}."
+        )
     raise SpecError(
         f"budget: {', '.join(sorted(wanted - {OWN_SCORE, *task.metrics}))} does not apply to {task.name}. "
-        f"Use {' or '.join(task.metrics)}, as in {task.metrics[0]}:5%."
+        f"Give a budget on {' or '.join(task.metrics)}, as in {task.metrics[0]}:5%.{labels}"
     )

@@ -33,6 +33,10 @@ class Task(ABC):
         """Each observation that the task's metrics need, summed over a row's targets: [rows]."""
 
     @abstractmethod
+    def observe_constant(self, y: Tensor) -> dict[str, Tensor]:
+        """The same for the best answer that ignores the input."""
+
+    @abstractmethod
     def divergence(self, outputs: Tensor, dense: Tensor, y: Tensor | None) -> Tensor:
         """[rows]: the distance from the dense outputs, in nats or their like. `y` only marks what is padding."""
 

@@ -90,6 +90,14 @@ class Classification(Task):
             "loss": -chosen.where(y != PADDING, 0).sum(1),
         }
 
+    def observe_constant(self, y: Tensor) -> dict[str, Tensor]:
+        y = y.reshape(len(y), -1)
+        shares = y[y != PADDING].bincount() / (y != PADDING).sum()
+        return {
+            "correct": (y == shares.argmax()).sum(1),
+            "loss": -shares[y.clamp(min=0)].log().where(y != PADDING, 0).sum(1),
+        }
+
     def divergence(self, outputs: Tensor, dense: Tensor, y: Tensor | None) -> Tensor:
         wanted = self.log_probabilities(dense)
         each = (wanted.exp() * (wanted - self.log_probabilities(outputs))).sum(-1)

@@ -38,6 +38,9 @@ class Regression(Task):
     def observe(self, outputs: Tensor, y: Tensor) -> dict[str, Tensor]:
         return {"loss": (self.predict(outputs) - y).square().mean(1)}
 
+    def observe_constant(self, y: Tensor) -> dict[str, Tensor]:
+        return self.observe(y.double().mean(0).expand_as(y), y)
+
     def divergence(self, outputs: Tensor, dense: Tensor, y: Tensor | None) -> Tensor:
         return self.predict(outputs - dense).square().mean(1) / (2 * self.variance)
 

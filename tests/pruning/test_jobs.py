@@ -197,7 +197,7 @@ def test_a_broken_baseline_stops_the_job(mlp, data):
     for model, labels in ((mlp, (y + 1) % 4), (mlp, y.flip(0)), (constant, (y == 3).long())):
         with pytest.raises(SpecError, match="near chance"):
             quick(model, (x, labels))
-    assert "verifies nothing" in quick(mlp, data, holdout=(-x, y.flip(0))).report["warnings"][-1]
+    assert "verifies little" in quick(mlp, data, holdout=(-x, y.flip(0))).report["warnings"][-1]
 
 
 def test_a_time_limit_ends_the_search_with_a_verified_result(mlp, data, monkeypatch):

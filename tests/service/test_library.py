@@ -98,5 +98,7 @@ def test_a_script_needs_no_main_guard(tmp_path):
 @two_processes
 def test_what_cannot_travel_runs_in_this_process(mlp, data):
     lock = threading.Lock()
-    report = quick(mlp, data, "score:3%", score=lambda out, y: lock and out.argmax(1) == y, workers=2).report
+    report = quick(
+        mlp, data, "score:3%", score=lambda out, y: lock and out.argmax(1) == y, higher_is_better=True, workers=2
+    ).report
     assert (report["verdict"], len(report["devices"])) == ("verified", 1)
