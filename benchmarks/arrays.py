@@ -1,4 +1,4 @@
-"""The workloads' data as array files. Needs Debian's package dataset-fashion-mnist, and Multi30k in the workloads."""
+"""The workloads' data as array files. Needs Debian's package dataset-fashion-mnist, and the workloads' data."""
 
 import gzip
 from collections import Counter
@@ -12,16 +12,16 @@ _VOCABULARY, _WINDOW = 4000, 35
 
 
 def array_files(workloads: Path, cache: Path, data: str) -> dict[str, Path]:
-    """The train, valid and test file of `fashion` or `captions`, written if they are not in `cache` yet."""
+    """The train, valid and test file of `fashion`, `mnist` or `captions`, written if they are not in `cache` yet."""
     files = {split: cache / f"{data}-{split}.npz" for split in _SPLITS}
     if not all(path.exists() for path in files.values()):
         cache.mkdir(parents=True, exist_ok=True)
-        for split, (x, y) in (_fashion() if data == "fashion" else _captions(workloads)).items():
+        for split, (x, y) in {"fashion": _fashion, "mnist": _mnist, "captions": _captions}[data](workloads).items():
             np.savez(files[split], x=x, y=y)
     return files
 
 
-def _fashion() -> dict[str, tuple[np.ndarray, np.ndarray]]:
+def _fashion(_: Path) -> dict[str, tuple[np.ndarray, np.ndarray]]:
     if not FASHION.is_dir():
         raise SystemExit(f"{FASHION} is missing. Run: apt-get install dataset-fashion-mnist")
 
@@ -29,7 +29,16 @@ def _fashion() -> dict[str, tuple[np.ndarray, np.ndarray]]:
         packed = [next(FASHION.glob(f"{part}-{kind}-*.gz")).read_bytes() for part in ("train", "t10k")]
         return np.concatenate([np.frombuffer(gzip.decompress(each), np.uint8, offset=header_bytes) for each in packed])
 
-    x, y = read("images", 16).reshape(-1, 1, 28, 28).astype(np.float32) / 255, read("labels", 8).astype(np.int64)
+    return _split_images(read("images", 16), read("labels", 8))
+
+
+def _mnist(workloads: Path) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    with np.load(workloads / "data" / "mnist" / "mnist.npz") as arrays:
+        return _split_images(arrays["images"], arrays["labels"])
+
+
+def _split_images(images: np.ndarray, labels: np.ndarray) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    x, y = images.reshape(-1, 1, 28, 28).astype(np.float32) / 255, labels.astype(np.int64)
     return {split: (x[rows], y[rows]) for split, rows in _SPLITS.items()}
 
 

@@ -1,49 +1,48 @@
-"""Train the dense models that a workloads folder lacks: python -m benchmarks.train WORKLOADS"""
+"""Train the dense models that a workloads folder lacks, into the cache: python -m benchmarks.train WORKLOADS"""
 
 import argparse
-import math
+from collections.abc import Callable
 from pathlib import Path
 
-import numpy as np
 import torch
 from safetensors.torch import save_file
 from torch import nn
 
-from benchmarks import nets
-from benchmarks.arrays import array_files
-from benchmarks.workloads import DEFAULT_CACHE, WORKLOADS, Workload, weights_file
+from benchmarks.workloads import DEFAULT_CACHE, RECIPES, Workload, open_workload
 
 
-def train(workload: Workload, data: Path) -> nn.Module:
-    torch.manual_seed(0)
-    with np.load(data) as arrays:
-        x, y = torch.from_numpy(arrays["x"]), torch.from_numpy(arrays["y"])
-    model = getattr(nets, workload.callable)()
-    optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0.05)
-    steps = workload.epochs * math.ceil(len(x) / workload.batch_size)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, workload.peak_rate, total_steps=steps)
-    for _ in range(workload.epochs):
-        for rows in torch.randperm(len(x)).split(workload.batch_size):
+def fit(model: nn.Module, workload: Workload, epochs: int, after_step: Callable[[], None] = lambda: None) -> None:
+    """Train on the labels by the workload's recipe."""
+    optimizer = torch.optim.AdamW(model.train().parameters(), weight_decay=0.05, fused=True)
+    steps = epochs * sum(1 for _ in workload.epoch())
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, workload.recipe.peak_rate, total_steps=steps)
+    for _ in range(epochs):
+        for inputs, y in workload.epoch():
             optimizer.zero_grad()
-            nn.functional.cross_entropy(model(x[rows]).flatten(0, -2), y[rows].flatten()).backward()
+            nn.functional.cross_entropy(model(*inputs).flatten(0, -2), y.flatten()).backward()
             nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
             schedule.step()
-    return model
+            after_step()
+
+
+def ensure_trained(workload: Workload) -> None:
+    if not workload.weights.exists():
+        torch.manual_seed(0)
+        model = workload.build()
+        fit(model, workload, workload.recipe.epochs)
+        save_file(model.state_dict(), workload.weights)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", type=Path)
-    parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--cache", type=Path, default=DEFAULT_CACHE, help="where the array files are kept")
+    parser.add_argument("--only", nargs="+", choices=RECIPES, default=list(RECIPES))
+    parser.add_argument("--cache", type=Path, default=DEFAULT_CACHE, help="where array files and models are kept")
     options = parser.parse_args()
     for name in options.only:
-        if not (path := weights_file(options.workloads, name)).exists():
-            model = train(WORKLOADS[name], array_files(options.workloads, options.cache, WORKLOADS[name].data)["train"])
-            path.parent.mkdir(parents=True, exist_ok=True)
-            save_file(model.state_dict(), path)
-            print(path)
+        ensure_trained(workload := open_workload(name, options.workloads, options.cache))
+        print(workload.weights, workload.score(workload.dense(), "test"), flush=True)
 
 
 if __name__ == "__main__":

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-Phase = Literal["check", "calibrate", "search", "verify", "export"]
-Kind = Literal["phase", "generation", "rung", "warning"]
+Phase = Literal["check", "calibrate", "search", "retrain", "verify", "export"]
+Kind = Literal["phase", "generation", "training", "round", "rung", "warning"]
 
 
 @dataclass(frozen=True)

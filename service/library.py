@@ -65,7 +65,8 @@ def prune(
 
     Args:
         model: A module, which is left untouched, or `FILE.py:callable` with `weights=`.
-        data: An `(x, y)` pair of tensors or arrays, a Dataset or DataLoader of such pairs, or an array file.
+        data: An `(x, y)` pair of tensors or arrays, a Dataset or DataLoader of such pairs, an array file, a text file,
+            or the two files of parallel text.
             `holdout=`, `train=` and `test=` take the same.
         budget: The loss that you accept, as in `perplexity:5%`. Without it or a `target=`, `accuracy:1pt`.
         score: Your own metric, for a budget such as `score:2%`. It is called as `score(outputs, y)` on a whole
@@ -104,7 +105,7 @@ def _inputs(model: nn.Module | str, values: dict[str, Any], own_score: OwnScore 
     if not isinstance(model, nn.Module | str):
         raise SpecError(f"model: a {type(model).__name__} is no model. Give a torch.nn.Module or FILE.py:callable.")
     live = {field: values.get(field) for field in DATA_FIELDS}
-    live = {field: value for field, value in live.items() if not isinstance(value, str | os.PathLike | None)}
+    live = {field: value for field, value in live.items() if value is not None and not _names_files(value)}
     name = model if isinstance(model, str) else type(model).__name__
     spec = JobSpec(model=name, **values | dict.fromkeys(live, _IN_MEMORY))
     with isolated():
@@ -112,6 +113,11 @@ def _inputs(model: nn.Module | str, values: dict[str, Any], own_score: OwnScore 
         read = {field: read_examples(value, field) for field, value in live.items()}
     arrays = {field: (each.x,) if each.y is None else (each.x, each.y) for field, each in read.items()}
     return Inputs(spec, None if isinstance(model, str) else model, arrays, own_score)
+
+
+def _names_files(value: Any) -> bool:
+    many = value if isinstance(value, list | tuple) and value else [value]
+    return all(isinstance(each, str | os.PathLike) for each in many)
 
 
 def _run(inputs: Inputs, artifacts: Path, started: float, visible: bool) -> Finished:

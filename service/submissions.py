@@ -4,7 +4,7 @@ import re
 
 from pruning.errors import EvopruneError, SpecError
 from pruning.spec.job import JobSpec
-from pruning.spec.references import parse_model
+from pruning.spec.references import BUILTINS, parse_model
 from service.storage.files import Files
 from service.storage.records import FileRecord, NotFoundError
 
@@ -21,7 +21,7 @@ def submitted_files(spec: JobSpec, files: Files, allow_code: bool) -> dict[str, 
     if reference.kind != "builtin" and not allow_code:
         raise CodeRefusedError(
             f"model: '{spec.model}' is code, which this server does not run. "
-            "Start it with --allow-code, or use builtin:mlp."
+            f"Start it with --allow-code, or use builtin:NAME, one of {', '.join(BUILTINS)}."
         )
     named = spec.files()
     if _FILE_ID.fullmatch(reference.location):

@@ -56,3 +56,37 @@ class Troubled(nn.Sequential):
 @functools.cache
 def the_same_mlp():
     return mlp()
+
+
+def lenet():
+    return nn.Sequential(
+        *(nn.Conv2d(1, 4, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(4, 6, 2), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Flatten(), nn.Linear(6, 16), nn.ReLU(), nn.Linear(16, 4)),
+    )
+
+
+class TimeFirstLm(nn.Module):
+    """Takes [time, n] and a state, and gives flat log-probabilities, like PyTorch's word language model example."""
+
+    def __init__(self, vocabulary, kind="LSTM", tied=False, width=16):
+        super().__init__()
+        self.encoder = nn.Embedding(vocabulary, width)
+        self.rnn = getattr(nn, kind)(width, width, 2)
+        self.decoder = nn.Linear(width, vocabulary)
+        if tied:
+            self.decoder.weight = self.encoder.weight
+
+    def forward(self, tokens, hidden):
+        states, hidden = self.rnn(self.encoder(tokens), hidden)
+        return self.decoder(states).flatten(0, 1).log_softmax(1), hidden
+
+
+class OwnTranslator(nn.Module):
+    """Hides a built-in translator's steps, so that only `forward` is there to decode with."""
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, source, target):
+        return self.inner(source, target)

@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from workers.lifeline import end_with_parent
-
-WORKLOAD_FILE = "workload.pt"
+from workers.messages import WORKLOAD_FILE, Partway
 
 
 def main() -> None:
@@ -37,7 +36,7 @@ def _serve(connection: Connection, device: str, scratch: Path, memory: int) -> N
             torch.cuda.set_device(device)
         # Written by the parent a moment ago, in a folder that only its user can open. Tensors are mapped, not copied.
         workload = torch.load(scratch / WORKLOAD_FILE, mmap=True, weights_only=False)
-        return Replica(workload, torch.device(device), scratch, map_results(memory, population, len(workload.weights)))
+        return Replica(workload, torch.device(device), scratch, map_results(memory, population, len(workload.groups)))
 
     replica = None
     with isolated():
@@ -47,6 +46,7 @@ def _serve(connection: Connection, device: str, scratch: Path, memory: int) -> N
             try:
                 if replica is None:
                     replica = load(*pickle.loads(request))
+                    replica.report = lambda done: connection.send((Partway(done), [], None))
                 else:
                     answer = pickle.loads(request)(replica)
             except BaseException as error:

@@ -14,11 +14,11 @@ import cloudpickle
 import torch
 
 from pruning.errors import EvopruneError, JobError, describe
-from pruning.evaluation.pool import Call, T
+from pruning.evaluation.pool import Call, Progress, T
 from pruning.evaluation.workload import Workload
 from workers.devices import process_of
 from workers.lifeline import describe_exit, start_child, stop_child
-from workers.member import WORKLOAD_FILE
+from workers.messages import WORKLOAD_FILE, Partway
 from workers.shared import create_memory, map_results
 
 _ENVIRONMENT = {
@@ -69,7 +69,7 @@ class ProcessPool:
         self._cleanup.close()
 
     def load(self, workload: Workload, population: int) -> None:
-        self.results = map_results(self._memory, population, len(workload.weights))
+        self.results = map_results(self._memory, population, len(workload.groups))
         self.results.clear()
         try:
             torch.save(workload, self.scratch / WORKLOAD_FILE, pickle_module=cloudpickle)
@@ -83,10 +83,14 @@ class ProcessPool:
         except JobError as error:
             raise CannotTravelError(str(error)) from error.__cause__
 
-    def run(self, calls: Sequence[Call[T]], members: Sequence[int] | None = None) -> list[T]:
-        return self._exchange(calls, members)
+    def run(
+        self, calls: Sequence[Call[T]], members: Sequence[int] | None = None, progress: Progress | None = None
+    ) -> list[T]:
+        return self._exchange(calls, members, progress)
 
-    def _exchange(self, requests: Sequence[Any], members: Sequence[int] | None) -> list[Any]:
+    def _exchange(
+        self, requests: Sequence[Any], members: Sequence[int] | None, progress: Progress | None = None
+    ) -> list[Any]:
         anyone = deque(range(len(requests)) if members is None else ())
         own: list[deque[int]] = [deque() for _ in self.devices]
         for index, member in enumerate(members or ()):
@@ -105,9 +109,13 @@ class ProcessPool:
             hand_next(process)
         while busy:
             for connection in wait(list(busy)):
-                process, index = busy.pop(connection)
-                answers[index] = self._receive(process)
-                hand_next(process)
+                process, index = busy[connection]
+                if not isinstance(answer := self._receive(process), Partway):
+                    answers[index] = answer
+                    del busy[connection]
+                    hand_next(process)
+                elif progress:
+                    progress(answer.done)
         return answers
 
     def _receive(self, process: int) -> Any:

@@ -8,13 +8,15 @@ from torch import Tensor, nn
 
 from pruning.calibration.layout import Use
 from pruning.calibration.recorder import Recorder
-from pruning.models.outputs import forward
+from pruning.models.outputs import ModelInput, forward
 from pruning.models.weights import Weight
 
 WIDEST_GRAM = 8192  # Wider inputs get only the diagonal: the whole matrix would take gigabytes.
 
 
-def input_statistics(model: nn.Module, weights: list[Weight], parts: Iterable[Tensor]) -> dict[str, dict[str, Tensor]]:
+def input_statistics(
+    model: nn.Module, weights: list[Weight], parts: Iterable[ModelInput]
+) -> dict[str, dict[str, Tensor]]:
     """For each weight, in fp32, those of these that apply:
 
     `gram` [blocks, inputs, inputs] is the sum of x x^T over its inputs, `energy` [blocks, inputs] is that sum's

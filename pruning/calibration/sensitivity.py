@@ -10,7 +10,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-from pruning.models.outputs import differentiable, forward, tensor_at
+from pruning.models.outputs import ModelInput, differentiable, forward, tensor_at
 from pruning.models.weights import Weight
 from pruning.tasks.base import Task
 
@@ -18,7 +18,7 @@ TALLEST_FISHER = 1024  # With more outputs, their coupling costs more in each re
 
 
 def output_statistics(
-    model: nn.Module, weights: list[Weight], task: Task, parts: Iterable[Tensor], generator: torch.Generator
+    model: nn.Module, weights: list[Weight], task: Task, parts: Iterable[ModelInput], generator: torch.Generator
 ) -> dict[str, dict[str, Tensor]]:
     """For each weight that multiplies: `sensitivity` [blocks, outputs], `fisher` [blocks, outputs, outputs] where it
     is small enough, and `common` [blocks]: the sensitivity to one shift of all outputs, nil ahead of a softmax.

@@ -8,28 +8,31 @@ from torch import Tensor, nn
 
 from pruning.calibration.layout import Layout, Use
 from pruning.calibration.recorder import Recorder
+from pruning.data.examples import Batch
 from pruning.models.outputs import forward
 
 
 @dataclass(frozen=True)
 class Survey:
     used: set[str]
-    layouts: dict[str, Layout]
+    layouts: dict[str, Layout]  # in the order of their last use
     macs: dict[str, float]  # per example
     outputs: Tensor
 
 
-def survey_model(model: nn.Module, parts: tuple[Tensor, ...]) -> Survey:
+def survey_model(model: nn.Module, batches: list[Batch]) -> Survey:
     layouts: dict[str, Layout] = {}
     macs: dict[str, float] = defaultdict(float)
+    rows = sum(len(batch.x) for batch in batches)
 
     def note(name: str, use: Use) -> None:
-        macs[name] += use.macs / sum(map(len, parts))
-        known = layouts.get(name, use.layout)
+        macs[name] += use.macs / rows
+        known = layouts.pop(name, use.layout)
         layouts[name] = replace(known if known.multiplies else use.layout, embeds=known.embeds or use.layout.embeds)
 
     with Recorder(model, note) as recorder:
-        outputs = torch.cat([forward(model, part) for part in parts])
+        parts = [forward(model, batch.x) for batch in batches]
+    outputs = torch.cat([part for part in parts if part.shape[1:] == parts[0].shape[1:]])  # Sentences differ in length.
     scripted = {  # Compiled code runs out of the recorder's sight.
         name
         for prefix, module in model.named_modules()

@@ -32,7 +32,7 @@ def read_examples(value: Any, field: str) -> Examples:
         )
     if y is not None and len(y) != len(x):
         raise SpecError(f"{source}: x has {len(x)} rows {list(x.shape)} but y has {len(y)} {list(y.shape)}. Pair them.")
-    return Examples(x, None if field == "train" else y, source)
+    return Examples(x, y, source)
 
 
 def _read_npz(path: Path, field: str) -> Mapping[str, Any]:
@@ -68,8 +68,8 @@ def _read_file(path: Path, field: str) -> Mapping[str, Any]:
         if recognises(path):
             return read(path, field)
     raise SpecError(
-        f"{field}: '{path}' is neither an .npz nor a .safetensors file, or is cut off. "
-        "Save it with numpy.savez(path, x=inputs, y=targets)."
+        f"{field}: '{path}' is neither an .npz nor a .safetensors file, or is cut off. Save it with "
+        "numpy.savez(path, x=inputs, y=targets). Text needs a model with an nn.Embedding, and all data as text."
     )
 
 

@@ -1,51 +1,66 @@
-"""The calls that look at the dense model."""
+"""The calls that look at the dense model, or at the base that a round left."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from pruning.calibration.inputs import input_statistics
 from pruning.calibration.sensitivity import output_statistics
-from pruning.data.examples import batches
+from pruning.data.examples import Batch
 from pruning.errors import describe
 from pruning.evaluation.clock import Deadline
+from pruning.evaluation.effort import Effort
 from pruning.evaluation.levels import statistics_path, write_tensors
+from pruning.evaluation.pool import Pool
 from pruning.evaluation.replica import Replica
+from pruning.evaluation.scoring import score
 from pruning.evaluation.workload import Split
 from pruning.metrics.catalog import Scores
-from pruning.models.outputs import forward
+from pruning.models.outputs import ModelInput
 
 _SENSITIVITY_SHARE = 3  # A backward pass costs about this many forward ones, so it gets that much less data.
 _LEAST_GRADIENTS = 64  # Each batch is one random draw, and a few draws would give a noisy Fisher matrix.
 
 
 def score_dense(split: Split, replica: Replica) -> Scores:
-    return replica.score(replica.dense, split)
+    return score(replica, replica.dense, split, decode=True)
 
 
 def near_chance(split: Split, replica: Replica) -> str | None:
     task = replica.workload.task
-    replica.reset(replica.dense)
-    predictions = torch.cat([task.predict(forward(replica.dense, x)) for x in replica.inputs(split)])
-    return task.near_chance(predictions, replica.examples(split).targets)
+    predictions = torch.cat([task.predict(outputs).flatten() for outputs in replica.outputs(replica.dense, split)])
+    y = torch.cat([batch.targets.flatten() for batch in replica.batches(split)])
+    return task.near_chance(predictions, y)
 
 
-def calibrate_inputs(deadline: Deadline, replica: Replica) -> None:
-    parts = batches(replica.examples("calibration").x, replica.workload.effort.batch_size)
-    replica.reset(replica.dense)
-    _store("inputs", input_statistics(replica.dense, replica.workload.weights, _until(deadline, parts)), replica)
+def calibrate(pool: Pool, effort: Effort, base: Path | None, deadline: Deadline) -> None:
+    """Leave the statistics that the levels of this base need."""
+    wanted = {calibrate_inputs: effort.calibrates, calibrate_outputs: "admm" in effort.final_methods.values()}
+    pool.run([partial(call, base, deadline) for call, needed in wanted.items() if needed])
 
 
-def calibrate_outputs(deadline: Deadline, replica: Replica) -> None:
+def calibrate_inputs(base: Path | None, deadline: Deadline, replica: Replica) -> None:
     workload = replica.workload
-    x = replica.examples("calibration").x[: workload.effort.calibration_rows // _SENSITIVITY_SHARE]
-    batch_size = max(2, min(workload.effort.gradient_batch_size // 2, len(x) // _LEAST_GRADIENTS))
-    parts = _until(deadline, batches(x, batch_size))
+    parts = _until(deadline, workload.splits["calibration"].batches(workload.effort.batch_size), replica)
+    replica.start_from(base)
+    replica.put(replica.base)
+    _store("inputs", input_statistics(replica.model, workload.weights, parts), replica)
+
+
+def calibrate_outputs(base: Path | None, deadline: Deadline, replica: Replica) -> None:
+    workload = replica.workload
+    examples = workload.splits["calibration"]
+    examples = examples.take(range(min(len(examples), workload.effort.calibration_rows // _SENSITIVITY_SHARE)))
+    batch_size = max(2, min(workload.effort.gradient_batch_size // 2, len(examples) // _LEAST_GRADIENTS))
+    parts = _until(deadline, examples.batches(batch_size), replica)
     generator = torch.Generator(replica.device).manual_seed(workload.seed)
-    replica.reset(replica.dense)
+    replica.start_from(base)
+    replica.put(replica.base)
     try:
-        _store("outputs", output_statistics(replica.dense, workload.weights, workload.task, parts, generator), replica)
+        _store("outputs", output_statistics(replica.model, workload.weights, workload.task, parts, generator), replica)
     except torch.OutOfMemoryError:
         raise
     except RuntimeError as error:
@@ -54,9 +69,9 @@ def calibrate_outputs(deadline: Deadline, replica: Replica) -> None:
         )
 
 
-def _until(deadline: Deadline, parts: Sequence[Tensor]) -> Iterator[Tensor]:
-    for part in parts:
-        yield part
+def _until(deadline: Deadline, batches: list[Batch], replica: Replica) -> Iterator[ModelInput]:
+    for batch in batches:
+        yield batch.x.to(replica.device)
         if deadline.passed():
             return
 
@@ -64,4 +79,4 @@ def _until(deadline: Deadline, parts: Sequence[Tensor]) -> Iterator[Tensor]:
 def _store(kind: str, statistics: dict[str, dict[str, Tensor]], replica: Replica) -> None:
     for index, weight in enumerate(replica.workload.weights):
         if weight.name in statistics:
-            write_tensors(statistics[weight.name], statistics_path(replica.scratch, kind, index))
+            write_tensors(statistics[weight.name], statistics_path(replica.levels.folder, kind, index))

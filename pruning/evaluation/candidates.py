@@ -5,10 +5,12 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Protocol
 
 from pruning.evaluation.pool import Call, Pool, T
 from pruning.evaluation.replica import Replica
+from pruning.evaluation.scoring import score
 from pruning.evaluation.workload import Keeps, Split, Workload
 from pruning.metrics.catalog import Scores
 
@@ -31,8 +33,9 @@ class Objective(Protocol):
 class Evaluator:
     """Hands candidates to a pool and counts them. No level is computed twice, and no member scores a point twice."""
 
-    def __init__(self, pool: Pool, workload: Workload) -> None:
-        self.pool, self.workload = pool, workload
+    def __init__(self, pool: Pool, workload: Workload, base: Path | None = None) -> None:
+        """`workload` has the weights of `base`, the rung that levels are cut from."""
+        self.pool, self.workload, self._base = pool, workload, base
         self.evaluations = 0
         self.slowest_seconds = 0.0  # for two candidates: about what it takes when none of their levels is cached
         self._shared: set[tuple[int, int]] = set()
@@ -40,8 +43,8 @@ class Evaluator:
         self._objective: Objective | None = None
         self._known: dict[tuple[int | None, Keeps], float] = {}  # under that objective
 
-    def scores(self, candidates: Sequence[Candidate], split: Split) -> list[Scores]:
-        return self._run(candidates, [partial(_scores, candidate, split) for candidate in candidates], None)
+    def scores(self, candidates: Sequence[Candidate], split: Split, divergence: bool = False) -> list[Scores]:
+        return self._run(candidates, [partial(_scores, candidate, split, divergence) for candidate in candidates], None)
 
     def fitness(self, candidates: Sequence[Candidate], objective: Objective, as_members: bool = False) -> list[float]:
         """With `as_members`, candidate i is member i's: it is scored on that member's device and offered to its row."""
@@ -57,7 +60,7 @@ class Evaluator:
     def _run(self, candidates: Sequence[Candidate], calls: Sequence[Call[T]], members: list[int] | None) -> list[T]:
         started = time.time()
         self._share_levels(candidates)
-        answers = self.pool.run(calls, members)
+        answers = self.pool.run([partial(_on, self._base, call) for call in calls], members)
         self.evaluations += len(calls)
         self.slowest_seconds = max(self.slowest_seconds, (time.time() - started) * 2 / max(len(calls), 2))
         return answers
@@ -68,17 +71,22 @@ class Evaluator:
         weights = self.workload.weights
         needed = {(i, keep) for each in candidates for i, keep in enumerate(each.keeps) if keep < weights[i].nonzero}
         missing = sorted(needed - self._shared, key=lambda level: (-weights[level[0]].size, level))
-        self._disk_bytes -= sum(self.pool.run([partial(_share, *level) for level in missing]))
+        self._disk_bytes -= sum(self.pool.run([partial(_on, self._base, partial(_share, *level)) for level in missing]))
         self._shared |= needed
+
+
+def _on(base: Path | None, call: Call[T], replica: Replica) -> T:
+    replica.start_from(base)
+    return call(replica)
 
 
 def _share(index: int, keep: int, replica: Replica) -> int:
     return replica.levels.share(index, keep)
 
 
-def _scores(candidate: Candidate, split: Split, replica: Replica) -> Scores:
+def _scores(candidate: Candidate, split: Split, divergence: bool, replica: Replica) -> Scores:
     replica.swap_in(candidate.keeps)
-    return replica.score(replica.model, split)
+    return score(replica, replica.model, split, divergence=divergence)
 
 
 def _fitness(candidate: Candidate, objective: Objective, member: int | None, replica: Replica) -> float:

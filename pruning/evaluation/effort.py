@@ -9,12 +9,15 @@ from pruning.spec.job import JobSpec
 _GPU_SPEED = 100  # against one core; cautious
 _TARGETS_PER_STEP = 512
 _LEAST_USEFUL_STEPS = 20
+_TARGETS_PER_TRAINING_STEP = 640
+_TRAINING_STEPS = 500  # Batches shrink so that a round has this many.
 
 
 @dataclass(frozen=True)
 class Effort:
     batch_size: int
     gradient_batch_size: int
+    train_batch_size: int
     calibration_rows: int
     probe_rows: int
     generations: int
@@ -27,7 +30,9 @@ class Effort:
         return set(self.final_methods.values()) != {"magnitude"}
 
 
-def plan_effort(spec: JobSpec, weights: list[Weight], macs: float, positions: int, gpu: bool) -> Effort:
+def plan_effort(
+    spec: JobSpec, weights: list[Weight], macs: float, positions: int, train_rows: int, gpu: bool
+) -> Effort:
     """`macs` and `positions` (predicted tokens, or 1) are those of one example."""
     speed = _GPU_SPEED if gpu else 1
     macs = max(macs, sum(weight.size for weight in weights) / 8)
@@ -41,9 +46,12 @@ def plan_effort(spec: JobSpec, weights: list[Weight], macs: float, positions: in
     if method != "auto" or steps < _LEAST_USEFUL_STEPS:
         steps = 0
     probe_rows = affordable(3e9, max(16, 128 // positions), 2048)
+    train_batch_size = min(_TARGETS_PER_TRAINING_STEP // positions, affordable(2e10, 4, 128))
+    train_batch_size = max(4, min(train_batch_size, max(16, int(spec.epochs * train_rows / _TRAINING_STEPS))))
     return Effort(
         batch_size=affordable(6e8, 4, 256),
         gradient_batch_size=gradient_batch_size,
+        train_batch_size=spec.train_batch_size or train_batch_size,
         calibration_rows=affordable(6e10, max(128, 1024 // positions), 8192),
         probe_rows=probe_rows,
         generations=min(30 + 10 * len(weights), affordable(3e11 / probe_rows, 10, 100)),

@@ -24,8 +24,8 @@ def write_tensors(tensors: dict[str, Tensor], path: Path) -> None:
     partial.replace(path)
 
 
-def statistics_path(scratch: Path, kind: str, index: int) -> Path:
-    return scratch / f"{kind}-{index}.safetensors"
+def statistics_path(folder: Path, kind: str, index: int) -> Path:
+    return folder / f"{kind}-{index}.safetensors"
 
 
 @dataclass(frozen=True)
@@ -58,11 +58,11 @@ class Levels:
         self,
         workload: Workload,
         device: torch.device,
-        scratch: Path,
+        folder: Path,
         notes: list[str],
         capacity_bytes: int = CACHE_BYTES,
     ) -> None:
-        self._workload, self._device, self._scratch, self._notes = workload, device, scratch, notes
+        self.workload, self._device, self.folder, self._notes = workload, device, folder, notes
         self._capacity_bytes = capacity_bytes
         self._cache: OrderedDict[tuple[int, int], Level] = OrderedDict()
         self._methods: dict[tuple[int, str], Method] = {}
@@ -89,8 +89,8 @@ class Levels:
 
     def prune(self, index: int, keep: int, final: bool) -> Tensor:
         """The weight with exactly `keep` non-zero values, in its stored shape and dtype."""
-        weight, effort = self._workload.weights[index], self._workload.effort
-        dense = self._workload.dense.state[weight.name].to(self._device)
+        weight, effort = self.workload.weights[index], self.workload.effort
+        dense = self.workload.dense.state[weight.name].to(self._device)
         name = (effort.final_methods if final else effort.level_methods)[weight.name]
         method = self._method(index, name)
         pruned = weight.layout.stored(method.prune(keep, thorough=final), weight.shape)
@@ -102,7 +102,7 @@ class Levels:
         return dense.where(weight.layout.stored(self._method(index, FALLBACK).prune(keep, final), weight.shape) != 0, 0)
 
     def _path(self, index: int, keep: int) -> Path:
-        return self._scratch / f"level-{index}-{keep}.safetensors"
+        return self.folder / f"level-{index}-{keep}.safetensors"
 
     def _method(self, index: int, name: str) -> Method:
         if (index, name) not in self._methods:
@@ -110,7 +110,7 @@ class Levels:
         return self._methods[index, name]
 
     def _prepare(self, index: int, name: str) -> Method:
-        weight = self._workload.weights[index]
+        weight = self.workload.weights[index]
         layer, kind = self._layer(index), METHODS[name]
         if name != "magnitude" and layer.energy is None and layer.usage is None:
             self._notes.append(f"{weight.name}: its inputs could not be recorded, so it was pruned by magnitude.")
@@ -131,14 +131,14 @@ class Levels:
             return METHODS[FALLBACK](layer)
 
     def _layer(self, index: int) -> Layer:
-        weight = self._workload.weights[index]
+        weight = self.workload.weights[index]
         statistics: dict[str, Tensor] = {}
         for kind in STATISTICS:
-            if (path := statistics_path(self._scratch, kind, index)).exists():
+            if (path := statistics_path(self.folder, kind, index)).exists():
                 found = load_file(path, device=str(self._device))
                 if all(value.isfinite().all() for value in found.values()):
                     statistics |= found
-        dense = self._workload.dense.state[weight.name].to(self._device, torch.float32)
+        dense = self.workload.dense.state[weight.name].to(self._device, torch.float32)
         return Layer(weight.layout.matrices(dense).contiguous(), **statistics)
 
 

@@ -12,6 +12,7 @@ from pruning.evaluation.results import ResultTensor
 from pruning.evaluation.workload import Workload
 
 T = TypeVar("T")
+Progress = Callable[[float], None]
 Call = Callable[[Replica], T]  # a module-level function, or a partial of one, so that it can travel
 
 
@@ -26,8 +27,13 @@ class Pool(Protocol):
     def load(self, workload: Workload, population: int) -> None:
         """Give each device its replica, and make an empty result tensor."""
 
-    def run(self, calls: Sequence[Call[T]], members: Sequence[int] | None = None) -> list[T]:
-        """The answers, in order. With `members`, each call runs on its member's device; else on any that is free."""
+    def run(
+        self, calls: Sequence[Call[T]], members: Sequence[int] | None = None, progress: Progress | None = None
+    ) -> list[T]:
+        """The answers, in order. With `members`, each call runs on its member's device; else on any that is free.
+
+        `progress` hears what the calls tell their replica's `report`.
+        """
 
 
 def member_failure(error: BaseException, device: str) -> EvopruneError:
@@ -45,11 +51,14 @@ class InProcessPool:
         self.notes: list[str] = []
 
     def load(self, workload: Workload, population: int) -> None:
-        self.results = ResultTensor(torch.empty(population, 1 + len(workload.weights), dtype=torch.float64))
+        self.results = ResultTensor(torch.empty(population, 1 + len(workload.groups), dtype=torch.float64))
         self.results.clear()
         self._replica = Replica(workload, torch.device(self.devices[0]), self.scratch, self.results)
 
-    def run(self, calls: Sequence[Call[T]], members: Sequence[int] | None = None) -> list[T]:
+    def run(
+        self, calls: Sequence[Call[T]], members: Sequence[int] | None = None, progress: Progress | None = None
+    ) -> list[T]:
+        self._replica.report = progress or (lambda _: None)
         try:
             with self._replica.own_random_state():
                 return [call(self._replica) for call in calls]

@@ -1,20 +1,23 @@
 """The model and the data on one device."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from operator import attrgetter
 from pathlib import Path
 
 import torch
+from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from pruning.data.examples import Examples, batches
+from pruning.data.examples import Batch
 from pruning.evaluation.levels import Levels
 from pruning.evaluation.results import ResultTensor
 from pruning.evaluation.workload import Keeps, Split, Workload
-from pruning.metrics.catalog import DIVERGENCE, OWN_SCORE, Scores
+from pruning.models.checkpoints import State
 from pruning.models.outputs import forward, tensor_at
+from pruning.text.running import Carry
 
 _DENSE_OUTPUT_BYTES = 1 << 29
 _ONE_AT_A_TIME = threading.RLock()
@@ -44,58 +47,75 @@ def isolated() -> Iterator[None]:
 
 
 class Replica:
-    """Lives for the whole job. Nothing that it returns depends on what it did before."""
+    """Lives for the whole job. Nothing that it returns depends on what it did before.
+
+    Levels are cut from the *base*: the dense model, or the weights that a round of retraining left.
+    """
 
     def __init__(self, workload: Workload, device: torch.device, scratch: Path, results: ResultTensor) -> None:
         self.workload, self.device, self.scratch, self.results = workload, device, scratch, results
         self.notes: list[str] = []
+        self.report: Callable[[float], None] = lambda _: None  # how much of a long call is done
         self.dense = workload.dense.build().to(device)
         self.model = workload.dense.build().to(device)
+        self.base: State = {}  # where it differs from the dense model
         self.levels = Levels(workload, device, scratch, self.notes)
+        self._base_path: Path | None = None
         self._buffers = {name: buffer.clone() for name, buffer in self.dense.named_buffers()}
-        self._held: list[int | None] = list(workload.dense_keeps)
-        self._splits: dict[Split, Examples] = {}
-        self._dense_outputs: dict[tuple[Split, int], Tensor] = {}
+        self._moved_buffers: State = {}
+        self._held: list[int] | None = None
+        self._batches: dict[Split, list[Batch]] = {}
+        self._dense_outputs: dict[Split, list[Tensor]] = {}
         self._dense_output_bytes = 0
 
-    def examples(self, split: Split) -> Examples:
+    def batches(self, split: Split) -> list[Batch]:
         """Moved to the device when first needed, and kept there."""
-        if split not in self._splits:
-            self._splits[split] = self.workload.splits[split].to(self.device)
-        return self._splits[split]
-
-    def inputs(self, split: Split) -> tuple[Tensor, ...]:
-        effort = self.workload.effort
-        return batches(
-            self.examples(split).x, effort.gradient_batch_size if split == "calibration" else effort.batch_size
-        )
+        if split not in self._batches:
+            effort = self.workload.effort
+            size = effort.gradient_batch_size if split == "calibration" else effort.batch_size
+            self._batches[split] = [batch.to(self.device) for batch in self.workload.splits[split].batches(size)]
+        return self._batches[split]
 
     def parameter(self, index: int) -> Tensor:
         return tensor_at(self.model, self.workload.weights[index].name)
 
+    def start_from(self, base: Path | None) -> None:
+        """Take this rung's file as the base, or with None the dense model."""
+        if base != self._base_path:
+            self.base, self._base_path, self._held = load_file(base) if base else {}, base, None
+            folder = base.with_suffix("") if base else self.scratch
+            folder.mkdir(exist_ok=True)
+            self.levels = Levels(self.workload.after(self.base), self.device, folder, self.notes)
+
     def swap_in(self, keeps: Keeps) -> None:
         """Make `model` the candidate with these levels, touching only the weights that differ."""
-        for index, (weight, keep) in enumerate(zip(self.workload.weights, keeps, strict=True)):
+        weights = self.levels.workload.weights
+        if self._held is None:
+            self.put(self.base)
+            self._held = [weight.nonzero for weight in weights]
+        for index, (weight, keep) in enumerate(zip(weights, keeps, strict=True)):
             if keep != self._held[index]:
-                whole = keep >= weight.nonzero
-                tensor = (
-                    tensor_at(self.dense, weight.name) if whole else self.levels.get(index, keep).expand(weight.shape)
-                )
-                self.parameter(index).copy_(tensor)
+                if keep >= weight.nonzero:
+                    self.parameter(index).copy_(self.base.get(weight.name, tensor_at(self.dense, weight.name)))
+                else:
+                    self.parameter(index).copy_(self.levels.get(index, keep).expand(weight.shape))
                 self._held[index] = keep
 
-    def put(self, tensors: dict[str, Tensor]) -> None:
-        """Make `model` the dense model with these weights in place of its own."""
-        for index, weight in enumerate(self.workload.weights):
-            self.parameter(index).copy_(tensors.get(weight.name, tensor_at(self.dense, weight.name)))
-            self._held[index] = None
+    def put(self, tensors: State) -> None:
+        """Make `model` the dense model with these parameters and buffers in place of its own."""
+        for name, dense in self.dense.named_parameters():
+            tensor_at(self.model, name).copy_(tensors.get(name, dense))
+        self._moved_buffers = {name: tensors[name].to(own) for name, own in self._buffers.items() if name in tensors}
+        self._held = None
+        self.reset(self.model)
 
     def reset(self, model: nn.Module) -> None:
         """Undo what earlier passes may have left in buffers or the random state, for models that use them in eval."""
+        buffers = {self.dense: self._buffers, self.model: self._buffers | self._moved_buffers}.get(model, {})
         for name, buffer in list(model.named_buffers()):
-            if name in self._buffers and buffer.shape == self._buffers[name].shape:
+            if name in buffers and buffer.shape == buffers[name].shape:
                 path, _, leaf = name.rpartition(".")
-                setattr(attrgetter(path)(model) if path else model, leaf, self._buffers[name].clone())
+                setattr(attrgetter(path)(model) if path else model, leaf, buffers[name].clone())
         torch.default_generator.manual_seed(self.workload.seed)
         if self.device.type == "cuda":
             torch.cuda.default_generators[self.device.index].manual_seed(self.workload.seed)
@@ -103,37 +123,27 @@ class Replica:
     def own_random_state(self) -> AbstractContextManager[None]:
         return torch.random.fork_rng([self.device] if self.device.type == "cuda" else [])
 
-    def dense_outputs(self, split: Split, batch: int) -> Tensor:
-        if (outputs := self._dense_outputs.get((split, batch))) is None:
+    def outputs(self, model: nn.Module, split: Split) -> Iterator[Tensor]:
+        """Batch by batch. Through running text, a recurrent model keeps its state."""
+        run = Carry(model).in_order if self.workload.splits[split].running else partial(forward, model)
+        self.reset(model)
+        return (run(batch.x) for batch in self.batches(split))
+
+    def dense_outputs(self, split: Split) -> Iterator[Tensor]:
+        """Those of the first batches are kept, as far as there is room."""
+        kept, running = self._dense_outputs.setdefault(split, []), self.workload.splits[split].running
+        if len(kept) == len(self.batches(split)):
+            yield from kept
+            return
+        run = Carry(self.dense).in_order if running else partial(forward, self.dense)
+        for index, batch in enumerate(self.batches(split)):
+            if index < len(kept) and not running:
+                yield kept[index]
+                continue
             with torch.no_grad(), self.own_random_state():
                 self.reset(self.dense)
-                outputs = forward(self.dense, self.inputs(split)[batch])
-            if self._dense_output_bytes + outputs.nbytes <= _DENSE_OUTPUT_BYTES:
-                self._dense_outputs[split, batch] = outputs
-                self._dense_output_bytes += outputs.nbytes
-        return outputs
-
-    def score(self, model: nn.Module, split: Split, metrics: bool = True, divergence: bool = False) -> Scores:
-        """Observations stay on the device until the last batch is done."""
-        task, own = self.workload.task, self.workload.own_score if metrics else None
-        targets, inputs = self.examples(split).targets, self.inputs(split)
-        self.reset(model)
-        observed, kept = [], []
-        for batch, (x, y) in enumerate(zip(inputs, targets.tensor_split(len(inputs)), strict=True)):
-            outputs = forward(model, x)
-            observed.append(task.observe(outputs, y) if metrics else {})
-            if divergence:
-                observed[-1][DIVERGENCE] = task.divergence(outputs, self.dense_outputs(split, batch), y)
-            if own:
+                outputs = run(batch.x)
+            if index == len(kept) and self._dense_output_bytes + outputs.nbytes <= _DENSE_OUTPUT_BYTES:
                 kept.append(outputs)
-        sums = {key: torch.cat([each[key] for each in observed]).cpu().double().numpy() for key in observed[0]}
-        counts = task.counts(targets).cpu().double().numpy()
-        if own and (given := self.examples(split).given) is not None:
-            observations = own.observe(torch.cat(kept).cpu(), given)
-            # Scores are weighted by each row's targets. Shifted, their mean is still the function's own value.
-            sums[OWN_SCORE] = (observations + observations.mean() - observations @ counts / counts.sum()) * counts
-        return Scores(sums, counts)
-
-    def divergence(self) -> float:
-        """Of `model` from the dense model, on the probe."""
-        return self.score(self.model, "probe", metrics=False, divergence=True).divergence
+                self._dense_output_bytes += outputs.nbytes
+            yield outputs

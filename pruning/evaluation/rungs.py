@@ -1,59 +1,78 @@
 """The calls that build and score rungs. A rung is final weights, in their stored dtype."""
 
+import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
+from itertools import chain, count
 from pathlib import Path
 
 import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
+from pruning.data.examples import Batch
 from pruning.errors import describe
 from pruning.evaluation.candidates import Candidate
-from pruning.evaluation.clock import Deadline
+from pruning.evaluation.clock import Deadline, paced
 from pruning.evaluation.levels import to_stored, write_tensors
 from pruning.evaluation.replica import Replica
+from pruning.evaluation.scoring import probe_divergence, score
 from pruning.evaluation.workload import Split
 from pruning.methods.distillation import distil
 from pruning.metrics.catalog import Scores
+from pruning.models.checkpoints import State
 from pruning.models.outputs import tensor_at
 
 
 @dataclass(frozen=True)
 class Rung:
     candidate: Candidate
-    path: Path  # the weights that differ from the dense model's
+    path: Path  # the tensors that differ from the dense model's
+    nonzero: int  # of all parameters
+    sound: bool  # whether its weights and outputs are finite, and no layer is empty
     search: Scores
     guide: Scores
     hurried: bool  # whether the time limit cut its making short
-    fixed_seconds: float  # what it took beside distillation
+    fixed_seconds: float  # what it took beside distillation or retraining
 
 
-def build_rung(candidate: Candidate, path: Path, deadline: Deadline, thorough: bool, replica: Replica) -> Rung:
+def build_rung(
+    base: Path | None, thorough: bool, candidate: Candidate, path: Path, deadline: Deadline, replica: Replica
+) -> Rung:
     """Refit, distil if the effort allows, and score on the search half. The held-out half plays no part."""
-    workload = replica.workload
+    replica.start_from(base)
     tensors, hurried, started = {}, not thorough, time.time()
-    for index, (weight, keep) in enumerate(zip(workload.weights, candidate.keeps, strict=True)):
+    for index, (weight, keep) in enumerate(zip(replica.levels.workload.weights, candidate.keeps, strict=True)):
         if keep < weight.nonzero:
             hurried |= deadline.passed()
             tensors[weight.name] = replica.levels.prune(index, keep, final=not hurried)
-    replica.put(tensors)
-    if tensors and workload.effort.distill_steps:
+    replica.put(replica.base | tensors)
+    if tensors and replica.workload.effort.distill_steps:
         lessons, paused = _Lessons(replica, deadline), time.time()
         tensors = _distilled(tensors, lessons, replica)
         started += time.time() - paused
         hurried |= lessons.hurried
+    return finish_rung(candidate, replica.base | tensors, path, hurried, started, replica)
+
+
+def finish_rung(
+    candidate: Candidate, tensors: State, path: Path, hurried: bool, started: float, replica: Replica
+) -> Rung:
+    workload = replica.workload
     write_tensors(tensors, path)
-    search = replica.score(replica.model, "search", divergence=True)
-    guide = search if workload.guide == "search" else replica.score(replica.model, "guide", divergence=True)
-    return Rung(candidate, path, search, guide, hurried, time.time() - started)
+    replica.put(tensors)
+    search = score(replica, replica.model, "search", divergence=True, decode=workload.decodes)
+    guide = search if workload.guide == "search" else score(replica, replica.model, "guide", divergence=True)
+    nonzero = sum(int(parameter.count_nonzero()) for parameter in replica.model.parameters())
+    sound = math.isfinite(search.divergence) and all(tensor.isfinite().all() for tensor in tensors.values())
+    sound = sound and all(replica.parameter(index).any() for index in range(len(workload.weights)))
+    return Rung(candidate, path, nonzero, sound, search, guide, hurried, time.time() - started)
 
 
 def score_rung(path: Path, split: Split, replica: Replica) -> Scores:
     replica.put(load_file(path))
-    return replica.score(replica.model, split)
+    return score(replica, replica.model, split, decode=replica.workload.decodes)
 
 
 class _Lessons:
@@ -63,23 +82,20 @@ class _Lessons:
         self._replica, self._deadline = replica, deadline
         self.hurried = False
 
-    def __iter__(self) -> Iterator[tuple[float, Tensor, Callable[[], Tensor]]]:
+    def __iter__(self) -> Iterator[tuple[float, Batch, Tensor]]:
         replica = self._replica
-        steps, inputs = replica.workload.effort.distill_steps, replica.inputs("calibration")
-        started, allowed = time.time(), max(self._deadline.remaining(), 1e-9)
-        for step in range(steps):
-            # Past half of the time allowed, the clock may overtake the steps, so that the schedule still ends gently.
-            planned, timed = (step + 0.5) / steps, 2 * (time.time() - started) / allowed - 1
-            self.hurried |= timed > planned
-            if timed >= 1:
-                return
-            batch = step % len(inputs)
-            yield max(planned, timed), inputs[batch], partial(replica.dense_outputs, "calibration", batch)
+        passes = (
+            zip(replica.batches("calibration"), replica.dense_outputs("calibration"), strict=True) for _ in count()
+        )
+        steps = paced(replica.workload.effort.distill_steps, self._deadline)
+        for (done, late), (batch, dense) in zip(steps, chain.from_iterable(passes), strict=False):
+            self.hurried |= late
+            yield done, batch, dense
 
 
 def _distilled(refitted: dict[str, Tensor], lessons: _Lessons, replica: Replica) -> dict[str, Tensor]:
-    """The distilled weights if they are closer to the dense model on the probe, else those given. Leaves them in."""
-    before = replica.divergence()
+    """The distilled weights if they are closer to the dense model on the probe, else those given."""
+    before = probe_divergence(replica)
     parameters: dict[str, Tensor] = {name: tensor_at(replica.model, name) for name in refitted}
     try:
         distil(replica.model, list(parameters.values()), replica.workload.task, lessons, before)
@@ -91,8 +107,7 @@ def _distilled(refitted: dict[str, Tensor], lessons: _Lessons, replica: Replica)
         )
     else:
         distilled = {name: to_stored(parameters[name], tensor.dtype) for name, tensor in refitted.items()}
-        replica.put(distilled)
-        if replica.divergence() < before and all(tensor.isfinite().all() for tensor in distilled.values()):
+        replica.put(replica.base | distilled)
+        if probe_divergence(replica) < before and all(tensor.isfinite().all() for tensor in distilled.values()):
             return distilled
-    replica.put(refitted)
     return refitted

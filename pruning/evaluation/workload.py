@@ -1,19 +1,21 @@
 """What every member holds."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from pruning.data.examples import Examples
 from pruning.evaluation.effort import Effort
 from pruning.metrics.bounds import metrics_for
-from pruning.metrics.catalog import Metric
+from pruning.metrics.catalog import Metric, Scores
 from pruning.metrics.own import OwnScore
+from pruning.models.checkpoints import State
+from pruning.models.groups import Group
 from pruning.models.loading import DenseModel
 from pruning.models.weights import Weight
 from pruning.tasks.base import Task
 
 # `guide` is the part of the search half that calibration did not see, and `probe` a small part of that.
-Split = Literal["calibration", "probe", "guide", "search", "holdout", "test"]
+Split = Literal["calibration", "probe", "guide", "search", "holdout", "test", "train"]
 Keeps = tuple[int, ...]  # how many non-zero values each weight keeps, in the order of `Workload.weights`
 
 
@@ -21,11 +23,24 @@ Keeps = tuple[int, ...]  # how many non-zero values each weight keeps, in the or
 class Workload:
     dense: DenseModel
     weights: list[Weight]
+    groups: list[Group]
+    vectors: list[str]  # what retraining changes beside the weights
     task: Task
     own_score: OwnScore | None
     splits: dict[Split, Examples]
     effort: Effort
     seed: int
+    decodes: bool  # whether a budget needs translations
+
+    def after(self, changed: State) -> "Workload":
+        """As if the model with these tensors in place of its own were the input."""
+        state = self.dense.state | changed
+        weights = [replace(w, nonzero=int(state[w.name].count_nonzero())) for w in self.weights]
+        return replace(self, dense=replace(self.dense, state=state), weights=weights)
+
+    def observed(self, scores: Scores) -> dict[str, Metric]:
+        """The metrics that these scores hold: BLEU only where they come from decoding."""
+        return {name: metric for name, metric in self.metrics.items() if metric.observation in scores.sums}
 
     @property
     def metrics(self) -> dict[str, Metric]:

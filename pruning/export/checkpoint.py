@@ -12,13 +12,14 @@ from torch import nn
 
 from pruning.errors import JobError
 from pruning.evaluation.replica import Replica
+from pruning.evaluation.scoring import score
 from pruning.evaluation.workload import Split, Workload
 from pruning.export import load
 from pruning.export.names import LOADER, MODEL, PACKED
 from pruning.export.packing import as_bytes, write_packed
 from pruning.metrics.catalog import Scores
 from pruning.models.checkpoints import State
-from pruning.models.outputs import forward
+from pruning.models.outputs import ModelInput, forward
 from pruning.models.ties import tie
 
 _TIMINGS, _TIMING_SECONDS = 15, 0.4
@@ -28,8 +29,8 @@ def write_checkpoint(workload: Workload, rung: Path | None, folder: Path) -> Sta
     """Write the dense model with the rung's weights in place. Returns the state as read back from the packed file."""
     state = dict(workload.dense.state)
     changed = load_file(rung) if rung else {}
-    for weight in workload.weights:
-        state |= dict.fromkeys(weight.names, changed.get(weight.name, state[weight.name]))
+    for names in workload.dense.tied:
+        state |= dict.fromkeys(names, next((changed[name] for name in names if name in changed), state[names[0]]))
     (folder / MODEL).parent.mkdir(parents=True)
     # Tied tensors stand under each of their keys, so that a strict load works.
     save_file({name: tensor.contiguous().clone() for name, tensor in state.items()}, folder / MODEL, {"format": "pt"})
@@ -51,13 +52,13 @@ def reload(workload: Workload, folder: Path) -> nn.Module:
 
 
 def score_reloaded(folder: Path, split: Split, replica: Replica) -> Scores:
-    return replica.score(reload(replica.workload, folder).to(replica.device), split)
+    return score(replica, reload(replica.workload, folder).to(replica.device), split, decode=True)
 
 
 def measure_latency(folder: Path, batch_size: int, threads: int, replica: Replica) -> dict[str, Any]:
     """Median milliseconds per batch. The two models take turns, so that they meet the same noise."""
-    x = replica.examples("search").x
-    batch = x[torch.arange(batch_size, device=x.device) % len(x)]
+    x = max((each.x for each in replica.batches("search")), key=len)
+    batch = x[torch.arange(batch_size) % len(x)]
     models = {"dense": replica.dense, "pruned": reload(replica.workload, folder).to(replica.device)}
     timings: dict[str, list[float]] = {name: [] for name in models}
     before, started = torch.get_num_threads(), time.perf_counter()
@@ -65,7 +66,7 @@ def measure_latency(folder: Path, batch_size: int, threads: int, replica: Replic
     try:
         for turn in range(1 + _TIMINGS):
             for name, model in models.items():
-                timings[name].append(_milliseconds(model, batch))
+                timings[name].append(_milliseconds(model, batch, replica.device))
             if turn and time.perf_counter() - started > _TIMING_SECONDS:
                 break
     finally:
@@ -73,9 +74,9 @@ def measure_latency(folder: Path, batch_size: int, threads: int, replica: Replic
     return {name: statistics.median(each[1:]) for name, each in timings.items()}  # The first turn only warms up.
 
 
-def _milliseconds(model: nn.Module, batch: torch.Tensor) -> float:
+def _milliseconds(model: nn.Module, batch: ModelInput, device: torch.device) -> float:
     started = time.perf_counter()
     forward(model, batch)
-    if batch.is_cuda:
-        torch.cuda.synchronize(batch.device)
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
     return (time.perf_counter() - started) * 1000

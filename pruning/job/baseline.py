@@ -4,15 +4,23 @@ import math
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from pruning.errors import SpecError
 from pruning.evaluation.calibrating import near_chance, score_dense
 from pruning.evaluation.pool import Call, Pool
 from pruning.evaluation.workload import Workload
 from pruning.metrics.bounds import Judge, resolution
-from pruning.metrics.catalog import OWN_SCORE, Scores
+from pruning.metrics.catalog import BLEU, OWN_SCORE, Scores
 from pruning.spec.job import JobSpec
+from pruning.text.parallel import Pairs
+from pruning.text.running import Windows
 
 _ROOMY = 4  # Under this many times the finest budget, a confidence bound takes up most of a budget.
+_CAUSES = (
+    "that x is scaled as in training, and that y is numbered as then",
+    "that the vocabulary is in the order of training, and that the text is tokenised as then",
+)
 
 
 def score_baseline(spec: JobSpec, workload: Workload, pool: Pool) -> tuple[Scores, Scores]:
@@ -25,9 +33,10 @@ def score_baseline(spec: JobSpec, workload: Workload, pool: Pool) -> tuple[Score
         if not math.isfinite(metric.value(scores[0])):
             raise SpecError(f"The dense model's {name} on {source} is NaN or infinite. Check the data and the weights.")
     if guessing and _judged_by_labels(spec, workload) and not _ranks_well(spec, workload, scores[0]):
+        causes = _CAUSES[isinstance(workload.splits["search"].form, Windows | Pairs)]
         raise SpecError(
             f"The dense model scores near chance on {source}: {guessing}. Every candidate would pass. Check that "
-            "the model has its trained weights, that x is scaled as in training, and that y is numbered as then."
+            f"the model has its trained weights, {causes}."
         )
     return scores[0], scores[-1]
 
@@ -66,13 +75,23 @@ def broken_holdout(spec: JobSpec, workload: Workload, pool: Pool) -> list[str]:
     return [f"The dense model scores near chance on {source}: {guessing}. It verifies little."] if guessing else []
 
 
+def trusts_training_labels(workload: Workload, pool: Pool) -> tuple[bool, list[str]]:
+    """Whether retraining should use the labels of `train`, and a warning if it has some that look wrong."""
+    train = workload.splits["train"]
+    if train.y is None or not workload.task.metrics:
+        return False, []
+    (guessing,) = pool.run([partial(near_chance, "calibration")])
+    warning = f"The dense model scores near chance on {train.source}: {guessing}. Its labels were not trained on."
+    return not guessing, [warning] if guessing else []
+
+
 def _judged_by_labels(spec: JobSpec, workload: Workload) -> bool:
     return workload.own_score is None or any(budget.metric != OWN_SCORE for budget in spec.budgets)
 
 
 def _constant_answer(workload: Workload) -> Scores:
     y, task = workload.splits["search"].targets, workload.task
-    sums = {key: value.double().numpy() for key, value in task.observe_constant(y).items()}
+    sums = {key: value.double().numpy() for key, value in task.observe_constant(y).items()} | {BLEU: np.zeros(len(y))}
     return Scores(sums, task.counts(y).double().numpy())
 
 

@@ -41,7 +41,8 @@ class Inputs:
     @property
     def fingerprint(self) -> str:
         """Equal for two jobs with the same inputs and settings, wherever the files lie and however many workers run."""
-        settings = self.spec.model_dump(exclude={"name", "workers", *self.hashes}, exclude_defaults=True)
+        files = {name.partition(".")[0] for name in self.hashes}
+        settings = self.spec.model_dump(exclude={"name", "workers", *files}, exclude_defaults=True)
         identity = [settings, self.hashes, self.spec.model.rpartition(":")[2], self.own_score]
         return hashlib.sha256(json.dumps(identity, sort_keys=True, default=repr).encode()).hexdigest()
 

@@ -2,8 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from pruning.errors import JobError, SpecError
-from pruning.evaluation.calibrating import calibrate_inputs, calibrate_outputs, score_dense
+from pruning.evaluation.calibrating import calibrate, score_dense
 from pruning.evaluation.candidates import Evaluator
 from pruning.evaluation.clock import Clock
 from pruning.evaluation.pool import Call, Pool
@@ -19,22 +18,24 @@ from pruning.evaluation.replica import isolated
 from pruning.evaluation.workload import Split, Workload
 from pruning.events import Event, Listener, Phase
 from pruning.export.checkpoint import measure_latency, score_reloaded, write_checkpoint
-from pruning.job.baseline import broken_holdout, budget_warnings, score_baseline
+from pruning.job.baseline import broken_holdout, budget_warnings, score_baseline, trusts_training_labels
 from pruning.job.check import check_job
 from pruning.job.inputs import Inputs
-from pruning.job.report import Outcome, write_report
-from pruning.metrics.bounds import Judge
+from pruning.job.report import Outcome, Pruning, write_report
+from pruning.metrics.bounds import Judge, without_decoding
 from pruning.metrics.catalog import Scores
+from pruning.retraining.rounds import Rounds
 from pruning.search.anchor import search_rules
 from pruning.search.classic import search_classic
 from pruning.search.default import search_ncs
-from pruning.search.loop import Found, SearchContext
+from pruning.search.loop import Search, SearchContext
 from pruning.search.space import Space
 from pruning.spec.job import LEAST_POPULATION, JobSpec
 from pruning.spec.quantities import parse_duration, parse_target
+from pruning.verification.rounds import RoundsVerifier
 from pruning.verification.verify import Verifier
 
-SEARCHES: dict[str, Callable[[SearchContext], Found]] = {
+SEARCHES: dict[str, Search] = {
     "ncs": search_ncs,
     "classic": search_classic,
     "rules": search_rules,
@@ -74,17 +75,10 @@ class _Job:
         dense_search, judge = self._baseline(workload)
         self._calibrate(workload)
 
-        self._begin("search", "Comparing fixed rules" if spec.search != "classic" else "Finding the first rates")
-        evaluator, began = Evaluator(pool, workload), time.time()
-        context = SearchContext(
-            spec, space, evaluator, judge, self._population, clock, clock.share(_SEARCH_SHARE), self._emit
-        )
-        found = SEARCHES[spec.search](context)
-        search_seconds = time.time() - began
-
-        self._begin("verify", "Building final weights and testing them on the held-out half")
-        verifier = Verifier(context, dense_search)
-        verified = verifier.verify(found)
+        evaluator, deadline = Evaluator(pool, workload), clock.share(_SEARCH_SHARE)
+        context = SearchContext(spec, space, evaluator, judge, self._population, clock, deadline, self._relay)
+        verifier, pruning = (self._in_rounds if spec.epochs else self._at_once)(context, dense_search)
+        verified = pruning.verified
         self._warn(broken_holdout(spec, workload, pool))
 
         self._begin("export", "Writing the checkpoint, and scoring it as reloaded")
@@ -102,19 +96,45 @@ class _Job:
             spec=spec.model_copy(update={"population": self._population, "latency_threads": threads}),
             fingerprint=self._inputs.fingerprint,
             checked=checked,
-            found=found,
-            verified=verified,
+            pruning=pruning,
             state=state,
             dense={"search": dense_search, "holdout": verified.dense_holdout, **dense},
             pruned=pruned,
             latency_ms=latency,
-            evaluations=evaluator.evaluations + len(verifier.builder.built),
-            search_seconds=search_seconds,
             devices=pool.devices,
             clock=clock,
             notes=self._notes,
         )
         return Finished(write_report(outcome, folder), workload)
+
+    def _at_once(self, context: SearchContext, dense_search: Scores) -> tuple[Verifier, Pruning]:
+        spec, began = self._spec, time.time()
+        self._begin("search", "Comparing fixed rules" if spec.search != "classic" else "Finding the first rates")
+        cost = context.space.dense_cost * parse_target(spec.target) if spec.target else None
+        found = SEARCHES[spec.search](replace(context, cost=cost))
+        seconds = time.time() - began
+        self._begin("verify", "Building final weights and testing them on the held-out half")
+        verifier = Verifier(context, dense_search)
+        verified = verifier.verify(found)
+        evaluations = context.evaluator.evaluations + len(verifier.builder.built)
+        return verifier, Pruning(found, verified, found.generations, evaluations, seconds)
+
+    def _in_rounds(self, context: SearchContext, dense_search: Scores) -> tuple[Verifier, Pruning]:
+        labelled, warnings = trusts_training_labels(context.evaluator.workload, self._pool)
+        self._warn(warnings)
+        judge = context.judge and replace(context.judge, budgets=self._spec.budgets, dense=dense_search)
+        rounds = Rounds(context, SEARCHES[self._spec.search], judge, labelled, lambda note: self._warn([note]))
+        history = rounds.run()
+        self._begin("verify", "Testing the rounds, and steps between them, on the held-out half")
+        verifier = RoundsVerifier(context, dense_search)
+        verified = verifier.verify_rounds(history, judge)
+        evaluations = context.evaluator.evaluations + rounds.evaluations + len(verifier.builder.built)
+        counts = rounds.generations, evaluations, rounds.search_seconds
+        return verifier, Pruning(history.first, verified, *counts, history.rounds, verifier.step_epochs)
+
+    def _relay(self, event: Event) -> None:
+        self._phase = event.phase
+        self._emit(event)
 
     def _begin(self, phase: Phase, message: str) -> None:
         self._warn(self._pool.notes)
@@ -135,15 +155,15 @@ class _Job:
         self._warn(budget_warnings(spec, workload, search))
         if not spec.budget:
             return search, None
-        return search, Judge(spec.budgets, workload.metrics, guide, spec.confidence, len(workload.splits["holdout"]))
+        budgets = without_decoding(spec.budgets, workload.metrics, search)
+        return search, Judge(budgets, workload.metrics, guide, spec.confidence, len(workload.splits["holdout"]))
 
     def _calibrate(self, workload: Workload) -> None:
         effort = workload.effort
         rows = len(workload.splits["calibration"])
         self._begin("calibrate", f"Recording layers on {rows:,} examples" if effort.calibrates else "Nothing to record")
         deadline = self._clock.share(_CALIBRATION_SHARE)
-        wanted = {calibrate_inputs: effort.calibrates, calibrate_outputs: "admm" in effort.final_methods.values()}
-        self._pool.run([partial(call, deadline) for call, needed in wanted.items() if needed])
+        calibrate(self._pool, effort, None, deadline)
         self._clock.stops(deadline)
 
     def _final_scores(self, workload: Workload, folder: Path) -> tuple[dict[Split, Scores], dict[Split, Scores]]:
@@ -158,7 +178,7 @@ class _Job:
 
 def _space(spec: JobSpec, workload: Workload) -> Space:
     """The search space, once the spec is known to be satisfiable in it."""
-    space = Space(workload.weights, spec.rate_bounds)
+    space = Space.of(workload, spec.rate_bounds)
     if spec.initial_rate is not None:
         space.initial_rates(spec.initial_rate, np.zeros(len(space.names)))
     if spec.target and space.dense_cost * parse_target(spec.target) + 1e-6 < space.least_cost:

@@ -2,7 +2,7 @@
 
 import json
 import platform
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -16,11 +16,26 @@ from pruning.job.check import Checked
 from pruning.metrics.bounds import Loss
 from pruning.metrics.catalog import Scores
 from pruning.models.checkpoints import State
+from pruning.retraining.rounds import Round
 from pruning.search.loop import Found
 from pruning.spec.job import JobSpec
+from pruning.text.running import Windows
 from pruning.verification.verify import Trial, Verified
 
 REPORT_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Pruning:
+    """What the search, the rounds and verification came to."""
+
+    found: Found  # on the dense model
+    verified: Verified
+    generations: int  # this and the next two: over all rounds
+    evaluations: int
+    search_seconds: float
+    rounds: list[Round] = field(default_factory=list)
+    step_epochs: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -28,14 +43,11 @@ class Outcome:
     spec: JobSpec
     fingerprint: str
     checked: Checked
-    found: Found
-    verified: Verified
+    pruning: Pruning
     state: State  # as read back from the packed file
     dense: dict[Split, Scores]
     pruned: dict[Split, Scores]  # of the reloaded model
     latency_ms: dict[str, float]
-    evaluations: int
-    search_seconds: float
     devices: list[str]
     clock: Clock
     notes: list[str]
@@ -53,10 +65,10 @@ class _Report:
         self._workload = outcome.checked.workload
         dense = self._workload.dense.state
         self._parameters = sum(dense[name].numel() for name in outcome.checked.parameters)
-        self._fixed_nonzero = self._nonzero(dense) - sum(self._workload.dense_keeps)
+        self._found, self._verified = outcome.pruning.found, outcome.pruning.verified
 
     def build(self) -> dict[str, Any]:
-        outcome, workload, verified = self._outcome, self._workload, self._outcome.verified
+        outcome, workload, verified = self._outcome, self._workload, self._verified
         return {
             "format": REPORT_FORMAT,
             "verdict": "unchanged" if verified.chosen is None else "measured" if outcome.spec.target else "verified",
@@ -66,13 +78,15 @@ class _Report:
             "groups": self._groups(),
             "skipped": [{"name": name, "reason": reason} for name, reason in outcome.checked.skipped.items()],
             "baselines": self._baselines(),
-            "frontier": [self._point(rung) for rung in verified.frontier],
+            "frontier": self._frontier(),
+            "rounds": [self._round(each) for each in outcome.pruning.rounds],
+            "epochs_trained": outcome.spec.epochs * len(outcome.pruning.rounds) + outcome.pruning.step_epochs,
             "ladder": [self._trial(trial) for trial in verified.trials],
             "search": {
                 "rates_from": verified.origin,
-                "generations": outcome.found.generations,
-                "evaluations": outcome.evaluations,
-                "seconds": outcome.search_seconds,
+                "generations": outcome.pruning.generations,
+                "evaluations": outcome.pruning.evaluations,
+                "seconds": outcome.pruning.search_seconds,
                 "calibration_examples": len(workload.splits["calibration"]),
                 "probe_examples": len(workload.splits["probe"]),
             },
@@ -89,20 +103,33 @@ class _Report:
         }
 
     def _spec(self) -> dict[str, Any]:
-        spec, found, effort = self._outcome.spec, self._outcome.found, self._workload.effort
-        return vars(spec) | {
-            "name": spec.label,
-            "task": self._workload.task.name,
-            "method": spec.method if effort.calibrates else "magnitude",
-            "distill_steps": effort.distill_steps,
-            "generations": found.generations if spec.search == "classic" else spec.generations,
-            "step_size": found.step_size,
-            "bounds": spec.rate_bounds,
-            "workers": len(self._outcome.devices),
-        }
+        spec, found, effort = self._outcome.spec, self._found, self._workload.effort
+        search, retraining = self._workload.splits["search"], {}
+        for last in self._outcome.pruning.rounds[-1:]:
+            training = last.training
+            retraining = {
+                "optimizer": training.optimizer,
+                "clip_norm": training.clip_norm,
+                "train_batch_size": training.batch_size,
+            }
+        return (
+            vars(spec)
+            | retraining
+            | {
+                "window": search.x.shape[1] if isinstance(search.form, Windows) else None,
+                "name": spec.label,
+                "task": self._workload.task.name,
+                "method": spec.method if effort.calibrates else "magnitude",
+                "distill_steps": effort.distill_steps,
+                "generations": found.generations if spec.search == "classic" else spec.generations,
+                "step_size": found.step_size,
+                "bounds": spec.rate_bounds,
+                "workers": len(self._outcome.devices),
+            }
+        )
 
     def _values(self, scores: Scores) -> dict[str, float]:
-        return {name: metric.value(scores) for name, metric in self._workload.metrics.items()}
+        return {name: metric.value(scores) for name, metric in self._workload.observed(scores).items()}
 
     def _metrics(self, split: Split) -> dict[str, Any]:
         dense, pruned, confidence = (
@@ -148,28 +175,47 @@ class _Report:
         return sizes | {
             "compression": self._parameters / nonzero,
             "sparsity": 1 - nonzero / self._parameters,
-            "prunable": {"parameters": prunable, "nonzero": nonzero - self._fixed_nonzero},
+            "prunable": {"parameters": prunable, "nonzero": sum(group["nonzero"] for group in self._groups())},
         }
 
     def _groups(self) -> list[dict[str, Any]]:
         groups = []
-        for weight in self._workload.weights:
-            nonzero = int(self._outcome.state[weight.name].count_nonzero())
-            groups.append(
-                {"name": weight.name, "size": weight.size, "nonzero": nonzero, "rate": 1 - nonzero / weight.size}
-            )
+        for group in self._workload.groups:
+            weights = [self._workload.weights[index] for index in group.members]
+            size = sum(weight.size for weight in weights)
+            nonzero = sum(int(self._outcome.state[weight.name].count_nonzero()) for weight in weights)
+            counts = {"size": size, "nonzero": nonzero, "rate": 1 - nonzero / size}
+            groups.append({"name": group.name, **counts, "weights": [weight.name for weight in weights]})
         return groups
 
     def _point(self, rung: Rung) -> dict[str, Any]:
-        nonzero = self._fixed_nonzero + rung.candidate.cost
         return {
-            "nonzero": nonzero,
-            "compression": self._parameters / nonzero,
+            "nonzero": rung.nonzero,
+            "compression": self._parameters / max(rung.nonzero, 1),
             "search": self._values(rung.search),
             "divergence": rung.guide.divergence,
-            "rates": {
-                w.name: 1 - keep / w.size for w, keep in zip(self._workload.weights, rung.candidate.keeps, strict=True)
-            },
+            "rates": {each.name: rate for each, rate in zip(self._workload.groups, rung.candidate.rates, strict=True)},
+        }
+
+    def _frontier(self) -> list[dict[str, Any]]:
+        rounds = self._outcome.pruning.rounds
+        labels = {each.rung.path: {"round": each.number, "status": each.status} for each in rounds}
+        rungs = {rung.path: rung for rung in [*self._verified.frontier, *(each.rung for each in rounds)]}
+        ordered = sorted(rungs.values(), key=lambda rung: -rung.nonzero)
+        return [self._point(rung) | labels.get(rung.path, {}) for rung in ordered]
+
+    def _round(self, each: Round) -> dict[str, Any]:
+        chosen = self._verified.chosen
+        return {
+            "round": each.number,
+            "status": each.status,
+            "returned": chosen is not None and chosen.rung.path == each.rung.path,
+            **self._point(each.rung),
+            "budget_spent": each.spent,
+            "rates_from": each.origin,
+            "epochs": each.training.epochs,
+            "used_labels": each.training.labelled,
+            "seconds": each.seconds,
         }
 
     def _trial(self, trial: Trial) -> dict[str, Any]:
@@ -183,7 +229,7 @@ class _Report:
 
     def _baselines(self) -> list[dict[str, Any]]:
         """The best rule first, finished like the result and as small. The others only as the search compared them."""
-        found, rule = self._outcome.found, self._outcome.verified.rule
+        found, rule = self._found, self._verified.rule
         names = sorted(found.rule_divergences, key=found.rule_divergences.__getitem__) or [found.rule]
         rows = [
             {"name": name, "best": name == found.rule, "probe_divergence": found.rule_divergences.get(name)}
@@ -192,7 +238,7 @@ class _Report:
         return [row | self._point(rule.rung) | self._trial(rule) if rule and row["best"] else row for row in rows]
 
     def _notes(self) -> list[str]:
-        spec, chosen = self._outcome.spec, self._outcome.verified.chosen
+        spec, chosen = self._outcome.spec, self._verified.chosen
         notes = {
             "Nothing could be pruned within the budget, so the weights are the input's. A wider budget or more data "
             "may help.": chosen is None,

@@ -94,5 +94,15 @@ def resolution(budget: Budget, metric: Metric, dense: Scores, rows: int, confide
     return Budget(budget.metric, float(f"{loss.upper(confidence, rows) / unit:.2g}") if unit else 0.0, budget.unit)
 
 
+def without_decoding(budgets: list[Budget], metrics: dict[str, Metric], dense: Scores) -> list[Budget]:
+    """Budgets that teacher-forced scores can answer. A point of BLEU goes with about a point of token accuracy."""
+    return [
+        Budget(metric.stand_in, budget.allowed(metric.value(dense)), "pt")
+        if (metric := metrics[budget.metric]).stand_in is not None
+        else budget
+        for budget in budgets
+    ]
+
+
 def metrics_for(names: tuple[str, ...], own: Metric | None) -> dict[str, Metric]:
     return {name: METRICS[name] for name in names} | ({own.name: own} if own else {})

@@ -35,6 +35,7 @@ class Metric:
     point: float | None = 1.0  # What `1pt` is worth; None where only the user knows the scale.
     exponential: bool = False
     spread: float | None = None  # The most that one target can change, where that is known.
+    stand_in: str | None = None  # For a metric that needs decoding: the cheap one that the search goes by.
 
     def from_mean(self, mean: float) -> float:
         return math.exp(min(mean, 700.0)) if self.exponential else mean
@@ -43,7 +44,7 @@ class Metric:
         return self.from_mean(scores.mean(self.observation))
 
 
-OWN_SCORE = "score"
+OWN_SCORE, BLEU = "score", "bleu"
 METRICS = {
     metric.name: metric
     for metric in (
@@ -51,7 +52,15 @@ METRICS = {
         Metric("loss", "loss"),
         Metric("perplexity", "loss", exponential=True),
         Metric("mse", "loss"),
+        Metric(BLEU, BLEU, higher_is_better=True, stand_in="accuracy"),
         Metric(OWN_SCORE, OWN_SCORE, higher_is_better=True, point=None),
     )
 }
-ALIASES = {"acc": "accuracy", "ppl": "perplexity", "meansquarederror": "mse", "crossentropy": "loss"}
+ALIASES = {
+    "acc": "accuracy",
+    "ppl": "perplexity",
+    "meansquarederror": "mse",
+    "crossentropy": "loss",
+    "tokenaccuracy": "accuracy",
+    "sacrebleu": BLEU,
+}

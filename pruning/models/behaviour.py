@@ -1,32 +1,37 @@
 """Whether a model's output for an example depends on that example alone, as every score assumes."""
 
 from collections.abc import Callable
+from typing import Any
 
 from torch import Tensor, nn
 
-from pruning.data.examples import Examples
 from pruning.errors import SpecError
-from pruning.models.outputs import forward
+from pruning.models.outputs import ModelInput, forward
 
 _TOLERANCE = 0.02  # of the outputs' size; far above rounding, even in half precision
 
 
-def check_behaviour(model: nn.Module, sample: Examples) -> list[str]:
+def check_behaviour(model: nn.Module, sample: ModelInput, source: str) -> list[str]:
     """Warnings for a model that is random or mixes examples. Raises SpecError for one that takes time first."""
-    x = sample.x[:6]
+    x = sample[:6]
     if _differ(forward(model, x), forward(model, x)):
         return [
             "The model's outputs are random even in eval mode, so its scores are noisy. "
             "Pass training=self.training to functional dropout."
         ]
-    if not _mixes_rows(lambda x: forward(model, x), x):
+    if not mixes_rows(model, x):
         return []
-    if _takes_time_first(model, x):
+    if isinstance(x, Tensor) and _takes_time_first(model, x):
         raise SpecError(
-            f"{sample.source}: x has one example per row, but the model reads its first axis as time, so it would mix "
+            f"{source}: x has one example per row, but the model reads its first axis as time, so it would mix "
             "them. Build its layers with batch_first=True, which takes the same weights, or transpose in forward."
         )
     return ["The model's output for one example depends on the others in its batch, so scores depend on batch size."]
+
+
+def mixes_rows(model: nn.Module, x: ModelInput) -> bool:
+    """For a model that is random as well, it cannot be told."""
+    return not _differ(forward(model, x), forward(model, x)) and _mixes_rows(lambda x: forward(model, x), x)
 
 
 def _differ(first: Tensor, second: Tensor) -> bool:
@@ -34,7 +39,7 @@ def _differ(first: Tensor, second: Tensor) -> bool:
     return bool((first - second).norm() > _TOLERANCE * first.norm())
 
 
-def _mixes_rows(run: Callable[[Tensor], Tensor], x: Tensor) -> bool:
+def _mixes_rows(run: Callable[[Any], Tensor], x: ModelInput) -> bool:
     """Whether the last row's output changes when the others become copies of it."""
     return _differ(run(x)[-1], run(x[[-1] * len(x)])[-1])
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from pruning.architectures.shapes import Shapes
 from pruning.errors import SpecError, describe, listing
 from pruning.models.checkpoints import State, read_checkpoint
 from pruning.models.matching import match_checkpoint
@@ -72,7 +73,7 @@ def _source(spec: JobSpec, sets: dict[str, State] | None) -> ModelSource:
         existing_file(reference.location, "model")
     if reference.kind != "builtin":
         return CodeModel(reference, spec.model_args, spec.seed)
-    if not sets or spec.model_args:
-        raise SpecError(f"model: {spec.model} reads its sizes from the checkpoint. Give weights, and no model_args.")
+    if not sets:
+        raise SpecError(f"model: {spec.model} reads its sizes from the checkpoint. Give that as weights.")
     largest = max(sets.values(), key=lambda state: sum(tensor.numel() for tensor in state.values()))
-    return BuiltinModel(reference.name, {key: tuple(tensor.shape) for key, tensor in largest.items()})
+    return BuiltinModel(Shapes.of(reference.name, largest, spec.model_args))

@@ -51,16 +51,16 @@ def key_readings(state: State, model: nn.Module) -> Iterator[dict[str, str]]:
         keys = {key: name.removeprefix(wrapper) for key, name in keys.items()}
         yield keys
     # Wrappers around an inner module, or around the model but not the checkpoint.
-    wanted = {_bare(key): key for key in model.state_dict()}
-    if len({_bare(key) for key in state}) == len(state):
-        yield {key: wanted.get(_bare(key), key) for key in state}
+    wanted = {bare_key(key): key for key in model.state_dict()}
+    if len({bare_key(key) for key in state}) == len(state):
+        yield {key: wanted.get(bare_key(key), key) for key in state}
 
 
 def _shared_wrapper(keys: list[str]) -> str | None:
     return next((wrapper for wrapper in _WRAPPERS if all(key.startswith(wrapper) for key in keys)), None)
 
 
-def _bare(key: str) -> str:
+def bare_key(key: str) -> str:
     *path, leaf = key.split(".")
     return ".".join([*(part for part in path if f"{part}." not in _WRAPPERS), leaf])
 
@@ -71,7 +71,7 @@ def _match(model: nn.Module, saved: State, keys: dict[str, str], place: str) -> 
     untied = []
     for names in tied_names(model):
         present = [name for name in names if name in state]
-        if any(not _same(state[present[0]], state[name]) for name in present[1:]):
+        if any(not same_values(state[present[0]], state[name]) for name in present[1:]):
             untied.append(" and ".join(present))
         elif present:
             state |= dict.fromkeys(names, state[present[0]])
@@ -100,5 +100,5 @@ def _match(model: nn.Module, saved: State, keys: dict[str, str], place: str) -> 
     )
 
 
-def _same(first: Tensor, second: Tensor) -> bool:
+def same_values(first: Tensor, second: Tensor) -> bool:
     return first.shape == second.shape and torch.equal(first.nan_to_num(), second.nan_to_num().to(first.dtype))

@@ -3,10 +3,40 @@
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from operator import attrgetter
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+
+@dataclass(frozen=True)
+class Convention:
+    """How a model's `forward` takes token ids."""
+
+    time_first: bool = False
+    takes_state: bool = False  # as in forward(tokens, hidden), with the first state from init_hidden(n)
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """A batch of text: one stream, or a source and the target so far. The scores are for the last one's positions."""
+
+    ids: tuple[Tensor, ...]  # each [rows, time]
+    convention: Convention
+
+    def __len__(self) -> int:
+        return len(self.ids[0])
+
+    def __getitem__(self, rows: Any) -> "Tokens":
+        return replace(self, ids=tuple(each[rows] for each in self.ids))
+
+    def to(self, device: torch.device) -> "Tokens":
+        return replace(self, ids=tuple(each.to(device) for each in self.ids))
+
+
+ModelInput = Tensor | Tokens
 
 
 def tensor_at(model: nn.Module, name: str) -> Tensor:
@@ -14,12 +44,24 @@ def tensor_at(model: nn.Module, name: str) -> Tensor:
     return attrgetter(name)(model)
 
 
-def forward(model: nn.Module, x: Tensor) -> Tensor:
+def forward(model: nn.Module, x: ModelInput) -> Tensor:
     """The model's main output for a batch: the tensor itself, `logits`, or the first of several."""
-    dtype = next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
+    if isinstance(x, Tensor):
+        dtype = next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
+        return _main_output(model, x.to(dtype if x.is_floating_point() else x.dtype, copy=True))  # It may change x.
+    ids = [(each.T if x.convention.time_first else each).clone(memory_format=torch.contiguous_format) for each in x.ids]
+    state = [getattr(model, "init_hidden", lambda _: None)(len(x))] if x.convention.takes_state else []
+    scores = _main_output(model, *ids, *state)
+    if scores.shape[:-1] not in (ids[-1].shape, (ids[-1].numel(),)):
+        raise ValueError(f"for ids of {list(ids[-1].shape)} forward returned {list(scores.shape)}")
+    scores = scores.reshape(*ids[-1].shape, -1)
+    return scores.transpose(0, 1) if x.convention.time_first else scores
+
+
+def _main_output(model: nn.Module, *arguments: Any) -> Tensor:
     # Compiled code could not be watched. Only a process that has imported the compiler can hold any.
     with torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext():
-        output = model(x.to(dtype if x.is_floating_point() else x.dtype, copy=True))  # The model may change it.
+        output = model(*arguments)
     while not isinstance(output, Tensor):
         if isinstance(output, Mapping) and output:
             output = output.get("logits", next(iter(output.values())))

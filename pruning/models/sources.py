@@ -15,8 +15,9 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
+from pruning.architectures import ARCHITECTURES
+from pruning.architectures.shapes import Shapes
 from pruning.errors import SpecError, describe, listing, suggest
-from pruning.models.builtin import ARCHITECTURES, Shapes
 from pruning.spec.references import ModelReference
 
 _OWN_PACKAGES = ("pruning", "workers", "service")
@@ -59,11 +60,15 @@ class CopiedModel:
 
 @dataclass(frozen=True)
 class BuiltinModel:
-    name: str
     shapes: Shapes
 
     def build(self) -> nn.Module:
-        return ARCHITECTURES[self.name](self.shapes)
+        try:
+            return ARCHITECTURES[self.shapes.architecture](self.shapes)
+        except SpecError:
+            raise
+        except (AttributeError, KeyError, RuntimeError, ValueError) as error:
+            raise self.shapes.misfit(f"needs keys that can name its layers ({describe(error)})") from error
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Which of a model's parameters are pruned, and why the others are not."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
@@ -11,7 +12,7 @@ from pruning.errors import SpecError, listing, suggest
 from pruning.models.loading import DenseModel
 from pruning.spec.job import JobSpec
 
-_NORMS = (nn.LayerNorm, nn.RMSNorm, nn.GroupNorm)
+NORMS = (nn.LayerNorm, nn.RMSNorm, nn.GroupNorm)
 
 
 @dataclass(frozen=True)
@@ -33,8 +34,8 @@ def select_weights(
     """The weights to prune, and the reason for each tensor of two or more dimensions that is left as it is."""
     parameters = dict(model.named_parameters(remove_duplicate=False))
     matrices = [names for names in dense.tied if names[0] in parameters and parameters[names[0]].dim() > 1]
-    _check_globs("include", spec.include, [name for names in matrices for name in names])
-    _check_globs("exclude", spec.exclude, list(parameters))
+    check_globs("include", spec.include, [name for names in matrices for name in names])
+    check_globs("exclude", spec.exclude, list(parameters))
     weights, skipped = [], {}
     for names in matrices:
         name, tensor = names[0], dense.state[names[0]]
@@ -60,23 +61,23 @@ def select_weights(
     return weights, skipped
 
 
-def _matches(names: list[str], globs: list[str]) -> bool:
+def matches(names: Sequence[str], globs: list[str]) -> bool:
     return any(name == glob or fnmatchcase(name, glob) for name in names for glob in globs)
 
 
-def _check_globs(field: str, globs: list[str], names: list[str]) -> None:
+def check_globs(field: str, globs: list[str], names: list[str]) -> None:
     for glob in globs:
-        if not _matches(names, [glob]):
-            module = f" Did you mean '{glob}.*'?" if _matches(names, [f"{glob}.*"]) else ""
+        if not matches(names, [glob]):
+            module = f" Did you mean '{glob}.*'?" if matches(names, [f"{glob}.*"]) else ""
             raise SpecError(
                 f"{field}: '{glob}' matches no weight.{module or suggest(glob, names)} The names are {listing(names)}."
             )
 
 
 def _unwanted(spec: JobSpec, names: list[str]) -> str | None:
-    if _matches(names, spec.exclude):
+    if matches(names, spec.exclude):
         return "it matches exclude"
-    return "it does not match include" if spec.include and not _matches(names, spec.include) else None
+    return "it does not match include" if spec.include and not matches(names, spec.include) else None
 
 
 def _unsuitable(model: nn.Module, name: str, survey: Survey) -> str | None:
@@ -84,7 +85,7 @@ def _unsuitable(model: nn.Module, name: str, survey: Survey) -> str | None:
     module = dict(model.named_modules(remove_duplicate=False))[path]
     if "parametrizations" in path.split(".") or (leaf.endswith(("_g", "_v", "_orig")) and module._forward_pre_hooks):
         return "the layer's weight is computed from it (weight_norm, spectral_norm or a mask); remove that wrapper"
-    if isinstance(module, _NORMS) or "bias" in leaf.split("_"):
+    if isinstance(module, NORMS) or "bias" in leaf.split("_"):
         return "it is a bias or the scale of a normalisation"
     if not getattr(module, leaf).is_floating_point():
         return "it is not a real floating-point tensor"

@@ -7,11 +7,11 @@ from functools import partial
 
 from pruning.evaluation.candidates import Candidate
 from pruning.evaluation.replica import Replica
+from pruning.evaluation.scoring import probe_divergence
 from pruning.search.crossing import Crossing
 from pruning.search.loop import Found, SearchContext
 from pruning.search.rules import RULES, Rules
 from pruning.search.space import LEVEL_SPACING
-from pruning.spec.quantities import parse_target
 
 _FINISHING_GAIN = 0.85  # Rungs are refitted more thoroughly than levels, so they reach a lower cost.
 _FIRST_PROBES = [8, 18]  # 2.5x and 8x
@@ -26,14 +26,16 @@ class DivergenceAtCost:
     slope: float = _TYPICAL_SLOPE  # how fast log divergence falls as log cost rises
 
     def fitness(self, replica: Replica, candidate: Candidate) -> float:
-        return math.log(min(replica.divergence(), 1e30) + 1e-12) + self.slope * math.log(candidate.cost / self.cost)
+        return math.log(min(probe_divergence(replica), 1e30) + 1e-12) + self.slope * math.log(
+            candidate.cost / self.cost
+        )
 
 
 def search_rules(context: SearchContext) -> Found:
     space = context.space
     rules = Rules(context.evaluator.workload, space)
-    if context.spec.target:
-        cost = space.dense_cost * parse_target(context.spec.target)
+    if context.cost is not None:
+        cost = max(context.cost, space.least_cost)
         divergences = _divergences(context, rules, cost)
     else:
         position = _last_within_budget(context, rules, RULES[0], _FIRST_PROBES)
@@ -54,8 +56,8 @@ def search_rules(context: SearchContext) -> Found:
 
 
 def _cost(context: SearchContext, position: int) -> float:
-    space = context.space
-    return max(space.least_cost, space.most_cost * math.exp(-LEVEL_SPACING * max(position, 0)) * _FINISHING_GAIN)
+    space, share = context.space, math.exp(-LEVEL_SPACING * max(position, 0)) * _FINISHING_GAIN * context.reach
+    return max(space.least_cost, space.most_cost * share)
 
 
 def _divergences(context: SearchContext, rules: Rules, cost: float) -> dict[str, float]:

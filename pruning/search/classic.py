@@ -6,6 +6,7 @@ import numpy as np
 
 from pruning.evaluation.candidates import Candidate
 from pruning.evaluation.replica import Replica
+from pruning.evaluation.scoring import score
 from pruning.evaluation.workload import Split
 from pruning.metrics.bounds import Judge
 from pruning.metrics.catalog import Array
@@ -25,7 +26,7 @@ class SparsityWithinBudget:
     size: float
 
     def fitness(self, replica: Replica, candidate: Candidate) -> float:
-        spent = self.judge.spent(replica.score(replica.model, self.split))
+        spent = self.judge.spent(score(replica, replica.model, self.split))
         return candidate.cost / self.size - 1 if spent <= 1 else min(spent, 1e30)
 
 
@@ -51,13 +52,16 @@ def search_classic(context: SearchContext) -> Found:
                 break
         return np.full(len(space.names), within)
 
-    uniform = highest_uniform_rate()
-    start = uniform if spec.initial_rate is None else space.initial_rates(spec.initial_rate, uniform)
+    if context.start is not None:
+        start = 1 - np.exp(context.start)
+    else:
+        uniform = highest_uniform_rate()
+        start = uniform if spec.initial_rate is None else space.initial_rates(spec.initial_rate, uniform)
     points = np.tile(np.clip(start, low, high), (context.population, 1))
     fitness = evaluator.fitness([decode(point) for point in points], objective, as_members=True)
     generations = _GENERATIONS if spec.generations is None else spec.generations
     step_size = spec.step_size or _STEP_SIZE
-    ncs = Ncs(points, fitness, step_size, generations, spec.seed, mutate, ceiling=0.0)
+    ncs = Ncs(points, fitness, step_size, generations, context.seed, mutate, ceiling=0.0)
     evolve(context, ncs, objective, decode)
     point = space.point(evaluator.pool.results.best()[1])
     return Found(

@@ -17,6 +17,7 @@ _STEP_SIZE = 0.4
 _TOLERANCE = 0.02  # in log divergence: members roam within 2% of the best
 _STRAGGLER_MARGIN, _STRAGGLER_PERIOD = 0.04, 4
 _MOST_CHANGED = 3
+_LATER_ROUNDS_SHARE = 3
 
 
 def search_ncs(context: SearchContext) -> Found:
@@ -31,9 +32,11 @@ def search_ncs(context: SearchContext) -> Found:
     if generations is None:
         generations = evaluator.workload.effort.generations if len(space.names) > 1 else 0
         patience = 10 + 2 * len(space.names)
+        if context.start is not None:  # The last rates are a good start.
+            generations, patience = generations // _LATER_ROUNDS_SHARE, patience / 2
     mutate = partial(_mutate, space, found.cost)
     step_size = spec.step_size or _STEP_SIZE
-    ncs = Ncs(points, fitness, step_size, generations, spec.seed, mutate, _TOLERANCE)
+    ncs = Ncs(points, fitness, step_size, generations, context.seed, mutate, _TOLERANCE)
     evolve(context, ncs, objective, space.candidate, patience, _restart_stragglers)
     point = space.rescale(space.point(evaluator.pool.results.best()[1]), found.cost)
     return replace(found, point=point, origin="ncs", generations=ncs.generation, step_size=step_size)
@@ -49,13 +52,15 @@ def _slope(context: SearchContext, found: Found) -> float:
 
 
 def _starts(context: SearchContext, found: Found) -> Array:
-    """The user's rates if given, then the rules from best to worst, round and round."""
+    """The last round's rates or the user's, then the rules from best to worst, round and round."""
     space = context.space
     rules = Rules(context.evaluator.workload, space)
     points = [
         rules.point(rule, found.cost) for rule in sorted(found.rule_divergences, key=found.rule_divergences.__getitem__)
     ]
-    if context.spec.initial_rate is not None:
+    if context.start is not None:
+        points.insert(0, space.rescale(context.start, found.cost))
+    elif context.spec.initial_rate is not None:
         rates = space.initial_rates(context.spec.initial_rate, 1 - np.exp(found.point))
         points.insert(0, space.rescale(space.point(rates), found.cost))
     return np.stack([space.snap(points[member % len(points)]) for member in range(context.population)])

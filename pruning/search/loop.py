@@ -27,6 +27,14 @@ class SearchContext:
     clock: Clock
     deadline: Deadline
     emit: Listener
+    round: int = 1
+    cost: float | None = None  # at which to search, where a round or a target sets it
+    reach: float = 1.0  # otherwise: that cost over the one at which the budget runs out
+    start: Array | None = None  # the last round's point
+
+    @property
+    def seed(self) -> int:
+        return self.spec.seed + ((self.round - 1) << 63)
 
 
 @dataclass(frozen=True)
@@ -42,6 +50,9 @@ class Found:
     rule_divergences: dict[str, float] = field(default_factory=dict)  # at `cost`, on the probe
     generations: int = 0
     step_size: float | None = None
+
+
+Search = Callable[[SearchContext], Found]
 
 
 def evolve(
@@ -68,6 +79,8 @@ def evolve(
             mark, marked_at = fitness, ncs.generation
         factor = context.space.dense_cost / context.space.cost(context.space.point(rates))
         progress = {
+            "round": context.round,
+            "rounds": context.spec.rounds,
             "generations": ncs.generations,
             "evaluations": context.evaluator.evaluations,
             "best_fitness": fitness,

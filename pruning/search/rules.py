@@ -1,5 +1,6 @@
 """Fixed rules that share a cost among the groups without looking at data."""
 
+import math
 from functools import cached_property
 
 import numpy as np
@@ -20,14 +21,14 @@ class Rules:
         if rule == "uniform":
             shape = np.zeros(len(self._space.names))
         elif rule == "erk":  # Erdos-Renyi-Kernel (Evci and others, 2020)
-            shape = np.log([sum(weight.shape) / weight.size for weight in self._workload.weights])
+            shape = np.log(self._space.by_group([sum(w.shape) for w in self._workload.weights]) / self._space.sizes)
         else:
             shape = self._above_one_threshold(self._curves[rule], cost)
         return self._space.rescale(shape, cost)
 
     @cached_property
     def _curves(self) -> dict[str, list[tuple[Array, Array]]]:
-        """For each group, log density against the log score of the last weight kept, in rising order of score."""
+        """For each tensor, log count against the log score of the last weight kept, in rising order of score."""
         curves: dict[str, list[tuple[Array, Array]]] = {"global": [], "lamp": []}
         for weight in self._workload.weights:
             values = self._workload.dense.state[weight.name].flatten().float().abs().numpy()
@@ -35,12 +36,13 @@ class Rules:
             keeps = np.unique(np.geomspace(1, weight.nonzero, _CURVE_POINTS).round().astype(np.int64))[::-1]
             # LAMP (Lee and others, 2021) divides each square by the sum of those that are at least as large.
             for rule, scores in (("global", squares), ("lamp", squares / squares.cumsum())):
-                curves[rule].append((np.log(scores[keeps - 1]), np.log(keeps / weight.size)))
+                curves[rule].append((np.log(scores[keeps - 1]), np.log(keeps)))
         return curves
 
     def _above_one_threshold(self, curves: list[tuple[Array, Array]], cost: float) -> Array:
         def point(threshold: float) -> Array:
-            return np.array([np.interp(threshold, scores, densities) for scores, densities in curves])
+            keeps = [math.exp(np.interp(threshold, scores, counts)) for scores, counts in curves]
+            return np.log(self._space.by_group(keeps) / self._space.sizes)
 
         low, high = min(scores[0] for scores, _ in curves) - 1, max(scores[-1] for scores, _ in curves) + 1
         for _ in range(50):

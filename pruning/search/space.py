@@ -2,28 +2,44 @@
 
 import math
 from collections.abc import Sequence
+from typing import Self
 
 import numpy as np
 
 from pruning.errors import SpecError, listing, suggest
 from pruning.evaluation.candidates import Candidate
+from pruning.evaluation.workload import Workload
 from pruning.metrics.catalog import Array
+from pruning.models.groups import Group
 from pruning.models.weights import Weight
+from pruning.search.sharing import Sharing, sharing_in
 
 LEVEL_SPACING = math.log(2) / 6
 
 
 class Space:
-    def __init__(self, weights: list[Weight], bounds: tuple[float, float]) -> None:
+    def __init__(
+        self, weights: list[Weight], groups: list[Group], sharing: list[Sharing], bounds: tuple[float, float]
+    ) -> None:
         lowest, highest = bounds
-        self.names = [weight.name for weight in weights]
-        self.sizes = np.array([weight.size for weight in weights], dtype=np.float64)
-        nonzero = np.array([weight.nonzero for weight in weights], dtype=np.float64)
-        self._most = np.clip(np.floor(self.sizes * (1 - lowest) + 1e-9), 1, nonzero)
-        self._least = np.clip(np.ceil(self.sizes * (1 - highest) - 1e-9), 1, self._most)  # No layer is ever emptied.
+        self._groups, self._sharing = groups, sharing
+        self.names = [group.name for group in groups]
+        self.sizes = self.by_group([weight.size for weight in weights])
+        nonzero = self.by_group([weight.nonzero for weight in weights])
+        tensors = self.by_group([1] * len(weights))  # No layer is ever emptied.
+        self._most = np.clip(np.floor(self.sizes * (1 - lowest) + 1e-9), tensors, nonzero)
+        self._least = np.clip(np.ceil(self.sizes * (1 - highest) - 1e-9), tensors, self._most)
         self._low, self._high = np.log(self._least / self.sizes), np.log(self._most / self.sizes)
         self.dense_cost = int(nonzero.sum())
         self.least_cost, self.most_cost = int(self._least.sum()), int(self._most.sum())
+
+    @classmethod
+    def of(cls, workload: Workload, bounds: tuple[float, float]) -> Self:
+        return cls(workload.weights, workload.groups, [sharing_in(each, workload) for each in workload.groups], bounds)
+
+    def by_group(self, values: Sequence[float]) -> Array:
+        """The sum of one value per weight over each group."""
+        return np.array([sum(values[index] for index in group.members) for group in self._groups], dtype=np.float64)
 
     def point(self, rates: Sequence[float] | Array) -> Array:
         return self.clip(np.log(np.maximum(1 - np.asarray(rates), 1e-300)))
@@ -71,4 +87,7 @@ class Space:
         return np.array([given.get(name, rate) for name, rate in zip(self.names, default, strict=True)])
 
     def _counted(self, keeps: Array) -> Candidate:
-        return Candidate(tuple((1 - keeps / self.sizes).tolist()), tuple(int(keep) for keep in keeps))
+        shares: dict[int, int] = {}
+        for group, share, keep in zip(self._groups, self._sharing, keeps, strict=True):
+            shares |= zip(group.members, share(int(keep)), strict=True)
+        return Candidate(tuple((1 - keeps / self.sizes).tolist()), tuple(shares[index] for index in sorted(shares)))

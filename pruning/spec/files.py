@@ -46,7 +46,7 @@ def read_job_file(text: str | Path) -> dict[str, Any]:
     """The fields of a YAML or JSON job file. Paths in it are relative to the file."""
     path = existing_file(text, "job file")
     try:
-        values = _parse(_decode(path.read_bytes()))
+        values = _parse(decode_text(path.read_bytes()))
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         reason = " ".join(str(error).replace('in "<unicode string>", ', "at ").split())
         hint = " Quote a value that starts with *." if "alias" in reason else ""
@@ -54,17 +54,24 @@ def read_job_file(text: str | Path) -> dict[str, Any]:
     if not isinstance(values, dict):
         raise SpecError(f"job file: '{text}' must map field names to values, as in `budget: accuracy:1pt`.")
     values = {field_name(key): value for key, value in values.items()}
+
+    def beside(value: Any) -> Any:
+        return str(path.parent / Path(value).expanduser()) if isinstance(value, str) else value
+
     for field, value in values.items():
-        if isinstance(value, str) and (field in FILE_FIELDS or (field == "model" and ".py:" in value.lower())):
-            values[field] = str(path.parent / Path(value).expanduser())
+        if field in FILE_FIELDS or (field == "model" and ".py:" in str(value).lower()):
+            values[field] = [beside(each) for each in value] if isinstance(value, list) else beside(value)
     return values
 
 
-def _decode(raw: bytes) -> str:
-    try:
-        return raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except UnicodeDecodeError:
-        return raw.decode("cp1252")
+def decode_text(raw: bytes) -> str:
+    """UTF-16 by its mark; UTF-8, even with a few broken characters; else Windows' Western encoding."""
+    if raw[:2] in (b"\xff\xfe", b"\xfe\xff"):
+        return raw.decode("utf-16", errors="replace")
+    text = raw.decode("utf-8-sig", errors="replace")
+    broken = text.count("\N{REPLACEMENT CHARACTER}")
+    beyond_ascii = len(text) - len(text.encode("ascii", errors="ignore"))
+    return text if 2 * broken <= beyond_ascii else raw.decode("cp1252", errors="replace")
 
 
 def _parse(content: str) -> Any:

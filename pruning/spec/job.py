@@ -13,12 +13,19 @@ from pruning.spec.quantities import Budget, parse_budget, parse_duration, parse_
 from pruning.spec.references import parse_model
 
 DATA_FIELDS = ("data", "holdout", "train", "test")
-FILE_FIELDS = ("weights", *DATA_FIELDS)
+PAIRED_FIELDS = (*DATA_FIELDS, "vocabulary")  # Parallel text has two files for each.
+FILE_FIELDS = ("weights", *PAIRED_FIELDS)
+RETRAINING_FIELDS = ("optimizer", "learning_rate", "clip_norm", "train_batch_size")
+GROUPINGS = ("tensor", "layer", "role", "single")
 LEAST_POPULATION = 4
 
 
 def field_name(key: object) -> str:
     return "_".join(str(key).lower().replace("-", " ").split())
+
+
+def _plain_path(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def _printable(text: str) -> str:
@@ -29,6 +36,7 @@ def _printable(text: str) -> str:
 
 Text = Annotated[str, Field(min_length=1, max_length=4096), AfterValidator(_printable)]
 Rate = Annotated[float, Field(ge=0, lt=1)]
+Files = Text | list[Text]
 
 
 class JobSpec(BaseModel):
@@ -39,15 +47,19 @@ class JobSpec(BaseModel):
     )
 
     name: Text | None = Field(None, description="A label for lists and reports. Default: from the model.")
-    model: Text = Field(description="FILE.py:callable, module:callable or builtin:mlp.")
+    model: Text = Field(description="FILE.py:callable, module:callable or builtin:NAME.")
     model_args: dict[str, Any] = Field({}, description="The callable's keyword arguments, as a JSON object.")
     weights: Text | None = Field(None, description="A safetensors file or torch checkpoint.")
-    data: Text = Field(description="Validation data: .npz or .safetensors with arrays x and y.")
-    holdout: Text | None = Field(None, description="Your own held-out data. Default: half of data.")
-    train: Text | None = Field(None, description="Data for calibration; needs no y. Default: the search half.")
-    test: Text | None = Field(None, description="Data scored once at the end and never used for a choice.")
-    task: Literal["classification", "regression", "language-model"] | None = Field(
-        None, description="classification, regression or language-model. Default: inferred."
+    data: Files = Field(description="Validation data: an array file with x and y, text, or two files of parallel text.")
+    holdout: Files | None = Field(None, description="Your own held-out data. Default: half of data.")
+    train: Files | None = Field(None, description="Data for calibration and retraining; needs no y.")
+    test: Files | None = Field(None, description="Data scored once at the end and never used for a choice.")
+    vocabulary: Files | None = Field(
+        None, description="For text: one token a line; the source's, then the target's. Default: rebuilt from train."
+    )
+    window: int | None = Field(None, ge=1, le=65536, description="Tokens in a window of plain text. Default: 35.")
+    task: Literal["classification", "regression", "language-model", "seq2seq"] | None = Field(
+        None, description="classification, regression, language-model or seq2seq. Default: inferred."
     )
     budget: list[Text] = Field([], description="The loss you accept, as accuracy:1pt or perplexity:5%. All must hold.")
     target: Text | None = Field(None, description="Instead of a budget: cut the prunable weights by 50% or 10x.")
@@ -66,7 +78,9 @@ class JobSpec(BaseModel):
     distill_steps: int | None = Field(
         None, ge=0, le=10**6, description="Steps of the last short distillation. Default: up to 120 under auto, else 0."
     )
-    groups: Literal["tensor"] = Field("tensor", description="What shares one rate: each tensor has its own.")
+    groups: Literal["tensor", "layer", "role", "single"] | dict[Text, list[Text]] = Field(
+        "tensor", description="What shares one rate: tensor, layer, role, single, or a JSON map from names to globs."
+    )
     include: list[Text] = Field([], description="Prune only the weights that match one of these globs.")
     exclude: list[Text] = Field([], description="Leave the weights that match one of these globs as they are.")
     search: Literal["ncs", "classic", "rules"] = Field("ncs", description="ncs, classic or rules.")
@@ -79,6 +93,18 @@ class JobSpec(BaseModel):
         None, description="Where the search starts: a rate, or a JSON map from group to rate."
     )
     bounds: tuple[Rate, Rate] | None = Field(None, description="The lowest and highest rate of any group, as 0,0.99.")
+    rounds: int = Field(1, ge=1, le=1000, description="How often to search and then retrain.")
+    epochs: float = Field(0, ge=0, le=10**5, description="Passes over train in each round; may be a fraction.")
+    optimizer: Literal["adamw", "adam", "sgd"] | None = Field(
+        None, description="For retraining: adamw, adam or sgd. Default: adamw."
+    )
+    learning_rate: float | None = Field(
+        None, gt=0, description="The peak of each round. Default: in proportion to each tensor's weights."
+    )
+    clip_norm: float | None = Field(None, ge=0, description="Clip gradients to this norm; 0 for none. Default: 1.")
+    train_batch_size: int | None = Field(
+        None, ge=2, le=65536, description="Rows in a step of retraining. Default: by the data and the model's cost."
+    )
     time_limit: Text | None = Field(None, description="End by then with the best verified result, e.g. 10m.")
     workers: int | None = Field(None, ge=1, le=1024, description="How many GPUs or CPU processes. Default: all free.")
     seed: int = Field(0, ge=0, lt=2**63, description="Fixes the split and every random choice.")
@@ -101,16 +127,41 @@ class JobSpec(BaseModel):
             if key not in cls.model_fields:
                 hint = suggest(key, cls.model_fields) or f" Known: {', '.join(cls.model_fields)}."
                 raise SpecError(f"Unknown field '{key}'.{hint}")
-        return {
-            key: os.fspath(value) if isinstance(value, os.PathLike) else value
-            for key, value in tidy.items()
-            if value is not None
-        }
+        return {key: _plain_path(value) for key, value in tidy.items() if value is not None}
 
-    @field_validator("task", "structure", "minimize", "method", "groups", "search", mode="before")
+    @field_validator("task", "structure", "minimize", "method", "search", "optimizer", mode="before")
     @classmethod
     def _any_case(cls, value: Any) -> Any:
         return "-".join(value.lower().replace("_", " ").split()) if isinstance(value, str) else value
+
+    @field_validator(*PAIRED_FIELDS, mode="before")
+    @classmethod
+    def _one_or_two(cls, value: Any) -> Any:
+        if not isinstance(value, list | tuple):
+            return value
+        if len(value) not in (1, 2):
+            raise SpecError(f"has {len(value)} files. Give one, or for parallel text the source and then the target.")
+        return _plain_path(value[0]) if len(value) == 1 else [_plain_path(each) for each in value]
+
+    @field_validator("groups", mode="before")
+    @classmethod
+    def _grouping(cls, value: Any) -> Any:
+        if isinstance(value, str) and value.lstrip().startswith("{"):
+            value = cls._json_text(value)
+        if isinstance(value, str) and value.strip().lower() in GROUPINGS:
+            return value.strip().lower()
+        if not isinstance(value, dict) or not value:
+            raise SpecError(
+                f"{ascii(value)[:80]} is no grouping.{suggest(str(value), GROUPINGS)} Give {', '.join(GROUPINGS)}, "
+                'or a map such as {"stem": ["conv1.*", "conv2.*"]}.'
+            )
+        groups = {str(name): [globs] if isinstance(globs, str) else globs for name, globs in value.items()}
+        for name, globs in groups.items():
+            if not (
+                name and globs and isinstance(globs, list | tuple) and all(g and isinstance(g, str) for g in globs)
+            ):
+                raise SpecError(f"'{name}' needs a name and a glob, or a list of globs, as in \"rnn.*\".")
+        return groups
 
     @field_validator("budget", "include", "exclude", mode="before")
     @classmethod
@@ -166,6 +217,31 @@ class JobSpec(BaseModel):
             raise SpecError(f"bounds {list(self.bounds)} are the wrong way round. Give the lowest rate first.")
         return self
 
+    @model_validator(mode="after")
+    def _consistent_retraining(self) -> Self:
+        if self.epochs and not self.train:
+            raise SpecError("epochs: retraining needs training data. Give it as train; it needs no labels.")
+        given = [field for field in RETRAINING_FIELDS if getattr(self, field) is not None]
+        if not self.epochs and (given := ["rounds"] * (self.rounds > 1) + given):
+            raise SpecError(f"{given[0]}: applies to retraining, but epochs is 0. Give epochs and train, or drop it.")
+        return self
+
+    @model_validator(mode="after")
+    def _consistent_files(self) -> Self:
+        sides = len(self.paths("data"))
+        for field in PAIRED_FIELDS:
+            count = len(self.paths(field))
+            if count not in (0, sides) and (field != "vocabulary" or count > sides):
+                raise SpecError(
+                    f"{field}: has {count} and data has {sides} files. Parallel text has two for each, the source and "
+                    "then the target, and other data one."
+                )
+        if self.task is not None and (self.task == "seq2seq") != (sides == 2):
+            raise SpecError("task: seq2seq goes with parallel text, and only it. Give data as two files, or drop task.")
+        if self.window and sides == 2:
+            raise SpecError("window: applies to plain text. Parallel text is read by whole lines, so drop it.")
+        return self
+
     @property
     def budgets(self) -> list[Budget]:
         return [parse_budget(text) for text in self.budget]
@@ -178,11 +254,28 @@ class JobSpec(BaseModel):
     def label(self) -> str:
         return self.name or self.model.rpartition(":")[2]
 
+    def paths(self, field: str) -> list[str]:
+        value = getattr(self, field)
+        return [value] if isinstance(value, str) else value or []
+
     def files(self, model: bool = True) -> dict[str, str]:
-        """Each field that names a file, with that file. `model` is false where a live model stands in."""
-        files = {field: value for field in FILE_FIELDS if (value := getattr(self, field))}
+        """Each file by its field, or by `field.source` and `field.target`. `model` is false where one is live."""
+        files: dict[str, str] = {}
+        for field in FILE_FIELDS:
+            paths = self.paths(field)
+            files |= zip([f"{field}.source", f"{field}.target"] if len(paths) == 2 else [field], paths, strict=False)
         reference = parse_model(self.model) if model else None
         return {"model": reference.location, **files} if reference and reference.kind == "file" else files
+
+    def with_files(self, files: dict[str, str]) -> Self:
+        """The spec with other files, given as `files` names them."""
+        changes: dict[str, Any] = {}
+        for name, path in files.items():
+            field, _, side = name.partition(".")
+            changes[field] = [*changes.get(field, []), path] if side else path
+        if "model" in changes:
+            changes["model"] += ":" + self.model.rpartition(":")[2]
+        return self.model_copy(update=changes)
 
 
 def _explain(error: Mapping[str, Any]) -> str:

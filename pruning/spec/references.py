@@ -7,7 +7,7 @@ from typing import Literal
 from pruning.errors import SpecError
 
 _DOTTED = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)*")
-BUILTINS = ("mlp",)
+BUILTINS = ("mlp", "lenet5", "word-rnn", "luong", "rnnsearch")
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,6 @@ def parse_model(text: str) -> ModelReference:
         if _DOTTED.fullmatch(location):
             return ModelReference("module", location, name)
     raise SpecError(
-        f"'{text}' does not say what builds the model. Write FILE.py:callable, module:callable or builtin:mlp, "
+        f"'{text}' does not say what builds the model. Write FILE.py:callable, module:callable or builtin:NAME, "
         "and give a checkpoint as `weights`."
     )

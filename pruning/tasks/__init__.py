@@ -7,7 +7,7 @@ from pruning.metrics.catalog import OWN_SCORE
 from pruning.spec.job import JobSpec
 from pruning.tasks.base import Task
 from pruning.tasks.classification import Classification, is_whole
-from pruning.tasks.language import LanguageModel
+from pruning.tasks.language import LanguageModel, Translation
 from pruning.tasks.regression import Opaque, Regression
 
 TASKS: tuple[type[Task], ...] = (Classification, LanguageModel, Regression)
@@ -38,7 +38,20 @@ def infer_task(spec: JobSpec, outputs: Tensor, y: Tensor, source: str) -> Task:
             f" For classification, y must be one label per row, counted from 0; it is {list(y.shape)} and runs from "
             f"{int(y.min())} to {int(y.max())}."
         )
-    raise SpecError(
+    raise _wrong_metrics(wanted, task, labels)
+
+
+def text_task(spec: JobSpec, vocabulary_size: int, parallel: bool) -> Task:
+    task = (Translation if parallel else LanguageModel)(vocabulary_size)
+    if spec.task not in (None, task.name):
+        raise SpecError(f"task: plain text is for {task.name}, not {spec.task}. Drop task, or give arrays.")
+    if not (wanted := {budget.metric for budget in spec.budgets}) <= set(task.metrics):
+        raise _wrong_metrics(wanted, task)
+    return task
+
+
+def _wrong_metrics(wanted: set[str], task: Task, hint: str = "") -> SpecError:
+    return SpecError(
         f"budget: {', '.join(sorted(wanted - {OWN_SCORE, *task.metrics}))} does not apply to {task.name}. "
-        f"Give a budget on {' or '.join(task.metrics)}, as in {task.metrics[0]}:5%.{labels}"
+        f"Give a budget on {' or '.join(task.metrics)}, as in {task.metrics[0]}:5%.{hint}"
     )

@@ -6,6 +6,8 @@ from typing import ClassVar, Self
 import torch
 from torch import Tensor
 
+LABEL_SHARE = 0.3  # of the retraining loss, where there are labels
+
 
 class Task(ABC):
     name: ClassVar[str]
@@ -41,6 +43,14 @@ class Task(ABC):
         """[rows]: the distance from the dense outputs, in nats or their like. `y` only marks what is padding."""
 
     @abstractmethod
+    def lesson(self, outputs: Tensor, dense: Tensor, y: Tensor | None, labelled: bool) -> tuple[Tensor, Tensor]:
+        """A function of the outputs, and the retraining loss's gradient with respect to it.
+
+        The loss draws towards the dense outputs and, if `labelled`, towards `y`. Stating the gradient saves the passes
+        over a whole vocabulary that autograd would make.
+        """
+
+    @abstractmethod
     def random_loss(self, outputs: Tensor, generator: torch.Generator) -> Tensor:
         """A scalar whose gradient is random, with the divergence's curvature (the Fisher matrix) as covariance."""
 
@@ -49,7 +59,7 @@ class Task(ABC):
 
     @abstractmethod
     def near_chance(self, predictions: Tensor, y: Tensor) -> str | None:
-        """How the predictions score, if that is about what guessing would."""
+        """How the predictions score, if that is about what guessing would. Both are flattened."""
 
     def positions(self, y: Tensor) -> int:
         """How many predictions the model makes for one row."""

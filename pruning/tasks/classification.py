@@ -7,10 +7,9 @@ from typing import ClassVar, Self
 import torch
 from torch import Tensor
 
+from pruning.data.examples import PADDING
 from pruning.errors import SpecError
-from pruning.tasks.base import Task, random_signs
-
-PADDING = -100  # PyTorch's ignore_index
+from pruning.tasks.base import LABEL_SHARE, Task, random_signs
 
 
 def is_whole(y: Tensor) -> bool:
@@ -33,6 +32,8 @@ class Classification(Task):
 
     name = "classification"
     metrics: ClassVar[tuple[str, ...]] = ("accuracy", "loss")
+
+    temperature: ClassVar[float] = 2.0  # of distillation
 
     width: int
     probabilities: bool = False
@@ -70,14 +71,15 @@ class Classification(Task):
             )
         return y
 
-    def log_probabilities(self, outputs: Tensor) -> Tensor:
-        """[rows, positions, classes]"""
+    def _logits(self, outputs: Tensor) -> Tensor:
         outputs = outputs.reshape(len(outputs), -1, self.width)
         if self.width == 1:
             outputs = torch.cat([1 - outputs if self.probabilities else torch.zeros_like(outputs), outputs], -1)
-        # The floors keep masked classes (-inf) from making 0 * inf.
-        logits = outputs.clamp(min=1e-30).log() if self.probabilities else outputs.clamp(min=-1e30)
-        return logits.log_softmax(-1)
+        return outputs.clamp(min=1e-30).log() if self.probabilities else outputs
+
+    def log_probabilities(self, outputs: Tensor) -> Tensor:
+        """[rows, positions, classes]"""
+        return self._logits(outputs).clamp(min=-1e30).log_softmax(-1)  # The floor keeps -inf from making 0 * inf.
 
     def counts(self, y: Tensor) -> Tensor:
         return (y.reshape(len(y), -1) != PADDING).sum(1)
@@ -102,6 +104,19 @@ class Classification(Task):
         wanted = self.log_probabilities(dense)
         each = (wanted.exp() * (wanted - self.log_probabilities(outputs))).sum(-1)
         return (each if y is None else each.where(y.reshape(len(y), -1) != PADDING, 0)).sum(1)
+
+    def lesson(self, outputs: Tensor, dense: Tensor, y: Tensor | None, labelled: bool) -> tuple[Tensor, Tensor]:
+        logits, share, heat = self._logits(outputs), LABEL_SHARE * labelled, self.temperature
+        said, wanted = logits.detach(), self._logits(dense)
+        if heat == 1:
+            slope = said.softmax(-1).sub_(wanted.softmax(-1), alpha=1 - share)
+        else:
+            slope = ((said / heat).softmax(-1) - (wanted / heat).softmax(-1)) * (1 - share) + said.softmax(-1) * share
+        if y is None:
+            return logits, slope.div_(slope[..., 0].numel())
+        y = y.reshape(len(y), -1, 1)
+        slope.scatter_add_(2, y.clamp(min=0), torch.full_like(y, -share, dtype=slope.dtype))
+        return logits, slope.mul_((y != PADDING) / (y != PADDING).sum().clamp(min=1))
 
     def random_loss(self, outputs: Tensor, generator: torch.Generator) -> Tensor:
         logs = self.log_probabilities(outputs)

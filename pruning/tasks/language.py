@@ -1,18 +1,21 @@
 """The next token at every position."""
 
-from typing import Self
+from typing import ClassVar, Self
 
 from torch import Tensor
 
+from pruning.data.examples import PADDING
 from pruning.errors import SpecError
-from pruning.tasks.classification import PADDING, Classification, is_whole
+from pruning.metrics.catalog import BLEU
+from pruning.tasks.classification import Classification, is_whole
 
 
 class LanguageModel(Classification):
     """Outputs are [rows, time, vocabulary] and targets [rows, time], with -100 where nothing is predicted."""
 
     name = "language-model"
-    metrics = ("accuracy", "loss", "perplexity")
+    metrics: ClassVar[tuple[str, ...]] = ("accuracy", "loss", "perplexity")
+    temperature = 1.0
 
     @classmethod
     def recognise(cls, outputs: Tensor, y: Tensor, asked: bool) -> Self | None:
@@ -33,3 +36,16 @@ class LanguageModel(Classification):
 
     def strata(self, y: Tensor) -> list[int] | None:
         return None
+
+
+class Translation(LanguageModel):
+    """The next token of a translation, given the source and the true tokens so far. BLEU comes from decoding."""
+
+    name = "seq2seq"
+    metrics = (BLEU, *LanguageModel.metrics)
+
+    def positions(self, y: Tensor) -> int:
+        return round(float(self.counts(y).double().mean()))
+
+    def strata(self, y: Tensor) -> list[int] | None:
+        return self.counts(y).tolist()

@@ -6,7 +6,7 @@ from typing import ClassVar, Self
 import torch
 from torch import Tensor
 
-from pruning.tasks.base import Task, random_signs
+from pruning.tasks.base import LABEL_SHARE, Task, random_signs
 
 
 def _long_axes(tensor: Tensor) -> list[int]:
@@ -21,13 +21,14 @@ class Regression(Task):
     metrics: ClassVar[tuple[str, ...]] = ("mse", "loss")
 
     variance: float = 1.0  # of the dense outputs, which makes the divergence free of units
+    width: int = 1
 
     @classmethod
     def recognise(cls, outputs: Tensor, y: Tensor, asked: bool) -> Self | None:
         return cls() if _long_axes(outputs) == _long_axes(y) else None
 
     def tuned(self, outputs: Tensor) -> Self:
-        return type(self)(float(outputs.var(0).mean()) or 1.0)
+        return type(self)(float(outputs.var(0).mean()) or 1.0, outputs[0].numel())
 
     def targets(self, y: Tensor, source: str) -> Tensor:
         return y.reshape(len(y), -1).to(torch.promote_types(y.dtype, torch.float32))
@@ -44,6 +45,12 @@ class Regression(Task):
     def divergence(self, outputs: Tensor, dense: Tensor, y: Tensor | None) -> Tensor:
         return self.predict(outputs - dense).square().mean(1) / (2 * self.variance)
 
+    def lesson(self, outputs: Tensor, dense: Tensor, y: Tensor | None, labelled: bool) -> tuple[Tensor, Tensor]:
+        said, wanted = self.predict(outputs), self.predict(dense)
+        if labelled and y is not None and self.metrics:
+            wanted = wanted.lerp(y.to(wanted.dtype), LABEL_SHARE)
+        return said, (said.detach() - wanted) / (self.variance * said.numel())
+
     def random_loss(self, outputs: Tensor, generator: torch.Generator) -> Tensor:
         return (outputs * random_signs(outputs, generator)).sum()
 
@@ -51,6 +58,7 @@ class Regression(Task):
         return outputs.reshape(len(outputs), -1)
 
     def near_chance(self, predictions: Tensor, y: Tensor) -> str | None:
+        predictions, y = predictions.view(-1, self.width), y.view(-1, self.width)
         error, guess = float((predictions - y).square().mean()), float(y.var(0, correction=0).mean())
         if error >= 0.98 * guess:
             return f"a mean squared error of {error:.4g} where always answering the mean gives {guess:.4g}"

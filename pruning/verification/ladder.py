@@ -2,14 +2,16 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 
 from pruning.evaluation.candidates import Candidate
-from pruning.evaluation.clock import Clock
+from pruning.evaluation.clock import Clock, Deadline
 from pruning.evaluation.pool import Pool
+from pruning.evaluation.replica import Replica
 from pruning.evaluation.rungs import Rung, build_rung
 from pruning.evaluation.workload import Keeps
 from pruning.metrics.catalog import Array
@@ -18,6 +20,7 @@ from pruning.search.space import Space
 RUNG_SPACING = -math.log(0.95)
 _HURRIED_START = 16  # rungs before the centre
 _TIME_SHARE = 0.22  # of what remains, for one wave of rungs
+Recipe = Callable[[Candidate, Path, Deadline, Replica], Rung]
 
 
 def ladder_through(space: Space, point: Array, cost: float, boldest: bool) -> tuple[list[Candidate], int]:
@@ -45,15 +48,16 @@ def thinned(count: int, centre: int, most: float = math.inf) -> list[int]:
 
 
 class Builder:
-    """Builds a rung when it is first needed. Its weights follow from its rates, whenever that is."""
+    """Builds a rung when it is first needed. Its weights follow from its rates and its recipe, whenever that is."""
 
     def __init__(self, pool: Pool, clock: Clock, level_seconds: float) -> None:
         self._pool, self._clock = pool, clock
         self.built: dict[Keeps, Rung] = {}
+        self.recipes: dict[Keeps, Recipe] = {}  # for the rungs that are not refitted from the dense model
         self.wave_seconds = 0.0  # for two rungs, without their distillation
         self.rung_seconds = 1e-3  # of wall time for each rung of a wave, with it
         # Thorough refits take about three times as long as levels, and several waves of them must fit.
-        self._thorough = not clock.stops(clock.share(_TIME_SHARE), 3 * level_seconds)
+        self.thorough = not clock.stops(clock.share(_TIME_SHARE), 3 * level_seconds)
 
     def build(self, candidates: Sequence[Candidate]) -> list[Rung]:
         new = list({each.keeps: each for each in candidates if each.keeps not in self.built}.values())
@@ -61,7 +65,9 @@ class Builder:
         for index, each in enumerate(new):
             path = self._pool.scratch / f"rung-{len(self.built) + index}.safetensors"
             deadline = self._clock.share(_TIME_SHARE * (1 + index // len(self._pool.devices)) / turns)
-            calls.append(partial(build_rung, each, path, deadline, self._thorough))
+            calls.append(
+                partial(self.recipes.get(each.keeps, partial(build_rung, None, self.thorough)), each, path, deadline)
+            )
         started = time.time()
         for rung in self._pool.run(calls):
             self.rung_seconds = (time.time() - started) / turns / min(len(self._pool.devices), 2)

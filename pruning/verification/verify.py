@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 
 from pruning.evaluation.calibrating import score_dense
 from pruning.evaluation.candidates import Candidate
@@ -50,30 +50,32 @@ class Verifier:
             ladder, start = [space.candidate_at(found.point, found.cost)], 0
         else:
             ladder, start = ladder_through(space, found.point, found.cost, found.boldest)
-        if judge and judge.confidence:
+        if judge is None:
+            chosen: Trial | None = self._test(ladder)[0]
+        elif judge.confidence:
             centre = self._expected_crossing(ladder, start, judge)
             most = self._clock.remaining() / (_WAVE_MARGIN * self.builder.rung_seconds)
             order = thinned(len(ladder), centre, most)
             self._clock.intervened |= order != thinned(len(ladder), centre)
-
-        # The ladder is fixed, and nothing so far has seen the held-out half.
-        (self._dense_holdout,) = self._pool.run([partial(score_dense, "holdout")])
-        if judge is None:
-            chosen: Trial | None = self._test(ladder)[0]
-        elif judge.confidence:
             chosen = self._climb([ladder[position] for position in order])
         else:
             chosen = self._bisect(ladder, start)
         frontier = [self.builder.built[each.keeps] for each in ladder if each.keeps in self.builder.built]
         rule = chosen and self._rule_beside(found, chosen)
-        return Verified(found.origin, self._dense_holdout, chosen, rule, frontier, self._trials)
+        return Verified(found.origin, self.dense_holdout, chosen, rule, frontier, self._trials)
+
+    @cached_property
+    def dense_holdout(self) -> Scores:
+        """First asked for by the first test, and so only once the ladder is fixed."""
+        return self._pool.run([partial(score_dense, "holdout")])[0]
 
     def spent(self, search: Scores, holdout: Scores) -> float:
         """The search half must agree: the boldest rung that one sample lets through overshoots on average."""
         if (judge := self._context.judge) is None:
             return math.nan
-        on_search = Judge(judge.budgets, judge.metrics, self._dense_search).spent(search)
-        return max(on_search, Judge(judge.budgets, judge.metrics, self._dense_holdout, judge.confidence).spent(holdout))
+        budgets = self._context.spec.budgets
+        on_search = Judge(budgets, judge.metrics, self._dense_search).spent(search)
+        return max(on_search, Judge(budgets, judge.metrics, self.dense_holdout, judge.confidence).spent(holdout))
 
     def _never_worse_than_the_rule(self, found: Found) -> Found:
         """The search saw only quick levels on the probe. Its answer must also beat the rule as final weights."""
@@ -141,7 +143,8 @@ class Verifier:
         return self._boldest_pass()
 
     def _boldest_pass(self) -> Trial | None:
-        return next((trial for trial in reversed(self._trials) if trial.spent <= 1), None)
+        passed = [trial for trial in self._trials if trial.spent <= 1]
+        return min(passed, key=lambda trial: trial.rung.candidate.cost, default=None)
 
     def _rule_beside(self, found: Found, chosen: Trial) -> Trial | None:
         if found.origin == found.rule:

@@ -20,7 +20,7 @@ _POLL_SECONDS = 0.2
 
 @router.get("")
 def list_events(service: Service, job_id: str, after: AfterEvent = 0, limit: Limit = 1000) -> Page[EventRecord]:
-    """One per phase, generation, tested rung and warning, oldest first."""
+    """One per phase, generation, tenth of a retraining, round, tested rung and warning, oldest first."""
     return service.jobs.events(job_id, after, limit)
 
 

@@ -7,10 +7,10 @@ from typing import Annotated, Any, TypeVar
 import typer
 
 from pruning.spec.files import read_job_file
-from pruning.spec.job import JobSpec
+from pruning.spec.job import PAIRED_FIELDS, JobSpec
 
 Command = TypeVar("Command", bound=Callable[..., None])
-_REPEATED = ("budget", "include", "exclude", "bounds")
+_REPEATED = ("budget", "include", "exclude", "bounds", *PAIRED_FIELDS)
 
 
 def with_spec_flags(command: Command) -> Command:

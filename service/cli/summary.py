@@ -16,6 +16,8 @@ def print_summary(report: Report) -> None:
     screen = console()
     screen.print(text(headline(report), "bold"))
     screen.print(_before_and_after(report))
+    if report["rounds"]:
+        screen.print(_rounds(report))
     if report["verdict"] != "unchanged":
         screen.print(_groups(report))
     for note in [*_rule(report), *report["notes"]]:
@@ -35,7 +37,7 @@ def headline(report: Report) -> str:
 
 def _main_metric(report: Report) -> str:
     budgets = report["spec"]["budget"]
-    return budgets[0].partition(":")[0] if budgets else next(iter(report["metrics"]["holdout"]["dense"]))
+    return budgets[0].partition(":")[0] if budgets else next(iter(report["frontier"][0]["search"]))
 
 
 def _value(metric: str, value: float | None) -> str:
@@ -45,8 +47,8 @@ def _value(metric: str, value: float | None) -> str:
 def _change(metric: str, dense: float | None, pruned: float | None) -> str:
     if dense is None or pruned is None:
         return "not measurable"
-    if metric == "accuracy":
-        return f"{100 * (pruned - dense):+.2f} points"
+    if metric in ("accuracy", "bleu"):
+        return f"{(pruned - dense) * (100 if metric == 'accuracy' else 1):+.2f} points"
     return f"{(pruned - dense) / abs(dense):+.1%}" if dense else f"{pruned:+.3g}"
 
 
@@ -73,6 +75,16 @@ def _before_and_after(report: Report) -> Table:
                 table.add_row(
                     f"{metric}, {label}", *(_value(metric, each) for each in values), _change(metric, *values)
                 )
+    return table
+
+
+def _rounds(report: Report) -> Table:
+    metric = _main_metric(report)
+    table, dense = _table("round", "fewer weights", f"{metric}, search half", ""), report["metrics"]["search"]["dense"]
+    for each in report["rounds"]:
+        outcome = "returned" if each["returned"] else each["status"]
+        change = _change(metric, dense[metric], each["search"][metric])
+        table.add_row(str(each["round"]), f"{each['compression']:.1f}x", change, outcome)
     return table
 
 

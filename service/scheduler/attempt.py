@@ -70,9 +70,8 @@ class Runner:
             paths[field] = local_path(field, file)
             (folder / paths[field]).parent.mkdir(exist_ok=True)
             self.files.copy(file, folder / paths[field])
-        if "model" in paths:
-            paths["model"] += ":" + spec.model.rpartition(":")[2]
-        (folder / ORDER_FILE).write_text(json.dumps({"spec": claim.spec | paths, "devices": devices}))
+        local = spec.with_files(paths).model_dump(mode="json", exclude_defaults=True)
+        (folder / ORDER_FILE).write_text(json.dumps({"spec": local, "devices": devices}))
 
     def _execute(self, claim: Claim, folder: Path) -> None:
         reading, writing = os.pipe()

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from evoprune import JobSpec
-from pruning.evaluation.calibrating import calibrate_inputs, calibrate_outputs
+from pruning.evaluation.calibrating import calibrate
 from pruning.evaluation.candidates import Candidate, Evaluator
 from pruning.evaluation.clock import Deadline
 from pruning.evaluation.levels import Levels
@@ -23,7 +23,7 @@ def evaluator_for(tmp_path):
         workload = check_job(Inputs(spec, model.train(), {"data": data}), gpu=False).workload
         pool = InProcessPool("cpu", tmp_path)
         pool.load(workload, population=2)
-        pool.run([lambda replica: [call(Deadline(), replica) for call in (calibrate_inputs, calibrate_outputs)]])
+        calibrate(pool, workload.effort, None, Deadline())
         return Evaluator(pool, workload)
 
     with isolated():

@@ -7,7 +7,7 @@ import torch
 
 from pruning.export.load import load_pruned
 from service.client import Client
-from tests import models
+from tests import models, texts
 from tests.support import accuracy, quick, rates
 
 
@@ -135,3 +135,20 @@ def test_probes_and_the_openapi_document_answer(http):
     assert [http.get(path).status_code for path in ("/healthz", "/readyz", "/docs")] == [200] * 3
     assert "budget" in http.get("/openapi.json").json()["components"]["schemas"]["JobSpec"]["properties"]
     assert_problem(http.get("/nowhere"), 404, "Not Found")
+
+
+def test_a_translator_is_retrained_on_uploaded_parallel_text_without_code(serving, tmp_path):
+    spec = texts.parallel_job(tmp_path) | {"train": texts.parallel_files(tmp_path, "train", 600, seed=0)}
+    with serving(allow_code=False) as http:
+        client, events = Client(http), []
+        ids = {field: [client.upload(Path(path)) for path in spec[field]] for field in ("data", "train", "vocabulary")}
+        spec |= ids | {"weights": client.upload(Path(spec["weights"]))}
+        spec |= {"rounds": 2, "epochs": 1, "generations": 2, "distill_steps": 0, "groups": "role"}
+        refused = http.post("/v1/jobs", json=spec | {"data": [ids["data"][0], str(tmp_path / "valid.xx")]})
+        assert (refused.status_code, "data.target" in refused.json()["detail"]) == (422, True)
+        job = client.wait(client.submit(**spec), events.append)
+    assert (job["status"], job["report"]["verdict"]) == ("succeeded", "verified"), job["error"]
+    assert "bleu" in job["message"]
+    ended = [(event.data["round"], event.data["status"]) for event in events if event.kind == "round"]
+    assert ended == [(each["round"], each["status"]) for each in job["report"]["rounds"]]
+    assert {event.data["round"] for event in events if event.kind in ("generation", "training")} == {1, 2}

@@ -9,6 +9,7 @@ import pytest
 import yaml
 
 from service.cli.summary import print_summary
+from tests import texts
 from tests.support import MODELS, blobs, command, flags, quick
 
 
@@ -76,3 +77,13 @@ def test_a_users_module_that_hides_one_of_ours_gets_a_clear_error(tmp_path):
         "workers.py hides evoprune's own" in subprocess.run(script, cwd=tmp_path, capture_output=True, text=True).stderr
     )
     assert command("--version", cwd=tmp_path).returncode == 0
+
+
+def test_parallel_text_comes_from_a_job_file_or_repeated_flags_and_rounds_are_shown(tmp_path):
+    spec = texts.parallel_job(tmp_path) | {"data": ["valid.en", "valid.xx"], "search": "rules", "distill_steps": 0}
+    (tmp_path / "job.yaml").write_text(yaml.safe_dump(spec | {"groups": {"words": "*_embedding.*"}}))
+    train = [f"--train={path}" for path in texts.parallel_files(tmp_path, "train", 300, seed=0)]
+    done = command("run", tmp_path / "job.yaml", *train, "--epochs=1", "--rounds=2", "--out", tmp_path / "out")
+    assert done.returncode == 0, done.stderr
+    assert "[retrain] Round 2 of 2" in done.stderr
+    assert "bleu, search half" in done.stdout and "words" in done.stdout

@@ -5,6 +5,7 @@ import torch
 
 from evoprune import JobSpec
 from pruning.evaluation.pool import InProcessPool
+from pruning.evaluation.scoring import score
 from pruning.job.check import check_job
 from pruning.job.inputs import Inputs
 from tests import models
@@ -16,7 +17,7 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a C
 
 def placement(replica):
     replica.swap_in((100, 100, 50))
-    return {str(each.device) for each in (*replica.model.parameters(), replica.examples("search").x)}
+    return {str(each.device) for each in (*replica.model.parameters(), replica.batches("search")[0].x)}
 
 
 def test_each_member_holds_model_and_data_on_its_own_gpu(job, tmp_path):
@@ -28,11 +29,11 @@ def test_each_member_holds_model_and_data_on_its_own_gpu(job, tmp_path):
 
 def test_scoring_waits_for_the_gpu_no_more_often_with_more_batches(mlp, tmp_path):
     def waits(replica):
-        replica.score(replica.model, "search", divergence=True)
+        score(replica, replica.model, "search", divergence=True)
         with warnings.catch_warnings(record=True, action="always") as caught:
             torch.cuda.set_sync_debug_mode("warn")
             try:
-                replica.score(replica.model, "search", divergence=True)
+                score(replica, replica.model, "search", divergence=True)
             finally:
                 torch.cuda.set_sync_debug_mode("default")
         return sum("synchronizing CUDA" in str(each.message) for each in caught)

@@ -1,0 +1,1 @@
+"""Rounds of search and retraining."""

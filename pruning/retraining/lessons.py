@@ -1,0 +1,76 @@
+"""Training batches, each with the model's outputs and the dense model's."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from functools import partial
+from itertools import count
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from pruning.data.examples import Batch
+from pruning.evaluation.replica import Replica
+from pruning.models.outputs import ModelInput, forward
+from pruning.text.running import Carry
+
+_TAUGHT_BYTES = 1 << 28
+_ROUNDING_SHARE = 0.01  # of the damage that training is to repair: what bfloat16 may add to the divergence
+
+
+class Lessons:
+    """Shuffled epochs without end. Their order follows from the seed and the round alone."""
+
+    def __init__(self, replica: Replica, batch_size: int, round_number: int, damage: float) -> None:
+        self._replica, self._train, self._batch_size = replica, replica.workload.splits["train"], batch_size
+        self._seed = [replica.workload.seed, round_number]
+        self._coarse = _has_bfloat16(replica.device) and self._rounding() < _ROUNDING_SHARE * damage
+        self.steps_per_epoch = len(self._train.form.epoch(self._train, batch_size, torch.Generator()))
+
+    def __iter__(self) -> Iterator[tuple[Batch, Tensor, Tensor]]:
+        replica, train, taught = self._replica, self._train, self._taught_once()
+        for epoch in count():
+            generator = torch.Generator().manual_seed(int(np.random.default_rng([*self._seed, epoch]).integers(2**62)))
+            pupil, teacher = self._runner(replica.model), self._runner(replica.dense)
+            for rows in train.form.epoch(train, self._batch_size, generator):
+                batch = train.form.batch(train, rows).to(replica.device)
+                with self._precision(self._coarse):
+                    with torch.no_grad():
+                        dense = teacher(batch.x) if taught is None else taught[rows]
+                    outputs = pupil(batch.x)
+                yield batch, outputs, dense
+
+    def _runner(self, model: nn.Module) -> Callable[[ModelInput], Tensor]:
+        return Carry(model).step if self._train.running else partial(forward, model)
+
+    def _precision(self, coarse: bool) -> AbstractContextManager[object]:
+        return torch.autocast(self._replica.device.type, torch.bfloat16, enabled=coarse)
+
+    def _rounding(self) -> float:
+        """The divergence that bfloat16 alone causes in the dense model."""
+        replica = self._replica
+        batch, exact = replica.batches("probe")[0], next(replica.dense_outputs("probe"))
+        try:
+            with self._precision(True):
+                rounded = forward(replica.dense, batch.x)
+        except RuntimeError:
+            return float("inf")
+        task = replica.workload.task
+        return float(task.divergence(rounded, exact, batch.y).sum() / task.counts(batch.targets).sum())
+
+    @torch.no_grad()
+    def _taught_once(self) -> Tensor | None:
+        """The dense outputs for all rows, where they are small enough to keep."""
+        replica, train = self._replica, self._train
+        one = next(replica.dense_outputs("probe"))[0]
+        if train.running or train.references or one.nbytes * len(train) > _TAUGHT_BYTES:
+            return None
+        batches = train.batches(replica.workload.effort.batch_size)
+        return torch.cat([forward(replica.dense, batch.x.to(replica.device)) for batch in batches])
+
+
+def _has_bfloat16(device: torch.device) -> bool:
+    """In hardware: emulated, it is slower than fp32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    return bool(getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)())

@@ -1,0 +1,142 @@
+"""The call that retrains a rung's weights while it tightens their masks to a candidate's counts."""
+
+import math
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+
+from pruning.errors import SpecError, describe
+from pruning.evaluation.candidates import Candidate
+from pruning.evaluation.clock import Deadline, paced
+from pruning.evaluation.levels import to_stored
+from pruning.evaluation.replica import Replica
+from pruning.evaluation.rungs import Rung, finish_rung
+from pruning.models.checkpoints import State
+from pruning.models.outputs import differentiable, tensor_at
+from pruning.retraining.lessons import Lessons
+from pruning.retraining.optimiser import Entries, Kind, Optimiser
+from pruning.retraining.trained import tracking_statistics
+from pruning.retraining.units import clear_idle
+
+_WARMED_UP, _COOLING_FROM, _TIGHT_BY = 0.05, 0.4, 0.6  # shares of the steps
+_TIGHTENINGS = 50
+_LARGEST_RATE, _RATE_PER_DAMAGE = 0.05, 0.2  # over the size of a tensor's kept weights
+_SGD_RATE = 0.03
+_DECAY = 0.03  # times the relative rate. It drains weights that do little, so that removing them does little harm.
+_LEAST_NORM_ROWS = 8
+_REPORTS = 10
+
+
+@dataclass(frozen=True)
+class Training:
+    round: int
+    epochs: float
+    batch_size: int
+    optimizer: Kind
+    learning_rate: float | None
+    clip_norm: float
+    labelled: bool
+    damage: float  # the divergence that pruning alone would leave
+    caution: float = 1.0  # multiplies the learning rate
+
+
+def retrain(
+    start: Path, training: Training, candidate: Candidate, path: Path, deadline: Deadline, replica: Replica
+) -> Rung:
+    """Where training diverges, the rung's scores say so: its weights may then not be finite."""
+    workload, tensors = replica.workload, load_file(start)
+    replica.put(tensors)
+    lessons = Lessons(replica, training.batch_size, training.round, training.damage)
+    names = [*(weight.name for weight in workload.weights), *workload.vectors]
+    tracked = workload.vectors if training.batch_size >= _LEAST_NORM_ROWS else []
+    try:
+        with (
+            differentiable(replica.model, [tensor_at(replica.model, name) for name in names]),
+            tracking_statistics(replica.model, tracked) as buffers,
+        ):
+            optimiser = Optimiser(_entries(training, replica), training.optimizer, training.clip_norm)
+            hurried = _train(optimiser, lessons, training, candidate, deadline, replica)
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        raise SpecError(
+            f"epochs: the model could not be trained ({describe(error)}). Make it differentiable, or drop epochs."
+        ) from error
+    began = time.time()
+    names += [name for name in buffers if name in workload.dense.state]
+    replica.put(_stored(names, replica))
+    for each in optimiser.entries[len(workload.weights) :]:
+        clear_idle(replica, each.tensor, each.places[~each.reached & (each.values != 0)])
+    return finish_rung(candidate, _stored(names, replica), path, hurried, began, replica)
+
+
+def _stored(names: list[str], replica: Replica) -> State:
+    state = replica.workload.dense.state
+    return {name: to_stored(tensor_at(replica.model, name), state[name].dtype) for name in names}
+
+
+def _entries(training: Training, replica: Replica) -> list[Entries]:
+    """By default, steps are relative to each weight's size and to the damage, so no scale needs tuning."""
+    weights = [tensor_at(replica.model, weight.name) for weight in replica.workload.weights]
+    sizes = [float(each.detach().norm() / each.count_nonzero().clamp(min=1).sqrt()) or 1.0 for each in weights]
+    relative = min(_LARGEST_RATE, _RATE_PER_DAMAGE * math.sqrt(training.damage))
+
+    def entries(tensor: Tensor, allowed: Tensor, size: float, decays: bool) -> Entries:
+        default = relative * (_SGD_RATE / _LARGEST_RATE if training.optimizer == "sgd" else size)
+        rate = training.caution * (training.learning_rate or default)
+        felt = relative * training.caution if training.optimizer == "sgd" else min(rate / size, _LARGEST_RATE)
+        decay = _DECAY * felt if decays and training.optimizer != "adam" else 0.0
+        return Entries(tensor, allowed.detach().flatten().nonzero().flatten(), rate, decay)
+
+    vectors = [
+        [tensor_at(model, name) for model in (replica.model, replica.dense)] for name in replica.workload.vectors
+    ]
+    return [
+        *(entries(weight, weight, size, decays=True) for weight, size in zip(weights, sizes, strict=True)),
+        *(entries(vector, dense, min(sizes), decays=False) for vector, dense in vectors),
+    ]
+
+
+def _train(
+    optimiser: Optimiser,
+    lessons: Lessons,
+    training: Training,
+    candidate: Candidate,
+    deadline: Deadline,
+    replica: Replica,
+) -> bool:
+    """Returns whether the deadline shortened it."""
+    tensors = [each.tensor for each in optimiser.entries]
+    tightening = _tighten(optimiser.entries, candidate)
+    tightened, reported, hurried = 0, 0, False
+    steps = max(1, round(training.epochs * lessons.steps_per_epoch))
+    for (done, late), (batch, outputs, dense) in zip(paced(steps, deadline), lessons, strict=False):
+        hurried |= late
+        scores, slope = replica.workload.task.lesson(outputs, dense, batch.y, training.labelled)
+        gradients = torch.autograd.grad(scores, tensors, slope, allow_unused=True, materialize_grads=True)
+        optimiser.step(list(gradients), min(done / _WARMED_UP, 1, (1 - done) / (1 - _COOLING_FROM)))
+        while tightened < min(done / _TIGHT_BY, 1) * _TIGHTENINGS:
+            tightened = next(tightening)
+        if reported < (reported := int(done * _REPORTS)):
+            replica.report(reported / _REPORTS)
+            if not all(each.values.isfinite().all() for each in optimiser.entries):
+                break
+    for _ in tightening:
+        pass
+    return hurried
+
+
+def _tighten(entries: list[Entries], candidate: Candidate) -> Iterator[int]:
+    """Fast at first, while many weights are still redundant, and ever more slowly."""
+    counts = [len(each.places) for each in entries]
+    for turn in range(1, _TIGHTENINGS + 1):
+        for each, count, keep in zip(entries, counts, candidate.keeps, strict=False):
+            each.shrink_to(round(keep * (count / keep) ** ((1 - turn / _TIGHTENINGS) ** 2)))
+        for each in entries:
+            each.reached.zero_()
+        yield turn

@@ -1,0 +1,43 @@
+"""Parallel text. A batch's sources all have one length, so no model needs a mask and no score depends on padding."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from pruning.data.examples import PADDING, Batch, Examples, Form, Rows
+from pruning.models.outputs import Convention, Tokens
+from pruning.text.vocabulary import Vocabulary
+
+
+@dataclass(frozen=True)
+class Pairs(Form):
+    """`x` holds the sources and `y` the targets, each with its end mark and then padding."""
+
+    vocabulary: Vocabulary  # of the targets
+    convention: Convention
+
+    def divide(self, examples: Examples, batch_size: int) -> Sequence[Rows]:
+        return self.epoch(examples, batch_size, torch.Generator().manual_seed(0))
+
+    def epoch(self, examples: Examples, batch_size: int, generator: torch.Generator) -> Sequence[Rows]:
+        sources, targets = ((side != PADDING).sum(1) for side in (examples.x, examples.targets))
+        # Sorted by a blurred length: targets need little padding, and batches still differ between epochs.
+        order = (targets + 2 * torch.rand(len(targets), generator=generator)).argsort(stable=True)
+        alike = [order[sources[order] == length] for length in sources.unique()]
+        parts = [part for rows in alike for part in rows.tensor_split(-(-len(rows) // batch_size))]
+        return [parts[index] for index in torch.randperm(len(parts), generator=generator)]
+
+    def batch(self, examples: Examples, rows: Rows) -> Batch:
+        source, y = _trimmed(examples.x[rows]), _trimmed(examples.targets[rows])
+        so_far = nn.functional.pad(y.where(y != PADDING, self.vocabulary.end), (1, -1), value=self.vocabulary.start)
+        return Batch(Tokens((source, so_far), self.convention), y, rows)
+
+
+def padded(lines: list[list[int]], width: int) -> Tensor:
+    return torch.tensor([line + [PADDING] * (width - len(line)) for line in lines])
+
+
+def _trimmed(ids: Tensor) -> Tensor:
+    return ids[:, : int((ids != PADDING).sum(1).max())].contiguous()

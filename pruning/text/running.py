@@ -1,0 +1,91 @@
+"""Running text: one stream of ids, cut into windows, through which a recurrent model's state is carried."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pruning.data.examples import PADDING, Batch, Examples, Form, Rows
+from pruning.errors import SpecError
+from pruning.models.outputs import Convention, ModelInput, Tokens, forward
+
+_LEAST_LINE = 4  # Shorter lines, such as blank ones, recur in any text.
+
+
+@dataclass(frozen=True)
+class Windows(Form):
+    end: int  # the id that ends a line
+    convention: Convention
+
+    def cut(self, ids: list[int], window: int, source: str) -> Examples:
+        """Every id but the first is a target once. The last window is padded."""
+        if len(ids) < 2:
+            raise SpecError(f"{source} leaves no text to work on. Give more, and other text than is held out.")
+        stream, missing = torch.tensor(ids), -(len(ids) - 1) % window
+        x, y = (
+            nn.functional.pad(part, (0, missing), value=value).view(-1, window)
+            for part, value in ((stream[:-1], self.end), (stream[1:], PADDING))
+        )
+        return Examples(x, y, source, form=self, running=True)
+
+    def without_lines_of(self, examples: Examples, other: Examples) -> tuple[Examples, int]:
+        """The text less the lines that also occur in `other`, wherever windows cut them, and how many those were."""
+        known = {tuple(line) for line in self._lines(other) if len(line) >= _LEAST_LINE}
+        lines = self._lines(examples)
+        kept = [line for line in lines if tuple(line) not in known]
+        ids = [each for line in kept for each in line]
+        return self.cut(ids, examples.x.shape[1], examples.source), len(lines) - len(kept)
+
+    def _lines(self, examples: Examples) -> list[list[int]]:
+        lines: list[list[int]] = [[]]
+        for each in [int(examples.x[0, 0]), *examples.targets[examples.targets != PADDING].tolist()]:
+            lines[-1].append(each)
+            if each == self.end:
+                lines.append([])
+        return lines
+
+    def epoch(self, examples: Examples, batch_size: int, generator: torch.Generator) -> Sequence[Rows]:
+        """Each row of a batch reads on in a stretch of its own, so that state can be carried between batches."""
+        lanes = min(batch_size, len(examples))
+        steps, start = len(examples) // lanes, torch.randint(len(examples), (), generator=generator)
+        return [(start + torch.arange(lanes) * steps + step) % len(examples) for step in range(steps)]
+
+    def batch(self, examples: Examples, rows: Rows) -> Batch:
+        return replace(super().batch(examples, rows), x=Tokens((examples.x[rows],), self.convention))
+
+
+class Carry:
+    """Runs a model so that each recurrent layer starts where it ended in the call before, whatever `forward` takes."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        kinds = nn.RNNBase | nn.RNNCellBase
+        self._layers = [m for m in model.modules() if isinstance(m, kinds) and not getattr(m, "bidirectional", False)]
+        self._states: dict[nn.Module, Any] = {}
+
+    def step(self, x: ModelInput) -> Tensor:
+        """Row i goes on from row i of the call before. Gradients stop at the border."""
+        waiting = self._states
+        self._states = {}
+
+        def restore(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            return (args[:1], kwargs | {"hx": waiting.pop(layer)}) if layer in waiting else None
+
+        def keep(layer: nn.Module, _: Any, output: Any) -> None:
+            state = output[1] if isinstance(layer, nn.RNNBase) else output
+            self._states[layer] = state.detach() if isinstance(state, Tensor) else tuple(s.detach() for s in state)
+
+        with ExitStack() as stack:
+            for layer in self._layers:
+                stack.enter_context(layer.register_forward_pre_hook(restore, with_kwargs=True))
+                stack.enter_context(layer.register_forward_hook(keep))
+            return forward(self._model, x)
+
+    def in_order(self, x: ModelInput) -> Tensor:
+        """Each row goes on from the one before it, so the outputs are those of one unbroken text."""
+        if not self._layers:
+            return forward(self._model, x)
+        return torch.cat([self.step(x[row : row + 1]) for row in range(len(x))])

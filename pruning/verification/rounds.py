@@ -1,0 +1,134 @@
+"""The ladder after retraining: the rounds that recovered, and briefly retrained steps from each towards the next."""
+
+import math
+from dataclasses import replace
+from functools import partial
+from itertools import pairwise
+
+from safetensors.torch import load_file
+
+from pruning.evaluation.calibrating import calibrate
+from pruning.evaluation.candidates import Candidate
+from pruning.evaluation.rungs import Rung, build_rung
+from pruning.metrics.bounds import Judge
+from pruning.retraining.rounds import History, shortfall
+from pruning.retraining.training import Training, retrain
+from pruning.search.space import Space
+from pruning.spec.quantities import parse_target
+from pruning.verification.ladder import RUNG_SPACING, ladder_through, thinned
+from pruning.verification.verify import Trial, Verified, Verifier
+
+_STEP_EPOCHS = 0.25  # of a round's
+_STEP_CAUTION = 0.5
+_FURTHEST = 2.0  # Steps reach this far past the boldest round.
+_MOST_STEPS_BETWEEN = 4
+
+
+class RoundsVerifier(Verifier):
+    def verify_rounds(self, history: History, on_search: Judge | None) -> Verified:
+        self._history = history
+        self._bases = [history.start, *(each.rung for each in history.recovered)]
+        self.builder.built |= {rung.candidate.keeps: rung for rung in self._bases}
+        if on_search is None:
+            chosen: Trial | None = self._test([self._at_target()])[0]
+        else:
+            steps = [self._steps_from(index) for index in range(len(self._bases))]
+            chosen = self._in_sequence(steps, on_search) if on_search.confidence else self._boldest_first(steps)
+        origins = [each.origin for each in history.recovered if chosen and each.rung.nonzero >= chosen.rung.nonzero]
+        frontier = sorted(self.builder.built.values(), key=lambda rung: -rung.nonzero)
+        return Verified([history.first.origin, *origins][-1], self.dense_holdout, chosen, None, frontier, self._trials)
+
+    @property
+    def step_epochs(self) -> float:
+        """How many epochs went into the steps that were built."""
+        built = sum(keeps in self.builder.built for keeps in self.builder.recipes)
+        return 0.0 if self._context.spec.target else built * _STEP_EPOCHS * self._context.spec.epochs
+
+    def _space_on(self, base: Rung) -> Space:
+        return Space.of(self._context.evaluator.workload.after(load_file(base.path)), self._context.spec.rate_bounds)
+
+    def _at_target(self) -> Candidate:
+        """The last round, or the last good one pruned the rest of the way, unless no retraining at all does better."""
+        context, last, first = self._context, self._bases[-1], self._history.first
+        cost = context.space.dense_cost * parse_target(str(context.spec.target))
+        options = []
+        if last.candidate.cost <= cost + 1e-6:
+            options += [last] if self._history.recovered else []
+        elif self._history.recovered:
+            space = self._space_on(last)
+            further = space.candidate_at(space.point(last.candidate.rates), cost)
+            calibrate(self._pool, context.evaluator.workload.effort, last.path, self._clock.share(0.1))
+            self.builder.recipes[further.keeps] = partial(build_rung, last.path, self.builder.thorough)
+            options += self.builder.build([further])
+        plain = context.space.candidate_at(first.point, cost)
+        if not options or not self._out_of_time():
+            self.builder.built.pop(plain.keeps, None)
+            self.builder.recipes.pop(plain.keeps, None)
+            options += self.builder.build([plain])
+        best = min(options, key=lambda rung: shortfall(rung.guide))
+        self.builder.built[best.candidate.keeps] = best
+        return best.candidate
+
+    def _steps_from(self, index: int) -> list[Candidate]:
+        """Candidates 5% apart, past this base and short of the next round, whether that recovered or not."""
+        base, rounds = self._bases[index], self._history.rounds
+        later = [each for each in rounds if each.rung.candidate.cost < base.candidate.cost]
+        if not rounds or self._context.spec.search == "classic":
+            return []
+        nearest = max(later, key=lambda each: each.rung.candidate.cost, default=None)
+        if index + 1 < len(self._bases):
+            nearest = self._history.recovered[index]
+        like = nearest or rounds[-1]
+        if like.status == "diverged":
+            return []
+        end = nearest.rung.candidate.cost * math.exp(RUNG_SPACING / 2) if nearest else base.candidate.cost / _FURTHEST
+        space, count = self._space_on(base), int(math.log(max(base.candidate.cost / end, 1)) / RUNG_SPACING)
+        point = space.point(like.rung.candidate.rates)
+        scaled = [
+            space.candidate_at(point, base.candidate.cost * math.exp(-RUNG_SPACING * n)) for n in range(1, count + 1)
+        ]
+        steps = [step for before, step in pairwise([base.candidate, *scaled]) if step.cost < before.cost]
+        self.builder.recipes |= {step.keeps: partial(retrain, base.path, _brief(like.training)) for step in steps}
+        return steps
+
+    def _without_retraining(self) -> tuple[list[Candidate], int]:
+        """The ladder up to the rung that the first round started from, and that rung's position."""
+        start = self._history.start.candidate
+        return ladder_through(self._context.space, self._history.first.point, start.cost, boldest=True)
+
+    def _boldest_first(self, steps: list[list[Candidate]]) -> Trial | None:
+        """Find the boldest round that holds, and then the last of its steps that does."""
+        for base, ahead in reversed(list(zip(self._bases, steps, strict=True))):
+            if base.candidate.cost >= self._context.space.dense_cost:
+                break
+            (trial,) = self._test_in_order([base.candidate])
+            if (trial.spent <= 1 or base is self._history.start) and ahead and not self._out_of_time():
+                self._bisect(ahead, _aimed(trial.spent, len(ahead)))
+            if chosen := self._boldest_pass():
+                return chosen
+        ladder, start = self._without_retraining()
+        return self._bisect(ladder, max(start - 2, 0)) if ladder else None
+
+    def _in_sequence(self, steps: list[list[Candidate]], on_search: Judge) -> Trial | None:
+        """One fixed order, as a confidence bound needs. The search half alone decides what is left out of it."""
+        ladder, start = self._without_retraining()
+        order = [ladder[position] for position in thinned(len(ladder), start)] if ladder else []
+        bases = self._bases[1:]
+        if not bases:
+            return self._climb([*order, *steps[-1]])
+        between = steps[-2][:: math.ceil(len(steps[-2]) / _MOST_STEPS_BETWEEN) or 1]
+        between = [] if self._out_of_time(waves=3) else between
+        # A rung that is worse than a bolder round could only end the climb ahead of it.
+        worst = on_search.spent(bases[-1].search)
+        rungs = [*self.builder.build(order[:1]), *bases[:-1], *self.builder.build(between)]
+        better = [rung.candidate for rung in rungs[1:] if on_search.spent(rung.search) <= worst]
+        return self._climb([*order[:1], *better, bases[-1].candidate, *steps[-1]])
+
+
+def _brief(training: Training) -> Training:
+    return replace(training, epochs=training.epochs * _STEP_EPOCHS, caution=training.caution * _STEP_CAUTION)
+
+
+def _aimed(spent: float, count: int) -> int:
+    """The step to try first: each spends about an eighth of a budget."""
+    return min(max(int(8 * (1 - spent)) - 1, 0), count - 1) if math.isfinite(spent) else 0
