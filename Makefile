@@ -19,6 +19,7 @@ lint: .venv/.installed-lint
 bench: .venv/.installed
 	$(if $(WORKLOADS),,$(error Give the workloads folder: make bench WORKLOADS=DIR. See docs/benchmarks.md))
 	$(BIN)/python -m benchmarks.compression "$(WORKLOADS)"
+	$(BIN)/python -m benchmarks.retraining "$(WORKLOADS)"
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -14,10 +14,10 @@ from benchmarks.workloads import DEFAULT_CACHE, Workload, lost, open_workload
 
 JOBS = {  # budget, rounds, epochs
     "lenet300-mnist": ("accuracy:0.5pt", 8, 8),
-    "lenet5-mnist": ("accuracy:0.5pt", 7, 2),
-    "wordlstm-captions": ("accuracy:0.5pt", 6, 1),
-    "luong": ("bleu:1pt", 4, 1),
-    "rnnsearch": ("bleu:1pt", 4, 1),
+    "lenet5-mnist": ("accuracy:0.5pt", 8, 3),
+    "wordlstm-captions": ("accuracy:0.5pt", 4, 1),
+    "luong": ("bleu:1pt", 3, 1),
+    "rnnsearch": ("bleu:1pt", 3, 1),
 }
 
 

@@ -1,6 +1,5 @@
 """builtin:mlp and builtin:lenet5. Their layers keep the names that the checkpoint gives them."""
 
-
 from itertools import chain, pairwise, permutations
 
 from torch import Tensor, nn

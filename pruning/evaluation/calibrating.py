@@ -13,7 +13,7 @@ from pruning.data.examples import Batch
 from pruning.errors import describe
 from pruning.evaluation.clock import Deadline
 from pruning.evaluation.effort import Effort
-from pruning.evaluation.levels import statistics_path, write_tensors
+from pruning.evaluation.levels import levels_folder, statistics_path, write_tensors
 from pruning.evaluation.pool import Pool
 from pruning.evaluation.replica import Replica
 from pruning.evaluation.scoring import score
@@ -37,9 +37,12 @@ def near_chance(split: Split, replica: Replica) -> str | None:
 
 
 def calibrate(pool: Pool, effort: Effort, base: Path | None, deadline: Deadline) -> None:
-    """Leave the statistics that the levels of this base need."""
+    """Leave the statistics that the levels of this base need, unless they are there."""
+    if (done := levels_folder(pool.scratch, base) / "calibrated").exists():
+        return
     wanted = {calibrate_inputs: effort.calibrates, calibrate_outputs: "admm" in effort.final_methods.values()}
     pool.run([partial(call, base, deadline) for call, needed in wanted.items() if needed])
+    done.touch()
 
 
 def calibrate_inputs(base: Path | None, deadline: Deadline, replica: Replica) -> None:

@@ -24,6 +24,13 @@ def write_tensors(tensors: dict[str, Tensor], path: Path) -> None:
     partial.replace(path)
 
 
+def levels_folder(scratch: Path, base: Path | None) -> Path:
+    """Where the statistics and shared levels of a rung lie, or with None those of the dense model."""
+    folder = base.with_suffix("") if base else scratch
+    folder.mkdir(exist_ok=True)
+    return folder
+
+
 def statistics_path(folder: Path, kind: str, index: int) -> Path:
     return folder / f"{kind}-{index}.safetensors"
 

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from pruning.data.examples import Batch
-from pruning.evaluation.levels import Levels
+from pruning.evaluation.levels import Levels, levels_folder
 from pruning.evaluation.results import ResultTensor
 from pruning.evaluation.workload import Keeps, Split, Workload
 from pruning.models.checkpoints import State
@@ -83,8 +83,7 @@ class Replica:
         """Take this rung's file as the base, or with None the dense model."""
         if base != self._base_path:
             self.base, self._base_path, self._held = load_file(base) if base else {}, base, None
-            folder = base.with_suffix("") if base else self.scratch
-            folder.mkdir(exist_ok=True)
+            folder = levels_folder(self.scratch, base)
             self.levels = Levels(self.workload.after(self.base), self.device, folder, self.notes)
 
     def swap_in(self, keeps: Keeps) -> None:

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import chain, count
 from pathlib import Path
@@ -42,11 +42,9 @@ def build_rung(
 ) -> Rung:
     """Refit, distil if the effort allows, and score on the search half. The held-out half plays no part."""
     replica.start_from(base)
-    tensors, hurried, started = {}, not thorough, time.time()
-    for index, (weight, keep) in enumerate(zip(replica.levels.workload.weights, candidate.keeps, strict=True)):
-        if keep < weight.nonzero:
-            hurried |= deadline.passed()
-            tensors[weight.name] = replica.levels.prune(index, keep, final=not hurried)
+    started = time.time()
+    tensors = refit(candidate, replica, lambda: not thorough or deadline.passed())
+    hurried = not thorough or deadline.passed()
     replica.put(replica.base | tensors)
     if tensors and replica.workload.effort.distill_steps:
         lessons, paused = _Lessons(replica, deadline), time.time()
@@ -54,6 +52,15 @@ def build_rung(
         started += time.time() - paused
         hurried |= lessons.hurried
     return finish_rung(candidate, replica.base | tensors, path, hurried, started, replica)
+
+
+def refit(candidate: Candidate, replica: Replica, hurried: Callable[[], bool] = lambda: False) -> State:
+    """The base's weights of which the candidate keeps fewer, pruned by the final method."""
+    return {
+        weight.name: replica.levels.prune(index, keep, final=not hurried())
+        for index, (weight, keep) in enumerate(zip(replica.levels.workload.weights, candidate.keeps, strict=True))
+        if keep < weight.nonzero
+    }
 
 
 def finish_rung(

@@ -130,7 +130,7 @@ class _Job:
         verified = verifier.verify_rounds(history, judge)
         evaluations = context.evaluator.evaluations + rounds.evaluations + len(verifier.builder.built)
         counts = rounds.generations, evaluations, rounds.search_seconds
-        return verifier, Pruning(history.first, verified, *counts, history.rounds, verifier.step_epochs)
+        return verifier, Pruning(history.first, verified, *counts, history.rounds, rounds.epochs + verifier.step_epochs)
 
     def _relay(self, event: Event) -> None:
         self._phase = event.phase

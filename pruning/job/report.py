@@ -16,7 +16,7 @@ from pruning.job.check import Checked
 from pruning.metrics.bounds import Loss
 from pruning.metrics.catalog import Scores
 from pruning.models.checkpoints import State
-from pruning.retraining.rounds import Round
+from pruning.retraining.history import Round
 from pruning.search.loop import Found
 from pruning.spec.job import JobSpec
 from pruning.text.running import Windows
@@ -35,7 +35,7 @@ class Pruning:
     evaluations: int
     search_seconds: float
     rounds: list[Round] = field(default_factory=list)
-    step_epochs: float = 0.0
+    epochs: float = 0.0  # of all training, the ladder's too
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class _Report:
             "baselines": self._baselines(),
             "frontier": self._frontier(),
             "rounds": [self._round(each) for each in outcome.pruning.rounds],
-            "epochs_trained": outcome.spec.epochs * len(outcome.pruning.rounds) + outcome.pruning.step_epochs,
+            "epochs_trained": outcome.pruning.epochs,
             "ladder": [self._trial(trial) for trial in verified.trials],
             "search": {
                 "rates_from": verified.origin,
@@ -215,7 +215,6 @@ class _Report:
             "rates_from": each.origin,
             "epochs": each.training.epochs,
             "used_labels": each.training.labelled,
-            "seconds": each.seconds,
         }
 
     def _trial(self, trial: Trial) -> dict[str, Any]:

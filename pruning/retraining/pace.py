@@ -8,9 +8,10 @@ _SHORTEST_PLANNED = 0.08
 _BUDGETS_PER_STEP = 1.8  # Near its end, a budget is spent about this fast by a step of 1.
 
 
-def step_after_recovery(spent: float) -> float:
-    """`spent` is the share of the budget that the round used."""
-    return min(max((1 - spent) / _BUDGETS_PER_STEP, _SHORTEST_PLANNED), FIRST_STEP)
+def step_after_recovery(spent: float, rounds_left: int) -> float:
+    """`spent` is the share of the budget that the round used. A miss costs less while rounds remain to retry it."""
+    boldness = 1 + 0.4 * min(max(rounds_left - 1, 0), 2)
+    return min(boldness * max((1 - spent) / _BUDGETS_PER_STEP, _SHORTEST_PLANNED), FIRST_STEP)
 
 
 def step_after_miss(step: float, spent_before: float, spent: float) -> float:

@@ -1,13 +1,10 @@
 """The call that retrains a rung's weights while it tightens their masks to a candidate's counts."""
 
-import math
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file
 from torch import Tensor
 
 from pruning.errors import SpecError, describe
@@ -15,42 +12,28 @@ from pruning.evaluation.candidates import Candidate
 from pruning.evaluation.clock import Deadline, paced
 from pruning.evaluation.levels import to_stored
 from pruning.evaluation.replica import Replica
-from pruning.evaluation.rungs import Rung, finish_rung
+from pruning.evaluation.rungs import Rung, finish_rung, refit
 from pruning.models.checkpoints import State
 from pruning.models.outputs import differentiable, tensor_at
 from pruning.retraining.lessons import Lessons
-from pruning.retraining.optimiser import Entries, Kind, Optimiser
+from pruning.retraining.optimiser import Entries, Optimiser
+from pruning.retraining.settings import Training
 from pruning.retraining.trained import tracking_statistics
 from pruning.retraining.units import clear_idle
 
 _WARMED_UP, _COOLING_FROM, _TIGHT_BY = 0.05, 0.4, 0.6  # shares of the steps
 _TIGHTENINGS = 50
-_LARGEST_RATE, _RATE_PER_DAMAGE = 0.05, 0.2  # over the size of a tensor's kept weights
-_SGD_RATE = 0.03
-_DECAY = 0.03  # times the relative rate. It drains weights that do little, so that removing them does little harm.
 _LEAST_NORM_ROWS = 8
 _REPORTS = 10
-
-
-@dataclass(frozen=True)
-class Training:
-    round: int
-    epochs: float
-    batch_size: int
-    optimizer: Kind
-    learning_rate: float | None
-    clip_norm: float
-    labelled: bool
-    damage: float  # the divergence that pruning alone would leave
-    caution: float = 1.0  # multiplies the learning rate
 
 
 def retrain(
     start: Path, training: Training, candidate: Candidate, path: Path, deadline: Deadline, replica: Replica
 ) -> Rung:
     """Where training diverges, the rung's scores say so: its weights may then not be finite."""
-    workload, tensors = replica.workload, load_file(start)
-    replica.put(tensors)
+    workload = replica.workload
+    replica.start_from(start)
+    replica.put(replica.base | (refit(candidate, replica) if training.refits else {}))
     lessons = Lessons(replica, training.batch_size, training.round, training.damage)
     names = [*(weight.name for weight in workload.weights), *workload.vectors]
     tracked = workload.vectors if training.batch_size >= _LEAST_NORM_ROWS else []
@@ -81,17 +64,12 @@ def _stored(names: list[str], replica: Replica) -> State:
 
 
 def _entries(training: Training, replica: Replica) -> list[Entries]:
-    """By default, steps are relative to each weight's size and to the damage, so no scale needs tuning."""
     weights = [tensor_at(replica.model, weight.name) for weight in replica.workload.weights]
     sizes = [float(each.detach().norm() / each.count_nonzero().clamp(min=1).sqrt()) or 1.0 for each in weights]
-    relative = min(_LARGEST_RATE, _RATE_PER_DAMAGE * math.sqrt(training.damage))
 
     def entries(tensor: Tensor, allowed: Tensor, size: float, decays: bool) -> Entries:
-        default = relative * (_SGD_RATE / _LARGEST_RATE if training.optimizer == "sgd" else size)
-        rate = training.caution * (training.learning_rate or default)
-        felt = relative * training.caution if training.optimizer == "sgd" else min(rate / size, _LARGEST_RATE)
-        decay = _DECAY * felt if decays and training.optimizer != "adam" else 0.0
-        return Entries(tensor, allowed.detach().flatten().nonzero().flatten(), rate, decay)
+        places = allowed.detach().flatten().nonzero().flatten()
+        return Entries(tensor, places, training.peak_rate(size), training.decay(size) if decays else 0.0)
 
     vectors = [
         [tensor_at(model, name) for model in (replica.model, replica.dense)] for name in replica.workload.vectors

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from pruning.evaluation.replica import Replica
 
-_HALVINGS = 3
+_HALVINGS = 4
 
 
 def clear_idle(replica: Replica, vector: Tensor, idle: Tensor) -> None:
@@ -25,4 +25,4 @@ def clear_idle(replica: Replica, vector: Tensor, idle: Tensor) -> None:
             for half in places.chunk(2) if halvings and len(places) > 1 else ():
                 clear(half, halvings - 1)
 
-    clear(idle, _HALVINGS)
+    clear(idle[vector.take(idle).argsort(stable=True)], _HALVINGS)  # Sorted, the shut ones lie together.

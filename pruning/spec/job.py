@@ -94,7 +94,7 @@ class JobSpec(BaseModel):
     )
     bounds: tuple[Rate, Rate] | None = Field(None, description="The lowest and highest rate of any group, as 0,0.99.")
     rounds: int = Field(1, ge=1, le=1000, description="How often to search and then retrain.")
-    epochs: float = Field(0, ge=0, le=10**5, description="Passes over train in each round; may be a fraction.")
+    epochs: float = Field(0.0, ge=0, le=10**5, description="Passes over train in each round; may be a fraction.")
     optimizer: Literal["adamw", "adam", "sgd"] | None = Field(
         None, description="For retraining: adamw, adam or sgd. Default: adamw."
     )
@@ -141,7 +141,8 @@ class JobSpec(BaseModel):
             return value
         if len(value) not in (1, 2):
             raise SpecError(f"has {len(value)} files. Give one, or for parallel text the source and then the target.")
-        return _plain_path(value[0]) if len(value) == 1 else [_plain_path(each) for each in value]
+        paths = [_plain_path(each) for each in value]
+        return paths[0] if len(paths) == 1 and isinstance(paths[0], str) else paths
 
     @field_validator("groups", mode="before")
     @classmethod

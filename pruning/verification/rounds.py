@@ -1,7 +1,6 @@
 """The ladder after retraining: the rounds that recovered, and briefly retrained steps from each towards the next."""
 
 import math
-from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 
@@ -9,17 +8,15 @@ from safetensors.torch import load_file
 
 from pruning.evaluation.calibrating import calibrate
 from pruning.evaluation.candidates import Candidate
-from pruning.evaluation.rungs import Rung, build_rung
+from pruning.evaluation.rungs import Rung
 from pruning.metrics.bounds import Judge
-from pruning.retraining.rounds import History, shortfall
-from pruning.retraining.training import Training, retrain
+from pruning.retraining.history import History, shortfall
+from pruning.retraining.settings import STEP_EPOCHS
+from pruning.retraining.training import retrain
 from pruning.search.space import Space
-from pruning.spec.quantities import parse_target
 from pruning.verification.ladder import RUNG_SPACING, ladder_through, thinned
 from pruning.verification.verify import Trial, Verified, Verifier
 
-_STEP_EPOCHS = 0.25  # of a round's
-_STEP_CAUTION = 0.5
 _FURTHEST = 2.0  # Steps reach this far past the boldest round.
 _MOST_STEPS_BETWEEN = 4
 
@@ -42,32 +39,18 @@ class RoundsVerifier(Verifier):
     def step_epochs(self) -> float:
         """How many epochs went into the steps that were built."""
         built = sum(keeps in self.builder.built for keeps in self.builder.recipes)
-        return 0.0 if self._context.spec.target else built * _STEP_EPOCHS * self._context.spec.epochs
+        return built * STEP_EPOCHS * self._context.spec.epochs
 
     def _space_on(self, base: Rung) -> Space:
         return Space.of(self._context.evaluator.workload.after(load_file(base.path)), self._context.spec.rate_bounds)
 
     def _at_target(self) -> Candidate:
-        """The last round, or the last good one pruned the rest of the way, unless no retraining at all does better."""
-        context, last, first = self._context, self._bases[-1], self._history.first
-        cost = context.space.dense_cost * parse_target(str(context.spec.target))
-        options = []
-        if last.candidate.cost <= cost + 1e-6:
-            options += [last] if self._history.recovered else []
-        elif self._history.recovered:
-            space = self._space_on(last)
-            further = space.candidate_at(space.point(last.candidate.rates), cost)
-            calibrate(self._pool, context.evaluator.workload.effort, last.path, self._clock.share(0.1))
-            self.builder.recipes[further.keeps] = partial(build_rung, last.path, self.builder.thorough)
-            options += self.builder.build([further])
-        plain = context.space.candidate_at(first.point, cost)
-        if not options or not self._out_of_time():
-            self.builder.built.pop(plain.keeps, None)
-            self.builder.recipes.pop(plain.keeps, None)
-            options += self.builder.build([plain])
-        best = min(options, key=lambda rung: shortfall(rung.guide))
-        self.builder.built[best.candidate.keeps] = best
-        return best.candidate
+        """The rounds' answer, unless the same rates do better with no retraining, as they may at a mild target."""
+        last = self._history.closing or self._bases[-1]
+        self.builder.built.pop(last.candidate.keeps, None)
+        plain = self.builder.build([last.candidate]) if self._history.recovered and not self._out_of_time() else []
+        self.builder.built[last.candidate.keeps] = min([last, *plain], key=lambda rung: shortfall(rung.guide))
+        return last.candidate
 
     def _steps_from(self, index: int) -> list[Candidate]:
         """Candidates 5% apart, past this base and short of the next round, whether that recovered or not."""
@@ -88,7 +71,9 @@ class RoundsVerifier(Verifier):
             space.candidate_at(point, base.candidate.cost * math.exp(-RUNG_SPACING * n)) for n in range(1, count + 1)
         ]
         steps = [step for before, step in pairwise([base.candidate, *scaled]) if step.cost < before.cost]
-        self.builder.recipes |= {step.keeps: partial(retrain, base.path, _brief(like.training)) for step in steps}
+        if steps and like.training.refits:
+            calibrate(self._pool, self._context.evaluator.workload.effort, base.path, self._clock.share(0.1))
+        self.builder.recipes |= {step.keeps: partial(retrain, base.path, like.training.brief()) for step in steps}
         return steps
 
     def _without_retraining(self) -> tuple[list[Candidate], int]:
@@ -123,10 +108,6 @@ class RoundsVerifier(Verifier):
         rungs = [*self.builder.build(order[:1]), *bases[:-1], *self.builder.build(between)]
         better = [rung.candidate for rung in rungs[1:] if on_search.spent(rung.search) <= worst]
         return self._climb([*order[:1], *better, bases[-1].candidate, *steps[-1]])
-
-
-def _brief(training: Training) -> Training:
-    return replace(training, epochs=training.epochs * _STEP_EPOCHS, caution=training.caution * _STEP_CAUTION)
 
 
 def _aimed(spent: float, count: int) -> int:

@@ -94,8 +94,8 @@ def test_neither_test_nor_held_out_data_steers_the_search(mlp, data):
 
 
 def test_the_held_out_half_is_first_scored_after_the_search_and_the_test_data_last(mlp, data, monkeypatch):
-    order, examples, build = [], Replica.examples, Builder.build
-    monkeypatch.setattr(Replica, "examples", lambda self, split: order.append(split) or examples(self, split))
+    order, batches, build = [], Replica.batches, Builder.build
+    monkeypatch.setattr(Replica, "batches", lambda self, split: order.append(split) or batches(self, split))
     monkeypatch.setattr(Builder, "build", lambda self, each: order.append("rung") or build(self, each))
     quick(mlp, data, test=blobs(100, seed=3))
     assert order.index("rung") < order.index("holdout")

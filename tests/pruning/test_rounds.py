@@ -62,10 +62,10 @@ def test_training_that_diverges_later_keeps_the_last_good_round(mlp, data, monke
     monkeypatch.setattr(rounds.Rounds, "_begin", lambda self, number: begun.append(number) or begin(self, number))
     monkeypatch.setattr(Optimiser, "step", lambda self, g, share: step(self, g, share if len(begun) < 2 else torch.nan))
     result = retrained(mlp, data, **goal)
-    assert statuses(result.report) == ["recovered", "diverged", "diverged"]
-    assert not torch.equal(result.model[4].bias, mlp[4].bias)
+    assert statuses(result.report) == ["recovered", "diverged"]
     if "target" in goal:
         assert result.report["size"]["prunable"]["nonzero"] == 1824 // 30
+        assert accuracy(result.model, *data) > 0.6
     else:
         assert result.report["rounds"][0]["returned"]
 

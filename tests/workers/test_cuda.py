@@ -8,7 +8,7 @@ from pruning.evaluation.pool import InProcessPool
 from pruning.evaluation.scoring import score
 from pruning.job.check import check_job
 from pruning.job.inputs import Inputs
-from tests import models
+from tests import models, texts
 from tests.support import accuracy, blobs, chains, quick, trained
 from workers.processes import ProcessPool
 
@@ -61,3 +61,22 @@ def test_a_recurrent_model_on_the_gpu_is_distilled_and_comes_back_there():
     result = quick(model, chains(600, seed=1), "perplexity:10%", distill_steps=20)
     assert result.model.encoder.weight.is_cuda
     assert not any("gradients could not" in warning for warning in result.report["warnings"])
+
+
+def test_batchnorm_is_retrained_on_the_gpu():
+    train, data = blobs(1000, 0, (1, 8, 8)), blobs(600, 1, (1, 8, 8))
+    model = trained(models.cnn, *train)
+    result = quick(model, data, target="20x", train=train, rounds=2, epochs=2)
+    assert result.report["rounds"][-1]["returned"]
+    assert accuracy(result.model, *data) == pytest.approx(accuracy(model, *data), abs=0.1)
+
+
+@pytest.mark.parametrize("parallel", [False, True])
+def test_text_is_retrained_and_scored_on_the_gpu(tmp_path, parallel):
+    if parallel:
+        job = texts.parallel_job(tmp_path) | {"train": texts.parallel_files(tmp_path, "train", 600, seed=0)}
+    else:
+        job = texts.plain_job(tmp_path) | {"train": texts.write(tmp_path / "train", texts.sentences(1500, seed=0))}
+    report = quick(**job, epochs=2).report
+    assert (report["devices"], report["verdict"]) == (["cuda:0"], "verified")
+    assert report["rounds"][0]["status"] != "diverged"
