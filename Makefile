@@ -16,10 +16,11 @@ lint: .venv/.installed-lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/.installed
+bench: .venv/.installed-bench
 	$(if $(WORKLOADS),,$(error Give the workloads folder: make bench WORKLOADS=DIR. See docs/benchmarks.md))
 	$(BIN)/python -m benchmarks.compression "$(WORKLOADS)"
 	$(BIN)/python -m benchmarks.retraining "$(WORKLOADS)"
+	$(BIN)/python -m benchmarks.pretrained "$(WORKLOADS)"
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

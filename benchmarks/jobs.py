@@ -1,16 +1,19 @@
 """Running one job through `evoprune run`, and counting and scoring what it wrote."""
 
 import json
+import re
 import runpy
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import psutil
 from torch import nn
 
 from benchmarks.workloads import Workload, lost
@@ -25,20 +28,38 @@ class Run:
     report: dict[str, Any]
 
 
+@dataclass(frozen=True)
+class Job:
+    report: dict[str, Any]
+    seconds: float
+    peak_bytes: int  # the most resident memory of any one of its processes
+
+
+def run_job(flags: list[str], out: Path) -> Job:
+    started, peak_bytes = time.perf_counter(), 0
+    command = [sys.executable, "-m", "evoprune", "run", *flags, f"--out={out}"]
+    with subprocess.Popen(command, stdout=sys.stderr) as process:
+        while process.poll() is None:
+            with suppress(psutil.Error, OSError):  # A process may end at any moment.
+                for each in (parent := psutil.Process(process.pid), *parent.children(recursive=True)):
+                    peak = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{each.pid}/status").read_text())
+                    peak_bytes = max(peak_bytes, 1024 * int(peak[1]) if peak else 0)
+            time.sleep(0.25)
+    if process.returncode:
+        raise SystemExit(f"The job ended with exit code {process.returncode}.")
+    return Job(json.loads((out / "report.json").read_text()), time.perf_counter() - started, peak_bytes)
+
+
 def run_once(workload: Workload, budget: str, flags: list[str]) -> Run:
     with tempfile.TemporaryDirectory() as out:
-        arguments = [*workload.flags(), f"--budget={budget}", f"--out={out}", *flags]
-        started = time.perf_counter()
-        command = [sys.executable, "-m", "evoprune", "run", "--json", *arguments]
-        done = subprocess.run(command, capture_output=True, text=True, check=False)
-        seconds = time.perf_counter() - started
-        if done.returncode:
-            raise SystemExit(f"{workload.name} ended with exit code {done.returncode}:\n{done.stderr}")
-        packed = Path(out) / "packed.safetensors"
+        job, packed = (
+            run_job([*workload.flags(), f"--budget={budget}", *flags], Path(out)),
+            Path(out) / "packed.safetensors",
+        )
         pruned = runpy.run_path(f"{out}/load.py")["load_pruned"](workload.build(), packed)
         packed_bytes = packed.stat().st_size
     test_loss = lost(budget, workload.score(workload.dense(), "test"), workload.score(pruned, "test"))
-    return Run(compression(pruned), test_loss, seconds, packed_bytes / (4 * nonzero(pruned)), json.loads(done.stdout))
+    return Run(compression(pruned), test_loss, job.seconds, packed_bytes / (4 * nonzero(pruned)), job.report)
 
 
 def nonzero(model: nn.Module) -> int:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +38,8 @@ class Client:
     def pull(self, job: dict[str, Any], folder: Path) -> None:
         """Download the job's artifacts, and check each against its hash."""
         hashes = {artifact["name"]: artifact["sha256"] for artifact in job["artifacts"]}
-        for name in ARTIFACTS:
+        beside = [name for name in hashes if name not in ARTIFACTS and re.fullmatch(r"model(/\w[\w.-]*)+", name)]
+        for name in (*beside, *ARTIFACTS):
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             with self._http.stream("GET", f"/v1/jobs/{job['id']}/artifacts/{name}") as response:
                 chunks = _checked(response).iter_bytes()

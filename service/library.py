@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pruning.data.reading import read_examples
+from pruning.data.reading import read_arrays
 from pruning.errors import SpecError
 from pruning.evaluation.replica import isolated
 from pruning.events import Event
@@ -110,8 +110,7 @@ def _inputs(model: nn.Module | str, values: dict[str, Any], own_score: OwnScore 
     spec = JobSpec(model=name, **values | dict.fromkeys(live, _IN_MEMORY))
     with isolated():
         torch.default_generator.manual_seed(spec.seed)  # A loader may shuffle.
-        read = {field: read_examples(value, field) for field, value in live.items()}
-    arrays = {field: (each.x,) if each.y is None else (each.x, each.y) for field, each in read.items()}
+        arrays = {field: read_arrays(value, field) for field, value in live.items()}
     return Inputs(spec, None if isinstance(model, str) else model, arrays, own_score)
 
 

@@ -8,7 +8,8 @@ from pruning.spec.references import BUILTINS, parse_model
 from service.storage.files import Files
 from service.storage.records import FileRecord, NotFoundError
 
-_FILE_ID = re.compile(r"file_[0-9a-f]+")
+# Others can name files or addresses, as timm's checkpoint_path does.
+SAFE_ARGUMENTS = ("num_classes", "in_chans", "img_size", "image_size", "global_pool", "width_mult", "aux_logits")
 
 
 class CodeRefusedError(EvopruneError):
@@ -18,14 +19,14 @@ class CodeRefusedError(EvopruneError):
 def submitted_files(spec: JobSpec, files: Files, allow_code: bool) -> dict[str, FileRecord]:
     """The uploaded file behind each field that names one. Raises where the server may not run the spec."""
     reference = parse_model(spec.model)
-    if reference.kind != "builtin" and not allow_code:
+    if reference.is_code and not allow_code:
         raise CodeRefusedError(
             f"model: '{spec.model}' is code, which this server does not run. "
-            f"Start it with --allow-code, or use builtin:NAME, one of {', '.join(BUILTINS)}."
+            f"Start it with --allow-code, or give a Hugging Face model or builtin:NAME, one of {', '.join(BUILTINS)}."
         )
+    if reference.kind in ("timm", "torchvision"):
+        _check_arguments(spec)
     named = spec.files()
-    if _FILE_ID.fullmatch(reference.location):
-        named["model"] = reference.location
     found = {}
     for field, file_id in named.items():
         try:
@@ -38,7 +39,18 @@ def submitted_files(spec: JobSpec, files: Files, allow_code: bool) -> dict[str, 
     return found
 
 
-def local_path(field: str, file: FileRecord) -> str:
+def _check_arguments(spec: JobSpec) -> None:
+    for name, value in spec.model_args.items():
+        if name not in SAFE_ARGUMENTS or not re.fullmatch(r"[\w.]{0,16}|\[\d+, \d+\]", str(value)):
+            raise SpecError(
+                f"model_args: '{name}' is not taken over HTTP with that value. Give only plain values for "
+                f"{', '.join(SAFE_ARGUMENTS)}."
+            )
+
+
+def local_path(file: FileRecord, code: bool) -> str:
     """Where the job's process finds the file, relative to its folder: near enough its name for error messages."""
     name = re.sub(r"[^\w.-]+", "_", file.name, flags=re.ASCII)[-100:].lstrip(".") or "file"
-    return f"{file.id}/{name.removesuffix('.py')}.py" if field == "model" else f"{file.id}/{name}"
+    if code:  # A zip is told by its content, whatever its name.
+        name = name if name.lower().endswith((".py", ".zip")) else f"{name}.py"
+    return f"{file.id}/{name}"

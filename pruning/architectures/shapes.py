@@ -31,6 +31,11 @@ class Shapes:
     def count(self, pattern: str) -> int:
         return sum(bool(re.fullmatch(pattern, key)) for key in self.by_key)
 
+    @property
+    def ordered(self) -> bool:
+        """Whether the checkpoint has kept the order of its layers, which safetensors does not."""
+        return list(self.by_key) != sorted(self.by_key)
+
     def layers(self, dimensions: int) -> list[str]:
         """The modules whose weight has this many dimensions, in the checkpoint's order.
 
@@ -41,7 +46,7 @@ class Shapes:
             for key, shape in self.by_key.items()
             if key.endswith(".weight") and len(shape) == dimensions
         ]
-        if names != sorted(names):
+        if self.ordered:
             return names
         return sorted(names, key=lambda name: re.sub(r"\d+", lambda number: number[0].zfill(12), name))
 
@@ -59,7 +64,8 @@ class Shapes:
             )
 
     def misfit(self, expectation: str) -> SpecError:
+        keys = sorted(self.by_key, key=lambda key: len(self.by_key[key]) < 2)
         return SpecError(
-            f"builtin:{self.architecture} {expectation}, but the checkpoint has {listing(list(self.by_key))}. "
+            f"builtin:{self.architecture} {expectation}, but the checkpoint has {listing(keys)}. "
             "Rename its keys as docs/architectures.md lists them, or give your own model as FILE.py:callable."
         )

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from pruning.architectures.shapes import Shapes
 
 State = list[Tensor]
+_SOURCE, _TARGET, _GENERATOR = "source_embedding.weight", "target_embedding.weight", "generator.weight"
 
 
 class Translator(nn.Module, ABC):
@@ -142,13 +143,19 @@ def rnnsearch(shapes: Shapes) -> nn.Module:
 
 def _embeddings(shapes: Shapes) -> tuple[int, int, int, int]:
     shapes.takes()
-    source, target = (shapes.matrix(f"{side}_embedding.weight") for side in ("source", "target"))
+    # safetensors' save_model keeps only one key of those that are tied.
+    stored = next((key for key in (_TARGET, _GENERATOR, _SOURCE) if key in shapes.by_key), _TARGET)
+    source, target = shapes.matrix(_SOURCE if _SOURCE in shapes.by_key else stored), shapes.matrix(stored)
     return source[0], target[0], source[1], target[1]
 
 
 def _tied(model: Translator, shapes: Shapes) -> Translator:
-    if ("source_embedding.weight", "target_embedding.weight") in shapes.equal:
+    absent = {key for key in (_SOURCE, _TARGET, _GENERATOR) if key not in shapes.by_key}
+    # Where only the target's embedding is absent and both others could stand for it, it is the generator's.
+    fits = model.generator.weight.shape == model.target_embedding.weight.shape
+    output_tied = fits and ((_GENERATOR, _TARGET) in shapes.equal or absent & {_TARGET, _GENERATOR})
+    if (_SOURCE, _TARGET) in shapes.equal or _SOURCE in absent or (_TARGET in absent and (not fits or len(absent) > 1)):
         model.target_embedding.weight = model.source_embedding.weight
-    if ("generator.weight", "target_embedding.weight") in shapes.equal:
+    if output_tied:
         model.generator.weight = model.target_embedding.weight
     return model

@@ -8,8 +8,10 @@ from torch import Tensor, nn
 
 from pruning.calibration.layout import Layout, Use
 from pruning.calibration.recorder import Recorder
-from pruning.data.examples import Batch
+from pruning.data.examples import Batches
 from pruning.models.outputs import forward
+
+_OUTPUT_BYTES = 32 << 20
 
 
 @dataclass(frozen=True)
@@ -20,7 +22,7 @@ class Survey:
     outputs: Tensor
 
 
-def survey_model(model: nn.Module, batches: list[Batch]) -> Survey:
+def survey_model(model: nn.Module, batches: Batches) -> Survey:
     layouts: dict[str, Layout] = {}
     macs: dict[str, float] = defaultdict(float)
     rows = sum(len(batch.x) for batch in batches)
@@ -31,8 +33,13 @@ def survey_model(model: nn.Module, batches: list[Batch]) -> Survey:
         layouts[name] = replace(known if known.multiplies else use.layout, embeds=known.embeds or use.layout.embeds)
 
     with Recorder(model, note) as recorder:
-        parts = [forward(model, batch.x) for batch in batches]
-    outputs = torch.cat([part for part in parts if part.shape[1:] == parts[0].shape[1:]])  # Sentences differ in length.
+        parts: list[Tensor] = []
+        for batch in batches:
+            part = forward(model, batch.x)
+            # Sentences differ in length.
+            if not parts or (part.shape[1:] == parts[0].shape[1:] and len(parts) * part.nbytes < _OUTPUT_BYTES):
+                parts.append(part)
+    outputs = torch.cat(parts)
     scripted = {  # Compiled code runs out of the recorder's sight.
         name
         for prefix, module in model.named_modules()

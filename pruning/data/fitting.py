@@ -1,12 +1,16 @@
-"""Finding the one reading of `x` (its axes and its dtype) that the model accepts."""
+"""Finding the one reading of the inputs that the model accepts."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
-from pruning.data.examples import Examples
+from pruning.data.examples import Examples, Form
+from pruning.data.images import Images
+from pruning.data.mapping import MAPPED_FROM_BYTES
+from pruning.data.stored import MASK, Fields, Mapped
 from pruning.errors import SpecError, describe
 from pruning.models.outputs import forward
 
@@ -34,8 +38,68 @@ class Fitted:
     notes: list[str]
 
 
-def fit_inputs(model: nn.Module, examples: Examples) -> Fitted:
-    """Convert `x` where exactly one reading runs through the model. No output is scored here."""
+def fit_inputs(model: nn.Module, examples: Examples, keywords: bool) -> Fitted:
+    """Convert the inputs so that they run through the model. No output is scored here.
+
+    `keywords` says that it is a Hugging Face model.
+    """
+    if keywords and type(examples.form) is Form and not examples.x.is_floating_point():
+        examples = _with_mask(model, examples)
+    if type(examples.form) is Form:
+        return _fit_array(model, examples)
+    readings, form = [examples], examples.form
+    if isinstance(form, Images):
+        readings.append(replace(examples, form=replace(form, flat=True)))
+    elif isinstance(form, Fields) and not keywords:
+        readings = [replace(examples, form=form.calling(as_keywords)) for as_keywords in (True, False)]
+    errors = []
+    for reading in readings:
+        try:
+            sample = _first_outputs(model, reading)
+        except SpecError:
+            raise
+        except Exception as error:
+            errors.append(describe(error))
+        else:
+            return _unpadded(model, Fitted(reading, sample, []), keywords)
+    advice = "Check image_size" if isinstance(form, Images) else "Check that it is of the kind that the model takes"
+    raise SpecError(
+        f"{examples.source}: on its first row the model raised {' or '.join(dict.fromkeys(errors))}. {advice}."
+    )
+
+
+def _first_outputs(model: nn.Module, examples: Examples) -> Tensor:
+    """For the first row, twice over, since a single one would trip models that squeeze."""
+    return forward(model, examples.form.batch(examples, torch.zeros(2, dtype=torch.long)).x)
+
+
+def _with_mask(model: nn.Module, examples: Examples) -> Examples:
+    """Token ids alone: the padding is told by its id."""
+    x, pad = examples.x.long(), getattr(model.config, "pad_token_id", None)
+    if x.dim() != 2 or pad is None or model.can_generate():  # type: ignore[operator]
+        return examples
+    return replace(examples, x=torch.arange(len(x)), form=Fields({"input_ids": x, MASK: (x != pad).long()}))
+
+
+def _unpadded(model: nn.Module, fitted: Fitted, surely: bool) -> Fitted:
+    """Without padding, if there is a mask to tell it by and the model gives the same outputs without."""
+    form = fitted.examples.form
+    if not isinstance(form, Fields) or MASK not in form.arrays or form.lengths is not None:
+        return fitted
+    examples = form.unpadded(fitted.examples)
+    if not surely:
+        row = [int((form.arrays[MASK] != 0).sum(1).argmin())]
+        try:
+            torch.testing.assert_close(
+                *(_first_outputs(model, each.take(row)) for each in (examples, fitted.examples)), atol=1e-3, rtol=1e-2
+            )
+        except (AssertionError, RuntimeError, ValueError, IndexError):
+            return fitted
+    return Fitted(examples, _first_outputs(model, examples), [])
+
+
+def _fit_array(model: nn.Module, examples: Examples) -> Fitted:
+    """Exactly one reading of the axes and the dtype must fit."""
     x, source = examples.x, examples.source
     # Two batch sizes: with one, an unbatched reading or a hard-coded view can fit by accident.
     trials = [x[torch.arange(rows) % len(x)] for rows in (2, 5)]
@@ -54,9 +118,14 @@ def fit_inputs(model: nn.Module, examples: Examples) -> Fitted:
             shapes = " and ".join(f"{way} ({_shape(ways[way](trials[0]))})" for way in fitting)
             raise SpecError(f"{source}: x is {list(x.shape)}, which fits the model both {shapes}. Reshape it to one.")
         for way, (dtype, sample) in fitting.items():
-            fitted = replace(examples, x=ways[way](x).to(dtype).contiguous())
-            _check_ids(model, fitted)
-            notes = [] if way == AS_GIVEN else [f"{source}: x {list(x.shape)} was read {way}: {_shape(fitted.x)}."]
+            convert = partial(_converted, way, dtype)
+            if x.numel() * dtype.itemsize < MAPPED_FROM_BYTES:
+                _check_ids(model, fitted := replace(examples, x=convert(x)))
+            else:
+                fitted = replace(examples, x=torch.arange(len(x)), form=Mapped(x, convert))
+            notes = (
+                [] if way == AS_GIVEN else [f"{source}: x {list(x.shape)} was read {way}: {_shape(convert(x[:1]))}."]
+            )
             if x.dtype == torch.uint8 and dtype.is_floating_point:
                 notes.append(f"{source}: x is uint8 and was not rescaled. If the model expects 0 to 1, divide by 255.")
             return Fitted(fitted, sample, notes)
@@ -71,6 +140,10 @@ def fit_inputs(model: nn.Module, examples: Examples) -> Fitted:
         f"{source}: x has the shape {list(x.shape)}, which the model does not accept{_expectation(model)}. "
         f"It raised {describe(failure)}. Give x as the model's forward takes it, one example per row."
     ) from failure
+
+
+def _converted(way: str, dtype: torch.dtype, x: Tensor) -> Tensor:
+    return (x if way == AS_GIVEN else _arrangements(x)[way](x)).to(dtype).contiguous()
 
 
 def _shape(x: Tensor) -> str:

@@ -4,6 +4,8 @@ import os
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -12,27 +14,75 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from pruning.data.examples import Examples
+from pruning.data.examples import PADDING, Examples
+from pruning.data.mapping import MAPPED_FROM_BYTES, mapped_array
+from pruning.data.stored import MASK, Fields
 from pruning.errors import SpecError, describe, listing
 from pruning.models.checkpoints import is_safetensors, read_safetensors
 from pruning.spec.files import existing_file
 
+_TARGETS = ("y", "labels", "label", "targets", "target")
+_KNOWN_INPUTS = ("input_ids", "pixel_values")
+
+
+@dataclass(frozen=True)
+class Arrays:
+    x: Tensor | dict[str, Tensor]
+    y: Tensor | None
+    source: str
+
+    def tensors(self) -> list[Tensor | None]:
+        return [*(self.x.values() if isinstance(self.x, dict) else [self.x]), self.y]
+
 
 def read_examples(value: Any, field: str) -> Examples:
-    """Read a path, an (x, y) pair, a map with x and y, a Dataset or a loader. Only `train` may lack y."""
+    arrays = read_arrays(value, field)
+    if isinstance(arrays.x, Tensor):
+        return Examples(arrays.x, arrays.y, arrays.source)
+    return Examples(torch.arange(len(next(iter(arrays.x.values())))), arrays.y, arrays.source, form=Fields(arrays.x))
+
+
+def read_arrays(value: Any, field: str) -> Arrays:
+    """Read a path, an (x, y) pair, a map of arrays, a Dataset or a loader. Only `train` may lack y."""
+    if isinstance(value, Arrays):
+        return value
     if isinstance(value, str | os.PathLike):
         source, arrays = f"{field} '{value}'", _read_file(existing_file(os.fspath(value), field), field)
     else:
         source, arrays = field, _gather(value, field)
-    x, y = _find(arrays, "x", source), _find(arrays, "y", source)
+    target = next((name for name in _TARGETS if _find(arrays, name, source) is not None), None)
+    x, y = _inputs(arrays, target, source), _find(arrays, target or "y", source)
     if x is None or (y is None and field != "train"):
         raise SpecError(
             f"{source} needs arrays named x (inputs) and y (targets), but has {listing(list(arrays)) or 'none'}. "
             "Save it with numpy.savez(path, x=inputs, y=targets)."
         )
-    if y is not None and len(y) != len(x):
-        raise SpecError(f"{source}: x has {len(x)} rows {list(x.shape)} but y has {len(y)} {list(y.shape)}. Pair them.")
-    return Examples(x, y, source)
+    named = (x if isinstance(x, dict) else {"x": x}) | ({} if y is None else {"y": y})
+    for (name, first), (other, second) in pairwise(named.items()):
+        if len(first) != len(second):
+            raise SpecError(
+                f"{source}: {name} has {len(first)} rows {list(first.shape)} but {other} has {len(second)} "
+                f"{list(second.shape)}. Pair them."
+            )
+    return Arrays(x, y, source)
+
+
+def _inputs(arrays: Mapping[str, Any], target: str | None, source: str) -> Tensor | dict[str, Tensor] | None:
+    """`x`, or else the named inputs of a model that takes several."""
+    x, mask = _find(arrays, "x", source), _find(arrays, MASK, source)
+    if x is not None:
+        return x if mask is None else {"input_ids": x, MASK: mask}
+    names = [name for name in arrays if name.strip().lower() != target]
+    live = not source.endswith("'")
+    if not (live or target == "y" or any(name in _KNOWN_INPUTS for name in names)) or (
+        len(names) == 1 and not live and names[0] not in _KNOWN_INPUTS
+    ):
+        return None
+    return {name: each for name in names if (each := _find(arrays, name.strip().lower(), source)) is not None} or None
+
+
+def holds_arrays(path: Path) -> bool:
+    return any(recognises(path) for recognises in _FORMATS)
 
 
 def _read_npz(path: Path, field: str) -> Mapping[str, Any]:
@@ -42,7 +92,15 @@ def _read_npz(path: Path, field: str) -> Mapping[str, Any]:
                 raise SpecError(
                     f"{field}: '{path}' is a torch file. Save it with numpy.savez(path, x=inputs, y=targets)."
                 )
-            return {name: archive[name] if name.strip().lower() in ("x", "y") else None for name in archive.files}
+            if "[Content_Types].xml" in archive.files:
+                raise SpecError(f"{field}: '{path}' is a spreadsheet. Save it as CSV.")
+            has_x = any(name.strip().lower() == "x" for name in archive.files)
+            arrays: dict[str, Any] = dict.fromkeys(archive.files)
+            for name, entry in zip(archive.files, archive.zip.infolist(), strict=True):
+                if not has_x or name.strip().lower() in ("x", MASK, *_TARGETS):
+                    large = entry.file_size >= MAPPED_FROM_BYTES
+                    arrays[name] = mapped_array(path, archive.zip, entry) if large else archive[name]
+            return arrays
     except SpecError:
         raise
     except (zipfile.BadZipFile, zlib.error, EOFError, OSError, ValueError, NotImplementedError) as error:
@@ -68,12 +126,19 @@ def _read_file(path: Path, field: str) -> Mapping[str, Any]:
         if recognises(path):
             return read(path, field)
     raise SpecError(
-        f"{field}: '{path}' is neither an .npz nor a .safetensors file, or is cut off. Save it with "
-        "numpy.savez(path, x=inputs, y=targets). Text needs a model with an nn.Embedding, and all data as text."
+        f"{field}: '{path}' is neither an .npz nor a .safetensors file, a table or text, or is cut off. "
+        "Save arrays with numpy.savez(path, x=inputs, y=targets)."
     )
 
 
 def _pair(value: Any) -> Mapping[str, Any] | None:
+    if (
+        isinstance(value, tuple | list)
+        and len(value) == 2
+        and isinstance(value[0], Mapping)
+        and not isinstance(value[1], Mapping)
+    ):
+        value = {**value[0], "y": value[1]}
     if isinstance(value, Mapping):
         return {str(name): array for name, array in value.items()}
     if isinstance(value, Tensor | np.ndarray):
@@ -94,12 +159,24 @@ def _gather(value: Any, field: str) -> Mapping[str, Any]:
             "Give a pair of tensors, a Dataset or DataLoader of such pairs, or a path."
         )
     try:
-        return {name: torch.cat([torch.as_tensor(pair[name]) for pair in pairs if pair]) for name in pairs[0] or ()}
+        padded = MASK in (pairs[0] or ())
+        return {
+            name: _joined([torch.as_tensor(pair[name]) for pair in pairs if pair], name, padded)
+            for name in pairs[0] or ()
+        }
     except (RuntimeError, TypeError, ValueError, KeyError) as error:
         raise SpecError(
             f"{field}: its batches do not join ({describe(error)}). Pad them to one shape, "
             "and wrap single examples in a DataLoader."
         ) from None
+
+
+def _joined(parts: list[Tensor], name: str, padded: bool) -> Tensor:
+    """Batches with an attention mask may each be padded to a length of their own."""
+    if padded and parts[0].dim() == 2:
+        width, filler = max(part.shape[1] for part in parts), PADDING if name in _TARGETS else 0
+        parts = [torch.nn.functional.pad(part, (0, width - part.shape[1]), value=filler) for part in parts]
+    return torch.cat(parts)
 
 
 def _find(arrays: Mapping[str, Any], wanted: str, source: str) -> Tensor | None:

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from itertools import islice
 
 import numpy as np
-import torch
 
 from pruning.data.examples import Examples
 from pruning.errors import SpecError
@@ -16,8 +15,8 @@ LEAST_ROWS = 2
 
 def fingerprints(examples: Examples, rows: list[int] | None = None) -> Iterator[bytes]:
     """One digest per row, equal for equal inputs."""
-    flat = examples.x.reshape(len(examples), -1).contiguous().view(torch.uint8).numpy()
-    return (hashlib.blake2b(flat[row], digest_size=16).digest() for row in (range(len(flat)) if rows is None else rows))
+    identities = (examples.form.identity(examples, row) for row in (range(len(examples)) if rows is None else rows))
+    return (hashlib.blake2b(identity, digest_size=16).digest() for identity in identities)
 
 
 def halve(examples: Examples, strata: list[int] | None, seed: int) -> tuple[Examples, Examples]:
@@ -25,6 +24,8 @@ def halve(examples: Examples, strata: list[int] | None, seed: int) -> tuple[Exam
 
     With `strata`, rows are drawn by seed and evenly from each stratum. Without, the halves are contiguous.
     """
+    if examples.running and len(examples) >= 2 * LEAST_ROWS:  # Any other cut would break the text.
+        return examples.take(range(len(examples) // 2)), examples.take(range(len(examples) // 2, len(examples)))
     copies = defaultdict(list)
     for row, fingerprint in enumerate(fingerprints(examples)):
         copies[fingerprint].append(row)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from pruning.calibration.inputs import input_statistics
 from pruning.calibration.sensitivity import output_statistics
-from pruning.data.examples import Batch
+from pruning.data.examples import Batches, Examples
 from pruning.errors import describe
 from pruning.evaluation.clock import Deadline
 from pruning.evaluation.effort import Effort
@@ -31,9 +31,11 @@ def score_dense(split: Split, replica: Replica) -> Scores:
 
 def near_chance(split: Split, replica: Replica) -> str | None:
     task = replica.workload.task
-    predictions = torch.cat([task.predict(outputs).flatten() for outputs in replica.outputs(replica.dense, split)])
-    y = torch.cat([batch.targets.flatten() for batch in replica.batches(split)])
-    return task.near_chance(predictions, y)
+    passes = zip(replica.batches(split), replica.outputs(replica.dense, split), strict=True)
+    predictions, y = zip(
+        *((task.predict(outputs).flatten(), batch.targets.flatten()) for batch, outputs in passes), strict=True
+    )
+    return task.near_chance(torch.cat(predictions), torch.cat(y))
 
 
 def calibrate(pool: Pool, effort: Effort, base: Path | None, deadline: Deadline) -> None:
@@ -47,7 +49,9 @@ def calibrate(pool: Pool, effort: Effort, base: Path | None, deadline: Deadline)
 
 def calibrate_inputs(base: Path | None, deadline: Deadline, replica: Replica) -> None:
     workload = replica.workload
-    parts = _until(deadline, workload.splits["calibration"].batches(workload.effort.batch_size), replica)
+    parts = _until(
+        deadline, _first_rows(replica, workload.effort.statistics_rows).batches(workload.effort.batch_size), replica
+    )
     replica.start_from(base)
     replica.put(replica.base)
     _store("inputs", input_statistics(replica.model, workload.weights, parts), replica)
@@ -55,9 +59,11 @@ def calibrate_inputs(base: Path | None, deadline: Deadline, replica: Replica) ->
 
 def calibrate_outputs(base: Path | None, deadline: Deadline, replica: Replica) -> None:
     workload = replica.workload
-    examples = workload.splits["calibration"]
-    examples = examples.take(range(min(len(examples), workload.effort.calibration_rows // _SENSITIVITY_SHARE)))
-    batch_size = max(2, min(workload.effort.gradient_batch_size // 2, len(examples) // _LEAST_GRADIENTS))
+    examples, most = (
+        _first_rows(replica, workload.effort.statistics_rows // _SENSITIVITY_SHARE),
+        workload.effort.gradient_batch_size,
+    )
+    batch_size = min(most, max(4 if workload.effort.large else 2, min(most // 2, len(examples) // _LEAST_GRADIENTS)))
     parts = _until(deadline, examples.batches(batch_size), replica)
     generator = torch.Generator(replica.device).manual_seed(workload.seed)
     replica.start_from(base)
@@ -72,7 +78,12 @@ def calibrate_outputs(base: Path | None, deadline: Deadline, replica: Replica) -
         )
 
 
-def _until(deadline: Deadline, batches: list[Batch], replica: Replica) -> Iterator[ModelInput]:
+def _first_rows(replica: Replica, count: int) -> Examples:
+    examples = replica.workload.splits["calibration"]
+    return examples.take(range(min(len(examples), count)))
+
+
+def _until(deadline: Deadline, batches: Batches, replica: Replica) -> Iterator[ModelInput]:
     for batch in batches:
         yield batch.x.to(replica.device)
         if deadline.passed():

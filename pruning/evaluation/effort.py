@@ -1,5 +1,6 @@
 """How much work each stage gets. It follows from the model's cost and never from a clock, so that runs repeat."""
 
+import math
 from dataclasses import dataclass
 
 from pruning.methods import FALLBACK
@@ -8,9 +9,31 @@ from pruning.spec.job import JobSpec
 
 _GPU_SPEED = 100  # against one core; cautious
 _TARGETS_PER_STEP = 512
-_LEAST_USEFUL_STEPS = 20
+_LEAST_USEFUL_STEPS, _MOST_STEPS = 20, 120
 _TARGETS_PER_TRAINING_STEP = 640
 _TRAINING_STEPS = 500  # Batches shrink so that a round has this many.
+_LARGE_FROM_MACS = 1.5e10  # for one step of ADMM over all weights
+_BATCH_OUTPUTS = 1 << 24
+_VECTORS_PER_INPUT = 5
+
+
+@dataclass(frozen=True)
+class Cost:
+    """Of one example, but for the last two."""
+
+    macs: float
+    positions: int  # predicted tokens, or 1
+    outputs: int  # numbers
+    model_bytes: int
+    gpu: bool
+
+    def affordable(self, macs: float, least: int, most: int) -> int:
+        """How many examples that much work buys on a core."""
+        return max(least, min(most, int(macs * (_GPU_SPEED if self.gpu else 1) / max(self.macs, 1))))
+
+    @property
+    def max_examples(self) -> int:
+        return 2 * self.affordable(1e12, max(16, 256 // self.positions), 50_000)
 
 
 @dataclass(frozen=True)
@@ -18,52 +41,78 @@ class Effort:
     batch_size: int
     gradient_batch_size: int
     train_batch_size: int
+    latency_batch_size: int
     calibration_rows: int
+    statistics_rows: int  # of those
     probe_rows: int
     generations: int
     distill_steps: int
     level_methods: dict[str, str]  # by weight, for the search
     final_methods: dict[str, str]  # by weight, for the rungs
+    large: bool  # whether refitting is too slow for the search's levels, and for more than a few rungs
 
     @property
     def calibrates(self) -> bool:
         return set(self.final_methods.values()) != {"magnitude"}
 
 
-def plan_effort(
-    spec: JobSpec, weights: list[Weight], macs: float, positions: int, train_rows: int, gpu: bool
-) -> Effort:
-    """`macs` and `positions` (predicted tokens, or 1) are those of one example."""
-    speed = _GPU_SPEED if gpu else 1
-    macs = max(macs, sum(weight.size for weight in weights) / 8)
-
-    def affordable(work: float, least: int, most: int) -> int:
-        return max(least, min(most, int(work * speed / macs)))
-
+def plan_effort(spec: JobSpec, weights: list[Weight], cost: Cost, train_rows: int) -> Effort:
+    speed, positions, affordable = _GPU_SPEED if cost.gpu else 1, cost.positions, cost.affordable
     method = "magnitude" if spec.method == "auto" and spec.search == "classic" else spec.method
-    gradient_batch_size = max(4, min(64, _TARGETS_PER_STEP // positions, affordable(4e9, 4, 64)))
-    steps = affordable(5e10 / gradient_batch_size, 0, 120)
+    large = sum(map(refit_macs, weights)) > _LARGE_FROM_MACS * speed
+    fitting = max(1, _BATCH_OUTPUTS * (8 if cost.gpu else 1) // cost.outputs)  # rows whose outputs are held at once
+    gradient_batch_size = min(fitting, max(4, min(64, _TARGETS_PER_STEP // positions, affordable(4e9, 4, 64))))
+    steps = affordable(5e10 / gradient_batch_size, 0, _MOST_STEPS)
+    statistics_rows = affordable(6e10, max(128, 1024 // positions), 8192)
+    probe_rows = min(affordable(3e9, max(16, 128 // positions), 2048), 4 * fitting)
+    if large:
+        gradient_batch_size = min(fitting, affordable(2e10, 1, 32))
+        steps = affordable(2e12 / gradient_batch_size, 0, _MOST_STEPS) if _room_to_distil(weights, cost) else 0
+        statistics_rows = affordable(1.5e12, 16, max(_rows_to_refit(weights), 32))
+        probe_rows = min(probe_rows, affordable(8e10, 2, 2048))
     if method != "auto" or steps < _LEAST_USEFUL_STEPS:
         steps = 0
-    probe_rows = affordable(3e9, max(16, 128 // positions), 2048)
+    steps = steps if spec.distill_steps is None else spec.distill_steps
     train_batch_size = min(_TARGETS_PER_TRAINING_STEP // positions, affordable(2e10, 4, 128))
     train_batch_size = max(4, min(train_batch_size, max(16, int(spec.epochs * train_rows / _TRAINING_STEPS))))
+    cheap = large and method != "magnitude" and method != "wanda"
     return Effort(
-        batch_size=affordable(6e8, 4, 256),
+        batch_size=min(fitting, affordable(2e10, 1, 64) if large else affordable(6e8, 4, 256)),
         gradient_batch_size=gradient_batch_size,
-        train_batch_size=spec.train_batch_size or train_batch_size,
-        calibration_rows=affordable(6e10, max(128, 1024 // positions), 8192),
+        train_batch_size=spec.train_batch_size or min(train_batch_size, 2 * fitting),
+        latency_batch_size=spec.latency_batch_size or min(affordable(1e11, 1, 64), 4 * fitting),
+        calibration_rows=max(statistics_rows, steps * gradient_batch_size if large else 0),
+        statistics_rows=statistics_rows,
         probe_rows=probe_rows,
         generations=min(30 + 10 * len(weights), affordable(3e11 / probe_rows, 10, 100)),
-        distill_steps=steps if spec.distill_steps is None else spec.distill_steps,
-        level_methods={w.name: _choose(method, w, 3e9 * speed, FALLBACK) for w in weights},
+        distill_steps=steps,
+        level_methods={w.name: FALLBACK if cheap else _choose(method, w, 3e9 * speed, FALLBACK) for w in weights},
         final_methods={w.name: _choose(method, w, 2e10 * speed, "sparsegpt") for w in weights},
+        large=large,
     )
+
+
+def refit_macs(weight: Weight) -> float:
+    """Of one step of ADMM."""
+    return _inputs(weight) * max(weight.size, _inputs(weight) ** 2 / 8) if weight.layout.multiplies else 0
+
+
+def _inputs(weight: Weight) -> int:
+    return weight.shape[0] if weight.layout.transposed else weight.size // weight.shape[0]
+
+
+def _rows_to_refit(weights: list[Weight]) -> int:
+    """For the largest layers to see several vectors per input."""
+    largest = max(weight.size for weight in weights)
+    vectors = {_inputs(w): w.macs / w.size for w in weights if 2 * w.size >= largest and w.macs}
+    return max((math.ceil(_VECTORS_PER_INPUT * inputs / each) for inputs, each in vectors.items()), default=0)
+
+
+def _room_to_distil(weights: list[Weight], cost: Cost) -> bool:
+    """It holds about four fp32 numbers per weight, which a model in half precision has no room for."""
+    return 17 * sum(weight.size for weight in weights) <= 2.5 * cost.model_bytes + 5e8
 
 
 def _choose(method: str, weight: Weight, work: float, cheaper: str) -> str:
     """Under `auto`, ADMM wherever one of its steps costs no more than `work`."""
-    if method != "auto":
-        return method
-    inputs = weight.shape[0] if weight.layout.transposed else weight.size // weight.shape[0]
-    return "admm" if not weight.layout.multiplies or inputs * max(weight.size, inputs**2 / 8) <= work else cheaper
+    return method if method != "auto" else "admm" if refit_macs(weight) <= work else cheaper

@@ -1,8 +1,11 @@
 """Levels, and their cache. A level is one weight pruned to one count, with the kept values refitted."""
 
 import os
+import shutil
 from collections import OrderedDict
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -11,17 +14,18 @@ from torch import Tensor
 
 from pruning.evaluation.workload import Workload
 from pruning.methods import FALLBACK, METHODS
-from pruning.methods.base import IllConditionedError, Layer, Method
+from pruning.methods.base import Factors, IllConditionedError, Layer, Method
 
-CACHE_BYTES = 1 << 30
+_CACHE_BYTES, _LARGE_CACHE_BYTES = 1 << 30, 256 << 20
+_LEAST_FREE_BYTES = 2 << 30
 STATISTICS = ("inputs", "outputs")
 
 
 def write_tensors(tensors: dict[str, Tensor], path: Path) -> None:
     """Whole or not at all, since other members may be looking."""
-    partial = path.with_name(f"{path.name}.{os.getpid()}.part")
-    save_file({name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, partial)
-    partial.replace(path)
+    unfinished = path.with_name(f"{path.name}.{os.getpid()}.part")
+    save_file({name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, unfinished)
+    unfinished.replace(path)
 
 
 def levels_folder(scratch: Path, base: Path | None) -> Path:
@@ -56,7 +60,7 @@ class Level:
 
 
 class Levels:
-    """Computes levels on one device and keeps the most recently used, up to `capacity_bytes`.
+    """Computes levels on one device and keeps the most recently used, up to `capacity_bytes`; others go to disk.
 
     A level depends only on the weight, the count and the statistics, so it does not matter which member computed it.
     """
@@ -67,10 +71,10 @@ class Levels:
         device: torch.device,
         folder: Path,
         notes: list[str],
-        capacity_bytes: int = CACHE_BYTES,
+        capacity_bytes: int | None = None,
     ) -> None:
         self.workload, self._device, self.folder, self._notes = workload, device, folder, notes
-        self._capacity_bytes = capacity_bytes
+        self._capacity_bytes = capacity_bytes or (_LARGE_CACHE_BYTES if workload.effort.large else _CACHE_BYTES)
         self._cache: OrderedDict[tuple[int, int], Level] = OrderedDict()
         self._methods: dict[tuple[int, str], Method] = {}
         self.size_bytes = 0
@@ -85,8 +89,17 @@ class Levels:
             self.size_bytes += level.size_bytes
         self._cache.move_to_end((index, keep))
         while self.size_bytes > self._capacity_bytes and len(self._cache) > 1:
-            self.size_bytes -= self._cache.popitem(last=False)[1].size_bytes
+            self._spill(*self._cache.popitem(last=False))
         return self._cache[index, keep]
+
+    def clear(self) -> None:
+        self._cache.clear()
+        self.size_bytes = 0
+
+    def _spill(self, key: tuple[int, int], level: Level) -> None:
+        self.size_bytes -= level.size_bytes
+        if not self._path(*key).exists() and shutil.disk_usage(self.folder).free > _LEAST_FREE_BYTES:
+            write_tensors(vars(level), self._path(*key))
 
     def share(self, index: int, keep: int) -> int:
         """Compute a level for all members. Returns its size in bytes."""
@@ -112,13 +125,16 @@ class Levels:
         return self.folder / f"level-{index}-{keep}.safetensors"
 
     def _method(self, index: int, name: str) -> Method:
+        if self.workload.effort.large:  # Kept, they would take several times the model's memory.
+            return self._prepare(index, name)
         if (index, name) not in self._methods:
             self._methods[index, name] = self._prepare(index, name)
         return self._methods[index, name]
 
     def _prepare(self, index: int, name: str) -> Method:
         weight = self.workload.weights[index]
-        layer, kind = self._layer(index), METHODS[name]
+        kind = METHODS[name]
+        layer = self._layer(index, kind.refits)
         if name != "magnitude" and layer.energy is None and layer.usage is None:
             self._notes.append(f"{weight.name}: its inputs could not be recorded, so it was pruned by magnitude.")
             return METHODS["magnitude"](layer)
@@ -137,16 +153,29 @@ class Levels:
             self._notes.append(f"{weight.name}: its inputs determine no refit, so it was pruned by {FALLBACK}.")
             return METHODS[FALLBACK](layer)
 
-    def _layer(self, index: int) -> Layer:
+    def _layer(self, index: int, whole: bool) -> Layer:
         weight = self.workload.weights[index]
         statistics: dict[str, Tensor] = {}
         for kind in STATISTICS:
             if (path := statistics_path(self.folder, kind, index)).exists():
-                found = load_file(path, device=str(self._device))
+                found = {
+                    key: value.to(self._device)
+                    for key, value in load_file(path).items()
+                    if whole or key not in ("gram", "fisher")
+                }
                 if all(value.isfinite().all() for value in found.values()):
                     statistics |= found
         dense = self.workload.dense.state[weight.name].to(self._device, torch.float32)
-        return Layer(weight.layout.matrices(dense).contiguous(), **statistics)
+        layer = Layer(weight.layout.matrices(dense).contiguous(), **statistics)  # type: ignore[arg-type]
+        return (
+            replace(layer, large=True, remember=partial(self._remember, index)) if self.workload.effort.large else layer
+        )
+
+    def _remember(self, index: int, name: str, compute: Callable[[], Factors]) -> Factors:
+        if not (path := statistics_path(self.folder, name, index)).exists():
+            write_tensors(dict(zip("ab", compute(), strict=True)), path)
+        found = load_file(path, device=str(self._device))
+        return found["a"], found["b"]
 
 
 def to_stored(weight: Tensor, dtype: torch.dtype) -> Tensor:

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from operator import attrgetter
 from pathlib import Path
@@ -11,12 +11,14 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from pruning.data.examples import Batch
+from pruning.data.examples import Batches
 from pruning.evaluation.levels import Levels, levels_folder
+from pruning.evaluation.prefixes import Prefixes
 from pruning.evaluation.results import ResultTensor
 from pruning.evaluation.workload import Keeps, Split, Workload
 from pruning.models.checkpoints import State
-from pruning.models.outputs import forward, tensor_at
+from pruning.models.outputs import ModelInput, forward_in_parts, tensor_at
+from pruning.models.precision import has_bfloat16
 from pruning.text.running import Carry
 
 _DENSE_OUTPUT_BYTES = 1 << 29
@@ -56,24 +58,26 @@ class Replica:
         self.workload, self.device, self.scratch, self.results = workload, device, scratch, results
         self.notes: list[str] = []
         self.report: Callable[[float], None] = lambda _: None  # how much of a long call is done
-        self.dense = workload.dense.build().to(device)
-        self.model = workload.dense.build().to(device)
+        self._changing = [*(weight.name for weight in workload.weights), *workload.vectors]
+        self.dense = workload.dense.build(own=set()).to(device)
+        self.model = workload.dense.build(own=set(self._changing)).to(device)
+        self._prefixes: Prefixes | None = None
         self.base: State = {}  # where it differs from the dense model
         self.levels = Levels(workload, device, scratch, self.notes)
         self._base_path: Path | None = None
         self._buffers = {name: buffer.clone() for name, buffer in self.dense.named_buffers()}
         self._moved_buffers: State = {}
         self._held: list[int] | None = None
-        self._batches: dict[Split, list[Batch]] = {}
+        self._batches: dict[Split, Batches] = {}
         self._dense_outputs: dict[Split, list[Tensor]] = {}
         self._dense_output_bytes = 0
 
-    def batches(self, split: Split) -> list[Batch]:
-        """Moved to the device when first needed, and kept there."""
+    def batches(self, split: Split) -> Batches:
+        """Moved to the device when first needed, and kept there as far as there is room."""
         if split not in self._batches:
             effort = self.workload.effort
             size = effort.gradient_batch_size if split == "calibration" else effort.batch_size
-            self._batches[split] = [batch.to(self.device) for batch in self.workload.splits[split].batches(size)]
+            self._batches[split] = self.workload.splits[split].batches(size, self.device)
         return self._batches[split]
 
     def parameter(self, index: int) -> Tensor:
@@ -102,8 +106,8 @@ class Replica:
 
     def put(self, tensors: State) -> None:
         """Make `model` the dense model with these parameters and buffers in place of its own."""
-        for name, dense in self.dense.named_parameters():
-            tensor_at(self.model, name).copy_(tensors.get(name, dense))
+        for name in self._changing:
+            tensor_at(self.model, name).copy_(tensors.get(name, tensor_at(self.dense, name)))
         self._moved_buffers = {name: tensors[name].to(own) for name, own in self._buffers.items() if name in tensors}
         self._held = None
         self.reset(self.model)
@@ -124,25 +128,52 @@ class Replica:
 
     def outputs(self, model: nn.Module, split: Split) -> Iterator[Tensor]:
         """Batch by batch. Through running text, a recurrent model keeps its state."""
-        run = Carry(model).in_order if self.workload.splits[split].running else partial(forward, model)
+        run = self._runner(model, split)
         self.reset(model)
-        return (run(batch.x) for batch in self.batches(split))
+        for index, batch in enumerate(self.batches(split)):
+            with self._reuse(index) if model is self.model and split == "probe" else nullcontext():
+                outputs = run(batch.x)
+            yield outputs
+
+    def _runner(self, model: nn.Module, split: Split) -> Callable[[ModelInput], Tensor]:
+        if self.workload.splits[split].running and (carry := Carry(model, self.workload.splits[split])).has_state:
+            return carry.in_order
+        return partial(forward_in_parts, model, notes=self.notes)
+
+    def _reuse(self, batch: int) -> AbstractContextManager[None]:
+        if self._held is None or not self.workload.dense.by_keywords:
+            return nullcontext()
+        if self._prefixes is None:
+            names = [weight.name for weight in self.workload.weights]
+            self._prefixes = Prefixes(self.model, names, self.batches("probe")[0].x[:1])
+        return self._prefixes.reusing((self._base_path, batch), tuple(self._held))
+
+    def make_room(self) -> None:
+        """Drop what only the search needs."""
+        self.levels.clear()
+        self._prefixes = None
 
     def dense_outputs(self, split: Split) -> Iterator[Tensor]:
         """Those of the first batches are kept, as far as there is room."""
-        kept, running = self._dense_outputs.setdefault(split, []), self.workload.splits[split].running
+        kept, run = self._dense_outputs.setdefault(split, []), self._runner(self.dense, split)
+        running = self.workload.splits[split].running and Carry(self.dense, self.workload.splits[split]).has_state
+        room_bytes = (
+            _DENSE_OUTPUT_BYTES
+            if not self.workload.effort.large
+            else _DENSE_OUTPUT_BYTES // (2 if split == "probe" else 16)
+        )
         if len(kept) == len(self.batches(split)):
             yield from kept
             return
-        run = Carry(self.dense).in_order if running else partial(forward, self.dense)
         for index, batch in enumerate(self.batches(split)):
             if index < len(kept) and not running:
                 yield kept[index]
                 continue
-            with torch.no_grad(), self.own_random_state():
+            coarse = split == "calibration" and self.workload.effort.large and has_bfloat16(self.device)
+            with torch.no_grad(), self.own_random_state(), torch.autocast(self.device.type, torch.bfloat16, coarse):
                 self.reset(self.dense)
                 outputs = run(batch.x)
-            if index == len(kept) and self._dense_output_bytes + outputs.nbytes <= _DENSE_OUTPUT_BYTES:
+            if index == len(kept) and self._dense_output_bytes + outputs.nbytes <= room_bytes:
                 kept.append(outputs)
                 self._dense_output_bytes += outputs.nbytes
             yield outputs

@@ -35,6 +35,7 @@ class Rung:
     guide: Scores
     hurried: bool  # whether the time limit cut its making short
     fixed_seconds: float  # what it took beside distillation or retraining
+    epochs: float = 0.0  # for which it was retrained
 
 
 def build_rung(
@@ -43,6 +44,8 @@ def build_rung(
     """Refit, distil if the effort allows, and score on the search half. The held-out half plays no part."""
     replica.start_from(base)
     started = time.time()
+    if replica.workload.effort.large:
+        replica.make_room()
     tensors = refit(candidate, replica, lambda: not thorough or deadline.passed())
     hurried = not thorough or deadline.passed()
     replica.put(replica.base | tensors)
@@ -105,7 +108,14 @@ def _distilled(refitted: dict[str, Tensor], lessons: _Lessons, replica: Replica)
     before = probe_divergence(replica)
     parameters: dict[str, Tensor] = {name: tensor_at(replica.model, name) for name in refitted}
     try:
-        distil(replica.model, list(parameters.values()), replica.workload.task, lessons, before)
+        distil(
+            replica.model,
+            list(parameters.values()),
+            replica.workload.task,
+            lessons,
+            before,
+            replica.workload.effort.large,
+        )
     except torch.OutOfMemoryError:
         raise
     except RuntimeError as error:

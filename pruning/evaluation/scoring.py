@@ -9,7 +9,6 @@ from pruning.evaluation.workload import Split
 from pruning.metrics.bleu import observe_bleu
 from pruning.metrics.catalog import BLEU, DIVERGENCE, OWN_SCORE, Array, Scores
 from pruning.models.outputs import Tokens
-from pruning.text.decoding import translate
 from pruning.text.parallel import Pairs
 
 
@@ -24,24 +23,26 @@ def score(
     """Rows come in the order of the batches. Observations stay on the device until the last batch is done."""
     workload, batches = replica.workload, replica.batches(split)
     task, own, examples = workload.task, workload.own_score if metrics else None, workload.splits[split]
-    observed, kept, dense = [], [], replica.dense_outputs(split)
+    observed, kept, sizes, dense = [], [], [], replica.dense_outputs(split)
     for batch, outputs in zip(batches, replica.outputs(model, split), strict=True):
         observed.append(task.observe(outputs, batch.targets) if metrics else {})
+        sizes.append(task.counts(batch.targets))
         if divergence:
             observed[-1][DIVERGENCE] = task.divergence(outputs, next(dense), batch.y)
         if own:
             kept.append(outputs)
     sums = {key: torch.cat([each[key] for each in observed]).cpu().double().numpy() for key in observed[0]}
-    counts = torch.cat([task.counts(batch.targets) for batch in batches]).cpu().double().numpy()
+    counts = torch.cat(sizes).cpu().double().numpy()
+    sums |= task.derive(sums) if metrics else {}
     if own and examples.given is not None:
-        sums[OWN_SCORE] = _weighted(own.observe(torch.cat(kept).cpu(), examples.given), counts)
+        sums[OWN_SCORE] = _weighted(own.observe(torch.cat(kept).cpu(), examples.given[batches.order()]), counts)
     if decode and isinstance(examples.form, Pairs):
         said: list[str] = []
         for batch in batches:
             assert isinstance(batch.x, Tokens)
-            said += translate(model, batch.x, examples.form.vocabulary)
-        rows = torch.cat([torch.arange(len(examples))[batch.rows] for batch in batches]).tolist()
-        sums[BLEU] = _weighted(observe_bleu(said, [examples.references[row] for row in rows]), counts)
+            said += examples.form.translate(model, batch.x)
+        meant = [examples.references[row] for row in batches.order().tolist()]
+        sums[BLEU] = _weighted(observe_bleu(said, meant, examples.form.bleu_tokenizer), counts)
     return Scores(sums, counts)
 
 

@@ -1,8 +1,10 @@
 """Writing the checkpoint, and measuring what was written."""
 
+import json
 import shutil
 import statistics
 import time
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -32,8 +34,7 @@ def write_checkpoint(workload: Workload, rung: Path | None, folder: Path) -> Sta
     for names in workload.dense.tied:
         state |= dict.fromkeys(names, next((changed[name] for name in names if name in changed), state[names[0]]))
     (folder / MODEL).parent.mkdir(parents=True)
-    # Tied tensors stand under each of their keys, so that a strict load works.
-    save_file({name: tensor.contiguous().clone() for name, tensor in state.items()}, folder / MODEL, {"format": "pt"})
+    _write_full_size(state, workload, folder / MODEL)
     write_packed(state, workload.dense.tied, folder / PACKED)
     shutil.copyfile(load.__file__, folder / LOADER)
     for name in (MODEL, PACKED):
@@ -41,6 +42,19 @@ def write_checkpoint(workload: Workload, rung: Path | None, folder: Path) -> Sta
         if reloaded.keys() != state.keys() or not all(as_bytes(reloaded[k]).equal(as_bytes(state[k])) for k in state):
             raise JobError(f"{name} did not read back as it was written. Check the disk, and run the job again.")
     return reloaded
+
+
+def _write_full_size(state: State, workload: Workload, path: Path) -> None:
+    """Tied tensors stand under each of their keys, so that a strict load works. `from_pretrained` wants them once."""
+    aliases = {alias: name for name, *others in workload.dense.tied for alias in others}
+    header = {"format": "pt"}
+    if workload.dense.by_keywords and aliases:
+        state = {name: tensor for name, tensor in state.items() if name not in aliases}
+        header["evoprune"] = json.dumps({"format": load.PACKED_FORMAT, "tied": aliases})
+    shared = aliases.keys() | workload.dense.overlapping
+    save_file(
+        {name: t.contiguous().clone() if name in shared else t.contiguous() for name, t in state.items()}, path, header
+    )
 
 
 def reload(workload: Workload, folder: Path) -> nn.Module:
@@ -57,7 +71,7 @@ def score_reloaded(folder: Path, split: Split, replica: Replica) -> Scores:
 
 def measure_latency(folder: Path, batch_size: int, threads: int, replica: Replica) -> dict[str, Any]:
     """Median milliseconds per batch. The two models take turns, so that they meet the same noise."""
-    x = max((each.x for each in replica.batches("search")), key=len)
+    x = max((each.x for each in islice(replica.batches("search"), 8)), key=len)
     batch = x[torch.arange(batch_size) % len(x)]
     models = {"dense": replica.dense, "pruned": reload(replica.workload, folder).to(replica.device)}
     timings: dict[str, list[float]] = {name: [] for name in models}

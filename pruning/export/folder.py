@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 from pruning.errors import JobError, SpecError
-from pruning.export.names import ARTIFACTS, REPORT
+from pruning.export.names import ARTIFACTS, REPORT, artifacts_in
 
 
 def claim_folder(folder: Path, fingerprint: str) -> None:
@@ -26,7 +26,7 @@ def claim_folder(folder: Path, fingerprint: str) -> None:
 
 def copy_artifacts(source: Path, folder: Path) -> None:
     """Copy all under temporary names first, so that a full disk leaves nothing half written."""
-    partials = {name: folder / f"{name}.part" for name in ARTIFACTS}
+    partials = {name: folder / f"{name}.part" for name in artifacts_in(source)}
     try:
         for name, partial in partials.items():
             partial.parent.mkdir(parents=True, exist_ok=True)

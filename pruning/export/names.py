@@ -1,7 +1,17 @@
 """The names of a job's artifacts. Nothing here imports torch."""
 
+from pathlib import Path
+
 MODEL = "model/model.safetensors"
 PACKED = "packed.safetensors"
 LOADER = "load.py"
 REPORT = "report.json"
 ARTIFACTS = (MODEL, PACKED, LOADER, REPORT)  # The report comes last: where it is, the others are whole.
+
+
+def artifacts_in(folder: Path) -> list[str]:
+    """Those that every job has, after what a Hugging Face model keeps beside its weights."""
+    beside = sorted(
+        path.relative_to(folder).as_posix() for path in (folder / MODEL).parent.rglob("*") if path.is_file()
+    )
+    return [*(name for name in beside if name != MODEL), *ARTIFACTS]

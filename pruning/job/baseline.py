@@ -92,11 +92,11 @@ def _judged_by_labels(spec: JobSpec, workload: Workload) -> bool:
 def _constant_answer(workload: Workload) -> Scores:
     y, task = workload.splits["search"].targets, workload.task
     sums = {key: value.double().numpy() for key, value in task.observe_constant(y).items()} | {BLEU: np.zeros(len(y))}
-    return Scores(sums, task.counts(y).double().numpy())
+    return Scores(sums | task.derive(sums), task.counts(y).double().numpy())
 
 
 def _ranks_well(spec: JobSpec, workload: Workload, dense: Scores) -> bool:
     """A model for rare events may never predict one and still beat the base rate's loss, which a job can protect."""
-    if {budget.metric for budget in spec.budgets} == {"accuracy"}:
+    if {budget.metric for budget in spec.budgets}.isdisjoint({"loss", "perplexity", "mse", OWN_SCORE}) and spec.budgets:
         return False
     return dense.mean("loss") < 0.98 * _constant_answer(workload).mean("loss")

@@ -1,41 +1,43 @@
 """From a job's inputs to a workload: load, check, split. Of the held-out and test data, only the form is looked at."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from pruning.calibration.survey import Survey, survey_model
 from pruning.data.examples import Examples
+from pruning.data.images import Images
+from pruning.data.labels import ClassMap
 from pruning.data.splits import draw
 from pruning.errors import SpecError, describe
-from pruning.evaluation.effort import plan_effort
+from pruning.evaluation.effort import Cost, plan_effort
 from pruning.evaluation.workload import Split, Workload
 from pruning.job.inputs import Inputs
-from pruning.job.selection import (
-    calibration_splits,
-    overlap_warnings,
-    split_data,
-    training_rows,
-    without_held_out_lines,
-)
-from pruning.job.sets import read_sets
 from pruning.metrics.catalog import METRICS, OWN_SCORE
 from pruning.models.behaviour import check_behaviour
 from pruning.models.groups import form_groups
 from pruning.models.loading import load_model
 from pruning.models.weights import select_weights
+from pruning.pretrained.base import Pretrained
 from pruning.retraining.trained import trained_vectors
+from pruning.sets import selection
+from pruning.sets.fitting import read_sets
 
 _SURVEY_ROWS, _SURVEY_BATCH_SIZE = 32, 8
-_MOST_SURVEY_ROWS, _SURVEY_MACS = 2048, 1e10
+_MOST_SURVEY_ROWS, _SURVEY_MACS, _FIRST_SURVEY_MACS = 2048, 1e10, 3e10
 
 
 @dataclass(frozen=True)
 class Checked:
     workload: Workload
+    pretrained: Pretrained
+    classes: ClassMap | None
+    settled: dict[str, Any]  # the spec's fields on data, with defaults filled in
     skipped: dict[str, str]
     parameters: list[str]  # every parameter's name, tied ones once
     macs: float  # per example
+    cost: Cost
     hashes: dict[str, str]
     notes: list[str]
 
@@ -44,43 +46,58 @@ def check_job(inputs: Inputs, gpu: bool) -> Checked:
     spec, notes = inputs.spec, list[str]()
     if inputs.own_score is None and any(budget.metric == OWN_SCORE for budget in spec.budgets):
         raise SpecError("budget: 'score' is your own function's, which only evoprune.prune(score=...) can be given.")
-    dense = load_model(spec, inputs.model)
-    model = dense.build()
-    task, sets = read_sets(inputs, model, notes)
-    search, holdout, held = split_data(sets, task, spec.seed, notes)
-    survey = _survey(model, search, spec.seed, notes)
+    dense, pretrained = load_model(spec, inputs.model, inputs.open)
+    model = dense.build(own=set())
+    read = read_sets(inputs, model, pretrained, notes)
+    task, sets = read.task, read.examples
+    search, holdout, held = selection.split_data(sets, task, spec.seed, notes)
+    survey = _survey(model, search, spec.seed, pretrained.keywords, notes)
     task = task.tuned(survey.outputs)
-    weights, skipped = select_weights(spec, dense, model, survey, notes)
-    groups = form_groups(spec, weights, model, list(survey.layouts))
-    macs = sum(survey.macs.values())
-    effort = plan_effort(spec, weights, macs, task.positions(search.targets), len(sets.get("train", ())), gpu)
+    if spec.model == "builtin:mlp" and "final_activation" not in spec.model_args and task.name == "regression":
+        notes += _final_relu(survey.outputs, search.targets)
+    weights, skipped = select_weights(spec, dense, model, survey, pretrained.spared(model), notes)
+    macs, size = sum(survey.macs.values()), sum(weight.size for weight in weights)
+    model_bytes = sum(parameter.nbytes for parameter in model.parameters())
+    cost = Cost(max(macs, size / 8), task.positions(search.targets), survey.outputs[0].numel(), model_bytes, gpu)
+    effort = plan_effort(spec, weights, cost, len(sets.get("train", ())))
+
+    most = spec.max_examples or cost.max_examples
+    half = most if "holdout" in sets else most // 2
+    train = selection.without_held_out_lines(sets["train"], holdout, notes) if "train" in sets else None
+    (search, spare), (holdout, _) = (selection.capped(each, half, task, spec.seed) for each in (search, holdout))
     splits: dict[Split, Examples] = {"search": search, "holdout": holdout}
-    train = without_held_out_lines(sets["train"], holdout, notes) if "train" in sets else None
-    splits |= calibration_splits(search, train, held, effort, spec.seed, notes)
+    source = spare if train is None and len(spare) >= min(effort.calibration_rows, len(search)) else train
+    splits |= selection.calibration_splits(search, source, held, effort, spec.seed, notes)
     if train is not None and spec.epochs:
-        splits["train"] = training_rows(train, search, held, notes)
+        splits["train"] = selection.training_rows(train, search, held, notes)
     if "test" in sets:
-        notes += overlap_warnings(sets["test"], splits)
-        splits["test"] = sets["test"]
+        test, _ = selection.capped(sets["test"], most, task, spec.seed)
+        notes += selection.overlap_warnings(test, splits)
+        splits["test"] = test
+    _decode_images(splits)
+
+    groups = form_groups(spec, weights, model, list(survey.layouts))
     decodes = any(METRICS[budget.metric].stand_in for budget in spec.budgets)
-    vectors = trained_vectors(model, dense, weights, spec.exclude)
+    vectors = trained_vectors(model, dense, weights, spec.exclude) if spec.epochs else []
     workload = Workload(dense, weights, groups, vectors, task, inputs.own_score, splits, effort, spec.seed, decodes)
-    return Checked(workload, skipped, [name for name, _ in model.named_parameters()], macs, inputs.hashes, notes)
+    settled = read.settled | {"max_examples": most, "latency_batch_size": effort.latency_batch_size}
+    parameters = [name for name, _ in model.named_parameters()]
+    return Checked(workload, pretrained, read.classes, settled, skipped, parameters, macs, cost, inputs.hashes, notes)
 
 
-def _survey(model: nn.Module, search: Examples, seed: int, notes: list[str]) -> Survey:
+def _survey(model: nn.Module, search: Examples, seed: int, well_behaved: bool, notes: list[str]) -> Survey:
     order, _ = draw(search, _MOST_SURVEY_ROWS, set(), seed)
-    sample = search.take(order[:_SURVEY_ROWS])
     try:
-        notes += check_behaviour(
-            model, max(sample.batches(_SURVEY_ROWS), key=lambda each: len(each.x)).x, sample.source
-        )
-        survey = survey_model(model, sample.batches(_SURVEY_BATCH_SIZE))
-        if any(each.dim() > 1 and name not in survey.used for name, each in model.named_parameters()):
-            # A branch that few examples take needs more of them.
-            rows = max(_SURVEY_ROWS, int(_SURVEY_MACS / max(sum(survey.macs.values()), 1)))
-            wider = survey_model(model, search.take(order[:rows]).batches(_SURVEY_BATCH_SIZE))
-            survey = replace(wider, outputs=survey.outputs)
+        survey = survey_model(model, search.take(order[:2]).batches(2))
+        macs = max(sum(survey.macs.values()), 1)
+        sample = search.take(order[: (rows := min(_SURVEY_ROWS, max(2, int(_FIRST_SURVEY_MACS / macs))))])
+        if not well_behaved:
+            notes += check_behaviour(model, max((each.x for each in sample.batches(rows)), key=len), sample.source)
+        survey = survey_model(model, sample.batches(_SURVEY_BATCH_SIZE)) if rows > 2 else survey
+        unused = any(each.dim() > 1 and name not in survey.used for name, each in model.named_parameters())
+        if unused and _SURVEY_MACS / macs > rows:  # A branch that few examples take needs more of them.
+            more = search.take(order[: int(_SURVEY_MACS / macs)])
+            survey = replace(survey_model(model, more.batches(_SURVEY_BATCH_SIZE)), outputs=survey.outputs)
     except SpecError:
         raise
     except Exception as error:
@@ -88,3 +105,19 @@ def _survey(model: nn.Module, search: Examples, seed: int, notes: list[str]) -> 
     if survey.outputs.isnan().any():
         raise SpecError(f"{search.source}: the dense model's outputs for it are NaN. Check its scale and the weights.")
     return survey
+
+
+def _final_relu(outputs: Tensor, y: Tensor) -> list[str]:
+    """A checkpoint cannot tell whether a ReLU comes last, but the data may."""
+    if y.min() < 0 or outputs.min() > -0.1 * y.std():
+        return []
+    return [
+        'The model gives negative outputs, unlike y. If a ReLU ends it, set model_args {"final_activation":"relu"}.'
+    ]
+
+
+def _decode_images(splits: dict[Split, Examples]) -> None:
+    """So that an unreadable one is named now, and not after the search."""
+    for split in ("calibration", "search", "holdout", "test"):
+        if split in splits and isinstance((examples := splits[split]).form, Images):
+            examples.form.check(examples)

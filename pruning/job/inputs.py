@@ -5,15 +5,19 @@ import json
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 
-from pruning.data.reading import read_examples
+from pruning.data.reading import read_arrays
+from pruning.errors import SpecError
 from pruning.export.packing import as_bytes
 from pruning.metrics.own import OwnScore
-from pruning.spec.files import existing_file
+from pruning.spec.archives import Unpacker, files_under
+from pruning.spec.files import existing_path
 from pruning.spec.job import JobSpec
+from pruning.spec.references import parse_model
 
 
 @dataclass(frozen=True)
@@ -30,21 +34,39 @@ class Inputs:
         """The SHA-256 of each input, by field: of its file, or of a live object's tensors."""
         hashes = {} if self.model is None else {"model": _hash_tensors(self.model.state_dict().values())}
         for name, value in self.data.items():
-            examples = read_examples(value, name)
-            hashes[name] = _hash_tensors([examples.x, examples.y])
+            hashes[name] = _hash_tensors(read_arrays(value, name).tensors())
         for name, text in self.spec.files(model=self.model is None).items():
             if name not in hashes:
-                with existing_file(text, name).open("rb") as file:
-                    hashes[name] = hashlib.file_digest(file, "sha256").hexdigest()
+                hashes[name] = _hash_path(existing_path(text, name), name)
         return hashes
+
+    @cached_property
+    def _unpacker(self) -> Unpacker:
+        return Unpacker()
+
+    def open(self, text: str, field: str) -> Path:
+        """The file or folder of that name. A zipped folder is unpacked, for as long as these inputs live."""
+        return self._unpacker.open(existing_path(text, field), field)
 
     @property
     def fingerprint(self) -> str:
         """Equal for two jobs with the same inputs and settings, wherever the files lie and however many workers run."""
         files = {name.partition(".")[0] for name in self.hashes}
         settings = self.spec.model_dump(exclude={"name", "workers", *files}, exclude_defaults=True)
-        identity = [settings, self.hashes, self.spec.model.rpartition(":")[2], self.own_score]
+        model = self.spec.model if self.model else parse_model(self.spec.model).name
+        identity = [settings, self.hashes, model, self.own_score]
         return hashlib.sha256(json.dumps(identity, sort_keys=True, default=repr).encode()).hexdigest()
+
+
+def _hash_path(path: Path, field: str) -> str:
+    if path.is_dir():
+        listing = [(each.relative_to(path).as_posix(), _hash_path(each, field)) for each in files_under(path)]
+        return hashlib.sha256(json.dumps(listing).encode()).hexdigest()
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise SpecError(f"{field}: '{path}' cannot be read ({error.strerror}). Replace or remove it.") from None
 
 
 def _hash_tensors(values: Iterable[Any]) -> str:

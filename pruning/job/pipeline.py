@@ -7,9 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from pruning.errors import JobError, SpecError
+from pruning.errors import JobError
 from pruning.evaluation.calibrating import calibrate, score_dense
 from pruning.evaluation.candidates import Evaluator
 from pruning.evaluation.clock import Clock
@@ -18,6 +16,7 @@ from pruning.evaluation.replica import isolated
 from pruning.evaluation.workload import Split, Workload
 from pruning.events import Event, Listener, Phase
 from pruning.export.checkpoint import measure_latency, score_reloaded, write_checkpoint
+from pruning.export.names import MODEL
 from pruning.job.baseline import broken_holdout, budget_warnings, score_baseline, trusts_training_labels
 from pruning.job.check import check_job
 from pruning.job.inputs import Inputs
@@ -30,7 +29,7 @@ from pruning.search.classic import search_classic
 from pruning.search.default import search_ncs
 from pruning.search.loop import Search, SearchContext
 from pruning.search.space import Space
-from pruning.spec.job import LEAST_POPULATION, JobSpec
+from pruning.spec.job import LEAST_POPULATION
 from pruning.spec.quantities import parse_duration, parse_target
 from pruning.verification.rounds import RoundsVerifier
 from pruning.verification.verify import Verifier
@@ -69,7 +68,7 @@ class _Job:
         spec, pool, clock = self._spec, self._pool, self._clock
         self._begin("check", "Loading the model and the data")
         checked = check_job(self._inputs, gpu=self._gpus > 0)
-        workload, space = checked.workload, _space(spec, checked.workload)
+        workload, space = checked.workload, Space.for_spec(spec, checked.workload)
         self._warn(checked.notes)
         pool.load(workload, self._population)
         dense_search, judge = self._baseline(workload)
@@ -83,6 +82,7 @@ class _Job:
 
         self._begin("export", "Writing the checkpoint, and scoring it as reloaded")
         state = write_checkpoint(workload, verified.chosen.rung.path if verified.chosen else None, folder)
+        checked.pretrained.save_beside((folder / MODEL).parent)
         dense, pruned = self._final_scores(workload, folder)
         if verified.chosen and verifier.spent(pruned["search"], pruned["holdout"]) > 1:
             raise JobError(
@@ -90,10 +90,10 @@ class _Job:
                 "outputs for the same weights: look for state outside its state_dict."
             )
         threads = spec.latency_threads or self._cores
-        (latency,) = pool.run([partial(measure_latency, folder, spec.latency_batch_size, threads)])
+        (latency,) = pool.run([partial(measure_latency, folder, workload.effort.latency_batch_size, threads)])
         self._warn(pool.notes)
         outcome = Outcome(
-            spec=spec.model_copy(update={"population": self._population, "latency_threads": threads}),
+            spec=spec.model_copy(update=checked.settled | {"population": self._population, "latency_threads": threads}),
             fingerprint=self._inputs.fingerprint,
             checked=checked,
             pruning=pruning,
@@ -174,16 +174,3 @@ class _Job:
         calls += [partial(score_reloaded, folder, split) for split in splits]
         scores = self._pool.run(calls)
         return dict(zip(test, scores, strict=False)), dict(zip(splits, scores[len(test) :], strict=True))
-
-
-def _space(spec: JobSpec, workload: Workload) -> Space:
-    """The search space, once the spec is known to be satisfiable in it."""
-    space = Space.of(workload, spec.rate_bounds)
-    if spec.initial_rate is not None:
-        space.initial_rates(spec.initial_rate, np.zeros(len(space.names)))
-    if spec.target and space.dense_cost * parse_target(spec.target) + 1e-6 < space.least_cost:
-        raise SpecError(
-            f"target: {spec.target} is out of reach. At most {space.dense_cost / space.least_cost:.4g}x is possible, "
-            "since every group stays within bounds and keeps a weight. Lower the target or widen the bounds."
-        )
-    return space

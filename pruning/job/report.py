@@ -14,12 +14,12 @@ from pruning.events import plain
 from pruning.export.names import MODEL, PACKED, REPORT
 from pruning.job.check import Checked
 from pruning.metrics.bounds import Loss
-from pruning.metrics.catalog import Scores
+from pruning.metrics.catalog import LABEL, PREDICTION, Scores
+from pruning.metrics.classes import class_counts, class_figures
 from pruning.models.checkpoints import State
 from pruning.retraining.history import Round
 from pruning.search.loop import Found
 from pruning.spec.job import JobSpec
-from pruning.text.running import Windows
 from pruning.verification.verify import Trial, Verified
 
 REPORT_FORMAT = 1
@@ -74,6 +74,7 @@ class _Report:
             "verdict": "unchanged" if verified.chosen is None else "measured" if outcome.spec.target else "verified",
             "spec": self._spec(),
             "metrics": {split: self._metrics(split) for split in outcome.dense},
+            "classes": self._classes(),
             "size": self._size(),
             "groups": self._groups(),
             "skipped": [{"name": name, "reason": reason} for name, reason in outcome.checked.skipped.items()],
@@ -104,7 +105,7 @@ class _Report:
 
     def _spec(self) -> dict[str, Any]:
         spec, found, effort = self._outcome.spec, self._found, self._workload.effort
-        search, retraining = self._workload.splits["search"], {}
+        retraining = {}
         for last in self._outcome.pruning.rounds[-1:]:
             training = last.training
             retraining = {
@@ -116,7 +117,6 @@ class _Report:
             vars(spec)
             | retraining
             | {
-                "window": search.x.shape[1] if isinstance(search.form, Windows) else None,
                 "name": spec.label,
                 "task": self._workload.task.name,
                 "method": spec.method if effort.calibrates else "magnitude",
@@ -149,6 +149,22 @@ class _Report:
             "pruned": self._values(pruned),
             "lost": losses,
         }
+
+    def _classes(self) -> list[dict[str, Any]]:
+        """On the held-out half."""
+        if (classes := self._outcome.checked.classes) is None:
+            return []
+        counts = {}
+        for side, scores in (("dense", self._outcome.dense), ("pruned", self._outcome.pruned)):
+            y, predicted = (scores["holdout"].sums[key].astype(int) for key in (LABEL, PREDICTION))
+            counts[side] = class_counts(y, predicted, len(classes.names))
+        figures = {side: class_figures(each) for side, each in counts.items()}
+        return [
+            {"name": name, "index": index, "examples": int(counts["dense"][0, index])}
+            | {side: {key: float(values[index]) for key, values in each.items()} for side, each in figures.items()}
+            for index, name in enumerate(classes.names)
+            if counts["dense"][0, index]
+        ]
 
     def _nonzero(self, state: State) -> int:
         return sum(int(state[name].count_nonzero()) for name in self._outcome.checked.parameters)
@@ -213,7 +229,7 @@ class _Report:
             **self._point(each.rung),
             "budget_spent": each.spent,
             "rates_from": each.origin,
-            "epochs": each.training.epochs,
+            "epochs": each.rung.epochs,
             "used_labels": each.training.labelled,
         }
 

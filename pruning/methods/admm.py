@@ -10,8 +10,9 @@ from torch import Tensor
 
 from pruning.methods.base import IllConditionedError, Layer, Method, relative
 from pruning.methods.masks import threshold
+from pruning.models.precision import has_bfloat16
 
-_QUICK, _THOROUGH = (20, 0.2), (60, 0.05)  # steps, and the first penalty
+_QUICK, _THOROUGH, _THOROUGH_IF_LARGE = (20, 0.2), (60, 0.05), (32, 0.07)  # steps, and the first penalty
 _LAST_PENALTY = 1.5  # Below 1, pruned weights outscore kept ones where inputs are uncorrelated, and the mask flickers.
 _RELAXATION = 1.7
 _TIGHTENED_BY, _FROZEN_FROM = 0.8, 0.9  # shares of the steps
@@ -26,7 +27,7 @@ class Admm(Method):
     def __init__(self, layer: Layer) -> None:
         super().__init__(layer)
         rows = layer.usage_scale()
-        self._curvature, self._right = _eigen(layer.correlation(_INPUT_DAMPING))
+        self._curvature, self._right = layer.remember("right", lambda: _eigen(layer.correlation(_INPUT_DAMPING)))
         self._curvature = self._curvature.unsqueeze(1)
         self._left = None
         dense = layer.weight
@@ -42,18 +43,21 @@ class Admm(Method):
                 dense = dense - (dense * rows**2).sum(1, keepdim=True) / (rows**2).sum(1, keepdim=True)
         self._scale = rows * layer.input_scale()
         self._dense = dense * self._scale
-        self._pull = self._rotate(self._dense) * self._curvature
+        # Only the change in the weights is rotated, so bfloat16 rounds that and not the weights.
+        self._dtype = torch.bfloat16 if layer.large and has_bfloat16(dense.device) else torch.float32
+        self._right = self._right.to(self._dtype)
+        self._left = None if self._left is None else self._left.to(self._dtype)
         self._nonzero = int(layer.allowed.sum())
         self._plain = layer.usage is None and self._nonzero == dense.numel()
 
-    def _rotate(self, weight: Tensor) -> Tensor:
-        return (weight if self._left is None else self._left.mT @ weight) @ self._right
-
-    def _rotate_back(self, rotated: Tensor) -> Tensor:
-        return (rotated if self._left is None else self._left @ rotated) @ self._right.mT
+    def _filtered(self, change: Tensor, factors: Tensor) -> Tensor:
+        """The change with each of its components along the eigenvectors multiplied by a factor."""
+        change, left, right = change.to(self._dtype), self._left, self._right
+        rotated = _product(change if left is None else _product(left.mT, change), right).mul_(factors)
+        return _product(rotated if left is None else _product(left, rotated), right.mT).float()
 
     def prune(self, keep: int, thorough: bool) -> Tensor:
-        steps, first_penalty = _THOROUGH if thorough else _QUICK
+        steps, first_penalty = _QUICK if not thorough else _THOROUGH_IF_LARGE if self.layer.large else _THOROUGH
         frozen_from = round(steps * _FROZEN_FROM)
         growth = (_LAST_PENALTY / first_penalty) ** (1 / steps)
         free, dual = self._dense, torch.zeros_like(self._dense)
@@ -69,21 +73,27 @@ class Admm(Method):
             sparse = wanted * mask
             dual = (wanted - sparse).div_(growth)
             penalty = first_penalty * growth**step
-            rotated = self._rotate(sparse - dual).mul_(penalty).add_(self._pull).div_(self._curvature + penalty)
-            free = sparse.lerp(self._rotate_back(rotated), _RELAXATION)
+            aim = sparse - dual
+            aim += self._filtered(self._dense - aim, self._curvature / (self._curvature + penalty))
+            free = sparse.lerp_(aim, _RELAXATION)
         return (self._settle((free + dual) * mask, mask, steps // 6) / self._scale).where(mask, 0)
 
     def _settle(self, weight: Tensor, mask: Tensor, steps: int) -> Tensor:
         """Conjugate gradients on the kept weights."""
-        residual = self._rotate_back(self._pull - self._rotate(weight) * self._curvature) * mask
+        residual = self._filtered(self._dense - weight, self._curvature) * mask
         direction, size = residual, residual.square().sum()
         for _ in range(steps):
-            bent = self._rotate_back(self._rotate(direction) * self._curvature) * mask
+            bent = self._filtered(direction, self._curvature) * mask
             length = size / (direction * bent).sum().clamp(min=1e-30)
             weight, residual = weight + length * direction, residual - length * bent
             before, size = size, residual.square().sum()
             direction = residual + size / before.clamp(min=1e-30) * direction
         return weight
+
+
+def _product(first: Tensor, second: Tensor) -> Tensor:
+    """A plain matrix product is faster than a batch of one."""
+    return (first[0] @ second[0])[None] if len(first) == 1 else first @ second
 
 
 def _eigen(matrix: Tensor) -> tuple[Tensor, Tensor]:

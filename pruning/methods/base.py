@@ -1,7 +1,8 @@
 """What a pruning method is given, and what it must return."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import torch
@@ -12,6 +13,8 @@ from pruning.methods.masks import keep_best
 _USAGE_PRIOR = 0.1  # of the mean usage, added to every row's
 _USAGE_POWER = 0.4
 _ROW_RESERVE = 0.15  # of the kept weights, shared evenly among an embedding's rows
+
+Factors = tuple[Tensor, Tensor]
 
 
 class IllConditionedError(ArithmeticError):
@@ -30,6 +33,9 @@ class Layer:
     fisher: Tensor | None = None
     sensitivity: Tensor | None = None
     common: Tensor | None = None
+    large: bool = False  # whether it is one of so many that time counts for more than the last bit of quality
+    # Gives what the function would, perhaps from an earlier call under that name.
+    remember: Callable[[str, Callable[[], Factors]], Factors] = field(default=lambda _, compute: compute())
 
     @cached_property
     def allowed(self) -> Tensor:

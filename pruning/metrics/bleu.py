@@ -1,4 +1,4 @@
-"""BLEU through sacrebleu, over the words as the files give them."""
+"""BLEU through sacrebleu."""
 
 import numpy as np
 from sacrebleu.metrics.bleu import BLEU
@@ -8,12 +8,12 @@ from pruning.metrics.catalog import Array
 _ORDER = 4
 
 
-def observe_bleu(hypotheses: list[str], references: list[str]) -> Array:
+def observe_bleu(hypotheses: list[str], references: list[str], tokenizer: str = "none") -> Array:
     """[sentences] whose mean is the corpus's BLEU, from 0 to 100, and whose spread gives its standard error.
 
     BLEU is no mean over sentences, so these are jackknife pseudo-values.
     """
-    metric = BLEU(tokenize="none", effective_order=True)
+    metric = BLEU(tokenize=tokenizer, effective_order=True)
     sentences = (metric.sentence_score(said, [meant]) for said, meant in zip(hypotheses, references, strict=True))
     counts = np.array([[*each.counts, *each.totals, each.sys_len, each.ref_len] for each in sentences])
     total = counts.sum(0)

@@ -45,10 +45,15 @@ class Metric:
 
 
 OWN_SCORE, BLEU = "score", "bleu"
+MACRO_F1, TOP_5, WORST_RECALL = "macro-f1", "top-5", "worst-class-recall"
+LABEL, PREDICTION = "label", "prediction"  # observations of classification
 METRICS = {
     metric.name: metric
     for metric in (
         Metric("accuracy", "correct", higher_is_better=True, point=0.01, spread=1.0),
+        Metric(MACRO_F1, MACRO_F1, higher_is_better=True, point=0.01, spread=1.0),
+        Metric(TOP_5, TOP_5, higher_is_better=True, point=0.01, spread=1.0),
+        Metric(WORST_RECALL, WORST_RECALL, higher_is_better=True, point=0.01),
         Metric("loss", "loss"),
         Metric("perplexity", "loss", exponential=True),
         Metric("mse", "loss"),
@@ -63,4 +68,8 @@ ALIASES = {
     "crossentropy": "loss",
     "tokenaccuracy": "accuracy",
     "sacrebleu": BLEU,
+    "top1": "accuracy",
+    **dict.fromkeys(("macrof1", "f1", "f1macro"), MACRO_F1),
+    **dict.fromkeys(("top5", "top5accuracy"), TOP_5),
+    **dict.fromkeys(("worstclassrecall", "worstrecall", "minrecall"), WORST_RECALL),
 }

@@ -1,6 +1,7 @@
 """Reading checkpoints without running anything in them."""
 
 import argparse
+import json
 import pickle
 import re
 import warnings
@@ -14,7 +15,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from pruning.errors import SpecError
+from pruning.errors import SpecError, listing
 
 State = dict[str, Tensor]
 _CONVERT = "torch.save(torch.load(PATH, weights_only=False).state_dict(), 'weights.pt')"
@@ -34,11 +35,42 @@ def read_safetensors(path: Path, field: str) -> State:
 
 def read_checkpoint(path: Path) -> dict[str, State]:
     """Every set of named tensors in the file, by where it lies ('' at the top, 'state_dict', 'ema/model')."""
-    content = read_safetensors(path, "weights") if is_safetensors(path) else _read_torch(path)
+    content = _read_shards(path) if path.is_dir() or path.name.endswith(".index.json") else _read_file(path)
     sets = dict(_tensor_sets(content, "", depth=3))
     if not sets:
         raise SpecError(f"weights: '{path}' holds no named tensors. Save the model's state_dict().")
     return sets
+
+
+def _read_file(path: Path) -> Any:
+    return read_safetensors(path, "weights") if is_safetensors(path) else _read_torch(path)
+
+
+def _read_shards(path: Path) -> Any:
+    """The files that an index names, or else a folder's only checkpoint or all its safetensors files."""
+    folder, indices = (path, sorted(path.glob("*.index.json"))) if path.is_dir() else (path.parent, [path])
+    try:
+        names = (
+            sorted({Path(name).name for name in json.loads(indices[0].read_bytes())["weight_map"].values()})
+            if indices
+            else []
+        )
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise SpecError(f"weights: '{indices[0].name}' has no weight_map. Write or copy it again.") from None
+    others = [each for each in folder.iterdir() if each.suffix in (".pt", ".pth", ".bin", ".ckpt")]
+    files = [folder / name for name in names] or sorted(folder.glob("*.safetensors")) or sorted(others)
+    if absent := [each.name for each in files if not each.is_file()]:
+        raise SpecError(
+            f"weights: the shards {listing(absent)} are missing. Give the whole folder; over HTTP, as a zip."
+        )
+    if len(files) == 1:
+        return _read_file(files[0])
+    merged: dict[str, Any] = {}
+    for file in files:
+        if not isinstance(shard := _read_file(file), Mapping) or merged.keys() & shard.keys():
+            raise SpecError(f"weights: {listing([each.name for each in files])} are not shards of one model. Give one.")
+        merged |= shard
+    return merged
 
 
 def _harmless_types() -> list[Any]:

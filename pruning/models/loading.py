@@ -1,6 +1,8 @@
 """From the spec to a dense model with its weights in place."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -9,11 +11,24 @@ from pruning.architectures.shapes import Shapes
 from pruning.errors import SpecError, describe, listing
 from pruning.models.checkpoints import State, read_checkpoint
 from pruning.models.matching import match_checkpoint
+from pruning.models.projects import within_project
 from pruning.models.sources import BuiltinModel, CodeModel, CopiedModel, LiveModel, ModelSource
 from pruning.models.ties import overlapping_names, tie, tied_names
-from pruning.spec.files import existing_file
+from pruning.pretrained.base import Pretrained
+from pruning.pretrained.huggingface import (
+    HuggingFace,
+    HuggingFaceModel,
+    cached_folder,
+    download,
+    is_hugging_face,
+    open_folder,
+)
+from pruning.pretrained.vision import VisionModel
+from pruning.spec.files import existing_path
 from pruning.spec.job import JobSpec
 from pruning.spec.references import parse_model
+
+Locate = Callable[[str, str], Path]  # from a path and its field to the file, or to the folder that it zips
 
 
 @dataclass(frozen=True)
@@ -23,11 +38,19 @@ class DenseModel:
     tied: list[list[str]]  # all keys, those of one tensor together
     overlapping: set[str]
     checkpoint: dict[str, Any]  # how the checkpoint's keys were read, for the report
+    by_keywords: bool  # whether it is a Hugging Face model
 
-    def build(self) -> nn.Module:
-        """A fresh copy for scoring: in eval mode, without gradients."""
+    def build(self, own: set[str] | None = None) -> nn.Module:
+        """A fresh copy for scoring: in eval mode, without gradients.
+
+        With `own`, only those parameters will be written to. A model that is known to write to none itself then shares
+        the others with `state`.
+        """
         model = self.source.build().cpu()
         tie(model, self.tied)
+        for name, parameter in model.named_parameters() if own is not None and self.by_keywords else ():
+            if name not in (own or ()) and parameter.dtype == self.state[name].dtype:
+                parameter.data = self.state[name]
         try:
             model.load_state_dict(self.state)
         except RuntimeError as error:
@@ -40,15 +63,14 @@ class DenseModel:
         return model
 
 
-def load_model(spec: JobSpec, live: nn.Module | None = None) -> DenseModel:
-    sets = read_checkpoint(existing_file(spec.weights, "weights")) if spec.weights else None
-    source = _source(spec, sets) if live is None else LiveModel(live)
-    original = source.build() if live is None else live
+def load_model(
+    spec: JobSpec, live: nn.Module | None = None, locate: Locate = existing_path
+) -> tuple[DenseModel, Pretrained]:
+    sets = read_checkpoint(locate(spec.weights, "weights")) if spec.weights else None
+    source, original, known = _source(spec, sets, locate) if live is None else (LiveModel(live), live, _known_of(live))
     if lazy := [name for name, each in original.named_parameters() if nn.parameter.is_lazy(each) or each.is_meta]:
         raise SpecError(f"model: {listing(lazy)} have no values yet. Run the model once before you hand it over.")
-    if live is None and _share_memory(original, source.build()):
-        source = CopiedModel(source)
-    model = (original if isinstance(source, CodeModel | BuiltinModel) else source.build()).cpu()
+    model = (source.build() if isinstance(source, LiveModel | CopiedModel) else original).cpu()
     # From the original: copying separates parameters that share their memory without being one object.
     tied, overlapping = tied_names(original), overlapping_names(original)
     tie(model, tied)
@@ -56,10 +78,13 @@ def load_model(spec: JobSpec, live: nn.Module | None = None) -> DenseModel:
     if sets:
         match = match_checkpoint(model, sets, str(spec.weights))
         state, checkpoint = match.state, {"found_under": match.place, "renamed": match.renamed}
+    if isinstance(source, BuiltinModel) and model.extra_repr():
+        checkpoint["layers"] = model.extra_repr()
     if broken := [name for name, _ in model.named_parameters() if name in state and not state[name].isfinite().all()]:
         raise SpecError(f"weights: {listing(broken)} hold NaN or infinite values. Use an earlier checkpoint.")
     # Live models travel to the members as the CPU copy, whose tensors are the state's own.
-    return DenseModel(source if live is None else LiveModel(model), state, tied, overlapping, checkpoint)
+    source = source if live is None else LiveModel(model)
+    return DenseModel(source, state, tied, overlapping, checkpoint, known.keywords), known
 
 
 def _share_memory(first: nn.Module, second: nn.Module) -> bool:
@@ -67,13 +92,36 @@ def _share_memory(first: nn.Module, second: nn.Module) -> bool:
     return bool(places[0] & places[1])
 
 
-def _source(spec: JobSpec, sets: dict[str, State] | None) -> ModelSource:
+def _source(spec: JobSpec, sets: dict[str, State] | None, locate: Locate) -> tuple[ModelSource, nn.Module, Pretrained]:
+    """Also a first model, with the weights that its library has for it."""
     reference = parse_model(spec.model)
-    if reference.kind == "file":
-        existing_file(reference.location, "model")
-    if reference.kind != "builtin":
-        return CodeModel(reference, spec.model_args, spec.seed)
-    if not sets:
-        raise SpecError(f"model: {spec.model} reads its sizes from the checkpoint. Give that as weights.")
-    largest = max(sets.values(), key=lambda state: sum(tensor.numel() for tensor in state.values()))
-    return BuiltinModel(Shapes.of(reference.name, largest, spec.model_args))
+    if reference.kind in ("hf", "folder"):
+        folder = download(reference.name) if reference.kind == "hf" else locate(reference.location, "model")
+        model = open_folder(folder, spec.model, spec.task, spec.model_args)
+        known = HuggingFace.of(model, folder)
+        return HuggingFaceModel(type(model), known.config, known.generation_config), model, known
+    if reference.kind in ("timm", "torchvision"):
+        named = VisionModel(reference.kind, reference.name, spec.model_args)
+        model = named.build(pretrained=not sets)
+        return named, model, named.knowledge(model, pretrained=not sets)
+    if reference.kind == "builtin":
+        if not sets:
+            raise SpecError(f"model: {spec.model} reads its sizes from the checkpoint. Give that as weights.")
+        largest = max(sets.values(), key=lambda state: sum(tensor.numel() for tensor in state.values()))
+        built = BuiltinModel(Shapes.of(reference.name, largest, spec.model_args))
+        return built, built.build(), Pretrained()
+    root = locate(reference.location, "model") if reference.kind == "file" else None
+    root = root if root and root.is_dir() else None
+    code: ModelSource = CodeModel(
+        within_project(reference, root) if root else reference, spec.model_args, spec.seed, root
+    )
+    if _share_memory(model := code.build(), code.build()):
+        code = CopiedModel(code)
+    return code, model, _known_of(model)
+
+
+def _known_of(model: nn.Module) -> Pretrained:
+    """A Hugging Face model that was loaded elsewhere still says where from."""
+    if not is_hugging_face(model):
+        return Pretrained()
+    return HuggingFace.of(model, cached_folder(str(model.name_or_path)))

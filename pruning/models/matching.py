@@ -1,7 +1,9 @@
 """Fitting a checkpoint to a model: wholly, or not at all."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import combinations, product
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +13,7 @@ from pruning.models.checkpoints import State
 from pruning.models.ties import tied_names
 
 _WRAPPERS = ("module.", "_orig_mod.", "model.")
+_MOST_PARTS = 4
 
 
 @dataclass(frozen=True)
@@ -24,11 +27,11 @@ class Match:
 
 def match_checkpoint(model: nn.Module, sets: dict[str, State], file: str) -> Match:
     """The one set of tensors that covers the model exactly, whatever wrappers its keys passed through."""
-    best = [
-        min((_match(model, state, keys, place) for keys in key_readings(state, model)), key=lambda each: each.misfits)
-        for place, state in sets.items()
-    ]
-    fitting = [each for each in best if not each.misfits]
+    sets = {place: _masks_folded(state, model) for place, state in sets.items()}
+    best = [_best_reading(model, state, place) for place, state in sets.items()]
+    if all(each.misfits for each in best):
+        best += [_best_reading(model, state, place) for place, state in _merged(sets)]
+    fitting = list({each.place: each for each in best if not each.misfits}.values())
     if len(fitting) > 1:
         raise SpecError(
             f"weights: '{file}' holds several sets that fit the model: {listing([each.place for each in fitting])}. "
@@ -41,6 +44,34 @@ def match_checkpoint(model: nn.Module, sets: dict[str, State], file: str) -> Mat
             "Check that model and model_args build the architecture that was saved."
         )
     return fitting[0]
+
+
+def _best_reading(model: nn.Module, state: State, place: str) -> Match:
+    return min(
+        (_match(model, state, keys, place) for keys in key_readings(state, model)), key=lambda each: each.misfits
+    )
+
+
+def _masks_folded(state: State, model: nn.Module) -> State:
+    """`weight_orig` times `weight_mask`, as torch.nn.utils.prune leaves them, unless the model has them too."""
+    state, own = dict(state), {bare_key(key) for key in model.state_dict()}
+    for key in [key.removesuffix("_mask") for key in state if key.endswith("_mask") and bare_key(key) not in own]:
+        if f"{key}_orig" in state and state[f"{key}_orig"].shape == state[f"{key}_mask"].shape:
+            weight, mask = state.pop(f"{key}_orig"), state.pop(f"{key}_mask")
+            state[key] = (weight * mask).to(weight.dtype).where(mask != 0, 0)
+    return state
+
+
+def _merged(sets: dict[str, State]) -> Iterator[tuple[str, State]]:
+    """Sets of tensors taken together, each under its own keys or as the child that its place names."""
+    places = [place for place in sets if "optim" not in place][:_MOST_PARTS]
+    for parts in (parts for count in range(2, len(places) + 1) for parts in combinations(places, count)):
+        children = [re.sub(r"_?state(_dict)?$", "", place.rpartition("/")[2]) for place in parts]
+        for prefixes in product(*(("", f"{child}." if child else "") for child in children)):
+            pairs = zip(prefixes, parts, strict=True)
+            state = {prefix + key: tensor for prefix, place in pairs for key, tensor in sets[place].items()}
+            if len(state) == sum(len(sets[place]) for place in parts):
+                yield " + ".join(parts), state
 
 
 def key_readings(state: State, model: nn.Module) -> Iterator[dict[str, str]]:

@@ -17,6 +17,7 @@ class Convention:
 
     time_first: bool = False
     takes_state: bool = False  # as in forward(tokens, hidden), with the first state from init_hidden(n)
+    names: tuple[str, ...] = ()  # of the arguments, where they go by name
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,24 @@ class Tokens:
         return replace(self, ids=tuple(each.to(device) for each in self.ids))
 
 
-ModelInput = Tensor | Tokens
+@dataclass(frozen=True)
+class Named:
+    """A batch of several inputs, which `forward` takes as keywords or as one dict."""
+
+    arrays: dict[str, Tensor]
+    as_keywords: bool
+
+    def __len__(self) -> int:
+        return len(next(iter(self.arrays.values())))
+
+    def __getitem__(self, rows: Any) -> "Named":
+        return replace(self, arrays={name: each[rows] for name, each in self.arrays.items()})
+
+    def to(self, device: torch.device) -> "Named":
+        return replace(self, arrays={name: each.to(device) for name, each in self.arrays.items()})
+
+
+ModelInput = Tensor | Tokens | Named
 
 
 def tensor_at(model: nn.Module, name: str) -> Tensor:
@@ -47,8 +65,12 @@ def tensor_at(model: nn.Module, name: str) -> Tensor:
 def forward(model: nn.Module, x: ModelInput) -> Tensor:
     """The model's main output for a batch: the tensor itself, `logits`, or the first of several."""
     if isinstance(x, Tensor):
-        dtype = next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
-        return _main_output(model, x.to(dtype if x.is_floating_point() else x.dtype, copy=True))  # It may change x.
+        return _main_output(model, _copy_for(model, x))
+    if isinstance(x, Named):
+        arrays = {name: _copy_for(model, each) for name, each in x.arrays.items()}
+        return _main_output(model, **arrays) if x.as_keywords else _main_output(model, arrays)
+    if x.convention.names:
+        return _main_output(model, **dict(zip(x.convention.names, x.ids, strict=True)), use_cache=False)
     ids = [(each.T if x.convention.time_first else each).clone(memory_format=torch.contiguous_format) for each in x.ids]
     state = [getattr(model, "init_hidden", lambda _: None)(len(x))] if x.convention.takes_state else []
     scores = _main_output(model, *ids, *state)
@@ -58,10 +80,28 @@ def forward(model: nn.Module, x: ModelInput) -> Tensor:
     return scores.transpose(0, 1) if x.convention.time_first else scores
 
 
-def _main_output(model: nn.Module, *arguments: Any) -> Tensor:
+def _copy_for(model: nn.Module, x: Tensor) -> Tensor:
+    """In the model's precision. A copy, since the model may change it."""
+    dtype = next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
+    return x.to(dtype if x.is_floating_point() else x.dtype, copy=True)
+
+
+def forward_in_parts(model: nn.Module, x: ModelInput, notes: list[str]) -> Tensor:
+    """`forward`, with the batch halved for as long as memory runs out."""
+    try:
+        return forward(model, x)
+    except (RuntimeError, MemoryError) as error:
+        exhausted = isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
+        if not exhausted or len(x) < 2:
+            raise
+    notes.append("Memory ran out, so batches were made smaller. The same seed may give another answer.")
+    return torch.cat([forward_in_parts(model, part, notes) for part in (x[: len(x) // 2], x[len(x) // 2 :])])
+
+
+def _main_output(model: nn.Module, /, *arguments: Any, **keywords: Any) -> Tensor:
     # Compiled code could not be watched. Only a process that has imported the compiler can hold any.
     with torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext():
-        output = model(*arguments)
+        output = model(*arguments, **keywords)
     while not isinstance(output, Tensor):
         if isinstance(output, Mapping) and output:
             output = output.get("logits", next(iter(output.values())))

@@ -76,12 +76,14 @@ class CodeModel:
     reference: ModelReference
     arguments: dict[str, Any]
     seed: int
+    project: Path | None = None  # the unpacked zip that the file lies in
 
     def build(self) -> nn.Module:
         location, name = self.reference.location, self.reference.name
         folder = Path(location).expanduser().resolve().parent if self.reference.kind == "file" else Path.cwd()
-        if str(folder) not in sys.path:
-            sys.path.append(str(folder))  # For the file's neighbours. Last, so that they shadow no library.
+        # For the file's neighbours. Last, so that they shadow no library.
+        roots = [folder, _package_root(folder), self.project]
+        sys.path += [root for root in dict.fromkeys(str(root) for root in roots if root) if root not in sys.path]
         torch.default_generator.manual_seed(self.seed)
         try:
             module = (
@@ -107,11 +109,22 @@ class CodeModel:
         return model
 
 
+def _package_root(folder: Path) -> Path:
+    """The nearest folder that is no Python package."""
+    return next((each for each in (folder, *folder.parents) if not (each / "__init__.py").exists()), folder)
+
+
 def _import_file(path: Path) -> ModuleType:
-    """Import under a private name, so that the file may be called anything."""
+    """Import within a private package, so that the file may be called anything and may import relatively."""
     path = path.expanduser().resolve()
-    name = f"_evoprune_model_{hashlib.sha256(bytes(path) + path.read_bytes()).hexdigest()[:16]}"
-    if name not in sys.modules:
+    package = f"_evoprune_model_{hashlib.sha256(bytes(path) + path.read_bytes()).hexdigest()[:16]}"
+    folders = [path.parent]
+    while folders[0] != _package_root(path.parent):
+        folders.insert(0, folders[0].parent)
+    for depth, folder in enumerate(folders):
+        package += f".{folder.name.replace('.', '_')}" if depth else ""
+        sys.modules.setdefault(package, ModuleType(package)).__path__ = [str(folder)]
+    if (name := f"{package}.{path.stem.replace('.', '_')}") not in sys.modules:
         loader = importlib.machinery.SourceFileLoader(name, str(path))
         spec = importlib.util.spec_from_file_location(name, path, loader=loader)
         assert spec is not None

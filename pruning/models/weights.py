@@ -29,7 +29,7 @@ class Weight:
 
 
 def select_weights(
-    spec: JobSpec, dense: DenseModel, model: nn.Module, survey: Survey, notes: list[str]
+    spec: JobSpec, dense: DenseModel, model: nn.Module, survey: Survey, spared: set[str], notes: list[str]
 ) -> tuple[list[Weight], dict[str, str]]:
     """The weights to prune, and the reason for each tensor of two or more dimensions that is left as it is."""
     parameters = dict(model.named_parameters(remove_duplicate=False))
@@ -39,7 +39,7 @@ def select_weights(
     weights, skipped = [], {}
     for names in matrices:
         name, tensor = names[0], dense.state[names[0]]
-        if reason := _unwanted(spec, names) or _unsuitable(model, name, survey):
+        if reason := _unwanted(spec, names, spared) or _unsuitable(model, name, survey):
             skipped[name] = reason
         elif name in dense.overlapping:
             skipped[name] = "it shares memory with a tensor of another shape or order; use one parameter for both"
@@ -54,7 +54,7 @@ def select_weights(
             f"There is nothing to prune: {reasons or 'the model has no weight of two or more dimensions'}. "
             "Check the model, include and exclude."
         )
-    unpruned = [names[0] for names in matrices if names[0] in skipped and not _unwanted(spec, names)]
+    unpruned = [names[0] for names in matrices if names[0] in skipped and not _unwanted(spec, names, spared)]
     if sum(dense.state[name].count_nonzero() for name in unpruned) > sum(weight.nonzero for weight in weights) / 4:
         largest = max(unpruned, key=lambda name: dense.state[name].numel())
         notes.append(f"Much of the model cannot be pruned, above all {largest}: {skipped[largest]}.")
@@ -74,9 +74,11 @@ def check_globs(field: str, globs: list[str], names: list[str]) -> None:
             )
 
 
-def _unwanted(spec: JobSpec, names: list[str]) -> str | None:
+def _unwanted(spec: JobSpec, names: list[str], spared: set[str]) -> str | None:
     if matches(names, spec.exclude):
         return "it matches exclude"
+    if not spec.include and spared.intersection(names):
+        return "it is an embedding or the head of a pretrained model; name it in include to prune it"
     return "it does not match include" if spec.include and not matches(names, spec.include) else None
 
 

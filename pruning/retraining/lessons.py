@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from pruning.data.examples import Batch
 from pruning.evaluation.replica import Replica
 from pruning.models.outputs import ModelInput, forward
+from pruning.models.precision import has_bfloat16
 from pruning.text.running import Carry
 
 _TAUGHT_BYTES = 1 << 28
@@ -24,7 +25,7 @@ class Lessons:
     def __init__(self, replica: Replica, batch_size: int, round_number: int, damage: float) -> None:
         self._replica, self._train, self._batch_size = replica, replica.workload.splits["train"], batch_size
         self._seed = [replica.workload.seed, round_number]
-        self._coarse = _has_bfloat16(replica.device) and self._rounding() < _ROUNDING_SHARE * damage
+        self._coarse = has_bfloat16(replica.device) and self._rounding() < _ROUNDING_SHARE * damage
         self.steps_per_epoch = len(self._train.form.epoch(self._train, batch_size, torch.Generator()))
 
     def __iter__(self) -> Iterator[tuple[Batch, Tensor, Tensor]]:
@@ -41,7 +42,7 @@ class Lessons:
                 yield batch, outputs, dense
 
     def _runner(self, model: nn.Module) -> Callable[[ModelInput], Tensor]:
-        return Carry(model).step if self._train.running else partial(forward, model)
+        return Carry(model, self._train).step if self._train.running else partial(forward, model)
 
     def _precision(self, coarse: bool) -> AbstractContextManager[object]:
         return torch.autocast(self._replica.device.type, torch.bfloat16, enabled=coarse)
@@ -63,14 +64,7 @@ class Lessons:
         """The dense outputs for all rows, where they are small enough to keep."""
         replica, train = self._replica, self._train
         one = next(replica.dense_outputs("probe"))[0]
-        if train.running or train.references or one.nbytes * len(train) > _TAUGHT_BYTES:
+        if train.running or one.dim() > 1 or one.nbytes * len(train) > _TAUGHT_BYTES:
             return None
         batches = train.batches(replica.workload.effort.batch_size)
         return torch.cat([forward(replica.dense, batch.x.to(replica.device)) for batch in batches])
-
-
-def _has_bfloat16(device: torch.device) -> bool:
-    """In hardware: emulated, it is slower than fp32."""
-    if device.type == "cuda":
-        return torch.cuda.get_device_capability(device)[0] >= 8
-    return bool(getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)())

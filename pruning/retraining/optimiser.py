@@ -43,22 +43,22 @@ class Entries:
 class Optimiser:
     def __init__(self, entries: list[Entries], kind: Kind, clip_norm: float) -> None:
         self.entries, self._kind, self._clip_norm = entries, kind, clip_norm
-        self._steps = 0
+        self.steps = 0
 
     def step(self, gradients: list[Tensor], share: float) -> None:
         """`gradients` are those of the whole tensors, and `share` is that of the peak learning rate."""
-        self._steps += 1
+        self.steps += 1
         slopes = [whole.flatten().index_select(0, e.places) for whole, e in zip(gradients, self.entries, strict=True)]
         if self._clip_norm:
             norm = torch.stack([slope.norm() for slope in slopes]).norm()
             factor = (self._clip_norm / norm).clamp(max=1)
             slopes = [slope.mul_(factor) for slope in slopes]
-        unbiased = math.sqrt(1 - _MEMORY**self._steps) / (1 - _MOMENTUM**self._steps)
+        unbiased = math.sqrt(1 - _MEMORY**self.steps) / (1 - _MOMENTUM**self.steps)
         for each, slope in zip(self.entries, slopes, strict=True):
             each.mean.lerp_(slope, 1 - _MOMENTUM)
             each.reached |= slope != 0
             square = slope.square_()
-            each.curvature.lerp_(square, max(2 / (self._steps + 1), 1e-3))  # A long memory: some words are rare.
+            each.curvature.lerp_(square, max(2 / (self.steps + 1), 1e-3))  # A long memory: some words are rare.
             if self._kind == "sgd":
                 each.values.add_(each.mean, alpha=-share * each.rate / (1 - _MOMENTUM))
             else:

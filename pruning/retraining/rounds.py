@@ -111,6 +111,8 @@ class Rounds:
         size = f"{self._dense_cost / candidate.cost:.1f}x fewer prunable weights"
         (untrained,) = context.evaluator.scores([candidate], self._workload.guide, divergence=True)
         planned = Training.planned(self._spec, self._workload, self._number, self._labelled, untrained.divergence)
+        if self._clock.intervened and self._workload.effort.calibrates:  # It will not get the steps that were planned.
+            planned = replace(planned, refits=True)
         for _ in range(2):
             training = planned.gentler(self._divergences)
             rung = self._train(base, candidate, training, f"retraining to {size}")
@@ -134,7 +136,7 @@ class Rounds:
             progress=lambda done: self._say("retrain", "training", f"{doing}, {done:.0%}", done=done),
         )
         self._clock.intervened |= rung.hurried
-        self.epochs += training.epochs
+        self.epochs += rung.epochs
         return rung
 
     def _status(self, rung: Rung, spent: float, untrained: Scores) -> Status:
@@ -153,6 +155,7 @@ class Rounds:
     def _goes_on(self, last: Round, step: float) -> bool:
         if last.status == "diverged":
             advice = "Lower learning_rate, or leave it out" if self._spec.learning_rate else "Check train"
+            advice = "The time limit cut it short: allow more time" if last.rung.hurried else advice
             self._warn(f"Training diverged in round {last.number}, or did harm, so the rounds ended there. {advice}.")
             return False
         if last.number == self._spec.rounds or self._clock.stops(self._end):

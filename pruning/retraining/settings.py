@@ -8,7 +8,7 @@ from pruning.evaluation.workload import Workload
 from pruning.retraining.optimiser import Kind
 from pruning.spec.job import JobSpec
 
-STEP_EPOCHS = 0.25  # of a round's, for a step of the ladder
+_STEP_EPOCHS = 0.25  # of a round's, for a step of the ladder
 _LARGEST_RATE, _RATE_PER_DAMAGE = 0.05, 0.2  # over the size of a tensor's kept weights
 _SGD_SCALE = 0.6
 _DECAY = 0.03  # times the relative rate. It drains weights that do little, so that removing them does little harm.
@@ -45,7 +45,7 @@ class Training:
         return replace(self, refits=True, caution=0.2**times) if times else self
 
     def brief(self) -> Self:
-        return replace(self, epochs=self.epochs * STEP_EPOCHS, caution=self.caution / 2)
+        return replace(self, epochs=self.epochs * _STEP_EPOCHS, caution=self.caution / 2)
 
     def peak_rate(self, size: float) -> float:
         """For a tensor whose kept weights have this root mean square."""

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -43,7 +44,7 @@ def retrain(
             tracking_statistics(replica.model, tracked) as buffers,
         ):
             optimiser = Optimiser(_entries(training, replica), training.optimizer, training.clip_norm)
-            hurried = _train(optimiser, lessons, training, candidate, deadline, replica)
+            steps, hurried = _train(optimiser, lessons, training, candidate, deadline, replica)
     except torch.OutOfMemoryError:
         raise
     except RuntimeError as error:
@@ -55,7 +56,13 @@ def retrain(
     replica.put(_stored(names, replica))
     for each in optimiser.entries[len(workload.weights) :]:
         clear_idle(replica, each.tensor, each.places[~each.reached & (each.values != 0)])
-    return finish_rung(candidate, _stored(names, replica), path, hurried, began, replica)
+    rung = finish_rung(candidate, _stored(names, replica), path, hurried, began, replica)
+    whole = steps == _planned_steps(training, lessons)
+    return replace(rung, epochs=training.epochs if whole else steps / lessons.steps_per_epoch)
+
+
+def _planned_steps(training: Training, lessons: Lessons) -> int:
+    return max(1, round(training.epochs * lessons.steps_per_epoch))
 
 
 def _stored(names: list[str], replica: Replica) -> State:
@@ -87,17 +94,19 @@ def _train(
     candidate: Candidate,
     deadline: Deadline,
     replica: Replica,
-) -> bool:
-    """Returns whether the deadline shortened it."""
+) -> tuple[int, bool]:
+    """Returns the steps taken, and whether the deadline had a say."""
     tensors = [each.tensor for each in optimiser.entries]
     tightening = _tighten(optimiser.entries, candidate)
     tightened, reported, hurried = 0, 0, False
-    steps = max(1, round(training.epochs * lessons.steps_per_epoch))
-    for (done, late), (batch, outputs, dense) in zip(paced(steps, deadline), lessons, strict=False):
+    schedule = paced(_planned_steps(training, lessons), deadline)
+    for (done, late), (batch, outputs, dense) in zip(schedule, lessons, strict=False):
         hurried |= late
         scores, slope = replica.workload.task.lesson(outputs, dense, batch.y, training.labelled)
         gradients = torch.autograd.grad(scores, tensors, slope, allow_unused=True, materialize_grads=True)
-        optimiser.step(list(gradients), min(done / _WARMED_UP, 1, (1 - done) / (1 - _COOLING_FROM)))
+        optimiser.step(
+            [each.to_dense() for each in gradients], min(done / _WARMED_UP, 1, (1 - done) / (1 - _COOLING_FROM))
+        )
         while tightened < min(done / _TIGHT_BY, 1) * _TIGHTENINGS:
             tightened = next(tightening)
         if reported < (reported := int(done * _REPORTS)):
@@ -106,7 +115,7 @@ def _train(
                 break
     for _ in tightening:
         pass
-    return hurried
+    return optimiser.steps, hurried
 
 
 def _tighten(entries: list[Entries], candidate: Candidate) -> Iterator[int]:

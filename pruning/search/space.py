@@ -13,6 +13,8 @@ from pruning.metrics.catalog import Array
 from pruning.models.groups import Group
 from pruning.models.weights import Weight
 from pruning.search.sharing import Sharing, sharing_in
+from pruning.spec.job import JobSpec
+from pruning.spec.quantities import parse_target
 
 LEVEL_SPACING = math.log(2) / 6
 
@@ -36,6 +38,19 @@ class Space:
     @classmethod
     def of(cls, workload: Workload, bounds: tuple[float, float]) -> Self:
         return cls(workload.weights, workload.groups, [sharing_in(each, workload) for each in workload.groups], bounds)
+
+    @classmethod
+    def for_spec(cls, spec: JobSpec, workload: Workload) -> Self:
+        """The search space, once the spec is known to be satisfiable in it."""
+        space = cls.of(workload, spec.rate_bounds)
+        if spec.initial_rate is not None:
+            space.initial_rates(spec.initial_rate, np.zeros(len(space.names)))
+        if spec.target and space.dense_cost * parse_target(spec.target) + 1e-6 < space.least_cost:
+            raise SpecError(
+                f"target: {spec.target} is out of reach. At most {space.dense_cost / space.least_cost:.4g}x is "
+                "possible, since each group keeps a weight, within bounds. Lower the target or widen the bounds."
+            )
+        return space
 
     def by_group(self, values: Sequence[float]) -> Array:
         """The sum of one value per weight over each group."""

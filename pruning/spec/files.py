@@ -10,6 +10,7 @@ import yaml
 
 from pruning.errors import SpecError
 from pruning.spec.job import FILE_FIELDS, field_name
+from pruning.spec.references import parse_model
 
 
 def existing_file(text: str | Path, field: str) -> Path:
@@ -24,6 +25,11 @@ def existing_file(text: str | Path, field: str) -> Path:
     if empty:
         raise SpecError(f"{field}: the file '{text}' is empty. Write or copy it again.")
     return path
+
+
+def existing_path(text: str | Path, field: str) -> Path:
+    """A folder, or a file that can be read."""
+    return path if (path := Path(text).expanduser()).is_dir() else existing_file(text, field)
 
 
 class _Loader(yaml.SafeLoader):
@@ -59,19 +65,35 @@ def read_job_file(text: str | Path) -> dict[str, Any]:
         return str(path.parent / Path(value).expanduser()) if isinstance(value, str) else value
 
     for field, value in values.items():
-        if field in FILE_FIELDS or (field == "model" and ".py:" in str(value).lower()):
+        if field in FILE_FIELDS or (field == "model" and isinstance(value, str) and _is_path(value)):
             values[field] = [beside(each) for each in value] if isinstance(value, list) else beside(value)
     return values
 
 
+def _is_path(model: str) -> bool:
+    try:
+        return parse_model(model).is_path
+    except SpecError:
+        return False
+
+
 def decode_text(raw: bytes) -> str:
+    return raw.decode(_encoding(raw), errors="replace")
+
+
+def text_encoding(path: Path) -> str:
+    with path.open("rb") as file:
+        return _encoding(file.read(1 << 24))
+
+
+def _encoding(raw: bytes) -> str:
     """UTF-16 by its mark; UTF-8, even with a few broken characters; else Windows' Western encoding."""
     if raw[:2] in (b"\xff\xfe", b"\xfe\xff"):
-        return raw.decode("utf-16", errors="replace")
+        return "utf-16"
     text = raw.decode("utf-8-sig", errors="replace")
     broken = text.count("\N{REPLACEMENT CHARACTER}")
     beyond_ascii = len(text) - len(text.encode("ascii", errors="ignore"))
-    return text if 2 * broken <= beyond_ascii else raw.decode("cp1252", errors="replace")
+    return "utf-8-sig" if 2 * broken <= beyond_ascii else "cp1252"
 
 
 def _parse(content: str) -> Any:

@@ -4,9 +4,19 @@ import json
 import os
 import re
 from collections.abc import Mapping
+from pathlib import PurePath
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from pruning.errors import SpecError, suggest
 from pruning.spec.quantities import Budget, parse_budget, parse_duration, parse_target
@@ -47,17 +57,44 @@ class JobSpec(BaseModel):
     )
 
     name: Text | None = Field(None, description="A label for lists and reports. Default: from the model.")
-    model: Text = Field(description="FILE.py:callable, module:callable or builtin:NAME.")
+    model: Text = Field(
+        description="A Hugging Face folder, FILE.py:callable, module:callable, or hf:, timm:, torchvision:, builtin:."
+    )
     model_args: dict[str, Any] = Field({}, description="The callable's keyword arguments, as a JSON object.")
-    weights: Text | None = Field(None, description="A safetensors file or torch checkpoint.")
-    data: Files = Field(description="Validation data: an array file with x and y, text, or two files of parallel text.")
+    weights: Text | None = Field(None, description="A safetensors file, a folder of shards, or a torch checkpoint.")
+    data: Files = Field(
+        description="Validation data: arrays, a table, an image folder, text, or two parallel text files."
+    )
     holdout: Files | None = Field(None, description="Your own held-out data. Default: half of data.")
     train: Files | None = Field(None, description="Data for calibration and retraining; needs no y.")
     test: Files | None = Field(None, description="Data scored once at the end and never used for a choice.")
     vocabulary: Files | None = Field(
         None, description="For text: one token a line; the source's, then the target's. Default: rebuilt from train."
     )
-    window: int | None = Field(None, ge=1, le=65536, description="Tokens in a window of plain text. Default: 35.")
+    window: int | None = Field(
+        None,
+        ge=1,
+        le=65536,
+        description="Tokens in a window, or the most of one text. Default: by model.",
+    )
+    prefix: str | None = Field(
+        None, max_length=4096, description="Put before each source of parallel text, as T5 needs."
+    )
+    text_column: list[Text] = Field(
+        [], max_length=2, description="A table's one or two text columns. Default: inferred."
+    )
+    label_column: Text | None = Field(None, description="A table's column of labels. Default: inferred.")
+    classes: list[Text] = Field([], description="Class names in the order of the model's outputs. Default: its own.")
+    image_size: list[Annotated[int, Field(ge=1, le=8192)]] = Field(
+        [], max_length=2, description="Resize images to this, or to height,width. Default: the model's, or as they are."
+    )
+    mean: list[float] = Field(
+        [], max_length=4, description="Subtracted from pixels of 0 to 1; one, or one per channel."
+    )
+    std: list[Annotated[float, Field(gt=0)]] = Field([], max_length=4, description="Then pixels are divided by this.")
+    max_examples: int | None = Field(
+        None, ge=4, description="The most rows of data, holdout or test that are scored. Default: by the model's cost."
+    )
     task: Literal["classification", "regression", "language-model", "seq2seq"] | None = Field(
         None, description="classification, regression, language-model or seq2seq. Default: inferred."
     )
@@ -68,7 +105,12 @@ class JobSpec(BaseModel):
     )
     structure: Literal["weights"] = Field("weights", description="What is removed: single weights.")
     minimize: Literal["weights"] = Field("weights", description="The cost that is cut: non-zero weights.")
-    latency_batch_size: int = Field(64, ge=1, le=65536, description="Batch size at which latency is measured.")
+    latency_batch_size: int | None = Field(
+        None,
+        ge=1,
+        le=65536,
+        description="Batch size at which latency is measured. Default: 64, or fewer for a costly model.",
+    )
     latency_threads: int | None = Field(
         None, ge=1, le=1024, description="Threads with which latency is measured. Default: the job's cores."
     )
@@ -142,7 +184,9 @@ class JobSpec(BaseModel):
         if len(value) not in (1, 2):
             raise SpecError(f"has {len(value)} files. Give one, or for parallel text the source and then the target.")
         paths = [_plain_path(each) for each in value]
-        return paths[0] if len(paths) == 1 and isinstance(paths[0], str) else paths
+        if not all(isinstance(path, str) for path in paths):
+            raise SpecError("must be a path, or a list of two.")
+        return paths[0] if len(paths) == 1 else paths
 
     @field_validator("groups", mode="before")
     @classmethod
@@ -163,6 +207,16 @@ class JobSpec(BaseModel):
             ):
                 raise SpecError(f"'{name}' needs a name and a glob, or a list of globs, as in \"rnn.*\".")
         return groups
+
+    @field_validator("text_column", "classes", "image_size", "mean", "std", mode="before")
+    @classmethod
+    def _listed(cls, value: Any, info: ValidationInfo) -> Any:
+        """One text with commas stands for a list."""
+        many = list(value) if isinstance(value, list | tuple) else [value]
+        if len(many) == 1 and isinstance(many[0], str) and info.field_name != "text_column":
+            parts = many[0].strip("[]() ").replace("x", ",") if info.field_name == "image_size" else many[0].strip("[]")
+            many = [part.strip() for part in parts.split(",")]
+        return [str(each) if isinstance(each, bool) else each for each in many]
 
     @field_validator("budget", "include", "exclude", mode="before")
     @classmethod
@@ -237,10 +291,8 @@ class JobSpec(BaseModel):
                     f"{field}: has {count} and data has {sides} files. Parallel text has two for each, the source and "
                     "then the target, and other data one."
                 )
-        if self.task is not None and (self.task == "seq2seq") != (sides == 2):
-            raise SpecError("task: seq2seq goes with parallel text, and only it. Give data as two files, or drop task.")
-        if self.window and sides == 2:
-            raise SpecError("window: applies to plain text. Parallel text is read by whole lines, so drop it.")
+        if self.prefix and sides != 2:
+            raise SpecError("prefix: applies to parallel text. Give data as two files, or drop it.")
         return self
 
     @property
@@ -253,7 +305,7 @@ class JobSpec(BaseModel):
 
     @property
     def label(self) -> str:
-        return self.name or self.model.rpartition(":")[2]
+        return self.name or PurePath(self.model.rpartition(":")[2]).name or self.model
 
     def paths(self, field: str) -> list[str]:
         value = getattr(self, field)
@@ -266,7 +318,7 @@ class JobSpec(BaseModel):
             paths = self.paths(field)
             files |= zip([f"{field}.source", f"{field}.target"] if len(paths) == 2 else [field], paths, strict=False)
         reference = parse_model(self.model) if model else None
-        return {"model": reference.location, **files} if reference and reference.kind == "file" else files
+        return {"model": reference.location, **files} if reference and reference.is_path else files
 
     def with_files(self, files: dict[str, str]) -> Self:
         """The spec with other files, given as `files` names them."""
@@ -275,7 +327,7 @@ class JobSpec(BaseModel):
             field, _, side = name.partition(".")
             changes[field] = [*changes.get(field, []), path] if side else path
         if "model" in changes:
-            changes["model"] += ":" + self.model.rpartition(":")[2]
+            changes["model"] = parse_model(self.model).at(changes["model"])
         return self.model_copy(update=changes)
 
 

@@ -7,28 +7,63 @@ from typing import Literal
 from pruning.errors import SpecError
 
 _DOTTED = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)*")
+_NAME = re.compile(r"\w[\w.-]*", re.ASCII)
+_HUB_ID = re.compile(rf"{_NAME.pattern}(/{_NAME.pattern})?", re.ASCII)
+_IN_ARCHIVE = re.compile(
+    r"(?P<archive>.+\.zip|.+\.py(?=:.+\.py:)|file_[0-9a-f]+):(?:(?P<inner>.+\.py):)?(?P<name>[^:/]+)", re.IGNORECASE
+)
 BUILTINS = ("mlp", "lenet5", "word-rnn", "luong", "rnnsearch")
 
 
 @dataclass(frozen=True)
 class ModelReference:
-    kind: Literal["file", "module", "builtin"]
-    location: str
-    name: str
+    kind: Literal["file", "module", "builtin", "hf", "folder", "timm", "torchvision"]
+    location: str  # of a `file`: the Python file, or a zip of a project
+    name: str = ""
+    inner: str = ""  # the Python file within such a zip, if it is named
+
+    @property
+    def is_code(self) -> bool:
+        return self.kind in ("file", "module")
+
+    @property
+    def is_path(self) -> bool:
+        return self.kind in ("file", "folder")
+
+    def at(self, location: str) -> str:
+        """The reference to the same model in another file."""
+        return ":".join(filter(None, [location, self.inner, self.name]))
 
 
 def parse_model(text: str) -> ModelReference:
-    location, _, name = text.rpartition(":")
-    if location == "builtin":
-        if name not in BUILTINS:
+    prefix, _, rest = text.partition(":")
+    if (prefix := prefix.lower()) == "builtin":
+        if rest not in BUILTINS:
             raise SpecError(f"'{text}' is not a built-in architecture. Known: {', '.join(BUILTINS)}.")
-        return ModelReference("builtin", location, name)
+        return ModelReference("builtin", prefix, rest)
+    if prefix == "hf":
+        if not _HUB_ID.fullmatch(rest) or ".." in rest:
+            raise SpecError(f"'{text}' names no model on the hub. Write hf:OWNER/NAME, or give a folder without hf:.")
+        return ModelReference("hf", prefix, rest)
+    if prefix in ("timm", "torchvision"):
+        if not _NAME.fullmatch(rest):
+            raise SpecError(f"'{text}' needs a plain name, as in {prefix}:resnet18.")
+        return ModelReference("timm" if prefix == "timm" else "torchvision", prefix, rest)
+    if (match := _IN_ARCHIVE.fullmatch(text)) and _DOTTED.fullmatch(match["name"]):
+        return ModelReference("file", match["archive"], match["name"], match["inner"] or "")
+    location, _, name = text.rpartition(":")
     if location and _DOTTED.fullmatch(name):
         if location.lower().endswith(".py"):
             return ModelReference("file", location, name)
         if _DOTTED.fullmatch(location):
             return ModelReference("module", location, name)
-    raise SpecError(
-        f"'{text}' does not say what builds the model. Write FILE.py:callable, module:callable or builtin:NAME, "
-        "and give a checkpoint as `weights`."
+    if text.lower().endswith((".py", ".pt", ".pth", ".ckpt", ".bin", ".safetensors")) or ".py:" in text.lower():
+        raise unclear_model(text)
+    return ModelReference("folder", text)
+
+
+def unclear_model(text: str) -> SpecError:
+    return SpecError(
+        f"'{text}' does not say what builds the model. Give a Hugging Face folder or hf:ID, or write FILE.py:callable, "
+        "module:callable, timm:NAME, torchvision:NAME or builtin:NAME and give a checkpoint as `weights`."
     )

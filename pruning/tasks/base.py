@@ -6,6 +6,8 @@ from typing import ClassVar, Self
 import torch
 from torch import Tensor
 
+from pruning.metrics.catalog import Array
+
 LABEL_SHARE = 0.3  # of the retraining loss, where there are labels
 
 
@@ -60,6 +62,10 @@ class Task(ABC):
     @abstractmethod
     def near_chance(self, predictions: Tensor, y: Tensor) -> str | None:
         """How the predictions score, if that is about what guessing would. Both are flattened."""
+
+    def derive(self, sums: dict[str, Array]) -> dict[str, Array]:
+        """The observations that need those of all rows."""
+        return {}
 
     def positions(self, y: Tensor) -> int:
         """How many predictions the model makes for one row."""

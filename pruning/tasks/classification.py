@@ -4,11 +4,14 @@ import math
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from pruning.data.examples import PADDING
 from pruning.errors import SpecError
+from pruning.metrics.catalog import LABEL, MACRO_F1, PREDICTION, TOP_5, WORST_RECALL, Array
+from pruning.metrics.classes import observe_classes
 from pruning.tasks.base import LABEL_SHARE, Task, random_signs
 
 
@@ -31,7 +34,7 @@ class Classification(Task):
     """Outputs are [rows, classes]: logits, log-probabilities or probabilities. One output stands for two classes."""
 
     name = "classification"
-    metrics: ClassVar[tuple[str, ...]] = ("accuracy", "loss")
+    metrics: ClassVar[tuple[str, ...]] = ("accuracy", "loss", MACRO_F1, TOP_5, WORST_RECALL)
 
     temperature: ClassVar[float] = 2.0  # of distillation
 
@@ -87,18 +90,31 @@ class Classification(Task):
     def observe(self, outputs: Tensor, y: Tensor) -> dict[str, Tensor]:
         logs, y = self.log_probabilities(outputs), y.reshape(len(y), -1)
         chosen = logs.gather(-1, y.clamp(min=0).unsqueeze(-1)).squeeze(-1)
-        return {
-            "correct": ((logs.argmax(-1) == y) & ~chosen.isnan()).sum(1),
-            "loss": -chosen.where(y != PADDING, 0).sum(1),
-        }
+        predicted = logs.argmax(-1)
+        sums = {"correct": ((predicted == y) & ~chosen.isnan()).sum(1), "loss": -chosen.where(y != PADDING, 0).sum(1)}
+        if TOP_5 in self.metrics:
+            # Of equal scores the later class ranks higher, as in scikit-learn.
+            later = torch.arange(self.classes, device=y.device) > y
+            ahead = ((logs[:, 0] > chosen) | ((logs[:, 0] == chosen) & later)).sum(1)
+            sums |= {TOP_5: (ahead < 5) & ~chosen[:, 0].isnan(), LABEL: y[:, 0], PREDICTION: predicted[:, 0]}
+        return sums
+
+    def derive(self, sums: dict[str, Array]) -> dict[str, Array]:
+        if LABEL not in sums:
+            return {}
+        return observe_classes(sums[LABEL].astype(np.int64), sums[PREDICTION].astype(np.int64), self.classes)
 
     def observe_constant(self, y: Tensor) -> dict[str, Tensor]:
         y = y.reshape(len(y), -1)
         shares = y[y != PADDING].bincount() / (y != PADDING).sum()
-        return {
+        sums = {
             "correct": (y == shares.argmax()).sum(1),
             "loss": -shares[y.clamp(min=0)].log().where(y != PADDING, 0).sum(1),
         }
+        if TOP_5 in self.metrics:
+            common = shares.argsort(descending=True)[:5]
+            sums |= {TOP_5: torch.isin(y[:, 0], common), LABEL: y[:, 0], PREDICTION: common[0].expand(len(y))}
+        return sums
 
     def divergence(self, outputs: Tensor, dense: Tensor, y: Tensor | None) -> Tensor:
         wanted = self.log_probabilities(dense)

@@ -8,22 +8,20 @@ from torch import Tensor, nn
 
 from pruning.architectures.translation import Translator
 from pruning.models.outputs import Tokens, forward
-from pruning.text.vocabulary import Vocabulary
 
 _LOOK_EVERY = 4  # steps; asking whether all have ended makes a GPU wait
 
 
-def translate(model: nn.Module, x: Tokens, vocabulary: Vocabulary) -> list[str]:
+def decode_greedily(model: nn.Module, x: Tokens, start: int, end: int) -> list[list[int]]:
     """One sentence per row of the source in `x`, of at most twice its length and ten words."""
     source = x.ids[0]
-    words = source.new_full((len(source), 1), vocabulary.start)
+    words = source.new_full((len(source), 1), start)
     following = _stepwise(model, source) if isinstance(model, Translator) else _from_the_start(model, x)
     for step in range(1, 2 * source.shape[1] + 11):
         words = torch.cat([words, following(words).argmax(1, keepdim=True)], 1)
-        if step % _LOOK_EVERY == 0 and (words[:, 1:] == vocabulary.end).any(1).all():
+        if step % _LOOK_EVERY == 0 and (words[:, 1:] == end).any(1).all():
             break
-    end = vocabulary.end
-    return [" ".join(vocabulary.words[each] for each in row[: [*row, end].index(end)]) for row in words[:, 1:].tolist()]
+    return [row[: [*row, end].index(end)] for row in words[:, 1:].tolist()]
 
 
 def _from_the_start(model: nn.Module, x: Tokens) -> Callable[[Tensor], Tensor]:

@@ -2,21 +2,31 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from pruning.data.examples import PADDING, Batch, Examples, Form, Rows
+from pruning.data.examples import PADDING, Batch, Examples, Form, Rows, by_length, row_bytes
 from pruning.models.outputs import Convention, Tokens
-from pruning.text.vocabulary import Vocabulary
+from pruning.text.decoding import decode_greedily
 
 
 @dataclass(frozen=True)
 class Pairs(Form):
     """`x` holds the sources and `y` the targets, each with its end mark and then padding."""
 
-    vocabulary: Vocabulary  # of the targets
+    start: int  # what the decoder reads first
+    end: int
+    words: tuple[str, ...]  # of the targets
     convention: Convention
+    bleu_tokenizer: ClassVar[str] = "none"
+
+    def translate(self, model: nn.Module, x: Tokens) -> list[str]:
+        return [" ".join(self.words[each] for each in row) for row in decode_greedily(model, x, self.start, self.end)]
+
+    def identity(self, examples: Examples, row: int) -> bytes:
+        return row_bytes(_trimmed(examples.x[row : row + 1]))
 
     def divide(self, examples: Examples, batch_size: int) -> Sequence[Rows]:
         return self.epoch(examples, batch_size, torch.Generator().manual_seed(0))
@@ -25,14 +35,12 @@ class Pairs(Form):
         sources, targets = ((side != PADDING).sum(1) for side in (examples.x, examples.targets))
         # Sorted by a blurred length: targets need little padding, and batches still differ between epochs.
         order = (targets + 2 * torch.rand(len(targets), generator=generator)).argsort(stable=True)
-        alike = [order[sources[order] == length] for length in sources.unique()]
-        parts = [part for rows in alike for part in rows.tensor_split(-(-len(rows) // batch_size))]
-        return [parts[index] for index in torch.randperm(len(parts), generator=generator)]
+        return by_length(sources, order, batch_size, generator)
 
     def batch(self, examples: Examples, rows: Rows) -> Batch:
         source, y = _trimmed(examples.x[rows]), _trimmed(examples.targets[rows])
-        so_far = nn.functional.pad(y.where(y != PADDING, self.vocabulary.end), (1, -1), value=self.vocabulary.start)
-        return Batch(Tokens((source, so_far), self.convention), y, rows)
+        so_far = nn.functional.pad(y.where(y != PADDING, self.end), (1, -1), value=self.start)
+        return Batch(Tokens((source, so_far), self.convention), y)
 
 
 def padded(lines: list[list[int]], width: int) -> Tensor:

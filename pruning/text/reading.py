@@ -32,14 +32,13 @@ def read_text(spec: JobSpec, model: nn.Module, notes: list[str]) -> dict[str, Ex
         windows, window = Windows(vocabularies[0].end, convention), spec.window or DEFAULT_WINDOW
         streams = {field: [each for line in lines for each in line] for field, (lines,) in ids.items()}
         return {field: windows.cut(stream, window, texts[field][0].source) for field, stream in streams.items()}
-    # One width for all sets, so that equal sources are equal rows.
-    widths = [max(_longest(sides[side]) for sides in texts.values()) + 1 for side in (0, 1)]
+    form = Pairs(vocabularies[1].start, vocabularies[1].end, vocabularies[1].words, convention)
     return {
         field: Examples(
-            padded(ids[field][0], widths[0]),
-            padded(ids[field][1], widths[1]),
+            padded(ids[field][0], _longest(source) + 1),
+            padded(ids[field][1], _longest(target) + 1),
             source.source,
-            form=Pairs(vocabularies[1], convention),
+            form=form,
             references=tuple(" ".join(line) for line in target.words),
         )
         for field, (source, target) in texts.items()

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from pruning.data.examples import PADDING, Batch, Examples, Form, Rows
 from pruning.errors import SpecError
@@ -60,23 +61,34 @@ class Windows(Form):
 class Carry:
     """Runs a model so that each recurrent layer starts where it ended in the call before, whatever `forward` takes."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, examples: Examples) -> None:
         self._model = model
         kinds = nn.RNNBase | nn.RNNCellBase
-        self._layers = [m for m in model.modules() if isinstance(m, kinds) and not getattr(m, "bidirectional", False)]
+        self._layers: list[nn.Module] = [
+            m for m in model.modules() if isinstance(m, kinds) and not getattr(m, "bidirectional", False)
+        ]
+        if isinstance(examples.form, Windows) and examples.form.convention.takes_state:
+            self._layers.append(model)  # It is given back the state that it returns.
         self._states: dict[nn.Module, Any] = {}
+
+    @property
+    def has_state(self) -> bool:
+        return bool(self._layers)
 
     def step(self, x: ModelInput) -> Tensor:
         """Row i goes on from row i of the call before. Gradients stop at the border."""
-        waiting = self._states
+        waiting = {self._model: self._states[self._model]} if self._model in self._states else self._states
         self._states = {}
 
         def restore(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            return (args[:1], kwargs | {"hx": waiting.pop(layer)}) if layer in waiting else None
+            others = {name: value for name, value in kwargs.items() if name != "hx"}
+            return ((args[0], waiting.pop(layer)), others) if layer in waiting else None
 
         def keep(layer: nn.Module, _: Any, output: Any) -> None:
-            state = output[1] if isinstance(layer, nn.RNNBase) else output
-            self._states[layer] = state.detach() if isinstance(state, Tensor) else tuple(s.detach() for s in state)
+            if isinstance(layer, nn.RNNCellBase):
+                self._states[layer] = tree_map_only(Tensor, Tensor.detach, output)
+            elif isinstance(output, tuple) and len(output) == 2:
+                self._states[layer] = tree_map_only(Tensor, Tensor.detach, output[1])
 
         with ExitStack() as stack:
             for layer in self._layers:
@@ -86,6 +98,4 @@ class Carry:
 
     def in_order(self, x: ModelInput) -> Tensor:
         """Each row goes on from the one before it, so the outputs are those of one unbroken text."""
-        if not self._layers:
-            return forward(self._model, x)
         return torch.cat([self.step(x[row : row + 1]) for row in range(len(x))])

@@ -11,7 +11,6 @@ from pruning.evaluation.candidates import Candidate
 from pruning.evaluation.rungs import Rung
 from pruning.metrics.bounds import Judge
 from pruning.retraining.history import History, shortfall
-from pruning.retraining.settings import STEP_EPOCHS
 from pruning.retraining.training import retrain
 from pruning.search.space import Space
 from pruning.verification.ladder import RUNG_SPACING, ladder_through, thinned
@@ -19,6 +18,7 @@ from pruning.verification.verify import Trial, Verified, Verifier
 
 _FURTHEST = 2.0  # Steps reach this far past the boldest round.
 _MOST_STEPS_BETWEEN = 4
+_SAFE_FACTOR = 1.25  # Rungs this far inside the budget without retraining are there to fall back on.
 
 
 class RoundsVerifier(Verifier):
@@ -38,8 +38,7 @@ class RoundsVerifier(Verifier):
     @property
     def step_epochs(self) -> float:
         """How many epochs went into the steps that were built."""
-        built = sum(keeps in self.builder.built for keeps in self.builder.recipes)
-        return built * STEP_EPOCHS * self._context.spec.epochs
+        return sum(rung.epochs for keeps, rung in self.builder.built.items() if keeps in self.builder.recipes)
 
     def _space_on(self, base: Rung) -> Space:
         return Space.of(self._context.evaluator.workload.after(load_file(base.path)), self._context.spec.rate_bounds)
@@ -105,7 +104,8 @@ class RoundsVerifier(Verifier):
         between = [] if self._out_of_time(waves=3) else between
         # A rung that is worse than a bolder round could only end the climb ahead of it.
         worst = on_search.spent(bases[-1].search)
-        rungs = [*self.builder.build(order[:1]), *bases[:-1], *self.builder.build(between)]
+        cautious = [each for each in order[1:] if each.cost > self._history.start.candidate.cost * _SAFE_FACTOR]
+        rungs = [*self.builder.build([*order[:1], *cautious]), *bases[:-1], *self.builder.build(between)]
         better = [rung.candidate for rung in rungs[1:] if on_search.spent(rung.search) <= worst]
         return self._climb([*order[:1], *better, bases[-1].candidate, *steps[-1]])
 

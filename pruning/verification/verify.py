@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import count
 
 from pruning.evaluation.calibrating import score_dense
 from pruning.evaluation.candidates import Candidate
@@ -17,6 +18,9 @@ from pruning.verification.ladder import RUNG_SPACING, Builder, ladder_through, t
 _WAVE = 2
 _WAVE_MARGIN = 1.8  # for scoring on the held-out half, and a share for distilling
 _SAFE_DISTANCE = 8  # rungs
+# For a large model, whose levels are not refitted and whose rungs take minutes:
+_REFITTING_GAIN = 0.45  # the cost at which a rung spends the budget, over that at which levels do
+_FEW_WAVES = 3
 
 
 @dataclass(frozen=True)
@@ -42,9 +46,13 @@ class Verifier:
         self._pool, self._clock = context.evaluator.pool, context.clock
         self.builder = Builder(self._pool, self._clock, context.evaluator.slowest_seconds)
         self._trials: list[Trial] = []
+        effort = context.evaluator.workload.effort
+        self._few_rungs = effort.large and effort.level_methods != effort.final_methods
 
     def verify(self, found: Found) -> Verified:
         space, judge = self._context.space, self._context.judge
+        if self._few_rungs and judge:
+            found = replace(found, cost=max(found.cost * _REFITTING_GAIN, space.least_cost))
         found = self._never_worse_than_the_rule(found)
         if judge is None:
             ladder, start = [space.candidate_at(found.point, found.cost)], 0
@@ -131,12 +139,12 @@ class Verifier:
         def measure(positions: list[int]) -> list[float]:
             return [trial.spent for trial in self._test_in_order([ladder[each] for each in positions])]
 
-        crossing = Crossing(len(ladder), RUNG_SPACING)
+        crossing, waves = Crossing(len(ladder), RUNG_SPACING), count(1)
 
         def stop() -> bool:
             # With time for only a wave or two and no result yet, aim well inside the budget.
             crossing.caution = _SAFE_DISTANCE if crossing.passed < 0 and self._out_of_time(waves=3) else 0
-            return self._out_of_time()
+            return self._out_of_time() or (self._few_rungs and next(waves) >= _FEW_WAVES and crossing.passed >= 0)
 
         if crossing.run([start], measure, stop) < 0 and crossing.missed > 0:
             measure([max(crossing.missed - 2 * _SAFE_DISTANCE, 0)])  # Time is up, but any result is better than none.
@@ -151,4 +159,5 @@ class Verifier:
             return chosen
         cost = chosen.rung.candidate.cost
         candidate = self._context.space.candidate_at(found.rule_point(cost), cost)
-        return self._test([candidate])[0] if candidate.keeps in self.builder.built or not self._out_of_time() else None
+        affordable = candidate.keeps in self.builder.built or not (self._few_rungs or self._out_of_time())
+        return self._test([candidate])[0] if affordable else None

@@ -7,12 +7,14 @@ from typing import Annotated
 
 import typer
 
+from service.cli.check import check
 from service.cli.exits import plain_errors
 from service.cli.run import run
 from service.cli.terminal import console, text
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(run)
+app.command()(check)
 
 
 def _print_version(wanted: bool) -> None:

@@ -1,25 +1,20 @@
 """`evoprune run`"""
 
 import json
-import os
-import sys
 import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from pruning.export.folder import claim_folder, copy_artifacts
-from pruning.spec.files import existing_file
 from pruning.spec.job import JobSpec
 from service.cli.exits import UNCHANGED, plain_errors
-from service.cli.flags import spec_from, with_spec_flags
+from service.cli.flags import checked_spec, with_spec_flags
 from service.cli.progress import show_progress
 from service.cli.summary import print_summary
-from service.cli.terminal import console, text
+from service.cli.terminal import console, stdout_to_stderr, text
 
 
 @with_spec_flags
@@ -32,10 +27,8 @@ def run(
     """Prune a model on this machine, with no server."""
     started = time.time()
     with plain_errors(as_json):
-        spec = spec_from(job_file, flags)
-        for field, path in spec.files().items():
-            existing_file(path, field)
-        with _stdout_to_stderr():
+        spec, _ = checked_spec(job_file, flags)
+        with stdout_to_stderr():
             report = _run(spec, out.expanduser(), started)
         if as_json:
             print(json.dumps(report, indent=2))
@@ -58,17 +51,3 @@ def _run(spec: JobSpec, out: Path, started: float) -> dict[str, Any]:
         report = launch(inputs, devices, Path(staging), show, started).report
         copy_artifacts(Path(staging), out)
     return report
-
-
-@contextmanager
-def _stdout_to_stderr() -> Iterator[None]:
-    """Whatever the model's own code prints must not end up in the JSON."""
-    sys.stdout.flush()
-    saved = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        with redirect_stdout(sys.stderr):
-            yield
-    finally:
-        os.dup2(saved, 1)
-        os.close(saved)

@@ -5,6 +5,7 @@ from typing import Any
 from rich import box
 from rich.table import Column, Table
 
+from pruning.metrics.catalog import BLEU, METRICS
 from service.cli.terminal import console, text
 
 _SPLITS = {"search": "search half", "holdout": "held-out half", "test": "test"}
@@ -40,15 +41,19 @@ def _main_metric(report: Report) -> str:
     return budgets[0].partition(":")[0] if budgets else next(iter(report["frontier"][0]["search"]))
 
 
-def _value(metric: str, value: float | None) -> str:
-    return "not a number" if value is None else f"{value:.2%}" if metric == "accuracy" else f"{value:.4g}"
+def _is_share(metric: str) -> bool:
+    return METRICS[metric].point == 0.01
+
+
+def shown_value(metric: str, value: float | None) -> str:
+    return "not a number" if value is None else f"{value:.2%}" if _is_share(metric) else f"{value:.4g}"
 
 
 def _change(metric: str, dense: float | None, pruned: float | None) -> str:
     if dense is None or pruned is None:
         return "not measurable"
-    if metric in ("accuracy", "bleu"):
-        return f"{(pruned - dense) * (100 if metric == 'accuracy' else 1):+.2f} points"
+    if _is_share(metric) or metric == BLEU:
+        return f"{(pruned - dense) * (100 if _is_share(metric) else 1):+.2f} points"
     return f"{(pruned - dense) / abs(dense):+.1%}" if dense else f"{pruned:+.3g}"
 
 
@@ -73,7 +78,7 @@ def _before_and_after(report: Report) -> Table:
             if scores := report["metrics"].get(split):
                 values = scores["dense"][metric], scores["pruned"][metric]
                 table.add_row(
-                    f"{metric}, {label}", *(_value(metric, each) for each in values), _change(metric, *values)
+                    f"{metric}, {label}", *(shown_value(metric, each) for each in values), _change(metric, *values)
                 )
     return table
 

@@ -1,6 +1,10 @@
 """Writing to a terminal. Users' text is never read as markup or control codes."""
 
+import os
 import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
 
 from rich.console import Console
 from rich.text import Text
@@ -14,3 +18,17 @@ def console(stderr: bool = False) -> Console:
 
 def text(value: str, style: str = "") -> Text:
     return Text(_CONTROL.sub("?", value), style)
+
+
+@contextmanager
+def stdout_to_stderr() -> Iterator[None]:
+    """Whatever the model's own code prints must not end up in the JSON."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(saved, 1)
+        os.close(saved)

@@ -15,8 +15,9 @@ from typing import Any
 
 from pruning.errors import EvopruneError, JobError, SpecError, describe
 from pruning.events import Event
-from pruning.export.names import ARTIFACTS, REPORT
+from pruning.export.names import REPORT, artifacts_in
 from pruning.spec.job import JobSpec
+from pruning.spec.references import parse_model
 from service.cli.summary import headline
 from service.scheduler.job_process import ARTIFACTS_FOLDER, ORDER_FILE
 from service.storage.files import Files
@@ -67,7 +68,7 @@ class Runner:
         spec, paths = JobSpec(**claim.spec), {}
         # Checked again, since the server may have been restarted without --allow-code.
         for field, file in submitted_files(spec, self.files, self.allow_code).items():
-            paths[field] = local_path(field, file)
+            paths[field] = local_path(file, code=field == "model" and parse_model(spec.model).is_code)
             (folder / paths[field]).parent.mkdir(exist_ok=True)
             self.files.copy(file, folder / paths[field])
         local = spec.with_files(paths).model_dump(mode="json", exclude_defaults=True)
@@ -112,7 +113,7 @@ class Runner:
     def _store(self, claim: Claim, folder: Path) -> None:
         prefix = f"jobs/{claim.job_id}/{claim.attempt}"
         try:
-            stored = {name: self.store.put(f"{prefix}/{name}", folder / name) for name in ARTIFACTS}
+            stored = {name: self.store.put(f"{prefix}/{name}", folder / name) for name in artifacts_in(folder)}
             report = json.loads((folder / REPORT).read_text(encoding="utf-8"))
             self.queue.finish(claim, headline(report), report, stored)
         except Exception:

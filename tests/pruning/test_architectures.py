@@ -18,7 +18,7 @@ def opened(tmp_path):
         spec = JobSpec(
             model=f"builtin:{name}", weights=tmp_path / "weights", data="-", target="2x", model_args=model_args
         )
-        return load_model(spec).build()
+        return load_model(spec)[0].build()
 
     return open_
 
@@ -43,7 +43,19 @@ def square():
     return nn.Sequential(OrderedDict(stem=nn.Linear(6, 6), act=nn.ReLU(), head=nn.Linear(6, 6)))
 
 
-@pytest.mark.parametrize("build", [deep, named, nested, square])
+def factorised():
+    return nn.Sequential(nn.Linear(6, 2), nn.Linear(2, 8), nn.ReLU(), nn.Linear(8, 3))
+
+
+def test_an_order_that_the_checkpoint_does_not_tell_is_asked_for(opened):
+    model, x = square(), torch.randn(5, 6)
+    with pytest.raises(SpecError, match="does not tell the order of head, stem"):
+        opened("mlp", model.state_dict(), save_file)
+    again = opened("mlp", model.state_dict(), save_file, order=["stem", "head"], final_activation="relu")
+    assert torch.equal(again(x), model(x).relu())
+
+
+@pytest.mark.parametrize("build", [deep, named, nested, square, factorised])
 def test_mlp_opens_any_sequential_under_its_own_keys(opened, build):
     model, x = build().eval(), torch.randn(5, 6)
     again = opened("mlp", {f"module.{key}": value for key, value in model.state_dict().items()})
@@ -96,7 +108,7 @@ def test_translators_read_every_size_from_the_checkpoint_and_never_look_ahead(op
         ("mlp", models.cnn(), {}, "opens linear layers alone"),
         ("mlp", nn.Sequential(nn.Linear(3, 4), nn.LayerNorm(4), nn.Linear(4, 2)), {}, "Surplus: 1.weight"),
         ("mlp", nn.Sequential(nn.Linear(3, 4), nn.Linear(5, 2)), {}, "takes what the one before it gives"),
-        ("mlp", models.mlp(), {"hidden": 3}, "takes only activation. Remove hidden"),
+        ("mlp", models.mlp(), {"hidden": 3}, "takes only activation, .* Remove hidden"),
         ("lenet5", models.mlp(), {}, "opens convolutions"),
         ("lenet5", models.lenet(), {"pooling": "min"}, "must be one of max, avg"),
         ("word-rnn", models.mlp(), {}, "needs a matrix encoder.weight"),

@@ -15,7 +15,7 @@ from tests.support import MODELS
 
 
 def load(path=None, live=None, model=f"{MODELS}:mlp", **more):
-    return load_model(JobSpec(model=model, weights=path, data="unused", target="2x", **more), live)
+    return load_model(JobSpec(model=model, weights=path, data="unused", target="2x", **more), live)[0]
 
 
 def assert_loaded(dense, model):

@@ -99,6 +99,16 @@ def test_retraining_pays_under_other_settings(mlp, data, options):
     assert report["metrics"]["holdout"]["lost"]["accuracy"].get("bound", 0) <= 0.03
 
 
+def test_under_confidence_there_are_rungs_without_retraining_to_fall_back_on(mlp, data):
+    ladder = retrained(mlp, data, "accuracy:3pt", confidence=0.95, rounds=1).report["ladder"]
+    assert sum(1.1 < rung["compression"] < 6 for rung in ladder) >= 2
+
+
+def test_only_the_epochs_that_the_time_limit_allowed_are_reported(mlp, data):
+    report = retrained(mlp, data, time_limit="3s", epochs=10**5).report
+    assert report["time_limit_reached"] and report["epochs_trained"] < 10**4
+
+
 def test_the_inputs_zeros_and_excluded_tensors_stay_as_they_are(mlp, data):
     first = retrained(mlp, data, target="3x", rounds=1).model
     second = retrained(first, data, target="4x", exclude="4.*", rounds=2)

@@ -52,6 +52,35 @@ def test_text_scores_as_one_unbroken_stream_whatever_the_window(plain, tmp_path,
     assert result.report["size"]["compression"] > 1.5
 
 
+@pytest.mark.parametrize("window", [1, 4])
+def test_the_halves_stay_unbroken_and_a_returned_state_is_given_back(plain, window):
+    class Direct(models.TimeFirstLm):
+        def forward(self, tokens, hidden):
+            states, hidden = self.rnn.forward(self.encoder(tokens), hidden)  # No hook sees this call.
+            return self.decoder(states), hidden
+
+    write(Path(plain["data"]), lines := sentences(60, seed=1))
+    report = quick(
+        **plain | {"model": Direct(len(WORDS), width=24), "budget": None},
+        target="2x",
+        window=window,
+        search="rules",
+        method="magnitude",
+    ).report
+    halves = [report["metrics"][split]["dense"]["perplexity"] for split in ("search", "holdout")]
+    assert math.sqrt(math.prod(halves)) == pytest.approx(
+        unbroken_perplexity(texts.language_model().state_dict(), lines), rel=0.03
+    )
+
+
+def test_shared_text_is_noticed_wherever_the_windows_fall(plain, tmp_path):
+    shifted = write(tmp_path / "shifted.txt", [["w1"], *sentences(400, seed=1)])
+    with pytest.raises(SpecError, match="same text as holdout"):
+        workload(plain, holdout=shifted)
+    notes = " ".join(check_job(Inputs(JobSpec(**plain, test=shifted, train=shifted, epochs=1)), gpu=False).notes)
+    assert "may flatter" in notes and "flatters each round" in notes
+
+
 def test_a_budget_on_perplexity_holds_back_what_accuracy_allows(plain):
     budgets = ["accuracy:2pt"], ["accuracy:2pt", "perplexity:1%"]
     loose, both = (quick(**plain | {"budget": each}).report for each in budgets)

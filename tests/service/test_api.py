@@ -1,13 +1,15 @@
 import hashlib
 import json
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
+import transformers
 
 from pruning.export.load import load_pruned
 from service.client import Client
-from tests import models, texts
+from tests import hub, models, texts
 from tests.support import accuracy, quick, rates
 
 
@@ -152,3 +154,26 @@ def test_a_translator_is_retrained_on_uploaded_parallel_text_without_code(servin
     ended = [(event.data["round"], event.data["status"]) for event in events if event.kind == "round"]
     assert ended == [(each["round"], each["status"]) for each in job["report"]["rounds"]]
     assert {event.data["round"] for event in events if event.kind in ("generation", "training")} == {1, 2}
+
+
+def test_a_hugging_face_folder_travels_as_a_zip_and_comes_back_whole(serving, tmp_path):
+    zipped = shutil.make_archive(tmp_path / "model", "zip", hub.saved(hub.classifier(), tmp_path / "model"))
+    table = hub.write_table(tmp_path / "valid.csv", hub.reviews(200, seed=1))
+    with serving(allow_code=False) as http:
+        client = Client(http)
+        spec = {"model": client.upload(Path(zipped)), "data": client.upload(Path(table)), "target": "2x"}
+        for change in (
+            {"model": str(tmp_path / "model")},
+            {"model": f"hf:{tmp_path / 'model'}"},
+            {"model": "hf:../model"},
+            {"model": "timm:local-dir:model"},
+            {"model": "timm:resnet18", "model_args": {"checkpoint_path": "model"}},
+        ):
+            assert http.post("/v1/jobs", json=spec | change).status_code == 422
+        assert http.post("/v1/jobs", json=spec | {"model": f"{spec['model']}:build"}).status_code == 403
+        job = client.wait(client.submit(**spec, search="rules", distill_steps=0))
+        assert job["status"] == "succeeded", job["error"]
+        client.pull(job, tmp_path / "out")
+    assert (
+        transformers.pipeline("text-classification", str(tmp_path / "out/model"))("w1 bad w2 w3")[0]["label"] == "None"
+    )

@@ -87,3 +87,16 @@ def test_parallel_text_comes_from_a_job_file_or_repeated_flags_and_rounds_are_sh
     assert done.returncode == 0, done.stderr
     assert "[retrain] Round 2 of 2" in done.stderr
     assert "bleu, search half" in done.stdout and "words" in done.stdout
+
+
+def test_check_says_what_a_job_would_do_without_a_budget(job):
+    spec = {name: value for name, value in job.items() if name != "budget"} | {
+        "exclude": "4.*",
+        "classes": "a,b,c,[d]e",
+    }
+    done, preview = command("check", *flags(**spec)), json.loads(command("check", *flags(**spec), "--json").stdout)
+    assert done.returncode == 0, done.stderr
+    for words in ("3 = [d]e", "4.weight: it matches exclude", "accuracy:0.45pt", "Rough estimate"):
+        assert words in " ".join(done.stdout.split())
+    assert preview["dense"]["accuracy"] > 0.95 and preview["spec"]["target"] is None
+    assert [group["name"] for group in preview["groups"]] == ["0.weight", "2.weight"]

@@ -2,7 +2,9 @@
 
 import math
 
-from pruning.data.examples import Examples
+import numpy as np
+
+from pruning.data.examples import PADDING, Examples
 from pruning.data.splits import LEAST_ROWS, draw, fingerprints, halve
 from pruning.errors import SpecError
 from pruning.evaluation.effort import Effort
@@ -11,6 +13,7 @@ from pruning.tasks.base import Task
 from pruning.text.running import Windows
 
 _GUIDE_SHARE, _LEAST_GUIDE_ROWS = 0.3, 8
+_FLATTERED = "The search half also occurs in train, so it flatters each round. Give training data apart from data."
 
 
 def split_data(
@@ -22,12 +25,28 @@ def split_data(
         search, holdout = halve(data, task.strata(data.targets), seed)
         return search, holdout, set(fingerprints(holdout))
     held = set(fingerprints(sets["holdout"]))
+    if isinstance(data.form, Windows):
+        if _shared_text(data, sets["holdout"]) > 0.9:
+            raise SpecError(f"{data.source} has the same text as holdout. Give different text, or drop holdout.")
+        return without_held_out_lines(data, sets["holdout"], notes), sets["holdout"], held
     rows = [row for row, mark in enumerate(fingerprints(data)) if mark not in held]
     if len(rows) < LEAST_ROWS:
         raise SpecError(f"{data.source} has the same examples as holdout. Give different data, or drop holdout.")
     if len(rows) < len(data):
         notes.append(f"{len(data) - len(rows)} rows of data also occur in holdout, and were left out of the search.")
     return data.take(rows), sets["holdout"], held
+
+
+def capped(examples: Examples, most: int, task: Task, seed: int) -> tuple[Examples, Examples]:
+    """At most so many rows, and the others. Text keeps its beginning, and classes keep their shares."""
+    if len(examples) <= most:
+        return examples, examples.take([])
+    order = list(range(len(examples)))
+    if (strata := task.strata(examples.targets)) is not None:
+        shuffled = sorted(np.random.default_rng([seed, 2]).permutation(order).tolist(), key=strata.__getitem__)
+        chosen = {shuffled[(2 * place + 1) * len(order) // (2 * most)] for place in range(most)}
+        order.sort(key=lambda row: row not in chosen)
+    return examples.take(order[:most]), examples.take(order[most:])
 
 
 def calibration_splits(
@@ -55,8 +74,11 @@ def calibration_splits(
 
 def overlap_warnings(test: Examples, splits: dict[Split, Examples]) -> list[str]:
     """Only a warning: dropping such rows elsewhere would let the test data steer the result."""
-    used = {mark for examples in splits.values() for mark in fingerprints(examples)}
-    shared = sum(mark in used for mark in fingerprints(test))
+    if isinstance(test.form, Windows):
+        shared = round(len(test) * max(_shared_text(test, each) for each in splits.values() if each.running))
+    else:
+        used = {mark for examples in splits.values() for mark in fingerprints(examples)}
+        shared = sum(mark in used for mark in fingerprints(test))
     if shared <= len(test) / 100:
         return []
     return [f"{shared} of the {len(test)} rows of test also occur in the job's other data, so its score may flatter."]
@@ -68,12 +90,27 @@ def without_held_out_lines(train: Examples, holdout: Examples, notes: list[str])
         return train
     train, dropped = train.form.without_lines_of(train, holdout)
     if dropped:
-        notes.append(f"{dropped} lines of train also occur in the held-out half, and were left out.")
+        notes.append(
+            f"{dropped} lines or windows of {train.source} also occur in the held-out half, and were left out."
+        )
     return train
+
+
+def _shared_text(examples: Examples, other: Examples) -> float:
+    """The share of the first text that also occurs in the other."""
+    assert isinstance(examples.form, Windows)
+    try:
+        left, _ = examples.form.without_lines_of(examples, other)
+    except SpecError:  # Nothing is left.
+        return 1.0
+    return 1 - float((left.targets != PADDING).sum() / (examples.targets != PADDING).sum())
 
 
 def training_rows(train: Examples, search: Examples, held: set[bytes], notes: list[str]) -> Examples:
     """All of `train` but its held-out rows. Those of the search half go too, if they are not most of it."""
+    if isinstance(train.form, Windows):  # Its held-out lines are gone already.
+        notes += [_FLATTERED] * (_shared_text(search, train) > 0.5)
+        return train
     marks, searched = list(fingerprints(train)), set(fingerprints(search))
     rows = [row for row, mark in enumerate(marks) if mark not in held]
     unseen = [row for row in rows if marks[row] not in searched]
@@ -84,10 +121,7 @@ def training_rows(train: Examples, search: Examples, held: set[bytes], notes: li
     if 2 * len(unseen) > len(rows):
         rows = unseen
     else:
-        notes.append(
-            "Most of train also occurs in the search half, which will therefore flatter each round. "
-            "Give training data apart from data."
-        )
+        notes.append(_FLATTERED)
     if len(rows) < LEAST_ROWS:
         raise SpecError(f"{train.source} has only {len(rows)} row to retrain on. Give more, or drop epochs.")
     return train if len(rows) == len(train) else train.take(rows)

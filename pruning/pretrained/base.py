@@ -1,0 +1,30 @@
+"""What a library knows about its model beyond the weights."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+
+class Pretrained:
+    """A plain module has none of it."""
+
+    keywords = False  # whether `forward` takes its inputs by name, as Hugging Face's models do
+
+    def label_names(self) -> list[str] | None:
+        return None
+
+    def tokenizer(self) -> Any:
+        return None
+
+    def image_transform(self) -> Callable[[Any], Tensor] | None:
+        """From a Pillow image to one row of input."""
+        return None
+
+    def spared(self, model: nn.Module) -> set[str]:
+        """The parameters that are pruned only if `include` names them."""
+        return set()
+
+    def save_beside(self, folder: Path) -> None:
+        """Write what the library needs next to the weights to open them."""

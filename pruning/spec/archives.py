@@ -1,0 +1,92 @@
+"""Folders that arrive as zips."""
+
+import shutil
+import stat
+import tempfile
+import weakref
+import zipfile
+import zlib
+from pathlib import Path, PurePosixPath
+
+from pruning.errors import SpecError
+
+MOST_UNPACKED_BYTES, MOST_ENTRIES = 64 << 30, 2_000_000
+_MOST_RATIO, _SMALL_BYTES = 200, 256 << 20  # Weights and images hardly compress; a small zip may do as it likes.
+
+
+def is_zipped_folder(path: Path) -> bool:
+    """.npz files, torch checkpoints and spreadsheets are zips too."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            names = archive.namelist()
+    except (zipfile.BadZipFile, OSError):
+        return False
+    arrays = all(name.endswith(".npy") for name in names)
+    return not arrays and not any(name.endswith(("/data.pkl", "[Content_Types].xml")) for name in names)
+
+
+def is_hidden(parts: tuple[str, ...]) -> bool:
+    """What operating systems and tools leave in folders."""
+    return any(part.startswith(".") or part in ("__MACOSX", "__pycache__", "@eaDir") for part in parts)
+
+
+class Unpacker:
+    """Unpacks each zip once, into a temporary folder that lasts as long as this object."""
+
+    def __init__(self) -> None:
+        self._folders: dict[Path, Path] = {}
+
+    def open(self, path: Path, field: str) -> Path:
+        """The path itself, or what a zipped folder holds, less any single folder around it."""
+        if path.is_dir() or not is_zipped_folder(path):
+            return path
+        if path not in self._folders:
+            folder = Path(tempfile.mkdtemp(prefix="evoprune-unpacked-"))
+            weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+            try:
+                _unpack(path, folder, field)
+            except (zipfile.BadZipFile, zlib.error, OSError, EOFError, RuntimeError) as error:
+                raise SpecError(
+                    f"{field}: '{path}' does not unpack ({error}). Zip it again, with no password."
+                ) from None
+            while len(inside := list(folder.iterdir())) == 1 and inside[0].is_dir():
+                folder = inside[0]
+            self._folders[path] = folder
+        return self._folders[path]
+
+
+def _unpack(path: Path, folder: Path, field: str) -> None:
+    with zipfile.ZipFile(path) as archive:
+        entries = archive.infolist()
+        size_bytes = sum(entry.file_size for entry in entries)  # zipfile never reads past an entry's stated size.
+        limit = min(MOST_UNPACKED_BYTES, max(_SMALL_BYTES, _MOST_RATIO * path.stat().st_size))
+        if size_bytes > min(limit, shutil.disk_usage(folder).free) or len(entries) > MOST_ENTRIES:
+            raise SpecError(
+                f"{field}: '{path}' would unpack to {size_bytes:,} bytes in {len(entries):,} files. The limits are "
+                f"{MOST_UNPACKED_BYTES >> 30} GiB, {_MOST_RATIO} times the zip's size, the free disk space and "
+                f"{MOST_ENTRIES:,} files. Give a smaller one, or run the job on the folder itself."
+            )
+        for entry in entries:
+            name = PurePosixPath(entry.filename.replace("\\", "/"))
+            outside = name.is_absolute() or ".." in name.parts or ":" in "".join(name.parts[:1])[:2]
+            if outside or stat.S_ISLNK(entry.external_attr >> 16):
+                raise SpecError(
+                    f"{field}: '{entry.filename}' in '{path}' is a link or points outside its folder. "
+                    "Zip the folder itself, with links replaced by their files."
+                )
+            if not entry.filename.endswith(("/", "\\")) and not is_hidden(name.parts):
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                with archive.open(entry) as packed, (folder / name).open("wb") as unpacked:
+                    shutil.copyfileobj(packed, unpacked)
+
+
+def files_under(folder: Path) -> list[Path]:
+    """In a fixed order, without hidden ones. Links to folders are followed, once."""
+    files, seen, waiting = [], set(), [folder]
+    while waiting:
+        if (real := (current := waiting.pop()).resolve()) not in seen:
+            seen.add(real)
+            inside = [each for each in current.iterdir() if not is_hidden((each.name,))]
+            files += [each for each in inside if not each.is_dir()]
+            waiting += sorted(each for each in inside if each.is_dir())
+    return sorted(files)

@@ -1,0 +1,65 @@
+"""`evoprune check`"""
+
+import json
+from collections import defaultdict
+from typing import Annotated, Any
+
+import typer
+
+from pruning.errors import listing
+from service.cli.exits import plain_errors
+from service.cli.flags import checked_spec, with_spec_flags
+from service.cli.summary import shown_value
+from service.cli.terminal import console, stdout_to_stderr, text
+
+
+@with_spec_flags
+def check(
+    job_file: Annotated[str | None, typer.Argument(help="A YAML or JSON job spec. Flags override it.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the findings as JSON.")] = False,
+    **flags: Any,
+) -> None:
+    """Load the model and the data, score the dense model, and say what a job would do. It needs no budget."""
+    with plain_errors(as_json):
+        spec, has_goal = checked_spec(job_file, flags, needs_goal=False)
+        with stdout_to_stderr():
+            from pruning.job.inputs import Inputs
+            from pruning.job.preview import preview_job
+            from workers.devices import grant, local_devices
+
+            preview = preview_job(Inputs(spec), grant(local_devices(), spec.workers, spec.population))
+        preview["spec"] |= {} if has_goal else {"target": None}
+        if as_json:
+            print(json.dumps(preview, indent=2))
+        else:
+            for heading, line in _lines(preview):
+                console().print(text(f"{heading}: ", "yellow" if heading == "Warning" else "bold") + text(line))
+
+
+def _lines(preview: dict[str, Any]) -> list[tuple[str, str]]:
+    spec, examples, estimate = preview["spec"], preview["examples"], preview["estimate"]
+    prunable = sum(group["size"] for group in preview["groups"])
+    read = [f"{name} {spec[name]}" for name in ("text_column", "label_column", "window", "max_examples") if spec[name]]
+    scores = ", ".join(f"{name} {shown_value(name, value)}" for name, value in preview["dense"].items())
+    lines = [
+        ("Model", f"{spec['name']}, {spec['task']}, {preview['parameters']:,} parameters"),
+        (
+            "Data",
+            f"{examples['search']:,} examples to search on and {examples['holdout']:,} held out ({', '.join(read)})",
+        ),
+        ("Dense score", f"{scores}, on {examples['scored']:,} examples of the search half"),
+    ]
+    if classes := preview["classes"]:
+        names = [f"{index} = {name}" for index, name in enumerate(classes["names"])]
+        lines.append(("Classes", f"{listing(names, 20)}; from {classes['from']}"))
+    groups = listing([group["name"] for group in preview["groups"]], 8)
+    lines.append(("To prune", f"{prunable:,} weights ({prunable / preview['parameters']:.1%} of all) in {groups}"))
+    reasons = defaultdict(list)
+    for each in preview["skipped"]:
+        reasons[each["reason"]].append(each["name"])
+    lines += [("Skipped", f"{listing(names)}: {reason}") for reason, names in reasons.items()]
+    lines.append(("Tightest budgets that this data resolves", ", ".join(preview["tightest_budgets"])))
+    time = f"{estimate['seconds']} seconds" if estimate["seconds"] < 120 else f"{estimate['seconds'] / 60:.0f} minutes"
+    memory = f"{estimate['bytes_per_process'] / 1e9:.1f} GB in each process"
+    lines.append(("Rough estimate", f"{time} on {listing(estimate['devices'])}, with {memory}"))
+    return lines + [("Warning", warning) for warning in preview["warnings"]]
