@@ -19,16 +19,16 @@ _FLATTERED = "The search half also occurs in train, so it flatters each round. G
 def split_data(
     sets: dict[str, Examples], task: Task, seed: int, notes: list[str]
 ) -> tuple[Examples, Examples, set[bytes]]:
-    """The search half, the held-out half and the latter's fingerprints."""
+    """The search half, the held-out half and the latter's fingerprints; none for text, which goes by lines."""
     data = sets["data"]
     if "holdout" not in sets:
         search, holdout = halve(data, task.strata(data.targets), seed)
-        return search, holdout, set(fingerprints(holdout))
+        return search, holdout, set() if data.running else set(fingerprints(holdout))
     held = set(fingerprints(sets["holdout"]))
     if isinstance(data.form, Windows):
         if _shared_text(data, sets["holdout"]) > 0.9:
             raise SpecError(f"{data.source} has the same text as holdout. Give different text, or drop holdout.")
-        return without_held_out_lines(data, sets["holdout"], notes), sets["holdout"], held
+        return without_held_out_lines(data, sets["holdout"], notes), sets["holdout"], set()
     rows = [row for row, mark in enumerate(fingerprints(data)) if mark not in held]
     if len(rows) < LEAST_ROWS:
         raise SpecError(f"{data.source} has the same examples as holdout. Give different data, or drop holdout.")

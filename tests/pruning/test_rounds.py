@@ -111,7 +111,7 @@ def test_only_the_epochs_that_the_time_limit_allowed_are_reported(mlp, data):
 
 def test_the_inputs_zeros_and_excluded_tensors_stay_as_they_are(mlp, data):
     first = retrained(mlp, data, target="3x", rounds=1).model
-    second = retrained(first, data, target="4x", exclude="4.*", rounds=2)
+    second = retrained(first, data, target="12x", exclude="4.*", rounds=2)
     assert second.report["rounds"][-1]["returned"]
     for before, after in zip(first.parameters(), second.model.parameters(), strict=True):
         assert not after[before == 0].any()
