@@ -70,7 +70,9 @@ def distilgpt2(setting: Setting) -> Iterator[str]:
 
 
 def smollm2(setting: Setting) -> Iterator[str]:
-    return language_model(setting, SMOL, {"`target: 50%`, in bf16": ["--target=50%"]})
+    return language_model(
+        setting, SMOL, {"`target: 50%`, `search: rules`, in bf16": ["--target=50%", "--search=rules"]}
+    )
 
 
 def accuracy_on(table: Path) -> Callable[[Any], float]:
@@ -145,11 +147,12 @@ def bleu(name: str, folder: Path) -> str:
 
 def t5(setting: Setting) -> Iterator[str]:
     folder = setting.data / "multi30k"
+    flags = "--max-examples=400", "--search=rules", "--distill-steps=0"
     yield row("t5-small", None, "dense", "", bleu(T5, folder))
     job, pruned = setting.job(
-        T5, "--budget=bleu:1pt", "--max-examples=500", *(f"--data={folder}/valid.raw.{side}" for side in ("en", "de"))
+        T5, "--budget=bleu:1pt", *flags, *(f"--data={folder}/valid.raw.{side}" for side in ("en", "de"))
     )
-    yield row("t5-small", job, "`bleu:1pt`", prunable(job), bleu(pruned, folder))
+    yield row("t5-small", job, "`bleu:1pt`, `search: rules`, `distill_steps: 0`", prunable(job), bleu(pruned, folder))
 
 
 def main() -> None:
