@@ -74,7 +74,11 @@ def class_map(given: list[str], own: list[str] | None, labels: set[str], count: 
 
 
 def _plain(label: str) -> str:
-    return str(whole) if (whole := _whole(label)) is not None else re.sub(r"[\s_-]+", " ", label.casefold()).strip()
+    return (
+        str(whole)
+        if (whole := _whole(label)) is not None
+        else re.sub(r"[\s_]+|(?<=\w)-(?=\w)", " ", label.casefold()).strip()
+    )
 
 
 def _whole(label: str) -> int | None:

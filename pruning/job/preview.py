@@ -21,7 +21,7 @@ from pruning.spec.job import LEAST_POPULATION, JobSpec
 from pruning.spec.quantities import Budget
 
 PREVIEW_FORMAT = 1
-_SCORED_MACS = 2e11
+_SCORED_MACS = 1e11
 _IDLE_BYTES = 600e6  # of a process that has imported torch
 
 
@@ -78,7 +78,7 @@ def _seconds(spec: JobSpec, checked: Checked, seconds_per_row: float, processes:
     generations = effort.generations if spec.generations is None else spec.generations
     candidates = 8 + (spec.population or LEAST_POPULATION) * generations * (spec.search != "rules")
     search = candidates * (rows["probe"] + (0 if effort.large else 8 * refit)) + 8 * rows["search"] * bool(spec.budget)
-    rung = (50 if effort.large else 140) * refit + 3 * effort.distill_steps * effort.gradient_batch_size
+    rung = (20 if effort.large else 140) * refit + 2.5 * effort.distill_steps * effort.gradient_batch_size
     rung += 2 * rows["search"] + rows["holdout"]
     rungs = 2 if spec.target else 6 if effort.large else 8
     calibration = 2 * min(effort.statistics_rows, rows["calibration"]) * effort.calibrates

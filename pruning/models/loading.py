@@ -97,7 +97,7 @@ def _source(spec: JobSpec, sets: dict[str, State] | None, locate: Locate) -> tup
     reference = parse_model(spec.model)
     if reference.kind in ("hf", "folder"):
         folder = download(reference.name) if reference.kind == "hf" else locate(reference.location, "model")
-        model = open_folder(folder, spec.model, spec.task, spec.model_args)
+        model = open_folder(folder, spec.model, spec.task, spec.model_args, whole=not sets)
         known = HuggingFace.of(model, folder)
         return HuggingFaceModel(type(model), known.config, known.generation_config), model, known
     if reference.kind in ("timm", "torchvision"):

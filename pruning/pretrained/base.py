@@ -12,6 +12,11 @@ class Pretrained:
 
     keywords = False  # whether `forward` takes its inputs by name, as Hugging Face's models do
 
+    @property
+    def task(self) -> str | None:
+        """Where the model says so itself."""
+        return None
+
     def label_names(self) -> list[str] | None:
         return None
 

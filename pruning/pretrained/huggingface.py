@@ -1,9 +1,9 @@
 """Hugging Face models. Code that comes with a model is never run."""
 
 import copy
-import json
 import re
 import sys
+import tempfile
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,11 +12,13 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+from PIL import ImageOps
 from torch import Tensor, nn
 
 from pruning.errors import SpecError, describe, listing
 from pruning.optional import require
 from pruning.pretrained.base import Pretrained
+from pruning.pretrained.guards import checked_config, link_preprocessing
 
 _AUTO_CLASSES = {
     "SequenceClassification": "MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES",
@@ -26,7 +28,7 @@ _AUTO_CLASSES = {
 }
 _TASKS = {"language-model": "CausalLM", "seq2seq": "Seq2SeqLM"}
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.spm", "*.jinja"]
-_TOKENIZER_FILES = ("tokenizer.json", "vocab.*", "*.model", "*.spm")
+_TOKENIZER_FILES = ("tokenizer.json", "vocab.*", "*.model", "*.spm", "tokenizer_config.json")
 _LOCAL = {"trust_remote_code": False, "local_files_only": True}
 
 
@@ -63,6 +65,8 @@ class HuggingFaceModel:
         with quiet_transformers(), require("transformers.initialization", "hf", "It").no_init_weights():
             model = self.kind._from_config(copy.deepcopy(self.config))  # type: ignore[attr-defined]
         model.tie_weights()
+        if getattr(model.config, "pad_token_id", 0) is None and not model.can_generate():
+            model.config.pad_token_id = -1  # Such a classifier refuses batches without one. Ours hold no padding.
         if self.generation_config is not None:
             model.generation_config = copy.deepcopy(self.generation_config)
         return model
@@ -85,12 +89,18 @@ class HuggingFace(Pretrained):
         names = [str(name) for _, name in sorted((self.config.id2label or {}).items())]
         return None if all(re.fullmatch(r"LABEL_\d+", name) for name in names) else names
 
+    @cached_property
+    def _harmless(self) -> "tempfile.TemporaryDirectory[str]":
+        assert self.folder is not None
+        link_preprocessing(self.folder, Path((folder := tempfile.TemporaryDirectory(prefix="evoprune-")).name))
+        return folder
+
     def _part(self, auto_class: str, patterns: tuple[str, ...]) -> Any:
         if self.folder is None or not any(any(self.folder.glob(pattern)) for pattern in patterns):
             return None
         with quiet_transformers() as transformers:
             try:
-                return getattr(transformers, auto_class).from_pretrained(self.folder, **_LOCAL)
+                return getattr(transformers, auto_class).from_pretrained(self._harmless.name, **_LOCAL)
             except Exception as error:
                 raise SpecError(
                     f"model: {auto_class} cannot open it ({describe(error)}). Save it again with save_pretrained."
@@ -102,13 +112,18 @@ class HuggingFace(Pretrained):
 
     @cached_property
     def _processor(self) -> Any:
-        return self._part("AutoImageProcessor", ("preprocessor_config.json",))
+        return self._part("AutoImageProcessor", ("preprocessor_config.json", "processor_config.json"))
 
     def tokenizer(self) -> Any:
         return copy.deepcopy(self._tokenizer)  # Using one changes its settings, and the original is saved.
 
     def image_transform(self) -> Callable[[Any], Tensor] | None:
-        return None if self._processor is None else partial(_pixel_values, self._processor)
+        mode = "L" if getattr(self.config, "num_channels", 3) == 1 else "RGB"
+        return None if self._processor is None else partial(_pixel_values, self._processor, mode)
+
+    @property
+    def task(self) -> str | None:
+        return "regression" if getattr(self.config, "problem_type", None) == "regression" else None
 
     def spared(self, model: nn.Module) -> set[str]:
         """Embeddings, and the head: whatever lies outside the base model or gives the scores of words."""
@@ -128,8 +143,8 @@ class HuggingFace(Pretrained):
                 self.generation_config.to_json_file(folder / "generation_config.json", use_diff=True)
 
 
-def _pixel_values(processor: Any, image: Any) -> Tensor:
-    return processor(image.convert("RGB"), return_tensors="pt")["pixel_values"][0]
+def _pixel_values(processor: Any, mode: str, image: Any) -> Tensor:
+    return processor(ImageOps.exif_transpose(image).convert(mode), return_tensors="pt")["pixel_values"][0]
 
 
 def download(name: str) -> Path:
@@ -162,13 +177,13 @@ def cached_folder(name: str) -> Path | None:
     return Path(config).parent if isinstance(config, str) else None
 
 
-def open_folder(folder: Path, shown: str, task: str | None, arguments: dict[str, Any]) -> nn.Module:
-    """The model with all of its weights. `arguments` may hold `dtype`."""
+def open_folder(folder: Path, shown: str, task: str | None, arguments: dict[str, Any], whole: bool) -> nn.Module:
+    """The model; if `whole`, with all of its weights. `arguments` may hold `dtype`."""
     if unknown := [name for name in arguments if name != "dtype"]:
         raise SpecError(
             f"model_args: a Hugging Face model takes only dtype, as in bfloat16. Remove {listing(unknown)}."
         )
-    settings = _settings(folder, shown)
+    settings = checked_config(folder, shown)
     with quiet_transformers() as transformers:
         auto = getattr(transformers, f"AutoModelFor{_auto_class(settings, shown, task)}")
         options = _LOCAL | {"dtype": arguments.get("dtype", "auto"), "output_loading_info": True}
@@ -178,31 +193,12 @@ def open_folder(folder: Path, shown: str, task: str | None, arguments: dict[str,
             raise SpecError(
                 f"model: '{shown}' does not open ({describe(error)}). Check that its files are whole."
             ) from error
-    if faulty := sorted({*found["missing_keys"], *(key for key, *_ in found["mismatched_keys"])}):
+    if whole and (faulty := sorted({*found["missing_keys"], *(key for key, *_ in found["mismatched_keys"])})):
         raise SpecError(
             f"model: in '{shown}', {listing(faulty)} are missing or have the wrong shape, so they would be random. "
             "Give a model that was trained for this task."
         )
     return model
-
-
-def _settings(folder: Path, shown: str) -> dict[str, Any]:
-    try:
-        settings = dict(json.loads((folder / "config.json").read_text(encoding="utf-8")))
-        indices = [json.loads(index.read_text(encoding="utf-8")) for index in folder.glob("*.index.json")]
-        shards = {str(shard) for index in indices for shard in index["weight_map"].values()}
-    except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
-        raise SpecError(
-            f"model: '{shown}' is no whole Hugging Face folder ({describe(error)}). Give one with config.json, as "
-            "save_pretrained writes it. For your own code, write FILE.py:callable or PROJECT.zip:FILE.py:callable."
-        ) from None
-    if any(Path(shard).name != shard for shard in shards) or "transformers_weights" in settings:
-        raise SpecError(f"model: '{shown}' names weights outside its folder. Save it again with save_pretrained.")
-    # These can name kernels on the hub, which are code.
-    for key in ("_attn_implementation", "attn_implementation", "_experts_implementation", "quantization_config"):
-        if settings.get(key) not in (None, "eager", "sdpa"):
-            raise SpecError(f"model: '{shown}' sets {key} in config.json. Give the plain model, without that setting.")
-    return settings
 
 
 def _auto_class(settings: dict[str, Any], shown: str, task: str | None) -> str:

@@ -22,8 +22,9 @@ _SHARED_RUN = 24  # tokens
 
 
 def window_for(spec: JobSpec, config: Any, tokenizer: Any) -> int:
-    limits = [getattr(config, "max_position_embeddings", None), tokenizer.model_max_length]
-    most = min(limit for limit in limits if limit)
+    positions = getattr(config, "max_position_embeddings", None) or 0
+    positions -= 2 * any(name in config.model_type for name in ("roberta", "camembert", "mpnet"))  # They count from 2.
+    most = min(limit for limit in (positions, tokenizer.model_max_length) if limit > 0)
     if spec.window and not 2 <= spec.window <= most:
         raise SpecError(f"window: is {spec.window}, but the model takes 2 to {most} tokens. Give one within that.")
     return spec.window or min(most, DEFAULT_WINDOW)
@@ -86,7 +87,9 @@ class TokenPairs(Pairs):
 
     def translate(self, model: nn.Module, x: Tokens) -> list[str]:
         source = x.ids[0]
-        options = {"num_beams": 1, "do_sample": False, "max_new_tokens": 2 * source.shape[1] + 10, "use_cache": True}
+        most = min(2 * source.shape[1] + 10, (getattr(model.config, "max_position_embeddings", None) or 1 << 30) - 1)
+        options = {"num_beams": 1, "do_sample": False, "num_return_sequences": 1, "max_new_tokens": most}
+        options |= {"use_cache": True, "return_dict_in_generate": False}
         with quiet_transformers():
             ids = model.generate(source, attention_mask=torch.ones_like(source), **options)  # type: ignore[operator]
         return self.tokenizer.batch_decode(ids, skip_special_tokens=True)
@@ -98,6 +101,8 @@ def parallel_text(tokenizer: Any, model: nn.Module, sides: list[list[str]], wind
     x, y = (padded(encoded[name], max(map(len, encoded[name]))) for name in ("input_ids", "labels"))
     settings: Any = model.generation_config
     start = settings.decoder_start_token_id
+    if hasattr(model, "prepare_decoder_input_ids_from_labels"):  # mBART's start is the language, at the labels' end.
+        start = int(model.prepare_decoder_input_ids_from_labels(labels=torch.tensor(encoded["labels"][:1]))[0, 0])  # type: ignore[operator]
     convention = Convention(names=("input_ids", "decoder_input_ids"))
     form = TokenPairs(settings.bos_token_id if start is None else start, 0, (), convention, tokenizer)
     return Examples(x, y, source, form=form, references=tuple(sides[1]))

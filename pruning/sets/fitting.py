@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pruning.data.examples import Examples
+from pruning.data.examples import PADDING, Examples
 from pruning.data.fitting import fit_inputs
 from pruning.data.labels import ClassMap, class_map
 from pruning.data.reading import holds_arrays
 from pruning.data.splits import LEAST_ROWS
+from pruning.data.stored import Fields
 from pruning.errors import SpecError
 from pruning.job.inputs import Inputs
 from pruning.pretrained.base import Pretrained
@@ -90,13 +91,16 @@ def _text_sets(inputs: Inputs, model: nn.Module, sets: dict[str, Examples], sett
 
 
 def _fit(inputs: Inputs, model: nn.Module, pretrained: Pretrained, read: dict[str, Read], notes: list[str]) -> Sets:
-    spec = inputs.spec
+    spec = inputs.spec.model_copy(update={"task": inputs.spec.task or pretrained.task})
     if "train" in read and not spec.epochs:
         read["train"] = Read(replace(read["train"].examples, y=None), None, read["train"].folders)
     fitted = {name: fit_inputs(model, each.examples, pretrained.keywords) for name, each in read.items()}
     sample = fitted["data"].sample
     classes = _classes(spec, pretrained, read, sample[0].numel())
     labelled = {name: _with_labels(fitted[name].examples, each.labels, classes) for name, each in read.items()}
+    labelled = {name: _shifted(each, sample) for name, each in labelled.items()} if pretrained.keywords else labelled
+    if classes and classes.numbers and (labels := read["data"].labels) and _may_count_from_one(labels, classes):
+        notes.append("The labels are numbers and 0 is not among them. They were taken to count from 0 all the same.")
     task = infer_task(spec, sample, _first_targets(labelled["data"]), labelled["data"].source)
     converted = {}
     for name, examples in labelled.items():
@@ -116,6 +120,24 @@ def _fit(inputs: Inputs, model: nn.Module, pretrained: Pretrained, read: dict[st
         return Sets(task, converted)
     classes = classes or class_map(spec.classes, pretrained.label_names(), {"0"}, task.classes, folders=False)
     return Sets(task, converted, {"classes": spec.classes}, classes)
+
+
+def _may_count_from_one(labels: list[str], classes: ClassMap) -> bool:
+    numbers = {number(label) for label in set(labels)}
+    return None not in numbers and 0 not in numbers and len(numbers) == len(classes.names) - 1 > 1
+
+
+def _shifted(examples: Examples, sample: Tensor) -> Examples:
+    """Hugging Face's language models take their own input as labels, and shift it themselves."""
+    if sample.dim() != 3 or examples.y is None or examples.y.dim() != 2:
+        return examples
+    ids, y = (
+        examples.form.arrays.get("input_ids") if isinstance(examples.form, Fields) else examples.x,
+        examples.y.long(),
+    )
+    if ids is None or ids.shape != y.shape or not ((y == ids) | (y == PADDING)).all():
+        return examples
+    return replace(examples, y=nn.functional.pad(y, (-1, 1), value=PADDING))
 
 
 def _first_targets(examples: Examples) -> Tensor:

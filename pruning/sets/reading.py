@@ -14,10 +14,12 @@ from pruning.errors import SpecError
 from pruning.job.inputs import Inputs
 from pruning.pretrained import texts
 from pruning.pretrained.base import Pretrained
+from pruning.spec.archives import files_under
 from pruning.spec.files import text_encoding
 from pruning.tables import columns
-from pruning.tables.reading import Table, is_surely_table, read_table
-from pruning.text.lines import is_text, read_parallel
+from pruning.tables.reading import is_surely_table, read_table
+from pruning.tables.table import Table
+from pruning.text.lines import is_text, read_lines, read_parallel
 
 _MOST_CHARACTERS = 16 << 20  # of plain text for a tokenizer: about four million tokens
 
@@ -34,6 +36,7 @@ class Reader:
         self._inputs, self._spec, self._model, self._notes = inputs, inputs.spec, model, notes
         self._pretrained, self._tokenizer = pretrained, pretrained.tokenizer()
         self._transform: Transform | None = None
+        self._features: list[str] = []
         self.settled: dict[str, Any] = {}  # the spec's fields that reading made use of, with their values
 
     def read(self, name: str) -> Read:
@@ -45,12 +48,20 @@ class Reader:
             sides = [[" ".join(line) for line in side.words] for side in read_parallel(paths, name)]
             return self._pairs(sides, source)
         path = self._inputs.open(paths[0], name)
+        if path.is_dir() and len(inside := files_under(path)) == 1:  # a zipped table, say
+            path = inside[0]
         if path.is_dir():
             return self._images(path, source, name)
         if holds_arrays(path) or not (is_surely_table(path) or is_text(path)):
-            return Read(read_examples(paths[0], name))
+            return Read(read_examples(path if path != Path(paths[0]).expanduser() else paths[0], name))
         if self._generates() and not self._config.is_encoder_decoder:
             return self._running(path, source)
+        if name == "train" and len(self.settled.get("text_column", ())) == 1 and paths[0].lower().endswith(".txt"):
+            lines = [" ".join(words) for words in read_lines(paths[0], name).words if words]
+            if self.settled["text_column"][0] not in lines[0].split():  # Without a header, each line is a text.
+                return self._table(
+                    Table({self.settled["text_column"][0]: lines}, list(range(len(lines))), source), name
+                )
         return self._table(read_table(path, source, self._spec.seed, self._notes), name)
 
     @property
@@ -81,7 +92,8 @@ class Reader:
     def _table(self, table: Table, name: str) -> Read:
         if not self._pretrained.keywords:
             label = self._label_column(table, name, [])
-            examples = Examples(columns.features(table, label), None, table.source)
+            self._features = self._features or columns.feature_columns(table, label)
+            examples = Examples(columns.features(table, self._features), None, table.source)
         else:
             window, names = self._window(table.source), self._text_columns(table)
             if self._generates():
@@ -119,6 +131,8 @@ class Reader:
             raise SpecError(f"{source} has no sub-folders. Put each class's images in a folder of its name.")
         if self._transform is None:
             own = self._pretrained.image_transform()
+            if own is None and self._pretrained.keywords and not self._spec.mean:
+                self._notes.append("The model has no image processor, so pixels were only scaled. Check mean and std.")
             self._transform = choose_transform(self._spec, self._model, own, folder / names[0], source)
             self.settled |= {field: getattr(self._spec, field) for field in ("image_size", "mean", "std")}
         form = Images(folder.absolute(), tuple(names), self._transform)

@@ -22,7 +22,8 @@ def is_zipped_folder(path: Path) -> bool:
     except (zipfile.BadZipFile, OSError):
         return False
     arrays = all(name.endswith(".npy") for name in names)
-    return not arrays and not any(name.endswith(("/data.pkl", "[Content_Types].xml")) for name in names)
+    checkpoint = any(name.endswith("/data.pkl") and f"{name[:-8]}version" in names for name in names)
+    return not (arrays or checkpoint or "[Content_Types].xml" in names)
 
 
 def is_hidden(parts: tuple[str, ...]) -> bool:

@@ -29,8 +29,8 @@ def read_delimited(path: Path, source: str) -> Iterator[Row]:
     try:
         for line, cells in _rows(path, separator, quoted):
             if not header:
-                # Above the header, a title fills only its first cell. Of a header, only pandas' index has no name.
-                if len(cells) >= width and (width == 1 or all(cells[1:width])):
+                # Above the header, a title fills only its first cell, or few of many.
+                if len(cells) >= width and (width == 1 or 2 * sum(map(bool, cells[1:width])) >= width - 1):
                     yield line, (header := cells[:width])
             elif any(cells[width:]):
                 raise SpecError(

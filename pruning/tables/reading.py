@@ -3,33 +3,20 @@
 import json
 import random
 from collections.abc import Iterator
-from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from pruning.errors import SpecError, describe
 from pruning.optional import require
 from pruning.spec.files import text_encoding
+from pruning.tables.columns import is_known_name, number
 from pruning.tables.delimited import Row, read_delimited
+from pruning.tables.table import Table
 from pruning.text.lines import is_text
 
 MOST_ROWS = 200_000
 _SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet")
-
-
-@dataclass(frozen=True)
-class Table:
-    columns: dict[str, list[str]]  # Values are text, and a missing one is empty.
-    lines: list[int]  # where each row stands in the file
-    source: str
-
-    def filled(self, column: str) -> list[str]:
-        if "" in (values := self.columns[column]):
-            raise SpecError(
-                f"{self.source}: {values.count('')} rows have no '{column}', the first in line "
-                f"{self.lines[values.index('')]}. Fill or remove them."
-            )
-        return values
 
 
 def is_parquet(path: Path) -> bool:
@@ -50,7 +37,7 @@ def read_table(path: Path, source: str, seed: int, notes: list[str]) -> Table:
     elif _start(path).startswith(("{", "[{", "[\n", "[\r", "[ ")):
         rows = _records(_json(path, source), source)
     else:
-        rows = read_delimited(path, source)
+        rows = _below_titles(read_delimited(path, source))
     first = next(rows, None)
     kept, count = _sample(rows, seed)
     if first is None or not kept:
@@ -61,7 +48,7 @@ def read_table(path: Path, source: str, seed: int, notes: list[str]) -> Table:
     if _is_a_row(header, [cells for _, cells in kept]):
         header, kept = [str(place) for place in range(1, len(header) + 1)], [first, *kept]
         notes.append(f"{source} has no header, so its columns are called 1 to {len(header)}.")
-    if repeated := [name for name in header if header.count(name) > 1]:
+    if repeated := [name for name in header if name and header.count(name) > 1]:
         raise SpecError(f"{source} has two columns called '{repeated[0]}'. Rename one.")
     columns = {
         name: [(cells + [""] * (place + 1 - len(cells)))[place] for _, cells in kept]
@@ -71,12 +58,30 @@ def read_table(path: Path, source: str, seed: int, notes: list[str]) -> Table:
 
 
 def _is_a_row(header: list[str], rows: list[list[str]]) -> bool:
-    """A label recurs in its column, whereas a name does not."""
+    """A label recurs in its column, whereas a name does not, and names are no fractions."""
+    whole = [name for name in header if name.isdecimal()]
+    if any(map(is_known_name, header)) or (len(whole) > 2 and whole == [str(n) for n in range(len(whole))]):
+        return False
     counts = [
         sum(cells[place : place + 1] == [name] for cells in rows[:2000]) for place, name in enumerate(header) if name
     ]
-    numbered = [name for name in header if name.isdecimal()] == [str(n) for n in range(sum(map(str.isdecimal, header)))]
-    return max(counts, default=0) > 1 and not (numbered and sum(map(str.isdecimal, header)) > 2)
+    return max(counts, default=0) > 1 or all(number(name) is not None for name in header)
+
+
+def _below_titles(rows: Iterator[Row]) -> Iterator[Row]:
+    """A title may have as many cells as the header. Then the header is told by a well-known name."""
+    top = list(islice(rows, 5))
+    named = (
+        place for place, (_, cells) in enumerate(top) if any(is_known_name(cell) for cell in cells if len(cell) > 1)
+    )
+    start = next(named, 0)
+    recurs = top and any(
+        cell and cell == other
+        for _, cells in top[start + 1 :]
+        for cell, other in zip(top[start][1], cells, strict=True)
+    )
+    yield from top[0 if recurs else start :]
+    yield from rows
 
 
 def _sample(rows: Iterator[Row], seed: int) -> tuple[list[Row], int]:

@@ -39,7 +39,11 @@ def check(
 def _lines(preview: dict[str, Any]) -> list[tuple[str, str]]:
     spec, examples, estimate = preview["spec"], preview["examples"], preview["estimate"]
     prunable = sum(group["size"] for group in preview["groups"])
-    read = [f"{name} {spec[name]}" for name in ("text_column", "label_column", "window", "max_examples") if spec[name]]
+    read = [
+        f"{name} {json.dumps(spec[name], ensure_ascii=False)}"
+        for name in ("text_column", "label_column", "window", "prefix", "max_examples")
+        if spec[name]
+    ]
     scores = ", ".join(f"{name} {shown_value(name, value)}" for name, value in preview["dense"].items())
     lines = [
         ("Model", f"{spec['name']}, {spec['task']}, {preview['parameters']:,} parameters"),
@@ -52,7 +56,7 @@ def _lines(preview: dict[str, Any]) -> list[tuple[str, str]]:
     if classes := preview["classes"]:
         names = [f"{index} = {name}" for index, name in enumerate(classes["names"])]
         lines.append(("Classes", f"{listing(names, 20)}; from {classes['from']}"))
-    groups = listing([group["name"] for group in preview["groups"]], 8)
+    groups = listing([group["name"] for group in preview["groups"]], 4)
     lines.append(("To prune", f"{prunable:,} weights ({prunable / preview['parameters']:.1%} of all) in {groups}"))
     reasons = defaultdict(list)
     for each in preview["skipped"]:

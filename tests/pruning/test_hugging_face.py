@@ -17,6 +17,7 @@ from pruning.evaluation import effort, prefixes
 from pruning.export.load import load_pruned
 from pruning.job import check
 from pruning.job.inputs import Inputs
+from pruning.pretrained.huggingface import HuggingFace
 from tests import hub, texts
 from tests.support import quick
 
@@ -172,6 +173,8 @@ def test_a_classifier_is_retrained_on_an_unlabelled_table(classifying, tmp_path)
         ({"architectures": ["DistilBertForMaskedLM"]}, "is a DistilBertForMaskedLM"),
         ({"n_layers": 3}, "layer.2.* would be random"),
         ({"hidden_dim": 48}, "have the wrong shape"),
+        ({"configuration_files": ["config.1.0.0.json"]}, "sets configuration_files"),
+        ({"text_config": {"_attn_implementation": "someone/kernel"}}, "sets _attn_implementation"),
         ({"attn_implementation": "someone/kernel"}, "sets attn_implementation"),
     ],
 )
@@ -182,6 +185,26 @@ def test_a_folder_that_would_need_code_or_random_weights_is_refused(classifying,
     with pytest.raises(SpecError, match=problem):
         quick(**classifying)
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("key", ["vocab", "vocab_file", "fast_tokenizer_files"])
+def test_a_tokenizers_settings_cannot_bring_in_a_file_from_outside(classifying, tmp_path, key):
+    (outside := tmp_path / "tokenizer.1.0.json").write_text("[UNK]\nprivate\n")
+    (tmp_path / "model/tokenizer.json").unlink()
+    settings = {"tokenizer_class": "BertTokenizer", key: [str(outside)] if key.endswith("s") else str(outside)}
+    (tmp_path / "model/tokenizer_config.json").write_text(json.dumps(settings))
+    assert "private" not in HuggingFace.of(hub.classifier()[0], tmp_path / "model").tokenizer().get_vocab()
+
+
+def test_labels_that_equal_the_input_are_shifted_as_transformers_does():
+    model, words = hub.language_model()
+    ids = words(" ".join(map(" ".join, texts.sentences(300, seed=1))), return_tensors="pt")["input_ids"][0, :1280].view(
+        40, 32
+    )
+    report = quick(model, {"input_ids": ids, "labels": ids}, target="2x", search="rules").report
+    assert report["metrics"]["holdout"]["dense"]["loss"] == pytest.approx(
+        model(ids[20:], labels=ids[20:]).loss.item(), rel=1e-4
+    )
 
 
 def test_a_missing_extra_is_named_with_its_command(classifying, monkeypatch):

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from evoprune import SpecError
 from pruning.data.labels import class_map
 from pruning.tables import columns, reading
+from pruning.tables.table import Table
 from tests.support import quick
 
 ROWS = [
@@ -55,6 +56,8 @@ SAVED = {
     + delimited([("", ""), *ROWS[:5], (), *ROWS[5:], ("", "")]),
     "padded-title": "sep=;\nReviews;;\n;;\n"
     + delimited([(*row, "") for row in ROWS], (" TEXT ", "Label", ""), delimiter=";"),
+    "title-with-the-separator": "Reviews, March 2024\n" + delimited(),
+    "unnamed-column": delimited([(text, "", label) for text, label in ROWS], ("text", "", "label")),
     "index-column": delimited([(index, *row) for index, row in enumerate(ROWS)], ("", "review", "verdict")),
     "no-header": delimited(header=None),
     "repeated-header": delimited(ROWS[:6]) + delimited(ROWS[6:]),
@@ -127,6 +130,18 @@ def test_a_long_table_is_sampled_from_end_to_end(read, monkeypatch):
 )
 def test_labels_are_mapped_by_name_or_number(own, given, labels, expected):
     assert class_map(given, own, set(labels), 2, folders=False).encode(labels, "data").tolist() == expected
+
+
+def test_a_pair_is_kept_whole_where_one_side_repeats(read):
+    rows = [(f"premise {i // 5}", f"hypothesis {i}", str(i % 2)) for i in range(30)]
+    assert read(delimited(rows, ("premise", "hypothesis", "label"))) == rows
+
+
+def test_numbers_are_taken_by_name_and_an_unclear_comma_is_named():
+    table = Table({"b": ["1,5", "2"], "a": ["3", "4"], "c": ["998", "1,002"]}, [2, 3], "data")
+    assert columns.features(table, ["A", "b"]).tolist() == [[3, 1.5], [4, 2]]
+    with pytest.raises(SpecError, match="'1,002' may mark thousands"):
+        columns.features(table, ["c"])
 
 
 def test_a_label_that_the_model_lacks_is_named():
