@@ -172,6 +172,7 @@ class _Report:
     def _size(self) -> dict[str, Any]:
         outcome, dense = self._outcome, self._workload.dense
         copies = sum(dense.state[name].nbytes for _, *aliases in dense.tied for name in aliases)
+        copies *= not dense.by_keywords  # Such a model's file has them once.
         sizes = {}
         for side, state, size_bytes in (
             ("dense", dense.state, (self._folder / MODEL).stat().st_size - copies),

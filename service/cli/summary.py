@@ -71,7 +71,7 @@ def _before_and_after(report: Report) -> Table:
         ("bytes", "file bytes (pruned: packed)", "smaller"),
     ):
         table.add_row(label, f"{dense[key]:,}", f"{pruned[key]:,}", f"{dense[key] / pruned[key]:.1f}x {word}")
-    latencies = (f"{side['latency_ms']:.3g} ms" for side in (dense, pruned))
+    latencies = (f"{ms:,.0f} ms" if (ms := side["latency_ms"]) >= 100 else f"{ms:.3g} ms" for side in (dense, pruned))
     table.add_row(f"latency, batch of {report['spec']['latency_batch_size']}", *latencies, "")
     for metric in dict.fromkeys([_main_metric(report), *(each.partition(":")[0] for each in report["spec"]["budget"])]):
         for split, label in _SPLITS.items():

@@ -71,6 +71,7 @@ def test_a_language_model_scores_as_transformers_scores_it_and_reopens_alike(mod
     assert result.report["metrics"]["test"]["pruned"]["perplexity"] == pytest.approx(perplexity, rel=2e-3)
     assert again.dtype == dtype and (again.lm_head.weight is again.get_input_embeddings().weight) == (family == "gpt2")
     assert all("lm_head" not in group["name"] and "embed" not in group["name"] for group in result.report["groups"])
+    assert result.report["size"]["dense"]["bytes"] == (tmp_path / "out/model/model.safetensors").stat().st_size
     load_pruned(copy.deepcopy(model), tmp_path / "out/model/model.safetensors")
 
 
