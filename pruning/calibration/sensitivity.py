@@ -18,7 +18,12 @@ TALLEST_FISHER = 1024  # With more outputs, their coupling costs more in each re
 
 
 def output_statistics(
-    model: nn.Module, weights: list[Weight], task: Task, parts: Iterable[ModelInput], generator: torch.Generator
+    model: nn.Module,
+    weights: list[Weight],
+    task: Task,
+    parts: Iterable[ModelInput],
+    generator: torch.Generator,
+    frugal: bool = False,
 ) -> dict[str, dict[str, Tensor]]:
     """For each weight that multiplies: `sensitivity` [blocks, outputs], `fisher` [blocks, outputs, outputs] where it
     is small enough, and `common` [blocks]: the sensitivity to one shift of all outputs, nil ahead of a softmax.
@@ -26,7 +31,7 @@ def output_statistics(
     weights = [weight for weight in weights if weight.layout.multiplies]
     parameters: list[Tensor] = [tensor_at(model, weight.name) for weight in weights]
     statistics: dict[str, dict[str, Tensor]] = defaultdict(dict)
-    with differentiable(model, parameters):
+    with differentiable(model, parameters, frugal):
         for part in parts if weights else ():
             loss = task.random_loss(forward(model, part), generator)
             for weight, gradient in zip(weights, torch.autograd.grad(loss, parameters, allow_unused=True), strict=True):

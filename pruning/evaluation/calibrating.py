@@ -69,7 +69,9 @@ def calibrate_outputs(base: Path | None, deadline: Deadline, replica: Replica) -
     replica.start_from(base)
     replica.put(replica.base)
     try:
-        _store("outputs", output_statistics(replica.model, workload.weights, workload.task, parts, generator), replica)
+        frugal = workload.effort.large
+        statistics = output_statistics(replica.model, workload.weights, workload.task, parts, generator, frugal)
+        _store("outputs", statistics, replica)
     except torch.OutOfMemoryError:
         raise
     except RuntimeError as error:

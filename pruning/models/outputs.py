@@ -115,9 +115,10 @@ def _main_output(model: nn.Module, /, *arguments: Any, **keywords: Any) -> Tenso
 
 
 @contextmanager
-def differentiable(model: nn.Module, parameters: list[Tensor]) -> Iterator[None]:
-    """Let gradients reach `parameters`, in fp32 or better, while the model stays in eval mode."""
-    halves = [(t, t.data) for t in (*model.parameters(), *model.buffers()) if t.dtype in (torch.half, torch.bfloat16)]
+def differentiable(model: nn.Module, parameters: list[Tensor], frugal: bool = False) -> Iterator[None]:
+    """Let gradients reach `parameters` while the model stays in eval mode: in fp32 or, if `frugal`, in its bfloat16."""
+    widened = (torch.half,) if frugal else (torch.half, torch.bfloat16)
+    halves = [(t, t.data) for t in (*model.parameters(), *model.buffers()) if t.dtype in widened]
     cudnn = torch.backends.cudnn.enabled
     try:
         # cuDNN differentiates a recurrent layer only in training mode.
