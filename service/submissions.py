@@ -4,7 +4,7 @@ import re
 
 from pruning.errors import EvopruneError, SpecError
 from pruning.spec.job import JobSpec
-from pruning.spec.references import BUILTINS, parse_model
+from pruning.spec.references import BUILTINS, parse_model, unclear_model
 from service.storage.files import Files
 from service.storage.records import FileRecord, NotFoundError
 
@@ -26,6 +26,8 @@ def submitted_files(spec: JobSpec, files: Files, allow_code: bool) -> dict[str, 
         )
     if reference.kind in ("timm", "torchvision"):
         _check_arguments(spec)
+    if reference.kind == "folder" and not re.search(r"^file_|[/.]", spec.model):
+        raise unclear_model(spec.model)
     named = spec.files()
     found = {}
     for field, file_id in named.items():
