@@ -23,11 +23,14 @@ class _QuotingError(ValueError):
 def read_delimited(path: Path, source: str) -> Iterator[Row]:
     """The header and then the rows, all of one width."""
     csv.field_size_limit(max(csv.field_size_limit(), 1 << 26))
-    separator, width = max((_trial(path, each) for each in _SEPARATORS), key=lambda trial: trial[0])[1:]
-    quoted = separator != "\t" or _quotes_hold(path)
+    encoding = text_encoding(path)
+    quoted = {each: each != "\t" or _quotes_hold(path, encoding) for each in _SEPARATORS}
+    trials = {each: _trial(_rows(path, encoding, each, quoted[each])) for each in _SEPARATORS}
+    separator = max(trials, key=lambda each: trials[each][0])
+    _, width = trials[separator]
     header: list[str] = []
     try:
-        for line, cells in _rows(path, separator, quoted):
+        for line, cells in _rows(path, encoding, separator, quoted[separator]):
             if not header:
                 # Above the header, a title fills only its first cell, or few of many.
                 if len(cells) >= width and (width == 1 or 2 * sum(map(bool, cells[1:width])) >= width - 1):
@@ -43,8 +46,8 @@ def read_delimited(path: Path, source: str) -> Iterator[Row]:
         raise SpecError(f'{source}: near line {error} a quote is not closed. Write a quote in text as "".') from None
 
 
-def _rows(path: Path, separator: str, quoted: bool) -> Iterator[Row]:
-    with path.open(encoding=text_encoding(path), errors="replace", newline="") as file:
+def _rows(path: Path, encoding: str, separator: str, quoted: bool) -> Iterator[Row]:
+    with path.open(encoding=encoding, errors="replace", newline="") as file:
         quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
         lines = (line.replace("\0", "").replace("\x1a", "") for line in file)
         reader = csv.reader(lines, delimiter=separator, quoting=quoting, skipinitialspace=True, strict=True)
@@ -62,22 +65,24 @@ def _names_the_separator(line: int, cells: list[str]) -> bool:
     return line == 1 and cells[0].lower().startswith("sep=")
 
 
-def _trial(path: Path, separator: str) -> tuple[float, str, int]:
-    """How well this separator explains the first rows, and the width that it gives them."""
+def _trial(reading: Iterator[Row]) -> tuple[float, int]:
+    """How well one separator explains the first rows, and the width that it gives them."""
     rows: list[list[str]] = []
     with suppress(_QuotingError):
-        for _, cells in islice(_rows(path, separator, quoted=separator != "\t" or _quotes_hold(path)), _SAMPLE_ROWS):
+        for _, cells in islice(reading, _SAMPLE_ROWS):
             rows.append(cells)
     if not (counts := Counter(len(cells) for cells in rows if len(cells) > 1)):
-        return 0.0, separator, 1
+        return 0.0, 1
     fields, agreeing = counts.most_common(1)[0]
     width = max(max(place for place, cell in enumerate(cells, 1) if cell) for cells in rows if len(cells) == fields)
-    return agreeing / max(len(rows), 3), separator, width
+    return agreeing / max(len(rows), 3), width
 
 
-def _quotes_hold(path: Path) -> bool:
+def _quotes_hold(path: Path, encoding: str) -> bool:
     """Many TSV files do no quoting, and a quote in them is just text."""
     try:
-        return not any("\t" in cell and "\n" in cell for _, cells in _rows(path, "\t", True) for cell in cells)
+        return not any(
+            "\t" in cell and "\n" in cell for _, cells in _rows(path, encoding, "\t", True) for cell in cells
+        )
     except _QuotingError:
         return False
