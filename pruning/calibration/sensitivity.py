@@ -6,6 +6,8 @@ sum of g g^T, so it needs no labels and no knowledge of the layer.
 
 from collections import defaultdict
 from collections.abc import Iterable
+from contextlib import ExitStack
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -31,17 +33,21 @@ def output_statistics(
     weights = [weight for weight in weights if weight.layout.multiplies]
     parameters: list[Tensor] = [tensor_at(model, weight.name) for weight in weights]
     statistics: dict[str, dict[str, Tensor]] = defaultdict(dict)
-    with differentiable(model, parameters, frugal):
+
+    def add(weight: Weight, parameter: Tensor) -> None:
+        """During the backward pass, so that the gradients of all are never held at once."""
+        assert parameter.grad is not None
+        g, parameter.grad = weight.layout.matrices(parameter.grad.to_dense().float()), None
+        terms = {"sensitivity": g.square().sum(2), "common": g.sum(1).square().sum(1)}
+        if g.shape[1] <= TALLEST_FISHER:
+            terms["fisher"] = g @ g.mT
+        sums = statistics[weight.name]
+        for key, term in terms.items():
+            sums[key] = sums[key].add_(term) if key in sums else term
+
+    with differentiable(model, parameters, frugal), ExitStack() as hooks:
+        for weight, parameter in zip(weights, parameters, strict=True):
+            hooks.enter_context(parameter.register_post_accumulate_grad_hook(partial(add, weight)))
         for part in parts if weights else ():
-            loss = task.random_loss(forward(model, part), generator)
-            for weight, gradient in zip(weights, torch.autograd.grad(loss, parameters, allow_unused=True), strict=True):
-                if gradient is None:
-                    continue
-                g = weight.layout.matrices(gradient.float())
-                terms = {"sensitivity": g.square().sum(2), "common": g.sum(1).square().sum(1)}
-                if g.shape[1] <= TALLEST_FISHER:
-                    terms["fisher"] = g @ g.mT
-                sums = statistics[weight.name]
-                for key, term in terms.items():
-                    sums[key] = sums[key].add_(term) if key in sums else term
+            task.random_loss(forward(model, part), generator).backward(inputs=parameters)
     return statistics

@@ -20,6 +20,7 @@ from pruning.evaluation.scoring import score
 from pruning.evaluation.workload import Split
 from pruning.metrics.catalog import Scores
 from pruning.models.outputs import ModelInput
+from pruning.models.precision import has_bfloat16, native_products
 
 _SENSITIVITY_SHARE = 3  # A backward pass costs about this many forward ones, so it gets that much less data.
 _LEAST_GRADIENTS = 64  # Each batch is one random draw, and a few draws would give a noisy Fisher matrix.
@@ -29,13 +30,16 @@ def score_dense(split: Split, replica: Replica) -> Scores:
     return score(replica, replica.dense, split, decode=True)
 
 
+def examine_dense(split: Split, replica: Replica, metrics: bool = True) -> tuple[Scores, str | None]:
+    """The scores and, if they are about what guessing would give, words for that."""
+    task, predictions = replica.workload.task, list[Tensor]()
+    scores = score(replica, replica.dense, split, metrics, decode=metrics, predictions=predictions)
+    y = torch.cat([batch.targets.flatten() for batch in replica.batches(split)])
+    return scores, task.near_chance(torch.cat(predictions), y)
+
+
 def near_chance(split: Split, replica: Replica) -> str | None:
-    task = replica.workload.task
-    passes = zip(replica.batches(split), replica.outputs(replica.dense, split), strict=True)
-    predictions, y = zip(
-        *((task.predict(outputs).flatten(), batch.targets.flatten()) for batch, outputs in passes), strict=True
-    )
-    return task.near_chance(torch.cat(predictions), torch.cat(y))
+    return examine_dense(split, replica, metrics=False)[1]
 
 
 def calibrate(pool: Pool, effort: Effort, base: Path | None, deadline: Deadline) -> None:
@@ -54,7 +58,8 @@ def calibrate_inputs(base: Path | None, deadline: Deadline, replica: Replica) ->
     )
     replica.start_from(base)
     replica.put(replica.base)
-    _store("inputs", input_statistics(replica.model, workload.weights, parts), replica)
+    with native_products(replica.model):
+        _store("inputs", input_statistics(replica.model, workload.weights, parts), replica)
 
 
 def calibrate_outputs(base: Path | None, deadline: Deadline, replica: Replica) -> None:
@@ -69,7 +74,7 @@ def calibrate_outputs(base: Path | None, deadline: Deadline, replica: Replica) -
     replica.start_from(base)
     replica.put(replica.base)
     try:
-        frugal = workload.effort.large
+        frugal = workload.effort.large and has_bfloat16(replica.device)
         statistics = output_statistics(replica.model, workload.weights, workload.task, parts, generator, frugal)
         _store("outputs", statistics, replica)
     except torch.OutOfMemoryError:
@@ -87,6 +92,7 @@ def _first_rows(replica: Replica, count: int) -> Examples:
 
 def _until(deadline: Deadline, batches: Batches, replica: Replica) -> Iterator[ModelInput]:
     for batch in batches:
+        replica.tidy()
         yield batch.x.to(replica.device)
         if deadline.passed():
             return

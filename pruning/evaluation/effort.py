@@ -19,13 +19,14 @@ _VECTORS_PER_INPUT = 5
 
 @dataclass(frozen=True)
 class Cost:
-    """Of one example, but for the last two."""
+    """Of one example, but for the last three."""
 
     macs: float
     positions: int  # predicted tokens, or 1
     outputs: int  # numbers
     model_bytes: int
     gpu: bool
+    bfloat16: bool  # whether the device has it in hardware
 
     def affordable(self, macs: float, least: int, most: int) -> int:
         """How many examples that much work buys on a core."""
@@ -49,6 +50,7 @@ class Effort:
     distill_steps: int
     level_methods: dict[str, str]  # by weight, for the search
     final_methods: dict[str, str]  # by weight, for the rungs
+    thrifty: bool  # whether rungs are so slow here that they must be fewer, and made more roughly
     large: bool  # whether refitting is too slow for the search's levels, and for more than a few rungs
 
     @property
@@ -60,6 +62,7 @@ def plan_effort(spec: JobSpec, weights: list[Weight], cost: Cost, train_rows: in
     speed, positions, affordable = _GPU_SPEED if cost.gpu else 1, cost.positions, cost.affordable
     method = "magnitude" if spec.method == "auto" and spec.search == "classic" else spec.method
     large = sum(map(refit_macs, weights)) > _LARGE_FROM_MACS * speed
+    thrifty = large and not cost.bfloat16 and bool(spec.budget)
     fitting = max(1, _BATCH_OUTPUTS * (8 if cost.gpu else 1) // cost.outputs)  # rows whose outputs are held at once
     gradient_batch_size = min(fitting, max(4, min(64, _TARGETS_PER_STEP // positions, affordable(4e9, 4, 64))))
     steps = affordable(5e10 / gradient_batch_size, 0, _MOST_STEPS)
@@ -67,7 +70,8 @@ def plan_effort(spec: JobSpec, weights: list[Weight], cost: Cost, train_rows: in
     probe_rows = min(affordable(3e9, max(16, 128 // positions), 2048), 4 * fitting)
     if large:
         gradient_batch_size = min(fitting, affordable(2e10, 1, 32))
-        steps = affordable(2e12 / gradient_batch_size, 0, _MOST_STEPS) if _room_to_distil(weights, cost) else 0
+        work = 1.1e12 if thrifty else 2e12
+        steps = affordable(work / gradient_batch_size, 0, _MOST_STEPS) if _room_to_distil(weights, cost) else 0
         statistics_rows = affordable(1.5e12, 16, max(_rows_to_refit(weights), 32))
         probe_rows = min(probe_rows, affordable(8e10, 2, 2048))
     if method != "auto" or steps < _LEAST_USEFUL_STEPS:
@@ -88,6 +92,7 @@ def plan_effort(spec: JobSpec, weights: list[Weight], cost: Cost, train_rows: in
         distill_steps=steps,
         level_methods={w.name: FALLBACK if cheap else _choose(method, w, 3e9 * speed, FALLBACK) for w in weights},
         final_methods={w.name: _choose(method, w, 2e10 * speed, "sparsegpt") for w in weights},
+        thrifty=thrifty,
         large=large,
     )
 

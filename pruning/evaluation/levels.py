@@ -167,9 +167,9 @@ class Levels:
                     statistics |= found
         dense = self.workload.dense.state[weight.name].to(self._device, torch.float32)
         layer = Layer(weight.layout.matrices(dense).contiguous(), **statistics)  # type: ignore[arg-type]
-        return (
-            replace(layer, large=True, remember=partial(self._remember, index)) if self.workload.effort.large else layer
-        )
+        if not (effort := self.workload.effort).large:
+            return layer
+        return replace(layer, large=True, thrifty=effort.thrifty, remember=partial(self._remember, index))
 
     def _remember(self, index: int, name: str, compute: Callable[[], Factors]) -> Factors:
         if not (path := statistics_path(self.folder, name, index)).exists():

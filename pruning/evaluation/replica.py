@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import partial
+from itertools import count
 from operator import attrgetter
 from pathlib import Path
 
@@ -13,15 +13,17 @@ from torch import Tensor, nn
 
 from pruning.data.examples import Batches
 from pruning.evaluation.levels import Levels, levels_folder
+from pruning.evaluation.memory import release_freed
 from pruning.evaluation.prefixes import Prefixes
 from pruning.evaluation.results import ResultTensor
 from pruning.evaluation.workload import Keeps, Split, Workload
 from pruning.models.checkpoints import State
 from pruning.models.outputs import ModelInput, forward_in_parts, tensor_at
-from pruning.models.precision import has_bfloat16
+from pruning.models.precision import has_bfloat16, native_products
 from pruning.text.running import Carry
 
 _DENSE_OUTPUT_BYTES = 1 << 29
+_TIDY_EVERY = 4
 _ONE_AT_A_TIME = threading.RLock()
 
 
@@ -71,6 +73,7 @@ class Replica:
         self._batches: dict[Split, Batches] = {}
         self._dense_outputs: dict[Split, list[Tensor]] = {}
         self._dense_output_bytes = 0
+        self._batches_seen = count()
 
     def batches(self, split: Split) -> Batches:
         """Moved to the device when first needed, and kept there as far as there is room."""
@@ -136,9 +139,17 @@ class Replica:
             yield outputs
 
     def _runner(self, model: nn.Module, split: Split) -> Callable[[ModelInput], Tensor]:
-        if self.workload.splits[split].running and (carry := Carry(model, self.workload.splits[split])).has_state:
-            return carry.in_order
-        return partial(forward_in_parts, model, notes=self.notes)
+        carry = self._carry(model, split)
+
+        def run(x: ModelInput) -> Tensor:
+            with native_products(model):
+                return carry.in_order(x) if carry else forward_in_parts(model, x, self.notes)
+
+        return run
+
+    def _carry(self, model: nn.Module, split: Split) -> Carry | None:
+        examples = self.workload.splits[split]
+        return carry if examples.running and (carry := Carry(model, examples)).has_state else None
 
     def _reuse(self, batch: int) -> AbstractContextManager[None]:
         if self._held is None or not self.workload.dense.by_keywords:
@@ -149,14 +160,20 @@ class Replica:
         return self._prefixes.reusing((self._base_path, batch), tuple(self._held))
 
     def make_room(self) -> None:
-        """Drop what only the search needs."""
-        self.levels.clear()
-        self._prefixes = None
+        """For a large model, drop what only the search needs."""
+        if self.workload.effort.large:
+            self.levels.clear()
+            self._prefixes = None
+            release_freed()
+
+    def tidy(self) -> None:
+        """Call this between the batches of a long pass."""
+        if self.workload.effort.large and not next(self._batches_seen) % _TIDY_EVERY:
+            release_freed()
 
     def dense_outputs(self, split: Split) -> Iterator[Tensor]:
         """Those of the first batches are kept, as far as there is room."""
         kept, run = self._dense_outputs.setdefault(split, []), self._runner(self.dense, split)
-        running = self.workload.splits[split].running and Carry(self.dense, self.workload.splits[split]).has_state
         room_bytes = (
             _DENSE_OUTPUT_BYTES
             if not self.workload.effort.large
@@ -166,7 +183,7 @@ class Replica:
             yield from kept
             return
         for index, batch in enumerate(self.batches(split)):
-            if index < len(kept) and not running:
+            if index < len(kept) and not self._carry(self.dense, split):
                 yield kept[index]
                 continue
             coarse = split == "calibration" and self.workload.effort.large and has_bfloat16(self.device)

@@ -44,14 +44,13 @@ def build_rung(
     """Refit, distil if the effort allows, and score on the search half. The held-out half plays no part."""
     replica.start_from(base)
     started = time.time()
-    if replica.workload.effort.large:
-        replica.make_room()
+    replica.make_room()
     tensors = refit(candidate, replica, lambda: not thorough or deadline.passed())
     hurried = not thorough or deadline.passed()
     replica.put(replica.base | tensors)
     if tensors and replica.workload.effort.distill_steps:
         lessons, paused = _Lessons(replica, deadline), time.time()
-        tensors = _distilled(tensors, lessons, replica)
+        tensors = _distilled(tensors, path, lessons, replica)
         started += time.time() - paused
         hurried |= lessons.hurried
     return finish_rung(candidate, replica.base | tensors, path, hurried, started, replica)
@@ -100,13 +99,19 @@ class _Lessons:
         steps = paced(replica.workload.effort.distill_steps, self._deadline)
         for (done, late), (batch, dense) in zip(steps, chain.from_iterable(passes), strict=False):
             self.hurried |= late
+            replica.tidy()
             yield done, batch, dense
 
 
-def _distilled(refitted: dict[str, Tensor], lessons: _Lessons, replica: Replica) -> dict[str, Tensor]:
-    """The distilled weights if they are closer to the dense model on the probe, else those given."""
+def _distilled(refitted: State, waiting: Path, lessons: _Lessons, replica: Replica) -> State:
+    """The distilled weights if they are closer to the dense model on the probe, else those given.
+
+    Those move to the file `waiting` meanwhile, which leaves `refitted` empty.
+    """
     before = probe_divergence(replica)
     parameters: dict[str, Tensor] = {name: tensor_at(replica.model, name) for name in refitted}
+    write_tensors(refitted, waiting)
+    refitted.clear()
     try:
         distil(
             replica.model,
@@ -123,8 +128,10 @@ def _distilled(refitted: dict[str, Tensor], lessons: _Lessons, replica: Replica)
             f"The model's gradients could not be computed ({describe(error)}), so it was not distilled."
         )
     else:
-        distilled = {name: to_stored(parameters[name], tensor.dtype) for name, tensor in refitted.items()}
+        distilled = {
+            name: to_stored(each, replica.workload.dense.state[name].dtype) for name, each in parameters.items()
+        }
         replica.put(replica.base | distilled)
         if probe_divergence(replica) < before and all(tensor.isfinite().all() for tensor in distilled.values()):
             return distilled
-    return refitted
+    return load_file(waiting)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from pruning.evaluation.replica import Replica
 from pruning.evaluation.workload import Split
@@ -19,8 +19,12 @@ def score(
     metrics: bool = True,
     divergence: bool = False,
     decode: bool = False,
+    predictions: list[Tensor] | None = None,
 ) -> Scores:
-    """Rows come in the order of the batches. Observations stay on the device until the last batch is done."""
+    """Rows come in the order of the batches. Observations stay on the device until the last batch is done.
+
+    Each batch's predictions are added to `predictions`, flattened.
+    """
     workload, batches = replica.workload, replica.batches(split)
     task, own, examples = workload.task, workload.own_score if metrics else None, workload.splits[split]
     observed, kept, sizes, dense = [], [], [], replica.dense_outputs(split)
@@ -29,6 +33,8 @@ def score(
         sizes.append(task.counts(batch.targets))
         if divergence:
             observed[-1][DIVERGENCE] = task.divergence(outputs, next(dense), batch.y)
+        if predictions is not None:
+            predictions.append(task.predict(outputs).flatten())
         if own:
             kept.append(outputs)
     sums = {key: torch.cat([each[key] for each in observed]).cpu().double().numpy() for key in observed[0]}

@@ -2,13 +2,12 @@
 
 import math
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 from pruning.errors import SpecError
-from pruning.evaluation.calibrating import near_chance, score_dense
-from pruning.evaluation.pool import Call, Pool
+from pruning.evaluation.calibrating import examine_dense, near_chance
+from pruning.evaluation.pool import Pool
 from pruning.evaluation.workload import Workload
 from pruning.metrics.bounds import Judge, resolution
 from pruning.metrics.catalog import BLEU, OWN_SCORE, Scores
@@ -26,9 +25,8 @@ _CAUSES = (
 def score_baseline(spec: JobSpec, workload: Workload, pool: Pool) -> tuple[Scores, Scores]:
     """The dense model's scores on the search half and on its guide rows. Raises SpecError if it is broken."""
     source = workload.splits["search"].source
-    calls: list[Call[Any]] = [partial(score_dense, split) for split in dict.fromkeys(("search", workload.guide))]
-    calls.append(partial(near_chance, "search"))
-    *scores, guessing = pool.run(calls)
+    examined = pool.run([partial(examine_dense, split) for split in dict.fromkeys(("search", workload.guide))])
+    scores, guessing = [each for each, _ in examined], examined[0][1]
     for name, metric in workload.metrics.items():
         if not math.isfinite(metric.value(scores[0])):
             raise SpecError(f"The dense model's {name} on {source} is NaN or infinite. Check the data and the weights.")

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from pruning.calibration.survey import Survey, survey_model
@@ -18,6 +19,7 @@ from pruning.metrics.catalog import METRICS, OWN_SCORE
 from pruning.models.behaviour import check_behaviour
 from pruning.models.groups import form_groups
 from pruning.models.loading import load_model
+from pruning.models.precision import has_bfloat16
 from pruning.models.weights import select_weights
 from pruning.pretrained.base import Pretrained
 from pruning.retraining.trained import trained_vectors
@@ -58,7 +60,8 @@ def check_job(inputs: Inputs, gpu: bool) -> Checked:
     weights, skipped = select_weights(spec, dense, model, survey, pretrained.spared(model), notes)
     macs, size = sum(survey.macs.values()), sum(weight.size for weight in weights)
     model_bytes = sum(parameter.nbytes for parameter in model.parameters())
-    cost = Cost(max(macs, size / 8), task.positions(search.targets), survey.outputs[0].numel(), model_bytes, gpu)
+    outputs, bfloat16 = survey.outputs[0].numel(), gpu or has_bfloat16(torch.device("cpu"))
+    cost = Cost(max(macs, size / 8), task.positions(search.targets), outputs, model_bytes, gpu, bfloat16)
     effort = plan_effort(spec, weights, cost, len(sets.get("train", ())))
 
     most = spec.max_examples or cost.max_examples

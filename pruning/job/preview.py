@@ -78,9 +78,11 @@ def _seconds(spec: JobSpec, checked: Checked, seconds_per_row: float, processes:
     generations = effort.generations if spec.generations is None else spec.generations
     candidates = 8 + (spec.population or LEAST_POPULATION) * generations * (spec.search != "rules")
     search = candidates * (rows["probe"] + (0 if effort.large else 8 * refit)) + 8 * rows["search"] * bool(spec.budget)
-    rung = (20 if effort.large else 140) * refit + 2.5 * effort.distill_steps * effort.gradient_batch_size
+    rung = (
+        140 if not effort.large else 20 if checked.cost.bfloat16 else 50 if effort.thrifty else 90
+    ) * refit + 2.5 * effort.distill_steps * effort.gradient_batch_size
     rung += 2 * rows["search"] + rows["holdout"]
-    rungs = 2 if spec.target else 6 if effort.large else 8
+    rungs = 2 if spec.target else 4 if effort.thrifty else 6 if effort.large else 8
     calibration = 2 * min(effort.statistics_rows, rows["calibration"]) * effort.calibrates
     shared = (
         (search + calibration) * (1 + (spec.rounds - 1) / 2)

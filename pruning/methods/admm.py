@@ -12,7 +12,12 @@ from pruning.methods.base import IllConditionedError, Layer, Method, relative
 from pruning.methods.masks import threshold
 from pruning.models.precision import has_bfloat16
 
-_QUICK, _THOROUGH, _THOROUGH_IF_LARGE = (20, 0.2), (60, 0.05), (32, 0.07)  # steps, and the first penalty
+_QUICK, _THOROUGH, _THOROUGH_IF_LARGE, _THRIFTY = (
+    (20, 0.2),
+    (60, 0.05),
+    (32, 0.07),
+    (16, 0.15),
+)  # steps, and the first penalty
 _LAST_PENALTY = 1.5  # Below 1, pruned weights outscore kept ones where inputs are uncorrelated, and the mask flickers.
 _RELAXATION = 1.7
 _TIGHTENED_BY, _FROZEN_FROM = 0.8, 0.9  # shares of the steps
@@ -57,7 +62,8 @@ class Admm(Method):
         return _product(rotated if left is None else _product(left, rotated), right.mT).float()
 
     def prune(self, keep: int, thorough: bool) -> Tensor:
-        steps, first_penalty = _QUICK if not thorough else _THOROUGH_IF_LARGE if self.layer.large else _THOROUGH
+        best = _THRIFTY if self.layer.thrifty else _THOROUGH_IF_LARGE if self.layer.large else _THOROUGH
+        steps, first_penalty = best if thorough else _QUICK
         frozen_from = round(steps * _FROZEN_FROM)
         growth = (_LAST_PENALTY / first_penalty) ** (1 / steps)
         free, dual = self._dense, torch.zeros_like(self._dense)

@@ -34,6 +34,7 @@ class Layer:
     sensitivity: Tensor | None = None
     common: Tensor | None = None
     large: bool = False  # whether it is one of so many that time counts for more than the last bit of quality
+    thrifty: bool = False  # whether time counts for more still
     # Gives what the function would, perhaps from an earlier call under that name.
     remember: Callable[[str, Callable[[], Factors]], Factors] = field(default=lambda _, compute: compute())
 

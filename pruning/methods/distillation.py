@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from contextlib import ExitStack
 
 import torch
 from torch import Tensor, nn
@@ -32,20 +33,32 @@ def distil(
     """
     rate = min(_LARGEST_STEP, 0.08 * math.sqrt(divergence)) * (_LARGE_MODELS_SHARE if large else 1)
     device = parameters[0].device
-    with differentiable(model, parameters):
-        kept = [p.detach() != 0 for p in parameters]
-        reach = [float(p.detach().norm() / mask.sum().sqrt()) for p, mask in zip(parameters, kept, strict=True)]
-        means, squares = ([torch.zeros_like(p) for p in parameters] for _ in range(2))
+    with differentiable(model, parameters), ExitStack() as hooks:
+        optimisers = [_Adam(each, torch.bfloat16 if large else each.dtype) for each in parameters]
+        for parameter, optimiser in zip(parameters, optimisers, strict=True):
+            hooks.enter_context(parameter.register_post_accumulate_grad_hook(optimiser.step))
         for step, (done, batch, dense) in enumerate(lessons, 1):
             with torch.autocast(device.type, torch.bfloat16, enabled=large and has_bfloat16(device)):
                 outputs = forward(model, batch.x)
-            loss = task.divergence(outputs, dense, batch.y).mean()
-            gradients = torch.autograd.grad(loss, parameters, allow_unused=True, materialize_grads=True)
             size = rate * min(done / _WARM_UP, 1 - done) * math.sqrt(1 - _MEMORY**step) / (1 - _MOMENTUM**step)
-            for p, whole, mask, mean, square, scale in zip(
-                parameters, gradients, kept, means, squares, reach, strict=True
-            ):
-                mean.lerp_(gradient := whole.to_dense() * mask, 1 - _MOMENTUM)
-                square.lerp_(gradient.square_(), 1 - _MEMORY)
-                p.data.addcdiv_(mean, square.sqrt().add_(1e-15), value=-size * scale)
-            del gradients, outputs
+            for optimiser in optimisers:
+                optimiser.size = size
+            task.divergence(outputs, dense, batch.y).mean().backward(inputs=parameters)
+            del outputs
+
+
+class _Adam:
+    """For one tensor. It steps during the backward pass, so that the gradients of all are never held at once."""
+
+    def __init__(self, parameter: Tensor, dtype: torch.dtype) -> None:
+        self.size = 0.0  # of the next step, over that of the tensor's values
+        self._kept = parameter.detach() != 0
+        self._reach = float(parameter.detach().norm() / self._kept.sum().clamp(min=1).sqrt())
+        self._mean, self._square = (torch.zeros_like(parameter, dtype=dtype) for _ in range(2))
+
+    def step(self, parameter: Tensor) -> None:
+        assert parameter.grad is not None
+        gradient, parameter.grad = parameter.grad.to_dense().to(self._mean.dtype) * self._kept, None
+        self._mean.lerp_(gradient, 1 - _MOMENTUM)
+        self._square.lerp_(gradient.square_(), 1 - _MEMORY)
+        parameter.data.addcdiv_(self._mean, self._square.sqrt().add_(1e-15), value=-self.size * self._reach)

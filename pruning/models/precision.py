@@ -1,6 +1,14 @@
-"""Where bfloat16 saves time."""
+"""Where half precision saves time, and where it costs time."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+_HALVES = (torch.half, torch.bfloat16)
+_PRODUCTS = (nn.functional.linear, torch.addmm, torch.conv1d, torch.conv2d, torch.conv3d)
 
 
 def has_bfloat16(device: torch.device) -> bool:
@@ -8,3 +16,22 @@ def has_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
     return bool(getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)())
+
+
+def native_products(model: nn.Module) -> AbstractContextManager[object]:
+    """Multiply in fp32 where a CPU would emulate the model's dtype, many times more slowly. Results keep the dtype."""
+    first = next((each for each in model.parameters() if each.dtype in _HALVES), None)
+    if first is None or first.device.type != "cpu" or (first.dtype == torch.bfloat16 and has_bfloat16(first.device)):
+        return nullcontext()
+    return _Widened()
+
+
+class _Widened(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _PRODUCTS and not kwargs and len(dtypes := {a.dtype for a in args if isinstance(a, Tensor)}) == 1:
+            return func(*(a.float() if _is_half(a) else a for a in args)).to(dtypes.pop())
+        return func(*args, **kwargs or {})
+
+
+def _is_half(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.dtype in _HALVES

@@ -19,7 +19,7 @@ _WAVE = 2
 _WAVE_MARGIN = 1.8  # for scoring on the held-out half, and a share for distilling
 _SAFE_DISTANCE = 8  # rungs
 # For a large model, whose levels are not refitted and whose rungs take minutes:
-_REFITTING_GAIN = 0.45  # the cost at which a rung spends the budget, over that at which levels do
+_REFITTING_GAIN = 0.6  # the cost at which a rung spends the budget, over that at which levels do
 _FEW_WAVES = 3
 
 
@@ -140,11 +140,12 @@ class Verifier:
             return [trial.spent for trial in self._test_in_order([ladder[each] for each in positions])]
 
         crossing, waves = Crossing(len(ladder), RUNG_SPACING), count(1)
+        most_waves = _FEW_WAVES - self._context.evaluator.workload.effort.thrifty
 
         def stop() -> bool:
             # With time for only a wave or two and no result yet, aim well inside the budget.
             crossing.caution = _SAFE_DISTANCE if crossing.passed < 0 and self._out_of_time(waves=3) else 0
-            return self._out_of_time() or (self._few_rungs and next(waves) >= _FEW_WAVES and crossing.passed >= 0)
+            return self._out_of_time() or (self._few_rungs and next(waves) >= most_waves and crossing.passed >= 0)
 
         if crossing.run([start], measure, stop) < 0 and crossing.missed > 0:
             measure([max(crossing.missed - 2 * _SAFE_DISTANCE, 0)])  # Time is up, but any result is better than none.
