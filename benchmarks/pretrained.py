@@ -147,12 +147,12 @@ def bleu(name: str, folder: Path) -> str:
 
 def t5(setting: Setting) -> Iterator[str]:
     folder = setting.data / "multi30k"
-    flags = "--max-examples=400", "--search=rules", "--distill-steps=0"
+    flags = "--max-examples=400", "--generations=0", "--distill-steps=0"
     yield row("t5-small", None, "dense", "", bleu(T5, folder))
     job, pruned = setting.job(
         T5, "--budget=bleu:1pt", *flags, *(f"--data={folder}/valid.raw.{side}" for side in ("en", "de"))
     )
-    yield row("t5-small", job, "`bleu:1pt`, `search: rules`, `distill_steps: 0`", prunable(job), bleu(pruned, folder))
+    yield row("t5-small", job, "`bleu:1pt`, `generations: 0`, `distill_steps: 0`", prunable(job), bleu(pruned, folder))
 
 
 def main() -> None:

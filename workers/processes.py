@@ -26,6 +26,8 @@ _ENVIRONMENT = {
     # glibc would hand each freed activation back to the system and fault it in again for the next batch.
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(512 << 20),
+    # Batches of text come in ever new shapes, and oneDNN would keep a thousand kernels with their buffers, twice.
+    **dict.fromkeys(("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"), "192"),
 }
 
 

@@ -1,7 +1,6 @@
 """The calls that look at the dense model, or at the base that a round left."""
 
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import torch
@@ -9,15 +8,14 @@ from torch import Tensor
 
 from pruning.calibration.inputs import input_statistics
 from pruning.calibration.sensitivity import output_statistics
-from pruning.data.examples import Batches, Examples
+from pruning.data.examples import Batch, Examples
 from pruning.errors import describe
 from pruning.evaluation.clock import Deadline
-from pruning.evaluation.effort import Effort
 from pruning.evaluation.levels import levels_folder, statistics_path, write_tensors
 from pruning.evaluation.pool import Pool
 from pruning.evaluation.replica import Replica
 from pruning.evaluation.scoring import score
-from pruning.evaluation.workload import Split
+from pruning.evaluation.workload import Split, Workload
 from pruning.metrics.catalog import Scores
 from pruning.models.outputs import ModelInput
 from pruning.models.precision import has_bfloat16, native_products
@@ -42,19 +40,18 @@ def near_chance(split: Split, replica: Replica) -> str | None:
     return examine_dense(split, replica, metrics=False)[1]
 
 
-def calibrate(pool: Pool, effort: Effort, base: Path | None, deadline: Deadline) -> None:
+def calibrate(pool: Pool, workload: Workload, base: Path | None, deadline: Deadline) -> None:
     """Leave the statistics that the levels of this base need, unless they are there."""
     if (done := levels_folder(pool.scratch, base) / "calibrated").exists():
         return
-    wanted = {calibrate_inputs: effort.calibrates, calibrate_outputs: "admm" in effort.final_methods.values()}
-    pool.run([partial(call, base, deadline) for call, needed in wanted.items() if needed])
+    workload.structure.calibrate(pool, workload, base, deadline)
     done.touch()
 
 
 def calibrate_inputs(base: Path | None, deadline: Deadline, replica: Replica) -> None:
     workload = replica.workload
-    parts = _until(
-        deadline, _first_rows(replica, workload.effort.statistics_rows).batches(workload.effort.batch_size), replica
+    parts = until(
+        deadline, first_rows(replica, workload.effort.statistics_rows).batches(workload.effort.batch_size), replica
     )
     replica.start_from(base)
     replica.put(replica.base)
@@ -65,11 +62,11 @@ def calibrate_inputs(base: Path | None, deadline: Deadline, replica: Replica) ->
 def calibrate_outputs(base: Path | None, deadline: Deadline, replica: Replica) -> None:
     workload = replica.workload
     examples, most = (
-        _first_rows(replica, workload.effort.statistics_rows // _SENSITIVITY_SHARE),
+        first_rows(replica, workload.effort.statistics_rows // _SENSITIVITY_SHARE),
         workload.effort.gradient_batch_size,
     )
     batch_size = min(most, max(4 if workload.effort.large else 2, min(most // 2, len(examples) // _LEAST_GRADIENTS)))
-    parts = _until(deadline, examples.batches(batch_size), replica)
+    parts = until(deadline, examples.batches(batch_size), replica)
     generator = torch.Generator(replica.device).manual_seed(workload.seed)
     replica.start_from(base)
     replica.put(replica.base)
@@ -85,12 +82,12 @@ def calibrate_outputs(base: Path | None, deadline: Deadline, replica: Replica) -
         )
 
 
-def _first_rows(replica: Replica, count: int) -> Examples:
+def first_rows(replica: Replica, count: int) -> Examples:
     examples = replica.workload.splits["calibration"]
     return examples.take(range(min(len(examples), count)))
 
 
-def _until(deadline: Deadline, batches: Batches, replica: Replica) -> Iterator[ModelInput]:
+def until(deadline: Deadline, batches: Iterable[Batch], replica: Replica) -> Iterator[ModelInput]:
     for batch in batches:
         replica.tidy()
         yield batch.x.to(replica.device)

@@ -8,9 +8,11 @@ from functools import partial
 from pathlib import Path
 from typing import Protocol
 
+from pruning.evaluation.levels import levels_folder
 from pruning.evaluation.pool import Call, Pool, T
 from pruning.evaluation.replica import Replica
 from pruning.evaluation.scoring import score
+from pruning.evaluation.sparse import SparseLevels
 from pruning.evaluation.workload import Keeps, Split, Workload
 from pruning.metrics.catalog import Scores
 
@@ -19,10 +21,7 @@ from pruning.metrics.catalog import Scores
 class Candidate:
     rates: tuple[float, ...]  # by group
     keeps: Keeps
-
-    @property
-    def cost(self) -> int:
-        return sum(self.keeps)
+    cost: float = 0.0
 
 
 class Objective(Protocol):
@@ -36,6 +35,7 @@ class Evaluator:
     def __init__(self, pool: Pool, workload: Workload, base: Path | None = None) -> None:
         """`workload` has the weights of `base`, the rung that levels are cut from."""
         self.pool, self.workload, self._base = pool, workload, base
+        self.folder = levels_folder(pool.scratch, base)
         self.evaluations = 0
         self.slowest_seconds = 0.0  # for two candidates: about what it takes when none of their levels is cached
         self._shared: set[tuple[int, int]] = set()
@@ -66,7 +66,8 @@ class Evaluator:
         return answers
 
     def _share_levels(self, candidates: Sequence[Candidate]) -> None:
-        if len(self.pool.devices) == 1 or self._disk_bytes <= 0 or not self.workload.effort.calibrates:
+        cheap = self.workload.structure.reshapes or not self.workload.effort.calibrates
+        if len(self.pool.devices) == 1 or self._disk_bytes <= 0 or cheap:
             return
         weights = self.workload.weights
         needed = {(i, keep) for each in candidates for i, keep in enumerate(each.keeps) if keep < weights[i].nonzero}
@@ -81,6 +82,7 @@ def _on(base: Path | None, call: Call[T], replica: Replica) -> T:
 
 
 def _share(index: int, keep: int, replica: Replica) -> int:
+    assert isinstance(replica.levels, SparseLevels)
     return replica.levels.share(index, keep)
 
 

@@ -50,6 +50,7 @@ class Effort:
     distill_steps: int
     level_methods: dict[str, str]  # by weight, for the search
     final_methods: dict[str, str]  # by weight, for the rungs
+    rough_levels: bool  # whether the search's levels go without the refit that rungs get
     thrifty: bool  # whether rungs are so slow here that they must be fewer, and made more roughly
     large: bool  # whether refitting is too slow for the search's levels, and for more than a few rungs
 
@@ -65,7 +66,9 @@ def plan_effort(spec: JobSpec, weights: list[Weight], cost: Cost, train_rows: in
     thrifty = large and not cost.bfloat16 and bool(spec.budget)
     fitting = max(1, _BATCH_OUTPUTS * (8 if cost.gpu else 1) // cost.outputs)  # rows whose outputs are held at once
     gradient_batch_size = min(fitting, max(4, min(64, _TARGETS_PER_STEP // positions, affordable(4e9, 4, 64))))
-    steps = affordable(5e10 / gradient_batch_size, 0, _MOST_STEPS)
+    channels = spec.structure == "channels"
+    longer = 3 if channels else 1  # A narrow model's steps are cheap, and only they can change its filters.
+    steps = affordable(longer * 5e10 / gradient_batch_size, 0, longer * _MOST_STEPS)
     statistics_rows = affordable(6e10, max(128, 1024 // positions), 8192)
     probe_rows = min(affordable(3e9, max(16, 128 // positions), 2048), 4 * fitting)
     if large:
@@ -80,6 +83,8 @@ def plan_effort(spec: JobSpec, weights: list[Weight], cost: Cost, train_rows: in
     train_batch_size = min(_TARGETS_PER_TRAINING_STEP // positions, affordable(2e10, 4, 128))
     train_batch_size = max(4, min(train_batch_size, max(16, int(spec.epochs * train_rows / _TRAINING_STEPS))))
     cheap = large and method != "magnitude" and method != "wanda"
+    if channels and large:
+        probe_rows = min(3 * probe_rows, 4 * fitting)
     return Effort(
         batch_size=min(fitting, affordable(2e10, 1, 64) if large else affordable(6e8, 4, 256)),
         gradient_batch_size=gradient_batch_size,
@@ -92,6 +97,7 @@ def plan_effort(spec: JobSpec, weights: list[Weight], cost: Cost, train_rows: in
         distill_steps=steps,
         level_methods={w.name: FALLBACK if cheap else _choose(method, w, 3e9 * speed, FALLBACK) for w in weights},
         final_methods={w.name: _choose(method, w, 2e10 * speed, "sparsegpt") for w in weights},
+        rough_levels=cheap and not channels,
         thrifty=thrifty,
         large=large,
     )

@@ -1,24 +1,44 @@
-"""Levels, and their cache. A level is one weight pruned to one count, with the kept values refitted."""
+"""Levels: what a structure makes of a candidate's counts, and where their statistics lie."""
 
 import os
-import shutil
-from collections import OrderedDict
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import partial
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterable
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from torch import Tensor
 
-from pruning.evaluation.workload import Workload
-from pruning.methods import FALLBACK, METHODS
-from pruning.methods.base import Factors, IllConditionedError, Layer, Method
+from pruning.evaluation.workload import Keeps, Workload
+from pruning.models.checkpoints import State
 
 _CACHE_BYTES, _LARGE_CACHE_BYTES = 1 << 30, 256 << 20
-_LEAST_FREE_BYTES = 2 << 30
-STATISTICS = ("inputs", "outputs")
+
+
+class Levels(ABC):
+    """Computes levels on one device. A level depends only on the weights, the counts and the statistics in `folder`,
+    so it does not matter which member computed it.
+    """
+
+    def __init__(self, workload: Workload, device: torch.device, folder: Path, notes: list[str]) -> None:
+        self.workload, self.folder, self._device, self._notes = workload, folder, device, notes
+        self.capacity_bytes = _LARGE_CACHE_BYTES if workload.effort.large else _CACHE_BYTES
+
+    @abstractmethod
+    def marks(self, keeps: Keeps | None) -> list[Hashable]:
+        """For each weight, a value that is equal where its levels are. None stands for the weights as they are."""
+
+    @abstractmethod
+    def quick(self, keeps: Keeps, stale: list[int]) -> Iterable[tuple[str, Tensor]]:
+        """The candidate's tensors for the search: at least those of the weights at the places `stale`."""
+
+    @abstractmethod
+    def final(self, keeps: Keeps, hurried: Callable[[], bool] = lambda: False) -> State:
+        """The tensors that the candidate changes, made as well as the time allows."""
+
+    @abstractmethod
+    def clear(self) -> None:
+        """Empty the caches."""
 
 
 def write_tensors(tensors: dict[str, Tensor], path: Path) -> None:
@@ -37,145 +57,6 @@ def levels_folder(scratch: Path, base: Path | None) -> Path:
 
 def statistics_path(folder: Path, kind: str, index: int) -> Path:
     return folder / f"{kind}-{index}.safetensors"
-
-
-@dataclass(frozen=True)
-class Level:
-    places: Tensor  # flat indices of the kept values
-    values: Tensor  # in the stored dtype
-
-    @classmethod
-    def of(cls, weight: Tensor) -> "Level":
-        places = weight.flatten().nonzero().flatten()
-        return cls(places.int() if weight.numel() < 2**31 else places, weight.flatten()[places])
-
-    @property
-    def size_bytes(self) -> int:
-        return self.places.nbytes + self.values.nbytes
-
-    def expand(self, shape: tuple[int, ...]) -> Tensor:
-        weight = self.values.new_zeros(shape)
-        weight.view(-1)[self.places] = self.values
-        return weight
-
-
-class Levels:
-    """Computes levels on one device and keeps the most recently used, up to `capacity_bytes`; others go to disk.
-
-    A level depends only on the weight, the count and the statistics, so it does not matter which member computed it.
-    """
-
-    def __init__(
-        self,
-        workload: Workload,
-        device: torch.device,
-        folder: Path,
-        notes: list[str],
-        capacity_bytes: int | None = None,
-    ) -> None:
-        self.workload, self._device, self.folder, self._notes = workload, device, folder, notes
-        self._capacity_bytes = capacity_bytes or (_LARGE_CACHE_BYTES if workload.effort.large else _CACHE_BYTES)
-        self._cache: OrderedDict[tuple[int, int], Level] = OrderedDict()
-        self._methods: dict[tuple[int, str], Method] = {}
-        self.size_bytes = 0
-
-    def get(self, index: int, keep: int) -> Level:
-        if (index, keep) not in self._cache:
-            if (path := self._path(index, keep)).exists():
-                level = Level(**load_file(path, device=str(self._device)))
-            else:
-                level = Level.of(self.prune(index, keep, final=False))
-            self._cache[index, keep] = level
-            self.size_bytes += level.size_bytes
-        self._cache.move_to_end((index, keep))
-        while self.size_bytes > self._capacity_bytes and len(self._cache) > 1:
-            self._spill(*self._cache.popitem(last=False))
-        return self._cache[index, keep]
-
-    def clear(self) -> None:
-        self._cache.clear()
-        self.size_bytes = 0
-
-    def _spill(self, key: tuple[int, int], level: Level) -> None:
-        self.size_bytes -= level.size_bytes
-        if not self._path(*key).exists() and shutil.disk_usage(self.folder).free > _LEAST_FREE_BYTES:
-            write_tensors(vars(level), self._path(*key))
-
-    def share(self, index: int, keep: int) -> int:
-        """Compute a level for all members. Returns its size in bytes."""
-        level = self.get(index, keep)
-        write_tensors(vars(level), self._path(index, keep))
-        return level.size_bytes
-
-    def prune(self, index: int, keep: int, final: bool) -> Tensor:
-        """The weight with exactly `keep` non-zero values, in its stored shape and dtype."""
-        weight, effort = self.workload.weights[index], self.workload.effort
-        dense = self.workload.dense.state[weight.name].to(self._device)
-        name = (effort.final_methods if final else effort.level_methods)[weight.name]
-        method = self._method(index, name)
-        pruned = weight.layout.stored(method.prune(keep, thorough=final), weight.shape)
-        if not method.refits:
-            return dense.where(pruned != 0, 0)
-        if (stored := to_stored(pruned, dense.dtype)).isfinite().all():
-            return stored
-        self._notes.append(f"{weight.name}: its refit overflowed {dense.dtype}, so it was pruned by {FALLBACK}.")
-        return dense.where(weight.layout.stored(self._method(index, FALLBACK).prune(keep, final), weight.shape) != 0, 0)
-
-    def _path(self, index: int, keep: int) -> Path:
-        return self.folder / f"level-{index}-{keep}.safetensors"
-
-    def _method(self, index: int, name: str) -> Method:
-        if self.workload.effort.large:  # Kept, they would take several times the model's memory.
-            return self._prepare(index, name)
-        if (index, name) not in self._methods:
-            self._methods[index, name] = self._prepare(index, name)
-        return self._methods[index, name]
-
-    def _prepare(self, index: int, name: str) -> Method:
-        weight = self.workload.weights[index]
-        kind = METHODS[name]
-        layer = self._layer(index, kind.refits)
-        if name != "magnitude" and layer.energy is None and layer.usage is None:
-            self._notes.append(f"{weight.name}: its inputs could not be recorded, so it was pruned by magnitude.")
-            return METHODS["magnitude"](layer)
-        if kind.refits and layer.gram is None:
-            if layer.energy is not None:
-                self._notes.append(f"{weight.name}: it is too wide to refit, so it was pruned by {FALLBACK}.")
-            return METHODS[FALLBACK](layer)
-        if kind.refits and layer.scarcity > 1:
-            self._notes.append(
-                f"{weight.name}: it has more inputs than there are calibration examples, so its refit was damped "
-                "more. Give more data as train."
-            )
-        try:
-            return kind(layer)
-        except IllConditionedError:
-            self._notes.append(f"{weight.name}: its inputs determine no refit, so it was pruned by {FALLBACK}.")
-            return METHODS[FALLBACK](layer)
-
-    def _layer(self, index: int, whole: bool) -> Layer:
-        weight = self.workload.weights[index]
-        statistics: dict[str, Tensor] = {}
-        for kind in STATISTICS:
-            if (path := statistics_path(self.folder, kind, index)).exists():
-                found = {
-                    key: value.to(self._device)
-                    for key, value in load_file(path).items()
-                    if whole or key not in ("gram", "fisher")
-                }
-                if all(value.isfinite().all() for value in found.values()):
-                    statistics |= found
-        dense = self.workload.dense.state[weight.name].to(self._device, torch.float32)
-        layer = Layer(weight.layout.matrices(dense).contiguous(), **statistics)  # type: ignore[arg-type]
-        if not (effort := self.workload.effort).large:
-            return layer
-        return replace(layer, large=True, thrifty=effort.thrifty, remember=partial(self._remember, index))
-
-    def _remember(self, index: int, name: str, compute: Callable[[], Factors]) -> Factors:
-        if not (path := statistics_path(self.folder, name, index)).exists():
-            write_tensors(dict(zip("ab", compute(), strict=True)), path)
-        found = load_file(path, device=str(self._device))
-        return found["a"], found["b"]
 
 
 def to_stored(weight: Tensor, dtype: torch.dtype) -> Tensor:

@@ -1,7 +1,7 @@
 """Reusing a transformer's activations ahead of the first block that a candidate changes."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from pruning.calibration.recorder import Recorder
-from pruning.evaluation.workload import Keeps
 from pruning.models.outputs import ModelInput, forward
 
 _CAPACITY_BYTES = 128 << 20
@@ -41,11 +40,11 @@ class Prefixes:
         self._seen: set[Hashable] = set()
 
     @contextmanager
-    def reusing(self, batch: Hashable, keeps: Keeps) -> Iterator[None]:
+    def reusing(self, batch: Hashable, marks: Sequence[Hashable]) -> Iterator[None]:
         """For one forward pass of that batch through the candidate with these levels."""
         self._seen.clear()
         for block, upstream in self._upstream.items():
-            key = batch, id(block), tuple(keeps[index] for index in upstream)
+            key = batch, id(block), tuple(marks[index] for index in upstream)
             block.forward = partial(self._through, key, block.forward)
         try:
             yield

@@ -1,7 +1,7 @@
 """The model and the data on one device."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from itertools import count
 from operator import attrgetter
@@ -12,11 +12,12 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from pruning.data.examples import Batches
-from pruning.evaluation.levels import Levels, levels_folder
+from pruning.evaluation.levels import levels_folder
 from pruning.evaluation.memory import release_freed
 from pruning.evaluation.prefixes import Prefixes
 from pruning.evaluation.results import ResultTensor
 from pruning.evaluation.workload import Keeps, Split, Workload
+from pruning.export.load import resize
 from pruning.models.checkpoints import State
 from pruning.models.outputs import ModelInput, forward_in_parts, tensor_at
 from pruning.models.precision import has_bfloat16, native_products
@@ -60,16 +61,20 @@ class Replica:
         self.workload, self.device, self.scratch, self.results = workload, device, scratch, results
         self.notes: list[str] = []
         self.report: Callable[[float], None] = lambda _: None  # how much of a long call is done
-        self._changing = [*(weight.name for weight in workload.weights), *workload.vectors]
+        self._changing = {
+            *(weight.name for weight in workload.weights),
+            *workload.vectors,
+            *workload.structure.changes(),
+        }
         self.dense = workload.dense.build(own=set()).to(device)
-        self.model = workload.dense.build(own=set(self._changing)).to(device)
+        self.model = workload.dense.build(own=self._changing).to(device)
         self._prefixes: Prefixes | None = None
         self.base: State = {}  # where it differs from the dense model
-        self.levels = Levels(workload, device, scratch, self.notes)
+        self.levels = workload.structure.levels(workload, device, scratch, self.notes)
         self._base_path: Path | None = None
         self._buffers = {name: buffer.clone() for name, buffer in self.dense.named_buffers()}
         self._moved_buffers: State = {}
-        self._held: list[int] | None = None
+        self._held: list[Hashable] | None = None
         self._batches: dict[Split, Batches] = {}
         self._dense_outputs: dict[Split, list[Tensor]] = {}
         self._dense_output_bytes = 0
@@ -90,30 +95,34 @@ class Replica:
         """Take this rung's file as the base, or with None the dense model."""
         if base != self._base_path:
             self.base, self._base_path, self._held = load_file(base) if base else {}, base, None
-            folder = levels_folder(self.scratch, base)
-            self.levels = Levels(self.workload.after(self.base), self.device, folder, self.notes)
+            workload, folder = self.workload.after(self.base), levels_folder(self.scratch, base)
+            self.levels = workload.structure.levels(workload, self.device, folder, self.notes)
 
     def swap_in(self, keeps: Keeps) -> None:
         """Make `model` the candidate with these levels, touching only the weights that differ."""
-        weights = self.levels.workload.weights
         if self._held is None:
             self.put(self.base)
-            self._held = [weight.nonzero for weight in weights]
-        for index, (weight, keep) in enumerate(zip(weights, keeps, strict=True)):
-            if keep != self._held[index]:
-                if keep >= weight.nonzero:
-                    self.parameter(index).copy_(self.base.get(weight.name, tensor_at(self.dense, weight.name)))
-                else:
-                    self.parameter(index).copy_(self.levels.get(index, keep).expand(weight.shape))
-                self._held[index] = keep
+        held, marks = self._held or self.levels.marks(None), self.levels.marks(keeps)
+        self._assign(self.levels.quick(keeps, [index for index, mark in enumerate(marks) if mark != held[index]]))
+        self._held = marks
 
     def put(self, tensors: State) -> None:
         """Make `model` the dense model with these parameters and buffers in place of its own."""
-        for name in self._changing:
-            tensor_at(self.model, name).copy_(tensors.get(name, tensor_at(self.dense, name)))
-        self._moved_buffers = {name: tensors[name].to(own) for name, own in self._buffers.items() if name in tensors}
-        self._held = None
+        self._moved_buffers, self._held = {}, None
+        self._assign(({name: tensor_at(self.dense, name) for name in self._changing} | tensors).items())
         self.reset(self.model)
+
+    def _assign(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
+        for name, tensor in tensors:
+            if name in self._buffers:
+                self._moved_buffers[name] = tensor.to(self._buffers[name])
+            if name in self._changing and (own := tensor_at(self.model, name)).shape == tensor.shape:
+                own.copy_(tensor)
+            elif name in self._changing:
+                own.data = tensor.to(own, copy=True)
+        if self.workload.structure.reshapes:
+            tensors_now = {name: tensor_at(self.model, name) for name in self._changing}
+            resize(self.model, {}, self.workload.structure.attributes(tensors_now))
 
     def reset(self, model: nn.Module) -> None:
         """Undo what earlier passes may have left in buffers or the random state, for models that use them in eval."""

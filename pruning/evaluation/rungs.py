@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain, count
 from pathlib import Path
@@ -45,7 +45,7 @@ def build_rung(
     replica.start_from(base)
     started = time.time()
     replica.make_room()
-    tensors = refit(candidate, replica, lambda: not thorough or deadline.passed())
+    tensors = replica.levels.final(candidate.keeps, lambda: not thorough or deadline.passed())
     hurried = not thorough or deadline.passed()
     replica.put(replica.base | tensors)
     if tensors and replica.workload.effort.distill_steps:
@@ -54,15 +54,6 @@ def build_rung(
         started += time.time() - paused
         hurried |= lessons.hurried
     return finish_rung(candidate, replica.base | tensors, path, hurried, started, replica)
-
-
-def refit(candidate: Candidate, replica: Replica, hurried: Callable[[], bool] = lambda: False) -> State:
-    """The base's weights of which the candidate keeps fewer, pruned by the final method."""
-    return {
-        weight.name: replica.levels.prune(index, keep, final=not hurried())
-        for index, (weight, keep) in enumerate(zip(replica.levels.workload.weights, candidate.keeps, strict=True))
-        if keep < weight.nonzero
-    }
 
 
 def finish_rung(
@@ -106,20 +97,24 @@ class _Lessons:
 def _distilled(refitted: State, waiting: Path, lessons: _Lessons, replica: Replica) -> State:
     """The distilled weights if they are closer to the dense model on the probe, else those given.
 
-    Those move to the file `waiting` meanwhile, which leaves `refitted` empty.
+    Meanwhile those wait in a file, and are taken out of `refitted`.
     """
     before = probe_divergence(replica)
-    parameters: dict[str, Tensor] = {name: tensor_at(replica.model, name) for name in refitted}
+    workload = replica.workload
+    trained = {*(each.name for each in workload.weights), *(workload.vectors if workload.structure.reshapes else ())}
     write_tensors(refitted, waiting)
-    refitted.clear()
+    parameters = {name: tensor_at(replica.model, name) for name in refitted if name in trained}
+    for name in parameters:
+        del refitted[name]
     try:
         distil(
             replica.model,
             list(parameters.values()),
-            replica.workload.task,
+            workload.task,
             lessons,
             before,
-            replica.workload.effort.large,
+            workload.effort.large,
+            workload.structure.reshapes,
         )
     except torch.OutOfMemoryError:
         raise
@@ -128,8 +123,8 @@ def _distilled(refitted: State, waiting: Path, lessons: _Lessons, replica: Repli
             f"The model's gradients could not be computed ({describe(error)}), so it was not distilled."
         )
     else:
-        distilled = {
-            name: to_stored(each, replica.workload.dense.state[name].dtype) for name, each in parameters.items()
+        distilled = refitted | {
+            name: to_stored(each, workload.dense.state[name].dtype) for name, each in parameters.items()
         }
         replica.put(replica.base | distilled)
         if probe_divergence(replica) < before and all(tensor.isfinite().all() for tensor in distilled.values()):

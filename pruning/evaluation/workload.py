@@ -12,19 +12,21 @@ from pruning.models.checkpoints import State
 from pruning.models.groups import Group
 from pruning.models.loading import DenseModel
 from pruning.models.weights import Weight
+from pruning.structures.base import Structure
 from pruning.tasks.base import Task
 
 # `guide` is the part of the search half that calibration did not see, and `probe` a small part of that.
 Split = Literal["calibration", "probe", "guide", "search", "holdout", "test", "train"]
-Keeps = tuple[int, ...]  # how many non-zero values each weight keeps, in the order of `Workload.weights`
+Keeps = tuple[int, ...]  # how many non-zero values each weight keeps or, of channels, how many units each set
 
 
 @dataclass(frozen=True)
 class Workload:
     dense: DenseModel
+    structure: Structure
     weights: list[Weight]
     groups: list[Group]
-    vectors: list[str]  # what retraining changes beside the weights
+    vectors: list[str]  # what training changes beside the weights
     task: Task
     own_score: OwnScore | None
     splits: dict[Split, Examples]
@@ -35,8 +37,9 @@ class Workload:
     def after(self, changed: State) -> "Workload":
         """As if the model with these tensors in place of its own were the input."""
         state = self.dense.state | changed
-        weights = [replace(w, nonzero=int(state[w.name].count_nonzero())) for w in self.weights]
-        return replace(self, dense=replace(self.dense, state=state), weights=weights)
+        weights = [weight.holding(state[weight.name]) for weight in self.weights]
+        structure = self.structure.after(self.dense.state, changed)
+        return replace(self, dense=replace(self.dense, state=state), structure=structure, weights=weights)
 
     def observed(self, scores: Scores) -> dict[str, Metric]:
         """The metrics that these scores hold: BLEU only where they come from decoding."""

@@ -6,13 +6,13 @@ import tempfile
 from pathlib import Path
 
 from pruning.errors import JobError, SpecError
-from pruning.export.names import ARTIFACTS, REPORT, artifacts_in
+from pruning.export.names import ARTIFACTS, EXTRAS, REPORT, artifacts_in
 
 
 def claim_folder(folder: Path, fingerprint: str) -> None:
     """Make sure that the job's files can go into `folder` without overwriting any but its own earlier ones."""
     try:
-        taken = [name for name in ARTIFACTS if (folder / name).exists()]
+        taken = [name for name in (*ARTIFACTS, *EXTRAS) if (folder / name).exists()]
         with tempfile.TemporaryFile(dir=next(each for each in (folder, *folder.absolute().parents) if each.exists())):
             pass
     except OSError as error:

@@ -10,29 +10,47 @@ from __future__ import annotations
 import json
 import math
 import os
-from typing import TypeVar
+from operator import attrgetter
+from typing import Any, TypeVar
 
 import torch
 from safetensors import safe_open
 
-PACKED_FORMAT = 1
+PACKED_FORMAT = 2
 Model = TypeVar("Model", bound=torch.nn.Module)
 
 
 def load_pruned(model: Model, path: str | os.PathLike[str]) -> Model:
-    """Fill a freshly built dense model from packed.safetensors or model.safetensors, and return it."""
-    model.load_state_dict(read_state(path))
+    """Fill a freshly built dense model from packed.safetensors or model.safetensors, and return it.
+
+    Where channels were removed, its layers take the new shapes. Make an optimiser only afterwards.
+    """
+    state, header = read_state(path), _header(path)
+    own = model.state_dict(keep_vars=True)
+    for name, dense_shape in header.get("resized", {}).items():
+        if name not in own or list(own[name].shape) not in (dense_shape, list(state[name].shape)):
+            raise ValueError(f"{path} is from a model whose {name} had the shape {dense_shape}. Build that model.")
+    resize(model, {k: state[k].to(own[k], copy=True) for k in header.get("resized", {})}, header.get("attributes", {}))
+    model.load_state_dict(state)
     return model
+
+
+def resize(model: torch.nn.Module, tensors: dict[str, torch.Tensor], attributes: dict[str, int]) -> None:
+    """Give the model's parameters and buffers these values, of any shape, and its modules these attributes."""
+    for name, tensor in tensors.items():
+        own = attrgetter(name)(model)
+        own.grad, own.data = None, tensor
+    for name, value in attributes.items():
+        path, _, leaf = name.rpartition(".")
+        setattr(attrgetter(path)(model) if path else model, leaf, value)
 
 
 def read_state(path: str | os.PathLike[str]) -> dict[str, torch.Tensor]:
     """The state dict in either file, with the zeros put back."""
+    header = _header(path)
     with safe_open(os.fspath(path), framework="pt") as file:
-        header = json.loads((file.metadata() or {}).get("evoprune", "{}"))
         names = file.keys()
         state = {name: file.get_tensor(name) for name in names}
-    if header.get("format", PACKED_FORMAT) > PACKED_FORMAT:
-        raise ValueError(f"{path} has format {header['format']}. Use the load.py that came with it.")
     for name, (low_bits, *shape) in header.get("packed", {}).items():
         values, code = state[name], state.pop(f"{name}#")
         places = _bits(code).nonzero().flatten() if low_bits < 0 else _places(code, len(values), low_bits)
@@ -42,6 +60,14 @@ def read_state(path: str | os.PathLike[str]) -> dict[str, torch.Tensor]:
     for name, original in header.get("tied", {}).items():
         state[name] = state[original]
     return state
+
+
+def _header(path: str | os.PathLike[str]) -> dict[str, Any]:
+    with safe_open(os.fspath(path), framework="pt") as file:
+        header = json.loads((file.metadata() or {}).get("evoprune", "{}"))
+    if header.get("format", PACKED_FORMAT) > PACKED_FORMAT:
+        raise ValueError(f"{path} has format {header['format']}. Use the load.py that came with it.")
+    return header
 
 
 def _bits(code: torch.Tensor) -> torch.Tensor:

@@ -6,12 +6,18 @@ MODEL = "model/model.safetensors"
 PACKED = "packed.safetensors"
 LOADER = "load.py"
 REPORT = "report.json"
+ONNX, ONNX_INT8 = "model.onnx", "model.int8.onnx"
+EXTRAS = tuple(name + suffix for name in (ONNX, ONNX_INT8) for suffix in ("", ".data"))
 ARTIFACTS = (MODEL, PACKED, LOADER, REPORT)  # The report comes last: where it is, the others are whole.
 
 
 def artifacts_in(folder: Path) -> list[str]:
-    """Those that every job has, after what a Hugging Face model keeps beside its weights."""
+    """Those that every job has, after what a Hugging Face model keeps beside its weights, and further formats."""
     beside = sorted(
         path.relative_to(folder).as_posix() for path in (folder / MODEL).parent.rglob("*") if path.is_file()
     )
-    return [*(name for name in beside if name != MODEL), *ARTIFACTS]
+    return [
+        *(name for name in beside if name != MODEL),
+        *(name for name in EXTRAS if (folder / name).exists()),
+        *ARTIFACTS,
+    ]

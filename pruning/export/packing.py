@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,7 +10,6 @@ from numpy.typing import NDArray
 from safetensors.torch import save_file
 from torch import Tensor
 
-from pruning.export.load import PACKED_FORMAT
 from pruning.models.checkpoints import State
 
 _BITMASK = -1
@@ -21,7 +21,7 @@ def as_bytes(tensor: Tensor) -> Tensor:
     return tensor.contiguous().flatten().view(torch.uint8).view(tensor.numel(), tensor.element_size())
 
 
-def write_packed(state: State, tied: list[list[str]], path: Path) -> None:
+def write_packed(state: State, tied: list[list[str]], path: Path, reshaping: dict[str, Any] | None = None) -> None:
     tensors, packed = {}, {}
     for name, *_ in tied:
         tensor = tensors[name] = state[name].contiguous().clone()
@@ -34,8 +34,13 @@ def write_packed(state: State, tied: list[list[str]], path: Path) -> None:
                 tensors[name], tensors[f"{name}#"] = tensor.flatten()[places], torch.from_numpy(code)
                 packed[name] = [low_bits, *tensor.shape]
     aliases = {alias: name for name, *others in tied for alias in others}
-    header = {"format": PACKED_FORMAT, "packed": packed, "tied": aliases}
-    save_file(tensors, path, {"evoprune": json.dumps(header, separators=(",", ":"))})
+    save_file(tensors, path, metadata({"packed": packed, "tied": aliases}, reshaping))
+
+
+def metadata(header: dict[str, Any], reshaping: dict[str, Any] | None) -> dict[str, str]:
+    """In the oldest format that can say it."""
+    whole = {"format": 2 if reshaping else 1} | header | (reshaping or {})
+    return {"evoprune": json.dumps(whole, separators=(",", ":"))}
 
 
 def _encode(places: NDArray[np.int64], size: int) -> tuple[int, NDArray[np.uint8]]:

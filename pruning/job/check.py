@@ -17,16 +17,17 @@ from pruning.evaluation.workload import Split, Workload
 from pruning.job.inputs import Inputs
 from pruning.metrics.catalog import METRICS, OWN_SCORE
 from pruning.models.behaviour import check_behaviour
-from pruning.models.groups import form_groups
 from pruning.models.loading import load_model
 from pruning.models.precision import has_bfloat16
-from pruning.models.weights import select_weights
+from pruning.onnx.runtime import ONNX_MODULES, onnx_module
 from pruning.pretrained.base import Pretrained
 from pruning.retraining.trained import trained_vectors
 from pruning.sets import selection
 from pruning.sets.fitting import read_sets
+from pruning.structures.planning import plan_structure
 
 _SURVEY_ROWS, _SURVEY_BATCH_SIZE = 32, 8
+_TRACED_ROWS = 4
 _MOST_SURVEY_ROWS, _SURVEY_MACS, _FIRST_SURVEY_MACS = 2048, 1e10, 3e10
 
 
@@ -48,6 +49,8 @@ def check_job(inputs: Inputs, gpu: bool) -> Checked:
     spec, notes = inputs.spec, list[str]()
     if inputs.own_score is None and any(budget.metric == OWN_SCORE for budget in spec.budgets):
         raise SpecError("budget: 'score' is your own function's, which only evoprune.prune(score=...) can be given.")
+    for module in ONNX_MODULES if spec.export else ():
+        onnx_module(module)
     dense, pretrained = load_model(spec, inputs.model, inputs.open)
     model = dense.build(own=set())
     read = read_sets(inputs, model, pretrained, notes)
@@ -57,7 +60,9 @@ def check_job(inputs: Inputs, gpu: bool) -> Checked:
     task = task.tuned(survey.outputs)
     if spec.model == "builtin:mlp" and "final_activation" not in spec.model_args and task.name == "regression":
         notes += _final_relu(survey.outputs, search.targets)
-    weights, skipped = select_weights(spec, dense, model, survey, pretrained.spared(model), notes)
+    sample = search.take(draw(search, _TRACED_ROWS, set(), spec.seed)[0])
+    planned = plan_structure(spec, dense, model, survey, pretrained.spared(model), sample, notes)
+    structure, weights, groups, skipped = planned.structure, planned.weights, planned.groups, planned.skipped
     macs, size = sum(survey.macs.values()), sum(weight.size for weight in weights)
     model_bytes = sum(parameter.nbytes for parameter in model.parameters())
     outputs, bfloat16 = survey.outputs[0].numel(), gpu or has_bfloat16(torch.device("cpu"))
@@ -79,11 +84,16 @@ def check_job(inputs: Inputs, gpu: bool) -> Checked:
         splits["test"] = test
     _decode_images(splits)
 
-    groups = form_groups(spec, weights, model, list(survey.layouts))
     decodes = any(METRICS[budget.metric].stand_in for budget in spec.budgets)
-    vectors = trained_vectors(model, dense, weights, spec.exclude) if spec.epochs else []
-    workload = Workload(dense, weights, groups, vectors, task, inputs.own_score, splits, effort, spec.seed, decodes)
-    settled = read.settled | {"max_examples": most, "latency_batch_size": effort.latency_batch_size}
+    vectors = trained_vectors(model, dense, weights, spec.exclude) if spec.epochs or structure.reshapes else []
+    workload = Workload(
+        dense, structure, weights, groups, vectors, task, inputs.own_score, splits, effort, spec.seed, decodes
+    )
+    settled = read.settled | {
+        "max_examples": most,
+        "latency_batch_size": effort.latency_batch_size,
+        "minimize": spec.minimized,
+    }
     parameters = [name for name, _ in model.named_parameters()]
     return Checked(workload, pretrained, read.classes, settled, skipped, parameters, macs, cost, inputs.hashes, notes)
 

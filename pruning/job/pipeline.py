@@ -23,12 +23,12 @@ from pruning.job.inputs import Inputs
 from pruning.job.report import Outcome, Pruning, write_report
 from pruning.metrics.bounds import Judge, without_decoding
 from pruning.metrics.catalog import Scores
+from pruning.onnx.comparing import export_dense, export_pruned
 from pruning.retraining.rounds import Rounds
 from pruning.search.anchor import search_rules
 from pruning.search.classic import search_classic
 from pruning.search.default import search_ncs
 from pruning.search.loop import Search, SearchContext
-from pruning.search.space import Space
 from pruning.spec.job import LEAST_POPULATION
 from pruning.spec.quantities import parse_duration, parse_target
 from pruning.verification.rounds import RoundsVerifier
@@ -41,6 +41,10 @@ SEARCHES: dict[str, Search] = {
 }
 # Shares of the time that remains under a time limit.
 _CALIBRATION_SHARE, _SEARCH_SHARE = 0.12, 0.3
+_SLOWER = (
+    "The pruned model was measured to be slower than the dense one. "
+    "Try structure: channels with minimize: latency, or a larger round_to."
+)
 
 
 @dataclass(frozen=True)
@@ -68,11 +72,17 @@ class _Job:
         spec, pool, clock = self._spec, self._pool, self._clock
         self._begin("check", "Loading the model and the data")
         checked = check_job(self._inputs, gpu=self._gpus > 0)
-        workload, space = checked.workload, Space.for_spec(spec, checked.workload)
+        workload, threads = checked.workload, spec.latency_threads or self._cores
+        workload.structure.space(workload, spec).check(spec)
         self._warn(checked.notes)
         pool.load(workload, self._population)
         dense_search, judge = self._baseline(workload)
+        if spec.export:
+            self._begin("check", "Writing the dense model as ONNX")
+            export_dense(pool)
         self._calibrate(workload)
+        workload = replace(workload, structure=workload.structure.timed(pool, spec, threads))
+        (space := workload.structure.space(workload, spec)).check(spec)
 
         evaluator, deadline = Evaluator(pool, workload), clock.share(_SEARCH_SHARE)
         context = SearchContext(spec, space, evaluator, judge, self._population, clock, deadline, self._relay)
@@ -82,25 +92,28 @@ class _Job:
 
         self._begin("export", "Writing the checkpoint, and scoring it as reloaded")
         state = write_checkpoint(workload, verified.chosen.rung.path if verified.chosen else None, folder)
-        checked.pretrained.save_beside((folder / MODEL).parent)
+        checked.pretrained.save_beside((folder / MODEL).parent, workload.structure.settings(state))
         dense, pruned = self._final_scores(workload, folder)
         if verified.chosen and verifier.spent(pruned["search"], pruned["holdout"]) > 1:
             raise JobError(
                 "The reloaded model misses the budget that its weights met before. The model must give the same "
                 "outputs for the same weights: look for state outside its state_dict."
             )
-        threads = spec.latency_threads or self._cores
-        (latency,) = pool.run([partial(measure_latency, folder, workload.effort.latency_batch_size, threads)])
-        self._warn(pool.notes)
+        (latency,) = pool.run([partial(measure_latency, folder, threads)])
+        if spec.export:
+            self._begin("export", "Writing ONNX, and comparing it with int8 in onnxruntime")
+        onnx = export_pruned(pool, folder, threads) if spec.export else None
+        self._warn([*pool.notes, *([_SLOWER] if latency["slower"] and verified.chosen else [])])
         outcome = Outcome(
             spec=spec.model_copy(update=checked.settled | {"population": self._population, "latency_threads": threads}),
             fingerprint=self._inputs.fingerprint,
-            checked=checked,
+            checked=replace(checked, workload=workload),
             pruning=pruning,
             state=state,
             dense={"search": dense_search, "holdout": verified.dense_holdout, **dense},
             pruned=pruned,
-            latency_ms=latency,
+            latency=latency,
+            onnx=onnx,
             devices=pool.devices,
             clock=clock,
             notes=self._notes,
@@ -151,7 +164,13 @@ class _Job:
         search, guide = score_baseline(spec, workload, self._pool)
         # Export scores each split once more, and the test data twice.
         rows = sum(len(workload.splits.get(split, ())) for split in ("search", "holdout", "test", "test"))
-        self._clock.reserve_seconds = 1 + (time.time() - began) * rows / len(workload.splits["search"]) / 2
+        rows += sum(4 * len(workload.splits.get(split, ())) for split in ("holdout", "test") if spec.export)
+        self._clock.reserve_seconds = (
+            1
+            + 2 * workload.structure.reshapes
+            + 10 * len(spec.export)
+            + (time.time() - began) * rows / len(workload.splits["search"]) / 2
+        )
         self._warn(budget_warnings(spec, workload, search))
         if not spec.budget:
             return search, None
@@ -163,7 +182,7 @@ class _Job:
         rows = len(workload.splits["calibration"])
         self._begin("calibrate", f"Recording layers on {rows:,} examples" if effort.calibrates else "Nothing to record")
         deadline = self._clock.share(_CALIBRATION_SHARE)
-        calibrate(self._pool, effort, None, deadline)
+        calibrate(self._pool, workload, None, deadline)
         self._clock.stops(deadline)
 
     def _final_scores(self, workload: Workload, folder: Path) -> tuple[dict[Split, Scores], dict[Split, Scores]]:

@@ -15,7 +15,6 @@ from pruning.job.baseline import budget_warnings, score_baseline
 from pruning.job.check import Checked, check_job
 from pruning.job.inputs import Inputs
 from pruning.metrics.bounds import resolution
-from pruning.search.space import Space
 from pruning.sets.selection import capped
 from pruning.spec.job import LEAST_POPULATION, JobSpec
 from pruning.spec.quantities import Budget
@@ -30,7 +29,7 @@ def preview_job(inputs: Inputs, devices: list[str]) -> dict[str, Any]:
     with isolated(), tempfile.TemporaryDirectory(prefix="evoprune-") as scratch:
         spec, checked = inputs.spec, check_job(inputs, gpu=devices[0] != "cpu")
         whole = checked.workload
-        Space.for_spec(spec, whole)
+        whole.structure.space(whole, spec).check(spec)
         sample, _ = capped(
             whole.splits["search"], checked.cost.affordable(_SCORED_MACS, 4, 10_000), whole.task, spec.seed
         )
@@ -57,7 +56,11 @@ def preview_job(inputs: Inputs, devices: list[str]) -> dict[str, Any]:
             "dense": {name: metric.value(dense) for name, metric in metrics.items()},
             "classes": checked.classes and {"names": checked.classes.names, "from": checked.classes.origin},
             "parameters": sum(whole.dense.state[name].numel() for name in checked.parameters),
-            "groups": [{"name": g.name, "size": sum(whole.weights[i].size for i in g.members)} for g in whole.groups],
+            "groups": [
+                {"name": group.name, "size": figures["size"], "unit": figures["unit"]}
+                for group, figures in zip(whole.groups, whole.structure.figures(whole, whole.dense.state), strict=True)
+            ],
+            "prunable_parameters": sum(weight.size for weight in whole.weights),
             "skipped": [{"name": name, "reason": reason} for name, reason in checked.skipped.items()],
             "tightest_budgets": [str(budget) for budget in finest],
             "estimate": {

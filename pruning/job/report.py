@@ -47,7 +47,8 @@ class Outcome:
     state: State  # as read back from the packed file
     dense: dict[Split, Scores]
     pruned: dict[Split, Scores]  # of the reloaded model
-    latency_ms: dict[str, float]
+    latency: dict[str, Any]
+    onnx: dict[str, Any] | None
     devices: list[str]
     clock: Clock
     notes: list[str]
@@ -76,6 +77,8 @@ class _Report:
             "metrics": {split: self._metrics(split) for split in outcome.dense},
             "classes": self._classes(),
             "size": self._size(),
+            "latency": outcome.latency | {"table": workload.structure.timings()},
+            "onnx": outcome.onnx,
             "groups": self._groups(),
             "skipped": [{"name": name, "reason": reason} for name, reason in outcome.checked.skipped.items()],
             "baselines": self._baselines(),
@@ -85,6 +88,7 @@ class _Report:
             "ladder": [self._trial(trial) for trial in verified.trials],
             "search": {
                 "rates_from": verified.origin,
+                "dense_cost": workload.structure.space(workload, outcome.spec).dense_cost,
                 "generations": outcome.pruning.generations,
                 "evaluations": outcome.pruning.evaluations,
                 "seconds": outcome.pruning.search_seconds,
@@ -178,37 +182,37 @@ class _Report:
             ("dense", dense.state, (self._folder / MODEL).stat().st_size - copies),
             ("pruned", outcome.state, (self._folder / PACKED).stat().st_size),
         ):
-            idle = sum(w.macs * (1 - int(state[w.name].count_nonzero()) / w.size) for w in self._workload.weights)
+            weights = [weight.holding(state[weight.name]) for weight in self._workload.weights]
+            macs = outcome.checked.macs - sum(w.macs for w in self._workload.weights) + sum(w.macs for w in weights)
             sizes[side] = {
-                "parameters": self._parameters,
+                "parameters": sum(state[name].numel() for name in outcome.checked.parameters),
                 "nonzero": self._nonzero(state),
                 "bytes": size_bytes,
-                "macs": round(outcome.checked.macs),
-                "nonzero_macs": round(outcome.checked.macs - idle),
-                "latency_ms": outcome.latency_ms[side],
+                "macs": round(macs),
+                "nonzero_macs": round(macs - sum(w.macs * (1 - w.nonzero / w.size) for w in weights)),
+                "latency_ms": outcome.latency[f"{side}_ms"]["median"],
             }
         nonzero = self._nonzero(outcome.state)
         prunable = sum(weight.size for weight in self._workload.weights)
         return sizes | {
             "compression": self._parameters / nonzero,
             "sparsity": 1 - nonzero / self._parameters,
-            "prunable": {"parameters": prunable, "nonzero": sum(group["nonzero"] for group in self._groups())},
+            "prunable": {"parameters": prunable, "nonzero": sum(weight.nonzero for weight in weights)},
         }
 
     def _groups(self) -> list[dict[str, Any]]:
-        groups = []
-        for group in self._workload.groups:
-            weights = [self._workload.weights[index] for index in group.members]
-            size = sum(weight.size for weight in weights)
-            nonzero = sum(int(self._outcome.state[weight.name].count_nonzero()) for weight in weights)
-            counts = {"size": size, "nonzero": nonzero, "rate": 1 - nonzero / size}
-            groups.append({"name": group.name, **counts, "weights": [weight.name for weight in weights]})
-        return groups
+        workload, state = self._workload, self._outcome.state
+        return [
+            {"name": group.name, "rate": 1 - each["kept"] / each["size"], **each}
+            | {"nonzero": sum(int(state[name].count_nonzero()) for name in each["weights"])}
+            for group, each in zip(workload.groups, workload.structure.figures(workload, state), strict=True)
+        ]
 
     def _point(self, rung: Rung) -> dict[str, Any]:
         return {
             "nonzero": rung.nonzero,
             "compression": self._parameters / max(rung.nonzero, 1),
+            "cost": rung.candidate.cost,
             "search": self._values(rung.search),
             "divergence": rung.guide.divergence,
             "rates": {each.name: rate for each, rate in zip(self._workload.groups, rung.candidate.rates, strict=True)},
@@ -218,7 +222,7 @@ class _Report:
         rounds = self._outcome.pruning.rounds
         labels = {each.rung.path: {"round": each.number, "status": each.status} for each in rounds}
         rungs = {rung.path: rung for rung in [*self._verified.frontier, *(each.rung for each in rounds)]}
-        ordered = sorted(rungs.values(), key=lambda rung: -rung.nonzero)
+        ordered = sorted(rungs.values(), key=lambda rung: -rung.candidate.cost)
         return [self._point(rung) | labels.get(rung.path, {}) for rung in ordered]
 
     def _round(self, each: Round) -> dict[str, Any]:
@@ -236,7 +240,7 @@ class _Report:
 
     def _trial(self, trial: Trial) -> dict[str, Any]:
         point = self._point(trial.rung)
-        tested = {key: point[key] for key in ("nonzero", "compression", "search")} | {
+        tested = {key: point[key] for key in ("nonzero", "compression", "cost", "search")} | {
             "holdout": self._values(trial.holdout)
         }
         if not self._outcome.spec.budget:
@@ -255,12 +259,21 @@ class _Report:
 
     def _notes(self) -> list[str]:
         spec, chosen = self._outcome.spec, self._verified.chosen
+        narrower = bool(chosen) and self._workload.structure.reshapes
+        sparse = bool(chosen) and not narrower
         notes = {
             "Nothing could be pruned within the budget, so the weights are the input's. A wider budget or more data "
             "may help.": chosen is None,
             "The budget holds for the held-out estimate, so the true loss may be somewhat over it. Set confidence to "
             "hold a bound within it.": chosen is not None and bool(spec.budget) and not spec.confidence,
-            "Zeros make the packed file smaller. They do not make the model faster on ordinary hardware.": bool(chosen),
+            "Zeros make the packed file smaller. They do not make the model faster on ordinary hardware.": sparse,
+            f"{spec.structure} saves time only in kernels that are made for it, and none of those was timed.": sparse
+            and spec.structure != "weights",
+            "No clear speed-up was measured. minimize: latency searches for one.": narrower
+            and not self._outcome.latency["faster"]
+            and spec.minimize != "latency",
+            "The config does not state the new shapes, so from_pretrained cannot open model/. Use load.py, or run the "
+            "job with uniform_widths.": narrower and self._workload.dense.by_keywords and not spec.uniform_widths,
             "The time limit cut the work short: more time may prune further, and the same seed may give another "
             "answer.": self._outcome.clock.intervened,
         }

@@ -75,6 +75,8 @@ class Admm(Method):
                 left = max(0.0, 1 - (step + 1) / (steps * _TIGHTENED_BY))
                 count = round(keep * (self._nonzero / keep) ** (left**2))
                 scores = wanted.abs() if self._plain else self.layer.eligible(wanted.abs(), count)
+                if self.layer.pattern:  # Only what the pattern would not keep gives way.
+                    scores = scores.masked_fill(self.layer.best(scores, keep), torch.inf)
                 mask = scores >= threshold(scores, count)
             sparse = wanted * mask
             dual = (wanted - sparse).div_(growth)

@@ -8,7 +8,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from pruning.methods.masks import keep_best
+from pruning.methods.masks import Pattern, keep_best
 
 _USAGE_PRIOR = 0.1  # of the mean usage, added to every row's
 _USAGE_POWER = 0.4
@@ -33,6 +33,7 @@ class Layer:
     fisher: Tensor | None = None
     sensitivity: Tensor | None = None
     common: Tensor | None = None
+    pattern: Pattern | None = None  # which the kept weights must follow
     large: bool = False  # whether it is one of so many that time counts for more than the last bit of quality
     thrifty: bool = False  # whether time counts for more still
     # Gives what the function would, perhaps from an earlier call under that name.
@@ -78,7 +79,11 @@ class Layer:
         return scores.where(self.allowed, -1)
 
     def mask(self, scores: Tensor, keep: int) -> Tensor:
-        return keep_best(self.eligible(scores, keep), keep)
+        return self.best(self.eligible(scores, keep), keep)
+
+    def best(self, scores: Tensor, keep: int) -> Tensor:
+        """A pattern decides by itself how many are kept."""
+        return self.pattern.mask(scores) & self.allowed if self.pattern else keep_best(scores, keep)
 
 
 def relative(values: Tensor) -> Tensor:

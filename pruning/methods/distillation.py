@@ -16,6 +16,7 @@ _MOMENTUM, _MEMORY = 0.9, 0.99
 _WARM_UP = 0.1
 _LARGEST_STEP = 0.03
 _LARGE_MODELS_SHARE = 0.1  # Their batches are tiny, and a step adds up over wide layers.
+_DENSE_SHARE = 0.6  # Where no weight is zero, more of them move each output.
 
 
 def distil(
@@ -24,7 +25,8 @@ def distil(
     task: Task,
     lessons: Iterable[tuple[float, Batch, Tensor]],
     divergence: float,
-    large: bool = False,
+    large: bool,
+    dense: bool,
 ) -> None:
     """Run Adam on the non-zero entries of `parameters`, in place.
 
@@ -32,18 +34,19 @@ def distil(
     relative to each tensor's size and to how far the model now is from the dense one, so no scale needs tuning.
     """
     rate = min(_LARGEST_STEP, 0.08 * math.sqrt(divergence)) * (_LARGE_MODELS_SHARE if large else 1)
+    rate *= _DENSE_SHARE if dense else 1
     device = parameters[0].device
     with differentiable(model, parameters), ExitStack() as hooks:
         optimisers = [_Adam(each, torch.bfloat16 if large else each.dtype) for each in parameters]
         for parameter, optimiser in zip(parameters, optimisers, strict=True):
             hooks.enter_context(parameter.register_post_accumulate_grad_hook(optimiser.step))
-        for step, (done, batch, dense) in enumerate(lessons, 1):
+        for step, (done, batch, taught) in enumerate(lessons, 1):
             with torch.autocast(device.type, torch.bfloat16, enabled=large and has_bfloat16(device)):
                 outputs = forward(model, batch.x)
             size = rate * min(done / _WARM_UP, 1 - done) * math.sqrt(1 - _MEMORY**step) / (1 - _MOMENTUM**step)
             for optimiser in optimisers:
                 optimiser.size = size
-            task.divergence(outputs, dense, batch.y).mean().backward(inputs=parameters)
+            task.divergence(outputs, taught, batch.y).mean().backward(inputs=parameters)
             del outputs
 
 

@@ -3,7 +3,6 @@
 from torch import Tensor
 
 from pruning.methods.base import Method
-from pruning.methods.masks import keep_best
 
 
 class Magnitude(Method):
@@ -11,7 +10,7 @@ class Magnitude(Method):
 
     def prune(self, keep: int, thorough: bool) -> Tensor:
         weight = self.layer.weight
-        return weight.where(keep_best(weight.abs(), keep), 0)
+        return weight.where(self.layer.best(weight.abs(), keep), 0)
 
 
 class WeightedMagnitude(Method):

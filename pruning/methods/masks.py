@@ -1,8 +1,24 @@
 """Choosing the best-scoring weights: exactly as many as asked, and the same ones each time."""
 
+from dataclasses import dataclass
+
 import numpy as np
 import torch
 from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Pattern:
+    """`keep` of every `block` inputs. Those of a convolution are its channels, which lie `kernel` columns apart."""
+
+    keep: int
+    block: int
+    kernel: int = 1
+
+    def mask(self, scores: Tensor) -> Tensor:
+        """Scores and mask are [..., inputs]. Of equal scores, the earlier are kept."""
+        blocks = scores.unflatten(-1, (-1, self.block, self.kernel)).mT
+        return (ranks_in_rows(blocks) < self.keep).mT.flatten(-3)
 
 
 def threshold(scores: Tensor, keep: int) -> Tensor:

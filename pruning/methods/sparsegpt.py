@@ -24,12 +24,19 @@ class SparseGpt(Method):
         pivots = factor.diagonal(dim1=1, dim2=2).unsqueeze(1)
         # Each span gets the share of `keep` that it would win now: equal shares would be spent on dead inputs too.
         planned = layer.eligible((weight / pivots).abs(), keep)
-        quotas = [int(span.sum()) for span in keep_best(planned, keep).sum((0, 1)).cpu().split(_SPAN)]
+        chosen, pattern = layer.best(planned, keep), layer.pattern
+        quotas = [int(span.sum()) for span in chosen.sum((0, 1)).cpu().split(_SPAN)]
         for start, quota in zip(range(0, weight.shape[2], _SPAN), quotas, strict=True):
             span = slice(start, start + _SPAN)
             part, local = weight[..., span], factor[:, span, span]
             settled = (planned[..., span] < 0) | planned[..., span].isinf()
-            kept = keep_best(planned[..., span].where(settled, (part / pivots[..., span]).abs()), quota)
+            scores = planned[..., span].where(settled, (part / pivots[..., span]).abs())
+            if pattern is None:
+                kept = keep_best(scores, quota)
+            elif _SPAN % (pattern.block * pattern.kernel):  # Its blocks cross the spans.
+                kept = chosen[..., span]
+            else:
+                kept = pattern.mask(scores) & layer.allowed[..., span]
             errors = torch.zeros_like(part)
             for column in range(part.shape[2]):
                 this = slice(column, column + 1)

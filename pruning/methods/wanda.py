@@ -4,7 +4,7 @@ from torch import Tensor
 
 from pruning.methods.base import Layer, relative
 from pruning.methods.magnitude import WeightedMagnitude
-from pruning.methods.masks import keep_best, ranks_in_rows
+from pruning.methods.masks import ranks_in_rows
 
 
 class Wanda(WeightedMagnitude):
@@ -18,4 +18,4 @@ class Wanda(WeightedMagnitude):
     def prune(self, keep: int, thorough: bool) -> Tensor:
         if self.layer.usage is not None:
             return super().prune(keep, thorough)
-        return self.layer.weight.where(keep_best(self._order, keep), 0)
+        return self.layer.weight.where(self.layer.best(self._order, keep), 0)

@@ -62,21 +62,33 @@ def tensor_at(model: nn.Module, name: str) -> Tensor:
     return attrgetter(name)(model)
 
 
-def forward(model: nn.Module, x: ModelInput) -> Tensor:
-    """The model's main output for a batch: the tensor itself, `logits`, or the first of several."""
+def arguments_for(model: nn.Module, x: ModelInput) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The arguments and the keywords with which the model is called."""
     if isinstance(x, Tensor):
-        return _main_output(model, _copy_for(model, x))
+        return (_copy_for(model, x),), {}
     if isinstance(x, Named):
         arrays = {name: _copy_for(model, each) for name, each in x.arrays.items()}
-        return _main_output(model, **arrays) if x.as_keywords else _main_output(model, arrays)
+        return ((), arrays) if x.as_keywords else ((arrays,), {})
     if x.convention.names:
-        return _main_output(model, **dict(zip(x.convention.names, x.ids, strict=True)), use_cache=False)
+        return (), dict(zip(x.convention.names, x.ids, strict=True), use_cache=False)
     ids = [(each.T if x.convention.time_first else each).clone(memory_format=torch.contiguous_format) for each in x.ids]
     state = [getattr(model, "init_hidden", lambda _: None)(len(x))] if x.convention.takes_state else []
-    scores = _main_output(model, *ids, *state)
-    if scores.shape[:-1] not in (ids[-1].shape, (ids[-1].numel(),)):
-        raise ValueError(f"for ids of {list(ids[-1].shape)} forward returned {list(scores.shape)}")
-    scores = scores.reshape(*ids[-1].shape, -1)
+    return (*ids, *state), {}
+
+
+def forward(model: nn.Module, x: ModelInput) -> Tensor:
+    """The model's main output for a batch, in fp32 or better."""
+    args, kwargs = arguments_for(model, x)
+    # Compiled code could not be watched. Only a process that has imported the compiler can hold any.
+    with torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext():
+        scores = main_output(model(*args, **kwargs))
+    scores = scores.float() if scores.dtype != torch.float64 else scores
+    if not isinstance(x, Tokens) or x.convention.names:
+        return scores
+    last = args[len(x.ids) - 1]
+    if scores.shape[:-1] not in (last.shape, (last.numel(),)):
+        raise ValueError(f"for ids of {list(last.shape)} forward returned {list(scores.shape)}")
+    scores = scores.reshape(*last.shape, -1)
     return scores.transpose(0, 1) if x.convention.time_first else scores
 
 
@@ -98,10 +110,8 @@ def forward_in_parts(model: nn.Module, x: ModelInput, notes: list[str]) -> Tenso
     return torch.cat([forward_in_parts(model, part, notes) for part in (x[: len(x) // 2], x[len(x) // 2 :])])
 
 
-def _main_output(model: nn.Module, /, *arguments: Any, **keywords: Any) -> Tensor:
-    # Compiled code could not be watched. Only a process that has imported the compiler can hold any.
-    with torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext():
-        output = model(*arguments, **keywords)
+def main_output(output: Any) -> Tensor:
+    """The tensor itself, `logits`, or the first of several."""
     while not isinstance(output, Tensor):
         if isinstance(output, Mapping) and output:
             output = output.get("logits", next(iter(output.values())))
@@ -111,7 +121,7 @@ def _main_output(model: nn.Module, /, *arguments: Any, **keywords: Any) -> Tenso
             output = output.logits
         else:
             raise TypeError(f"forward returned a {type(output).__name__}, not a tensor or a tuple or dict of tensors")
-    return output.float() if output.dtype != torch.float64 else output
+    return output
 
 
 @contextmanager

@@ -1,10 +1,11 @@
 """Which of a model's parameters are pruned, and why the others are not."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from typing import Self
 
-from torch import nn
+from torch import Tensor, nn
 
 from pruning.calibration.layout import Layout
 from pruning.calibration.survey import Survey
@@ -26,6 +27,14 @@ class Weight:
     nonzero: int
     layout: Layout
     macs: float  # per example
+
+    def holding(self, tensor: Tensor) -> Self:
+        shape, size, nonzero = tuple(tensor.shape), tensor.numel(), int(tensor.count_nonzero())
+        return replace(self, shape=shape, size=size, nonzero=nonzero, macs=self.macs * (size / self.size))
+
+    def price(self, minimized: str) -> float:
+        """What each non-zero value costs."""
+        return self.macs / self.size if minimized == "macs" else 1.0
 
 
 def select_weights(

@@ -31,5 +31,5 @@ class Pretrained:
         """The parameters that are pruned only if `include` names them."""
         return set()
 
-    def save_beside(self, folder: Path) -> None:
-        """Write what the library needs next to the weights to open them."""
+    def save_beside(self, folder: Path, settings: dict[str, int]) -> None:
+        """Write what the library needs next to the weights to open them, with these changes to its settings."""

@@ -134,9 +134,10 @@ class HuggingFace(Pretrained):
         inside -= {id(parameter) for module in spared for parameter in module.parameters()}
         return {name for name, each in model.named_parameters() if id(each) not in inside or "embeddings." in name}
 
-    def save_beside(self, folder: Path) -> None:
+    def save_beside(self, folder: Path, settings: dict[str, int]) -> None:
         with quiet_transformers():
-            for part in (self.config, self._tokenizer, self._processor):
+            (config := copy.deepcopy(self.config)).update(settings)
+            for part in (config, self._tokenizer, self._processor):
                 if part is not None:
                     part.save_pretrained(folder)
             if self.generation_config is not None:  # save_pretrained refuses settings that loading lets pass.

@@ -21,7 +21,6 @@ from pruning.retraining.history import History, Round, Status, shortfall
 from pruning.retraining.settings import Training
 from pruning.retraining.training import retrain
 from pruning.search.loop import Found, Search, SearchContext
-from pruning.search.space import Space
 from pruning.spec.quantities import parse_target
 
 _ROUNDS_SHARE, _SEARCH_SHARE = 0.7, 0.25  # under a time limit: of what remains, and of one round's time
@@ -100,15 +99,15 @@ class Rounds:
         """The search's view of the weights that a round left."""
         if base.path not in self._on_base:
             workload = self._workload.after(load_file(base.path))
-            calibrate(self._pool, workload.effort, base.path, self._deadline.share(_SEARCH_SHARE / 2))
-            space = Space.of(workload, self._spec.rate_bounds)
+            calibrate(self._pool, workload, base.path, self._deadline.share(_SEARCH_SHARE / 2))
+            space = workload.structure.space(workload, self._spec)
             space.dense_cost = self._dense_cost
             evaluator = Evaluator(self._pool, workload, base.path)
             self._on_base[base.path] = replace(self._context, space=space, evaluator=evaluator)
         return self._on_base[base.path]
 
     def _round(self, base: Rung, candidate: Candidate, origin: str, context: SearchContext) -> Round:
-        size = f"{self._dense_cost / candidate.cost:.1f}x fewer prunable weights"
+        size = context.space.gain(candidate.cost)
         (untrained,) = context.evaluator.scores([candidate], self._workload.guide, divergence=True)
         planned = Training.planned(self._spec, self._workload, self._number, self._labelled, untrained.divergence)
         if self._clock.intervened and self._workload.effort.calibrates:  # It will not get the steps that were planned.

@@ -34,6 +34,7 @@ class Training:
         batch_size = workload.effort.train_batch_size
         steps = spec.epochs * len(workload.splits["train"]) / batch_size
         refits = workload.effort.calibrates and steps * _relative_rate(damage) < _REFIT_BELOW
+        refits |= not workload.structure.tightens
         clip_norm = 1.0 if spec.clip_norm is None else spec.clip_norm
         optimizer = spec.optimizer or "adamw"
         return cls(

@@ -13,7 +13,7 @@ from pruning.evaluation.candidates import Candidate
 from pruning.evaluation.clock import Deadline, paced
 from pruning.evaluation.levels import to_stored
 from pruning.evaluation.replica import Replica
-from pruning.evaluation.rungs import Rung, finish_rung, refit
+from pruning.evaluation.rungs import Rung, finish_rung
 from pruning.models.checkpoints import State
 from pruning.models.outputs import differentiable, tensor_at
 from pruning.retraining.lessons import Lessons
@@ -34,7 +34,10 @@ def retrain(
     """Where training diverges, the rung's scores say so: its weights may then not be finite."""
     workload = replica.workload
     replica.start_from(start)
-    replica.put(replica.base | (refit(candidate, replica) if training.refits else {}))
+    untrained = replica.base | (replica.levels.final(candidate.keeps) if training.refits else {})
+    replica.put(untrained)
+    carried = {name: untrained[name] for name in untrained.keys() - {weight.name for weight in workload.weights}}
+    del untrained
     lessons = Lessons(replica, training.batch_size, training.round, training.damage)
     names = [*(weight.name for weight in workload.weights), *workload.vectors]
     tracked = workload.vectors if training.batch_size >= _LEAST_NORM_ROWS else []
@@ -53,10 +56,10 @@ def retrain(
         ) from error
     began = time.time()
     names += [name for name in buffers if name in workload.dense.state]
-    replica.put(_stored(names, replica))
-    for each in optimiser.entries[len(workload.weights) :]:
+    replica.put(carried | _stored(names, replica))
+    for each in () if workload.structure.reshapes else optimiser.entries[len(workload.weights) :]:
         clear_idle(replica, each.tensor, each.places[~each.reached & (each.values != 0)])
-    rung = finish_rung(candidate, _stored(names, replica), path, hurried, began, replica)
+    rung = finish_rung(candidate, carried | _stored(names, replica), path, hurried, began, replica)
     whole = steps == _planned_steps(training, lessons)
     return replace(rung, epochs=training.epochs if whole else steps / lessons.steps_per_epoch)
 
@@ -78,9 +81,8 @@ def _entries(training: Training, replica: Replica) -> list[Entries]:
         places = allowed.detach().flatten().nonzero().flatten()
         return Entries(tensor, places, training.peak_rate(size), training.decay(size) if decays else 0.0)
 
-    vectors = [
-        [tensor_at(model, name) for model in (replica.model, replica.dense)] for name in replica.workload.vectors
-    ]
+    zeros_from = replica.model if replica.workload.structure.reshapes else replica.dense
+    vectors = [[tensor_at(model, name) for model in (replica.model, zeros_from)] for name in replica.workload.vectors]
     return [
         *(entries(weight, weight, size, decays=True) for weight, size in zip(weights, sizes, strict=True)),
         *(entries(vector, dense, min(sizes), decays=False) for vector, dense in vectors),
@@ -97,7 +99,7 @@ def _train(
 ) -> tuple[int, bool]:
     """Returns the steps taken, and whether the deadline had a say."""
     tensors = [each.tensor for each in optimiser.entries]
-    tightening = _tighten(optimiser.entries, candidate)
+    tightening = _tighten(optimiser.entries if replica.workload.structure.tightens else [], candidate)
     tightened, reported, hurried = 0, 0, False
     schedule = paced(_planned_steps(training, lessons), deadline)
     for (done, late), (batch, outputs, dense) in zip(schedule, lessons, strict=False):

@@ -3,18 +3,17 @@
 import math
 import time
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 
 from pruning.evaluation.candidates import Candidate
 from pruning.evaluation.replica import Replica
 from pruning.evaluation.scoring import probe_divergence
 from pruning.search.crossing import Crossing
 from pruning.search.loop import Found, SearchContext
-from pruning.search.rules import RULES, Rules
+from pruning.search.rules import Rule
 from pruning.search.space import LEVEL_SPACING
 
 _FINISHING_GAIN = 0.85  # Rungs are refitted more thoroughly than levels, so they reach a lower cost.
-_FIRST_PROBES = [8, 18]  # 2.5x and 8x
 _TYPICAL_SLOPE = 1.7
 
 
@@ -31,28 +30,39 @@ class DivergenceAtCost:
         )
 
 
-def search_rules(context: SearchContext) -> Found:
-    space = context.space
-    rules = Rules(context.evaluator.workload, space)
+def search_rules(context: SearchContext, informed: bool = False) -> Found:
+    """If `informed`, the search's own first guesses compete with the fixed rules."""
+    space, workload = context.space, context.evaluator.workload
+    rules = workload.structure.rules(workload, space, context.evaluator.folder)
+    points: dict[str, Rule] = {name: cache(partial(rules.point, name)) for name in rules.names}
+    if informed and len(space.names) > 1:
+        points = {f"guess {index}": cache(guess) for index, guess in enumerate(rules.informed(context))} | points
     if context.cost is not None:
         cost = max(context.cost, space.least_cost)
-        divergences = _divergences(context, rules, cost)
+        divergences = _divergences(context, points, cost)
     else:
-        position = _last_within_budget(context, rules, RULES[0], _FIRST_PROBES)
-        divergences = _divergences(context, rules, cost := _cost(context, position))
+        position = _last_within_budget(context, points[first := next(iter(points))], _first_probes(context))
+        divergences = _divergences(context, points, cost := _cost(context, position))
         best = min(divergences, key=divergences.__getitem__)
-        if best != RULES[0] and not context.clock.stops(context.deadline):
-            position = _last_within_budget(context, rules, best, [position + 1, position + 3])
-            divergences = _divergences(context, rules, cost := _cost(context, position))
-    best = min(divergences, key=divergences.__getitem__)
+        if best != first and not workload.effort.rough_levels and not context.clock.stops(context.deadline):
+            position = _last_within_budget(context, points[best], [position + 1, position + 3])
+            divergences = _divergences(context, points, cost := _cost(context, position))
+    ranked = sorted(divergences, key=divergences.__getitem__)
+    rule = next((name for name in ranked if name in rules.names), rules.names[0])
     return Found(
-        rules.point(best, cost),
+        points[ranked[0]](cost),
         cost,
-        best,
-        rule=best,
-        rule_point=partial(rules.point, best),
-        rule_divergences=divergences,
+        rule if ranked[0] == rule else "ncs",
+        rule=rule,
+        rule_point=points[rule],
+        rule_divergences={name: each for name, each in divergences.items() if name in rules.names},
+        starts=[points[name](cost) for name in ranked],
     )
+
+
+def _first_probes(context: SearchContext) -> list[int]:
+    """Levels with no refit get about half as far."""
+    return [each // (1 + context.evaluator.workload.effort.rough_levels) for each in context.space.first_probes]
 
 
 def _cost(context: SearchContext, position: int) -> float:
@@ -60,15 +70,15 @@ def _cost(context: SearchContext, position: int) -> float:
     return max(space.least_cost, space.most_cost * share)
 
 
-def _divergences(context: SearchContext, rules: Rules, cost: float) -> dict[str, float]:
+def _divergences(context: SearchContext, points: dict[str, Rule], cost: float) -> dict[str, float]:
     space = context.space
-    names = RULES[:1] if context.clock.stops(context.deadline) else RULES
-    candidates = [space.candidate(space.snap(rules.point(rule, cost))) for rule in names]
+    names = list(points)[: 1 if context.clock.stops(context.deadline) else None]
+    candidates = [space.candidate(space.snap(points[name](cost))) for name in names]
     fitness = context.evaluator.fitness(candidates, DivergenceAtCost(cost))
-    return {rule: math.exp(each) for rule, each in zip(names, fitness, strict=True)}
+    return {name: math.exp(each) for name, each in zip(names, fitness, strict=True)}
 
 
-def _last_within_budget(context: SearchContext, rules: Rules, rule: str, first: list[int]) -> int:
+def _last_within_budget(context: SearchContext, rule: Rule, first: list[int]) -> int:
     space, evaluator, judge = context.space, context.evaluator, context.judge
     assert judge is not None
     seconds = 0.0
@@ -76,7 +86,7 @@ def _last_within_budget(context: SearchContext, rules: Rules, rule: str, first: 
     def measure(positions: list[int]) -> list[float]:
         nonlocal seconds
         started = time.time()
-        points = [rules.point(rule, space.most_cost * math.exp(-LEVEL_SPACING * position)) for position in positions]
+        points = [rule(space.most_cost * math.exp(-LEVEL_SPACING * position)) for position in positions]
         scores = evaluator.scores([space.candidate(space.snap(point)) for point in points], evaluator.workload.guide)
         seconds = time.time() - started
         return [judge.spent(each) for each in scores]
@@ -84,6 +94,7 @@ def _last_within_budget(context: SearchContext, rules: Rules, rule: str, first: 
     crossing = Crossing(1 + math.ceil(math.log(space.most_cost / space.least_cost) / LEVEL_SPACING), LEVEL_SPACING)
 
     def near_enough() -> bool:
-        return crossing.missed - crossing.passed <= 2 or context.clock.stops(context.deadline, 2 * seconds)
+        width = 4 if evaluator.workload.effort.rough_levels else 2
+        return crossing.missed - crossing.passed <= width or context.clock.stops(context.deadline, 2 * seconds)
 
     return crossing.run(first, measure, near_enough)

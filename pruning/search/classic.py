@@ -10,6 +10,7 @@ from pruning.evaluation.scoring import score
 from pruning.evaluation.workload import Split
 from pruning.metrics.bounds import Judge
 from pruning.metrics.catalog import Array
+from pruning.search.densities import DensitySpace
 from pruning.search.loop import Found, SearchContext, evolve
 from pruning.search.ncs import Ncs, gaussian
 
@@ -32,7 +33,7 @@ class SparsityWithinBudget:
 
 def search_classic(context: SearchContext) -> Found:
     spec, space, evaluator = context.spec, context.space, context.evaluator
-    assert context.judge is not None
+    assert context.judge is not None and isinstance(space, DensitySpace)
     objective = SparsityWithinBudget(context.judge, evaluator.workload.guide, float(space.sizes.sum()))
     low, high = spec.rate_bounds
 

@@ -10,10 +10,9 @@ from pruning.metrics.catalog import Array
 from pruning.search.anchor import DivergenceAtCost, search_rules
 from pruning.search.loop import Found, SearchContext, evolve
 from pruning.search.ncs import Ncs
-from pruning.search.rules import Rules
 from pruning.search.space import LEVEL_SPACING, Space
 
-_STEP_SIZE = 0.4
+_TIE_BREAK = 1e-6  # Groups of equal density give way in the order that they had at the start.
 _TOLERANCE = 0.02  # in log divergence: members roam within 2% of the best
 _STRAGGLER_MARGIN, _STRAGGLER_PERIOD = 0.04, 4
 _MOST_CHANGED = 3
@@ -22,7 +21,7 @@ _LATER_ROUNDS_SHARE = 3
 
 def search_ncs(context: SearchContext) -> Found:
     spec, space, evaluator = context.spec, context.space, context.evaluator
-    found = search_rules(context)
+    found = search_rules(context, informed=True)
     if context.clock.stops(context.deadline):
         return found
     objective = DivergenceAtCost(found.cost, _slope(context, found))
@@ -35,11 +34,13 @@ def search_ncs(context: SearchContext) -> Found:
         if context.start is not None:  # The last rates are a good start.
             generations, patience = generations // _LATER_ROUNDS_SHARE, patience / 2
     mutate = partial(_mutate, space, found.cost)
-    step_size = spec.step_size or _STEP_SIZE
+    step_size = spec.step_size or space.step_size
     ncs = Ncs(points, fitness, step_size, generations, context.seed, mutate, _TOLERANCE)
     evolve(context, ncs, objective, space.candidate, patience, _restart_stragglers)
-    point = space.rescale(space.point(evaluator.pool.results.best()[1]), found.cost)
-    return replace(found, point=point, origin="ncs", generations=ncs.generation, step_size=step_size)
+    best, rates = evaluator.pool.results.best()
+    point = space.rescale(space.point(rates) + _TIE_BREAK * found.point, found.cost)
+    lead = found.rule_divergences.get(found.rule, 0.0) / math.exp(best)
+    return replace(found, point=point, origin="ncs", lead=lead, generations=ncs.generation, step_size=step_size)
 
 
 def _slope(context: SearchContext, found: Found) -> float:
@@ -53,15 +54,11 @@ def _slope(context: SearchContext, found: Found) -> float:
 
 def _starts(context: SearchContext, found: Found) -> Array:
     """The last round's rates or the user's, then the rules from best to worst, round and round."""
-    space = context.space
-    rules = Rules(context.evaluator.workload, space)
-    points = [
-        rules.point(rule, found.cost) for rule in sorted(found.rule_divergences, key=found.rule_divergences.__getitem__)
-    ]
+    space, points = context.space, list(found.starts)
     if context.start is not None:
         points.insert(0, space.rescale(context.start, found.cost))
     elif context.spec.initial_rate is not None:
-        rates = space.initial_rates(context.spec.initial_rate, 1 - np.exp(found.point))
+        rates = space.initial_rates(context.spec.initial_rate, 1 - np.exp(space.clip(found.point)))
         points.insert(0, space.rescale(space.point(rates), found.cost))
     return np.stack([space.snap(points[member % len(points)]) for member in range(context.population)])
 
@@ -71,13 +68,11 @@ def _mutate(space: Space, cost: float, point: Array, step: float, random: np.ran
     child = point
     for _ in range(8):  # A move may run into a bound, or be undone by the rescaling.
         # Groups that hold more of the cost are moved more often: small ones can gain little.
-        odds = np.sqrt(space.sizes * np.exp(point))
+        odds = np.sqrt(space.shares(point))
         count = random.integers(1, min(_MOST_CHANGED, len(point)) + 1)
         groups = random.choice(len(point), count, replace=False, p=odds / odds.sum())
-        moves = step * random.standard_normal(count)
-        child = point.copy()
-        child[groups] += np.sign(moves) * np.ceil(np.abs(moves) / LEVEL_SPACING) * LEVEL_SPACING
-        child = space.snap(space.rescale(space.clip(child), cost))
+        moved = space.moved(point, groups.tolist(), step * random.standard_normal(count), random)
+        child = space.snap(space.rescale(moved, cost))
         if not np.array_equal(child, point):
             break
     return child

@@ -48,6 +48,8 @@ class Found:
     rule_point: Callable[[float], Array]  # that rule at any cost
     boldest: bool = False  # whether the ladder must end at this point
     rule_divergences: dict[str, float] = field(default_factory=dict)  # at `cost`, on the probe
+    starts: list[Array] = field(default_factory=list)  # good points at `cost`, the best first
+    lead: float = 1.0  # the best rule's divergence over that of `point`
     generations: int = 0
     step_size: float | None = None
 
@@ -77,7 +79,7 @@ def evolve(
         fitness, rates = results.best()
         if fitness < mark - _REAL_GAIN:
             mark, marked_at = fitness, ncs.generation
-        factor = context.space.dense_cost / context.space.cost(context.space.point(rates))
+        gain = context.space.gain(context.space.cost(context.space.point(rates)))
         progress = {
             "round": context.round,
             "rounds": context.spec.rounds,
@@ -87,5 +89,5 @@ def evolve(
             "best_rates": rates,
             "member_fitness": results.fitness,
         }
-        message = f"Generation {ncs.generation}: best fitness {fitness:.4g} with {factor:.1f}x fewer prunable weights"
+        message = f"Generation {ncs.generation}: best fitness {fitness:.4g} at {gain}"
         context.emit(Event("search", "generation", message, ncs.generation, plain(progress)))

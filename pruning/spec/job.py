@@ -19,13 +19,13 @@ from pydantic import (
 )
 
 from pruning.errors import SpecError, suggest
-from pruning.spec.quantities import Budget, parse_budget, parse_duration, parse_target
+from pruning.spec.consistency import check_files, check_goal, check_retraining, check_structure
+from pruning.spec.quantities import Budget, parse_budget, parse_duration, parse_pattern, parse_target
 from pruning.spec.references import parse_model
 
 DATA_FIELDS = ("data", "holdout", "train", "test")
 PAIRED_FIELDS = (*DATA_FIELDS, "vocabulary")  # Parallel text has two files for each.
 FILE_FIELDS = ("weights", *PAIRED_FIELDS)
-RETRAINING_FIELDS = ("optimizer", "learning_rate", "clip_norm", "train_batch_size")
 GROUPINGS = ("tensor", "layer", "role", "single")
 LEAST_POPULATION = 4
 
@@ -99,12 +99,18 @@ class JobSpec(BaseModel):
         None, description="classification, regression, language-model or seq2seq. Default: inferred."
     )
     budget: list[Text] = Field([], description="The loss you accept, as accuracy:1pt or perplexity:5%. All must hold.")
-    target: Text | None = Field(None, description="Instead of a budget: cut the prunable weights by 50% or 10x.")
+    target: Text | None = Field(None, description="Instead of a budget: cut the prunable part's cost by 50% or 10x.")
     confidence: float | None = Field(
         None, ge=0.5, lt=1, description="Hold the one-sided bound at this level within budget, e.g. 0.95."
     )
-    structure: Literal["weights"] = Field("weights", description="What is removed: single weights.")
-    minimize: Literal["weights"] = Field("weights", description="The cost that is cut: non-zero weights.")
+    structure: Text = Field("weights", description="What is removed: weights, channels, or a pattern such as 2:4.")
+    minimize: Literal["weights", "macs", "latency"] | None = Field(
+        None, description="The cost that is cut: weights, macs or latency. Default: macs for channels, else weights."
+    )
+    round_to: int | None = Field(
+        None, ge=1, le=4096, description="Widths are multiples of this. Default: 8, or less for a narrow layer."
+    )
+    uniform_widths: bool = Field(False, description="Only shapes that a Hugging Face model's config can state.")
     latency_batch_size: int | None = Field(
         None,
         ge=1,
@@ -118,7 +124,7 @@ class JobSpec(BaseModel):
         "auto", description="auto, magnitude, wanda, sparsegpt or admm."
     )
     distill_steps: int | None = Field(
-        None, ge=0, le=10**6, description="Steps of the last short distillation. Default: up to 120 under auto, else 0."
+        None, ge=0, le=10**6, description="Steps of the last short distillation. Default: by cost under auto, else 0."
     )
     groups: Literal["tensor", "layer", "role", "single"] | dict[Text, list[Text]] = Field(
         "tensor", description="What shares one rate: tensor, layer, role, single, or a JSON map from names to globs."
@@ -149,6 +155,7 @@ class JobSpec(BaseModel):
     )
     time_limit: Text | None = Field(None, description="End by then with the best verified result, e.g. 10m.")
     workers: int | None = Field(None, ge=1, le=1024, description="How many GPUs or CPU processes. Default: all free.")
+    export: list[Literal["onnx"]] = Field([], description="Further formats: onnx.")
     seed: int = Field(0, ge=0, lt=2**63, description="Fixes the split and every random choice.")
 
     def __init__(self, /, **values: Any) -> None:
@@ -171,10 +178,24 @@ class JobSpec(BaseModel):
                 raise SpecError(f"Unknown field '{key}'.{hint}")
         return {key: _plain_path(value) for key, value in tidy.items() if value is not None}
 
-    @field_validator("task", "structure", "minimize", "method", "search", "optimizer", mode="before")
+    @field_validator("task", "minimize", "method", "search", "optimizer", mode="before")
     @classmethod
     def _any_case(cls, value: Any) -> Any:
         return "-".join(value.lower().replace("_", " ").split()) if isinstance(value, str) else value
+
+    @field_validator("structure", mode="before")
+    @classmethod
+    def _structure(cls, value: Any) -> str:
+        # YAML reads 2:4 as a number in base 60.
+        text = "{}:{}".format(*divmod(value, 60)) if type(value) is int and value > 60 else str(value)
+        text = "".join(text.lower().split())
+        return text if text in ("weights", "channels") else "{}:{}".format(*parse_pattern(text))
+
+    @field_validator("export", mode="before")
+    @classmethod
+    def _formats(cls, value: Any) -> Any:
+        many = value if isinstance(value, list | tuple) else [value]
+        return sorted({str(each).strip().lower() for each in many})
 
     @field_validator(*PAIRED_FIELDS, mode="before")
     @classmethod
@@ -262,38 +283,14 @@ class JobSpec(BaseModel):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if bool(self.budget) == bool(self.target):
-            raise SpecError("Give either a budget, as in accuracy:1pt, or a target, as in 10x, and not both.")
-        if self.target and self.confidence:
-            raise SpecError("confidence bounds a budget, and a target has none. Drop one of the two.")
-        if self.target and self.search == "classic":
-            raise SpecError("search: classic needs a budget. Give one in place of the target, or use search: ncs.")
-        if self.bounds and self.bounds[0] > self.bounds[1]:
-            raise SpecError(f"bounds {list(self.bounds)} are the wrong way round. Give the lowest rate first.")
+        for check in (check_goal, check_structure, check_retraining):
+            check(self)
+        check_files(self, PAIRED_FIELDS)
         return self
 
-    @model_validator(mode="after")
-    def _consistent_retraining(self) -> Self:
-        if self.epochs and not self.train:
-            raise SpecError("epochs: retraining needs training data. Give it as train; it needs no labels.")
-        given = [field for field in RETRAINING_FIELDS if getattr(self, field) is not None]
-        if not self.epochs and (given := ["rounds"] * (self.rounds > 1) + given):
-            raise SpecError(f"{given[0]}: applies to retraining, but epochs is 0. Give epochs and train, or drop it.")
-        return self
-
-    @model_validator(mode="after")
-    def _consistent_files(self) -> Self:
-        sides = len(self.paths("data"))
-        for field in PAIRED_FIELDS:
-            count = len(self.paths(field))
-            if count not in (0, sides) and (field != "vocabulary" or count > sides):
-                raise SpecError(
-                    f"{field}: has {count} and data has {sides} files. Parallel text has two for each, the source and "
-                    "then the target, and other data one."
-                )
-        if self.prefix and sides != 2:
-            raise SpecError("prefix: applies to parallel text. Give data as two files, or drop it.")
-        return self
+    @property
+    def minimized(self) -> str:
+        return self.minimize or ("macs" if self.structure == "channels" else "weights")
 
     @property
     def budgets(self) -> list[Budget]:

@@ -31,8 +31,12 @@ class RoundsVerifier(Verifier):
         else:
             steps = [self._steps_from(index) for index in range(len(self._bases))]
             chosen = self._in_sequence(steps, on_search) if on_search.confidence else self._boldest_first(steps)
-        origins = [each.origin for each in history.recovered if chosen and each.rung.nonzero >= chosen.rung.nonzero]
-        frontier = sorted(self.builder.built.values(), key=lambda rung: -rung.nonzero)
+        origins = [
+            each.origin
+            for each in history.recovered
+            if chosen and each.rung.candidate.cost >= chosen.rung.candidate.cost
+        ]
+        frontier = sorted(self.builder.built.values(), key=lambda rung: -rung.candidate.cost)
         return Verified([history.first.origin, *origins][-1], self.dense_holdout, chosen, None, frontier, self._trials)
 
     @property
@@ -41,7 +45,8 @@ class RoundsVerifier(Verifier):
         return sum(rung.epochs for keeps, rung in self.builder.built.items() if keeps in self.builder.recipes)
 
     def _space_on(self, base: Rung) -> Space:
-        return Space.of(self._context.evaluator.workload.after(load_file(base.path)), self._context.spec.rate_bounds)
+        workload = self._context.evaluator.workload.after(load_file(base.path))
+        return workload.structure.space(workload, self._context.spec)
 
     def _at_target(self) -> Candidate:
         """The rounds' answer, unless the same rates do better with no retraining, as they may at a mild target."""
@@ -71,7 +76,7 @@ class RoundsVerifier(Verifier):
         ]
         steps = [step for before, step in pairwise([base.candidate, *scaled]) if step.cost < before.cost]
         if steps and like.training.refits:
-            calibrate(self._pool, self._context.evaluator.workload.effort, base.path, self._clock.share(0.1))
+            calibrate(self._pool, self._context.evaluator.workload, base.path, self._clock.share(0.1))
         self.builder.recipes |= {step.keeps: partial(retrain, base.path, like.training.brief()) for step in steps}
         return steps
 

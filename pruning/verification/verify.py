@@ -21,6 +21,7 @@ _SAFE_DISTANCE = 8  # rungs
 # For a large model, whose levels are not refitted and whose rungs take minutes:
 _REFITTING_GAIN = 0.6  # the cost at which a rung spends the budget, over that at which levels do
 _FEW_WAVES = 3
+_CLEAR_LEAD = 1.3  # Levels that far ahead of the rule's need not be compared again as rungs.
 
 
 @dataclass(frozen=True)
@@ -46,8 +47,7 @@ class Verifier:
         self._pool, self._clock = context.evaluator.pool, context.clock
         self.builder = Builder(self._pool, self._clock, context.evaluator.slowest_seconds)
         self._trials: list[Trial] = []
-        effort = context.evaluator.workload.effort
-        self._few_rungs = effort.large and effort.level_methods != effort.final_methods
+        self._few_rungs = context.evaluator.workload.effort.rough_levels
 
     def verify(self, found: Found) -> Verified:
         space, judge = self._context.space, self._context.judge
@@ -88,6 +88,8 @@ class Verifier:
     def _never_worse_than_the_rule(self, found: Found) -> Found:
         """The search saw only quick levels on the probe. Its answer must also beat the rule as final weights."""
         options = [found]
+        if self._few_rungs and self._context.judge and found.lead > _CLEAR_LEAD:
+            return found
         if found.origin == "ncs":
             options.append(replace(found, point=found.rule_point(found.cost), origin=found.rule))
         rungs = self.builder.build([self._context.space.candidate_at(each.point, each.cost) for each in options])
@@ -120,7 +122,9 @@ class Verifier:
         for trial in self._test(candidates):
             trials.append(trial)
             factor, within = self._context.space.dense_cost / trial.rung.candidate.cost, trial.spent <= 1
-            message = f"{factor:.1f}x fewer prunable weights {'meets' if within else 'misses'} the budget"
+            message = (
+                f"{self._context.space.gain(trial.rung.candidate.cost)} {'meets' if within else 'misses'} the budget"
+            )
             data = {"factor": factor, "budget_spent": trial.spent, "within_budget": within}
             self._context.emit(Event("verify", "rung", message, data=plain(data)))
             if not within:
@@ -147,7 +151,8 @@ class Verifier:
             crossing.caution = _SAFE_DISTANCE if crossing.passed < 0 and self._out_of_time(waves=3) else 0
             return self._out_of_time() or (self._few_rungs and next(waves) >= most_waves and crossing.passed >= 0)
 
-        if crossing.run([start], measure, stop) < 0 and crossing.missed > 0:
+        unbuilt = self._few_rungs and not self.builder.built
+        if crossing.run([start - 4, start + 1] if unbuilt else [start], measure, stop) < 0 and crossing.missed > 0:
             measure([max(crossing.missed - 2 * _SAFE_DISTANCE, 0)])  # Time is up, but any result is better than none.
         return self._boldest_pass()
 

@@ -36,9 +36,13 @@ def check(
                 console().print(text(f"{heading}: ", "yellow" if heading == "Warning" else "bold") + text(line))
 
 
+def _group(group: dict[str, Any]) -> str:
+    return group["name"] if group["unit"] == "weights" else f"{group['name']} ({group['size']:,} {group['unit']})"
+
+
 def _lines(preview: dict[str, Any]) -> list[tuple[str, str]]:
     spec, examples, estimate = preview["spec"], preview["examples"], preview["estimate"]
-    prunable = sum(group["size"] for group in preview["groups"])
+    prunable = preview["prunable_parameters"]
     read = [
         f"{name} {json.dumps(spec[name], ensure_ascii=False)}"
         for name in ("text_column", "label_column", "window", "prefix", "max_examples")
@@ -56,7 +60,7 @@ def _lines(preview: dict[str, Any]) -> list[tuple[str, str]]:
     if classes := preview["classes"]:
         names = [f"{index} = {name}" for index, name in enumerate(classes["names"])]
         lines.append(("Classes", f"{listing(names, 20)}; from {classes['from']}"))
-    groups = listing([group["name"] for group in preview["groups"]], 4)
+    groups = listing([_group(group) for group in preview["groups"]], 4)
     lines.append(("To prune", f"{prunable:,} weights ({prunable / preview['parameters']:.1%} of all) in {groups}"))
     reasons = defaultdict(list)
     for each in preview["skipped"]:

@@ -22,6 +22,7 @@ _REPEATED = (
     "image_size",
     "mean",
     "std",
+    "export",
     *PAIRED_FIELDS,
 )
 
@@ -32,7 +33,7 @@ def with_spec_flags(command: Command) -> Command:
     parameters = [each for each in signature.parameters.values() if each.kind is not each.VAR_KEYWORD]
     for name, field in JobSpec.model_fields.items():
         option = typer.Option(f"--{name.replace('_', '-')}", help=field.description, rich_help_panel="Job spec")
-        kind: Any = list[str] | None if name in _REPEATED else str | None
+        kind: Any = list[str] | None if name in _REPEATED else bool | None if field.annotation is bool else str | None
         parameters.append(
             inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind, option])
         )

@@ -1,10 +1,12 @@
 """The closing table."""
 
+from collections import defaultdict
 from typing import Any
 
 from rich import box
 from rich.table import Column, Table
 
+from pruning.errors import listing
 from pruning.metrics.catalog import BLEU, METRICS
 from service.cli.terminal import console, text
 
@@ -19,8 +21,12 @@ def print_summary(report: Report) -> None:
     screen.print(_before_and_after(report))
     if report["rounds"]:
         screen.print(_rounds(report))
+    if report["onnx"]:
+        screen.print(_onnx(report))
     if report["verdict"] != "unchanged":
         screen.print(_groups(report))
+    for line in _skipped(report):
+        screen.print(text(line, "dim"))
     for note in [*_rule(report), *report["notes"]]:
         screen.print(text(note))
 
@@ -31,9 +37,35 @@ def headline(report: Report) -> str:
         return f"{name}: unchanged. Nothing could be pruned within {' and '.join(report['spec']['budget'])}."
     change = _change(metric, holdout["dense"][metric], holdout["pruned"][metric])
     return (
-        f"{name}: {report['size']['compression']:.1f}x fewer weights, {metric} {change} "
+        f"{name}: {_gain(report)}, {metric} {change} "
         f"on {holdout['examples']:,} held-out examples ({report['verdict']})."
     )
+
+
+def _gain(report: Report) -> str:
+    size, gains = report["size"], []
+    if report["spec"]["structure"] == "channels":
+        gains.append(f"{size['dense']['macs'] / max(size['pruned']['macs'], 1):.1f}x fewer MACs")
+    gains.append(f"{size['compression']:.1f}x fewer weights")
+    return ", ".join(gains + [_speed(report["latency"])] * report["latency"]["faster"])
+
+
+def _speed(latency: Report) -> str:
+    median = latency["speedup"]["median"]
+    return (
+        f"{median:.1f}x faster"
+        if latency["faster"]
+        else f"{1 / median:.1f}x slower"
+        if latency["slower"]
+        else "no gain"
+    )
+
+
+def _milliseconds(spread: Report) -> str:
+    low, median, high = (
+        f"{ms:,.0f}" if (ms := spread[key]) >= 100 else f"{ms:.3g}" for key in ("low", "median", "high")
+    )
+    return f"{median} ms ({low}-{high})"
 
 
 def _main_metric(report: Report) -> str:
@@ -68,11 +100,13 @@ def _before_and_after(report: Report) -> Table:
     dense, pruned = report["size"]["dense"], report["size"]["pruned"]
     for key, label, word in (
         ("nonzero", "non-zero parameters", "fewer"),
+        *[("macs", "MACs per example", "fewer")] * (dense["macs"] != pruned["macs"]),
         ("bytes", "file bytes (pruned: packed)", "smaller"),
     ):
         table.add_row(label, f"{dense[key]:,}", f"{pruned[key]:,}", f"{dense[key] / pruned[key]:.1f}x {word}")
-    latencies = (f"{ms:,.0f} ms" if (ms := side["latency_ms"]) >= 100 else f"{ms:.3g} ms" for side in (dense, pruned))
-    table.add_row(f"latency, batch of {report['spec']['latency_batch_size']}", *latencies, "")
+    latency = report["latency"]
+    times = (_milliseconds(latency[key]) for key in ("dense_ms", "pruned_ms"))
+    table.add_row(f"latency, batch of {latency['batch_size']}", *times, _speed(latency))
     for metric in dict.fromkeys([_main_metric(report), *(each.partition(":")[0] for each in report["spec"]["budget"])]):
         for split, label in _SPLITS.items():
             if scores := report["metrics"].get(split):
@@ -80,6 +114,18 @@ def _before_and_after(report: Report) -> Table:
                 table.add_row(
                     f"{metric}, {label}", *(shown_value(metric, each) for each in values), _change(metric, *values)
                 )
+    return table
+
+
+def _onnx(report: Report) -> Table:
+    onnx, names = report["onnx"], ("dense", "dense_int8", "pruned", "pruned_int8")
+    rows = {name.replace("_", ", "): onnx[name] for name in names if name in onnx}
+    scored = [name for row in rows.values() for name in row["metrics"]["holdout"]]
+    metric = _main_metric(report) if _main_metric(report) in scored or not scored else scored[0]
+    table = _table(onnx["runtime"], "bytes", "latency", f"{metric}, held out")
+    for name, row in rows.items():
+        value = shown_value(metric, row["metrics"]["holdout"][metric])
+        table.add_row(name, f"{row['bytes']:,}", _milliseconds(row["latency_ms"]), value)
     return table
 
 
@@ -98,12 +144,19 @@ def _groups(report: Report) -> Table:
     largest = {group["name"] for group in sorted(report["groups"], key=lambda group: -group["size"])[:_MOST_GROUPS]}
     for group in report["groups"]:
         if group["name"] in largest:
-            table.add_row(text(group["name"]), f"{group['size']:,}", f"{group['nonzero']:,}", f"{group['rate']:.1%}")
+            size = f"{group['size']:,} {group['unit']}".removesuffix(" weights")
+            table.add_row(text(group["name"]), size, f"{group['kept']:,}", f"{group['rate']:.1%}")
     if smaller := len(report["groups"]) - len(largest):
         table.add_row(f"{smaller} smaller groups: see report.json")
-    for skipped in report["skipped"][:_MOST_GROUPS]:
-        table.add_row(text(f"{skipped['name']}: {skipped['reason']}", "dim"), "", "", "skipped")
     return table
+
+
+def _skipped(report: Report) -> list[str]:
+    names = defaultdict(list)
+    for each in report["skipped"]:
+        names[each["reason"]].append(each["name"])
+    lines = [f"Skipped {listing(each)}: {reason}." for reason, each in names.items()]
+    return lines[:_MOST_GROUPS] + ["More are skipped: see report.json."] * (len(lines) > _MOST_GROUPS)
 
 
 def _rule(report: Report) -> list[str]:
@@ -114,4 +167,4 @@ def _rule(report: Report) -> list[str]:
         beaten = "" if report["spec"]["search"] == "rules" else ", which the search did not beat"
         return [f"The rates are those of the best fixed rule ({best['name']}){beaten}."]
     change = _change(metric, report["metrics"]["holdout"]["dense"][metric], best["holdout"][metric])
-    return [f"At the same size, the best fixed rule ({best['name']}) gives {metric} {change} on the held-out half."]
+    return [f"At the same cost, the best fixed rule ({best['name']}) gives {metric} {change} on the held-out half."]

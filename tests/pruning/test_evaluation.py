@@ -5,9 +5,9 @@ from evoprune import JobSpec
 from pruning.evaluation.calibrating import calibrate
 from pruning.evaluation.candidates import Candidate, Evaluator
 from pruning.evaluation.clock import Deadline
-from pruning.evaluation.levels import Levels
 from pruning.evaluation.pool import InProcessPool
 from pruning.evaluation.replica import isolated
+from pruning.evaluation.sparse import SparseLevels
 from pruning.job.check import check_job
 from pruning.job.inputs import Inputs
 from pruning.methods.admm import Admm
@@ -23,7 +23,7 @@ def evaluator_for(tmp_path):
         workload = check_job(Inputs(spec, model.train(), {"data": data}), gpu=False).workload
         pool = InProcessPool("cpu", tmp_path)
         pool.load(workload, population=2)
-        calibrate(pool, workload.effort, None, Deadline())
+        calibrate(pool, workload, None, Deadline())
         return Evaluator(pool, workload)
 
     with isolated():
@@ -48,7 +48,8 @@ def test_a_rate_of_zero_changes_no_bit(evaluator):
 
 
 def test_the_cache_stays_within_its_bound_and_does_not_change_a_level(evaluator, tmp_path):
-    levels = Levels(evaluator.workload, torch.device("cpu"), tmp_path, [], capacity_bytes=5000)
+    levels = SparseLevels(evaluator.workload, torch.device("cpu"), tmp_path, [])
+    levels.capacity_bytes = 5000
     first = levels.get(1, 200)
     assert levels.get(1, 200) is first
     for keep in range(201, 210):

@@ -12,15 +12,15 @@ from pruning.calibration.layout import Layout
 from pruning.models.groups import Group
 from pruning.models.weights import Weight
 from pruning.search.crossing import Crossing
+from pruning.search.densities import DensitySpace
 from pruning.search.sharing import at_one_rate
-from pruning.search.space import Space
 from pruning.verification.ladder import RUNG_SPACING, ladder_through, thinned
 
 
 def space_of(sizes, bounds=(0.0, 0.99999)):
     weights = [Weight(f"w{i}", (), (size, 1), size, size, Layout(), 0) for i, size in enumerate(sizes)]
     groups = [Group(weight.name, (index,)) for index, weight in enumerate(weights)]
-    return Space(weights, groups, [at_one_rate([weight]) for weight in weights], bounds)
+    return DensitySpace(weights, groups, [at_one_rate([weight]) for weight in weights], bounds)
 
 
 @given(st.lists(st.tuples(st.integers(2, 10**7), st.floats(-8, 0)), min_size=1, max_size=6), st.floats(0, 1))

@@ -1,0 +1,1 @@
+"""`export: onnx`: writing the graph, quantising it, and measuring both in onnxruntime."""

@@ -1,0 +1,1 @@
+"""What is removed. Each structure gives the one pipeline its levels, its space and its rules."""
