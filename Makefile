@@ -21,6 +21,7 @@ bench: .venv/.installed-bench
 	$(BIN)/python -m benchmarks.compression "$(WORKLOADS)"
 	$(BIN)/python -m benchmarks.retraining "$(WORKLOADS)"
 	$(BIN)/python -m benchmarks.pretrained "$(WORKLOADS)"
+	$(BIN)/python -m benchmarks.channels "$(WORKLOADS)"
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

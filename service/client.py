@@ -10,7 +10,7 @@ import httpx
 
 from pruning.errors import JobError, SpecError
 from pruning.events import Event, Listener
-from pruning.export.names import ARTIFACTS
+from pruning.export.names import ARTIFACTS, EXTRAS
 
 
 class Client:
@@ -39,6 +39,7 @@ class Client:
         """Download the job's artifacts, and check each against its hash."""
         hashes = {artifact["name"]: artifact["sha256"] for artifact in job["artifacts"]}
         beside = [name for name in hashes if name not in ARTIFACTS and re.fullmatch(r"model(/\w[\w.-]*)+", name)]
+        beside += [name for name in EXTRAS if name in hashes]
         for name in (*beside, *ARTIFACTS):
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             with self._http.stream("GET", f"/v1/jobs/{job['id']}/artifacts/{name}") as response:

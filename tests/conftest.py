@@ -12,6 +12,7 @@ from tests.support import MODELS, blobs, trained
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 torch.set_num_threads(1)
 for name in [name for name in os.environ if name.startswith("EVOPRUNE_")]:
     del os.environ[name]

@@ -130,8 +130,9 @@ _NAMED: dict[Rule, str] = {
     _pointwise: "clone to_copy detach alias copy lift_fresh native_dropout hardswish hardtanh hardsigmoid prelu_kernel "
     "log_sigmoid_forward masked_fill leaky_relu elu celu gelu silu mish softplus threshold relu rrelu_with_noise",
     _reshaped: "view unsafe_view reshape_alias",
-    _rearranged: "t transpose permute expand squeeze unsqueeze select slice split split_with_sizes unbind repeat flip "
-    "roll unfold pixel_shuffle pixel_unshuffle channel_shuffle index index_select constant_pad_nd cat stack",
+    _rearranged: "t transpose permute expand squeeze unsqueeze select slice split unsafe_split split_with_sizes unbind "
+    "repeat flip roll unfold pixel_shuffle pixel_unshuffle channel_shuffle index index_select "
+    "constant_pad_nd cat stack",
     _mixed: "softmax log_softmax safe_softmax cumsum",
     _reduced: "mean sum prod amax amin max min argmax argmin var std var_mean std_mean linalg_vector_norm logsumexp "
     "any all",

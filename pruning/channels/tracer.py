@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import BaseTorchFunctionMode
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
@@ -17,6 +17,26 @@ from pruning.channels.operations import Step, as_channels, attends, rule_for
 from pruning.models.outputs import ModelInput, forward
 
 _FIXED = "they meet the model's input, or another tensor of fixed width"
+_PRODUCTS = (nn.functional.linear, torch.matmul, Tensor.matmul, Tensor.__matmul__)
+_RECURRENT = [getattr(torch, kind + cell) for kind in ("lstm", "gru", "rnn_tanh", "rnn_relu") for cell in ("", "_cell")]
+_RIGID = dict.fromkeys(_RECURRENT, "they enter a recurrent layer") | {
+    nn.functional.multi_head_attention_forward: "they enter nn.MultiheadAttention"
+}
+
+
+class _Calls(TorchFunctionMode):
+    """Sees whole calls, before they are taken apart. Under any such mode, torch's transformer layers are not fused."""
+
+    def __init__(self, freeze: Callable[[Tensor, str], None]) -> None:
+        super().__init__()
+        self._freeze = freeze
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _PRODUCTS and len(args) > 1 and args[1].dim() == 2:
+            args = args[0].contiguous(), *args[1:]  # Or the weight might be copied for each row, and not be known.
+        elif func in _RIGID and args:
+            self._freeze(args[0], _RIGID[func])
+        return func(*args, **kwargs or {})
 
 
 class Tracer(TorchDispatchMode):
@@ -49,13 +69,17 @@ class Tracer(TorchDispatchMode):
             results: list[Tensor] = []
             hook = None if isinstance(self._model, torch.jit.ScriptModule) else self._model.register_forward_hook(ended)
             try:
-                with BaseTorchFunctionMode(), self:  # Under any such mode, torch's transformer layers are not fused.
+                with _Calls(self._freeze), self:
                     results.append(forward(self._model, x))
             finally:
                 if hook:
                     hook.remove()
             for each in results:
-                self.labels.freeze(self._labels_of(each), "they are outputs of the model")
+                self._freeze(each, "they are outputs of the model")
+
+    def _freeze(self, tensor: Tensor, reason: str) -> None:
+        if tensor in self._labels:
+            self.labels.freeze(self._labels[tensor], reason)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})

@@ -14,7 +14,8 @@ from pruning.errors import SpecError
 from pruning.models.loading import DenseModel
 from pruning.pretrained.huggingface import HuggingFaceModel, is_hugging_face, quiet_transformers
 
-_WIDTH = re.compile(r"inner|intermediate|ff|hidden_dim|mlp|head")  # Other numbers, such as depths, may be equal too.
+# Equal shapes do not prove enough: halving head_dim gives those of half the heads.
+_NAMES = {True: re.compile(r"heads$|n_head$"), False: re.compile(r"inner|intermediate|ff|hidden_dim|mlp")}
 Shapes = dict[str, tuple[int, ...]]
 
 
@@ -55,7 +56,7 @@ def _suspects(values: dict[str, Any], channels: ChannelSet) -> Iterator[dict[str
     keys: dict[str, int] = {}
     for key, value in values.items():
         value = channels.units * channels.channels_each if value is None else value
-        if _WIDTH.search(key) and type(value) is int and value > 0 and value % channels.units == 0:
+        if _NAMES[channels.heads].search(key) and type(value) is int and value > 0 and value % channels.units == 0:
             keys |= {key: value // channels.units} if any(n % (value // channels.units) == 0 for n in counts) else {}
     for count in (1, 2):
         yield from map(dict, combinations(keys.items(), count))
