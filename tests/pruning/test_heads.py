@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -21,7 +22,7 @@ FAMILIES = {
         transformers.ViTConfig(**SIZES, image_size=8, patch_size=4, num_labels=8)
     ),
     "gpt2": lambda: transformers.GPT2LMHeadModel(
-        transformers.GPT2Config(n_embd=32, n_layer=2, n_head=4, initializer_range=0.2, **WORDS)
+        transformers.GPT2Config(n_embd=32, n_layer=2, n_head=4, n_inner=64, initializer_range=0.2, **WORDS)
     ),
     "llama": lambda: transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES, **WORDS, num_key_value_heads=2)),
     "qwen3": lambda: transformers.Qwen3ForCausalLM(
@@ -46,9 +47,9 @@ save_file(outputs, "outputs.safetensors")
 """
 
 
-def cut(family, **options):
+def cut(family, build=None, **options):
     """The model's own answers are the labels."""
-    model = FAMILIES[family]().eval()
+    model = (build or FAMILIES[family])().eval()
     x = torch.randn(300, 3, 8, 8) if family == "vit" else torch.randint(1, 50, (300, 10))
     with torch.no_grad():
         y = model(x).logits.argmax(-1)
@@ -83,7 +84,9 @@ def test_heads_and_neurons_go_and_a_fresh_process_without_evoprune_loads_the_res
     ],
 )
 def test_uniform_widths_open_with_from_pretrained(family, settings, tmp_path):
-    result, x, _ = cut(family, uniform_widths=True, bounds=[0.4, 0.9])
+    # GPT-2's own config leaves n_inner at None.
+    plain = partial(transformers.GPT2LMHeadModel, transformers.GPT2Config(n_embd=32, n_layer=2, n_head=4, **WORDS))
+    result, x, _ = cut(family, plain if family == "gpt2" else None, uniform_widths=True, bounds=[0.4, 0.9])
     assert sorted(each["name"] for each in result.report["groups"]) == settings
     model, found = type(result.model).from_pretrained(result.save(tmp_path) / "model", output_loading_info=True)
     assert not any(found.values())

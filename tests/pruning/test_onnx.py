@@ -1,3 +1,4 @@
+import json
 import os
 
 import pytest
@@ -49,11 +50,11 @@ def test_a_language_model_takes_any_length(family, tmp_path):
     assert result.report["onnx"].keys() >= {"dense_int8", "pruned_int8"}
 
 
-class ThroughNumpy(nn.Sequential):
+class ThroughText(nn.Sequential):
     def forward(self, x):
-        return super().forward(torch.from_numpy(x.detach().numpy().copy()))
+        return super().forward(torch.tensor(json.loads(json.dumps(x.tolist()))))
 
 
 def test_a_model_that_cannot_be_exported_is_refused_before_the_search(mlp, data):
     with pytest.raises(SpecError, match="cannot be written as ONNX"):
-        quick(ThroughNumpy(*mlp), data, export="onnx")
+        quick(ThroughText(*mlp), data, export="onnx")
