@@ -30,11 +30,10 @@ VARIANTS = {
     "rules": ["--search=rules"],
     "latency": ["--minimize=latency"],
     "no-distillation": ["--distill-steps=0"],
-    "rules-no-distillation": ["--search=rules", "--distill-steps=0"],
     "retrained": ["--rounds=3", "--epochs=1"],
 }
 PLAN = {
-    "lenet5-fashion": ["default", "rules", "no-distillation", "rules-no-distillation"],
+    "lenet5-fashion": ["default", "rules", "no-distillation"],
     "resnet14-fashion": list(VARIANTS),
     "distilbert": ["default"],
 }

@@ -147,7 +147,7 @@ def bleu(name: str, folder: Path) -> str:
 
 def t5(setting: Setting) -> Iterator[str]:
     folder = setting.data / "multi30k"
-    flags = "--max-examples=400", "--generations=0", "--distill-steps=0"
+    flags = "--max-examples=240", "--generations=0", "--distill-steps=0"
     yield row("t5-small", None, "dense", "", bleu(T5, folder))
     job, pruned = setting.job(
         T5, "--budget=bleu:1pt", *flags, *(f"--data={folder}/valid.raw.{side}" for side in ("en", "de"))
