@@ -22,6 +22,7 @@ bench: .venv/.installed-bench
 	$(BIN)/python -m benchmarks.retraining "$(WORKLOADS)"
 	$(BIN)/python -m benchmarks.pretrained "$(WORKLOADS)"
 	$(BIN)/python -m benchmarks.channels "$(WORKLOADS)"
+	$(BIN)/python -m benchmarks.service
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

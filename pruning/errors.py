@@ -18,6 +18,10 @@ class JobError(EvopruneError, RuntimeError):
     """The input looked right, but the job could not finish."""
 
 
+class MemberLostError(JobError):
+    """A process ended without a word, which says nothing against the job."""
+
+
 def describe(error: BaseException) -> str:
     """The error on one line, with the innermost place outside installed packages and evoprune that it passed."""
     text = f"{type(error).__name__}: {' '.join(str(error).split())[:400]}".removesuffix(": ").rstrip(".")

@@ -25,9 +25,9 @@ from pruning.job.pipeline import Finished
 from pruning.metrics.own import OwnScore
 from pruning.spec.job import DATA_FIELDS, JobSpec
 from service.cli.progress import show_progress
-from workers.devices import grant, local_devices
+from workers.devices import RAY, devices_for
+from workers.dispatch import CannotTravelError
 from workers.launch import launch
-from workers.processes import CannotTravelError
 
 _IN_MEMORY = "(in memory)"
 
@@ -120,7 +120,7 @@ def _names_files(value: Any) -> bool:
 
 
 def _run(inputs: Inputs, artifacts: Path, started: float, visible: bool) -> Finished:
-    devices = grant(local_devices(), inputs.spec.workers, inputs.spec.population)
+    devices = devices_for(inputs.spec)
     with show_progress(visible) as show:
 
         def emit(event: Event) -> None:
@@ -128,7 +128,7 @@ def _run(inputs: Inputs, artifacts: Path, started: float, visible: bool) -> Fini
                 warnings.warn(event.message, stacklevel=1)
             show(event)
 
-        if len(devices) > 1:
+        if len(devices) > 1 and devices[0] != RAY:
             try:
                 return launch(inputs, devices, artifacts, emit, started)
             except CannotTravelError as error:

@@ -1,7 +1,5 @@
-"""The API and a scheduler in one process, on one home folder."""
+"""The API and, unless it is left out, a scheduler in one process."""
 
-import fcntl
-import shutil
 import socket
 import threading
 from contextlib import ExitStack, suppress
@@ -14,37 +12,41 @@ from pruning.errors import JobError, SpecError
 from service.api.app import create_app
 from service.api.context import Context
 from service.api.guard import is_loopback
-from service.scheduler.attempt import Runner
 from service.scheduler.loop import Scheduler
-from service.storage.database import open_database
-from service.storage.files import Files
-from service.storage.jobs import Jobs
-from service.storage.queue import Queue
-from service.storage.store import Store
+from service.settings import Settings
+from service.storage.backends import backends_at
+from service.storage.keys import Keys
 
 
 class Server:
     """Serves from entering until leaving, when running jobs go back into the queue."""
 
-    def __init__(self, home: Path, host: str, port: int, allow_code: bool, devices: list[str] | None = None) -> None:
-        if not is_loopback(host):
-            raise SpecError(
-                f"host: '{host}' is not a loopback address, and without API keys anyone who reached it could use it. "
-                "Use 127.0.0.1, and an SSH tunnel from other machines."
-            )
-        self._home, self._host, self._port = home.absolute(), host, port
-        self._allow_code, self._devices = allow_code, devices
+    def __init__(
+        self,
+        home: Path,
+        host: str,
+        port: int,
+        allow_code: bool,
+        settings: Settings,
+        schedules: bool = True,
+        devices: list[str] | None = None,
+    ) -> None:
+        self._home, self._host, self._port, self._settings = home, host, port, settings
+        self._allow_code, self._schedules, self._devices = allow_code, schedules, devices
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
-            listener = stack.enter_context(self._listen())
-            work = self._take_home(stack)
-            engine, store = open_database(self._home / "evoprune.db"), Store(self._home / "store")
-            stack.callback(engine.dispose)
-            files, stopping = Files(engine, store), threading.Event()
-            runner = Runner(Queue(engine), files, store, work, self._allow_code, stopping)
-            stack.enter_context(Scheduler(runner, self._devices))
-            self._serve(stack, listener, Context(files, Jobs(engine, store), store, work, self._allow_code, stopping))
+            self.backends = backends = stack.enter_context(backends_at(self._home, self._settings))
+            if not is_loopback(self._host) and not Keys(backends.engine).required():
+                raise SpecError(
+                    f"host: '{self._host}' is not a loopback address, and without API keys anyone who reached it could "
+                    "use it. Make one first, with the same home or database: evoprune keys create OWNER."
+                )
+            self._serve(
+                stack, stack.enter_context(self._listen()), Context(backends, self._allow_code, threading.Event())
+            )
+            if self._schedules:
+                stack.enter_context(Scheduler(backends, self._allow_code, self._devices))
             self._cleanup = stack.pop_all()
         return self
 
@@ -68,20 +70,6 @@ class Server:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.url = f"http://{f'[{self._host}]' if ipv6 else self._host}:{listener.getsockname()[1]}"
         return listener
-
-    def _take_home(self, stack: ExitStack) -> Path:
-        """Lock the home folder, and return an empty folder in it for work in progress."""
-        try:
-            self._home.mkdir(mode=0o700, parents=True, exist_ok=True)
-            fcntl.flock(stack.enter_context((self._home / "evoprune.lock").open("a")), fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise SpecError(f"home: another server is using '{self._home}'. Stop it, or choose another.") from None
-        except OSError as error:
-            raise SpecError(f"home: cannot write to '{self._home}' ({error.strerror}). Choose another.") from None
-        work = self._home / "evoprune-work"
-        shutil.rmtree(work, ignore_errors=True)
-        work.mkdir(exist_ok=True)
-        return work
 
     def _serve(self, stack: ExitStack, listener: socket.socket, context: Context) -> None:
         config = uvicorn.Config(create_app(context), log_config=None, access_log=False, timeout_graceful_shutdown=3)

@@ -4,7 +4,9 @@ import re
 
 from pruning.errors import EvopruneError, SpecError
 from pruning.spec.job import JobSpec
+from pruning.spec.quantities import parse_duration
 from pruning.spec.references import BUILTINS, parse_model, unclear_model
+from service.settings import Settings
 from service.storage.files import Files
 from service.storage.records import FileRecord, NotFoundError
 
@@ -39,6 +41,18 @@ def submitted_files(spec: JobSpec, files: Files, allow_code: bool) -> dict[str, 
                 "id from the answer. Paths and URLs are never read."
             ) from None
     return found
+
+
+def check_limits(spec: JobSpec, files: dict[str, FileRecord], settings: Settings) -> None:
+    asked = {
+        "max_population": ("population", spec.population or 0),
+        "max_generations": ("generations", spec.generations or 0),
+        "max_job_seconds": ("time_limit", parse_duration(spec.time_limit) if spec.time_limit else 0),
+        "max_model_bytes": ("model", max((files[k].size_bytes for k in ("model", "weights") if k in files), default=0)),
+    }
+    for name, (field, amount) in asked.items():
+        if amount > getattr(settings, name):
+            raise SpecError(f"{field}: {amount:,.0f} is too much: {settings.limit(name)}. Ask for less.")
 
 
 def _check_arguments(spec: JobSpec) -> None:

@@ -33,7 +33,7 @@ class TiedLm(nn.Module):
 
 
 class Troubled(nn.Sequential):
-    """The MLP, until it has been pruned. Then it raises, dies, hangs or talks."""
+    """The MLP, until it has been pruned. Then it raises, dies, hangs, dawdles or talks."""
 
     def __init__(self, trouble, marker=None):
         super().__init__(*mlp())
@@ -49,7 +49,7 @@ class Troubled(nn.Sequential):
                 os.kill(os.getpid(), signal.SIGKILL)
             if not Path(f"{self.marker}.go").exists():
                 Path(self.marker).touch()
-                time.sleep(120)
+                time.sleep(0.05 if self.trouble == "slow" else 120)
         return super().forward(x)
 
 

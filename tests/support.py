@@ -1,6 +1,7 @@
 """Data, training and waiting, for all tests."""
 
 import json
+import os
 import subprocess
 import sys
 import time
@@ -8,6 +9,7 @@ import warnings
 from pathlib import Path
 
 import psutil
+import pytest
 import torch
 from torch import nn
 
@@ -84,7 +86,7 @@ def eventually(condition, seconds=120):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.05)
+        time.sleep(0.15)
     return value
 
 
@@ -93,3 +95,23 @@ def alive(process):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def needs(found, what):
+    """CI allows no skip for want of a server."""
+    if not found:
+        (pytest.fail if os.environ.get("REQUIRE_SERVICES") else pytest.skip)(f"{what} is not installed")
+
+
+def assert_problem(response, status, words):
+    assert (response.status_code, response.headers["content-type"]) == (status, "application/problem+json")
+    assert response.json()["status"] == status
+    assert words in response.json()["detail"]
+
+
+def troubled(trouble, **arguments):
+    return {"model": f"{MODELS}:Troubled", "model_args": {"trouble": trouble, **arguments}}
+
+
+# For a test of the service that has nothing to do with the database or the store.
+on_one_backend = pytest.mark.parametrize("places", ["sqlite and a folder"], indirect=True)

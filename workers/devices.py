@@ -1,14 +1,22 @@
 """Which devices there are, and which of them a job gets. Importing this does not import torch."""
 
+import socket
 import subprocess
 import sys
 from collections.abc import Sequence
+from importlib.metadata import version
 
 from pruning.errors import JobError, SpecError
-from pruning.spec.job import LEAST_POPULATION
+from pruning.spec.job import LEAST_POPULATION, JobSpec
+from workers.cluster.connecting import cluster_size, ray_address
 
-CPU = "cpu"
-_COUNT_GPUS = "import torch; print(torch.cuda.device_count() if torch.cuda.is_available() else 0)"
+CPU, RAY = "cpu", "ray"
+# By UUID, since containers number the same GPU differently.
+_LIST_GPUS = """
+from torch import cuda
+for index in range(cuda.device_count() if cuda.is_available() else 0):
+    print(f"gpu-{cuda.get_device_properties(index).uuid}")
+"""
 
 
 def core_count() -> int:
@@ -29,12 +37,27 @@ def local_devices() -> list[str]:
     return list_devices(torch.cuda.device_count() if torch.cuda.is_available() else 0, core_count())
 
 
-def devices_without_torch() -> list[str]:
-    """`local_devices` for a process that must not import torch itself."""
-    asked = subprocess.run([sys.executable, "-P", "-c", _COUNT_GPUS], capture_output=True, text=True, check=False)
-    if asked.returncode:
-        raise JobError(f"torch does not start: {asked.stderr.strip().splitlines()[-1:]}. Install it again.")
-    return list_devices(int(asked.stdout.split()[-1]), core_count())
+def devices_for(spec: JobSpec) -> list[str]:
+    """For a job that needs to ask no scheduler."""
+    free = [RAY] * cluster_size(address) if (address := ray_address()) else local_devices()
+    return grant(free, spec.workers, spec.population)
+
+
+def offered_devices() -> dict[str, str]:
+    """For a scheduler, which must not import torch. Each has an id by which other schedulers know it too."""
+    if address := ray_address():
+        return {f"ray://{address}/{index}": RAY for index in range(cluster_size(address))}
+    gpus = []
+    if not version("torch").endswith("+cpu"):
+        asked = subprocess.run([sys.executable, "-P", "-c", _LIST_GPUS], capture_output=True, text=True, check=False)
+        if asked.returncode:
+            raise JobError(f"torch does not start: {asked.stderr.strip().splitlines()[-1:]}. Install it again.")
+        gpus = [word for word in asked.stdout.split() if word.startswith("gpu-")]
+    return identified(list_devices(len(gpus), core_count()), gpus)
+
+
+def identified(devices: list[str], ids: Sequence[str] = ()) -> dict[str, str]:
+    return dict(zip(ids or (f"{socket.gethostname()}/{index}" for index in range(len(devices))), devices, strict=True))
 
 
 def grant(free: Sequence[str], workers: int | None, population: int | None) -> list[str]:

@@ -1,23 +1,51 @@
-"""Running a job on a machine's devices."""
+"""Running a job on its devices."""
 
-import tempfile
+import shutil
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
-from pruning.evaluation.pool import InProcessPool
+from pruning.evaluation.pool import InProcessPool, Pool
 from pruning.events import Listener
 from pruning.job.inputs import Inputs
 from pruning.job.pipeline import Finished, run_job
-from workers.devices import CPU, core_count
+from pruning.resuming.snapshots import Snapshots
+from workers.cluster.connecting import ray_address
+from workers.devices import CPU, RAY, core_count
+from workers.folders import scratch_folder
 from workers.processes import ProcessPool
 
 
 def launch(
-    inputs: Inputs, devices: list[str], folder: Path, emit: Listener, started: float, in_process: bool = False
+    inputs: Inputs,
+    devices: list[str],
+    folder: Path,
+    emit: Listener,
+    started: float,
+    in_process: bool = False,
+    snapshots: Snapshots | None = None,
+    pulse: Callable[[], None] = lambda: None,
 ) -> Finished:
-    """Run the job with one member process per device, or in this process on the first. Artifacts go to `folder`."""
-    cores = min(len(devices), core_count()) if devices[0] == CPU else core_count()
-    with tempfile.TemporaryDirectory(prefix="evoprune-", ignore_cleanup_errors=True) as scratch:
-        if in_process:
-            return run_job(inputs, InProcessPool(devices[0], Path(scratch)), folder, emit, started, cores)
-        with ProcessPool(devices, Path(scratch)) as pool:
-            return run_job(inputs, pool, folder, emit, started, cores)
+    """Run the job with one worker per device, or in this process on the first. Artifacts go to `folder`.
+
+    `pulse` is called whenever a worker has answered.
+    """
+    cores = {CPU: min(len(devices), core_count()), RAY: 1}.get(devices[0], core_count())
+    with scratch_folder() as scratch, _pool(devices, scratch, in_process, pulse) as pool:
+        (artifacts := scratch / "artifacts").mkdir()  # Workers on other machines see only the scratch folder.
+        finished = run_job(inputs, pool, artifacts, emit, started, cores, snapshots or Snapshots())
+        for each in artifacts.iterdir():
+            shutil.move(each, folder)
+    return finished
+
+
+def _pool(
+    devices: list[str], scratch: Path, in_process: bool, pulse: Callable[[], None]
+) -> AbstractContextManager[Pool]:
+    if devices[0] == RAY and (address := ray_address()):
+        from workers.cluster.pool import RayPool
+
+        return RayPool(address, len(devices), scratch, pulse)
+    return (
+        nullcontext(InProcessPool(devices[0], scratch, pulse)) if in_process else ProcessPool(devices, scratch, pulse)
+    )

@@ -4,6 +4,7 @@ The parent holds the only writing end of the child's standard input. However the
 """
 
 import os
+import select
 import signal
 import subprocess
 import sys
@@ -16,14 +17,17 @@ from typing import Any
 _ROOT = str(Path(__file__).resolve().parent.parent)
 
 
+def child_command(module: str, arguments: Sequence[str]) -> list[str]:
+    # -P keeps the working directory, where a user may have a `workers.py`, off the import path.
+    code = f"import sys; sys.path.append({_ROOT!r}); from {module} import main; main()"
+    return [sys.executable, "-P", "-c", code, *arguments]
+
+
 def start_child(module: str, arguments: Sequence[str], **options: Any) -> "subprocess.Popen[bytes]":
     """Run `module.main()` in a new interpreter. It is started afresh, so the parent may have used CUDA or threads,
     and its script is not imported again. Ctrl-C goes to the parent alone, which then ends its children.
     """
-    # -P keeps the working directory, where a user may have a `workers.py`, off the import path.
-    code = f"import sys; sys.path.append({_ROOT!r}); from {module} import main; main()"
-    command = [sys.executable, "-P", "-c", code, *arguments]
-    return subprocess.Popen(command, stdin=subprocess.PIPE, process_group=0, **options)
+    return subprocess.Popen(child_command(module, arguments), stdin=subprocess.PIPE, process_group=0, **options)
 
 
 def stop_child(child: "subprocess.Popen[bytes]") -> None:
@@ -35,14 +39,14 @@ def stop_child(child: "subprocess.Popen[bytes]") -> None:
         child.stdin.close()
 
 
-def end_with_parent(last_act: Callable[[], None] = lambda: None) -> None:
-    """Call this first in the child."""
+def end_with_parent(last_act: Callable[[], None] = lambda: None, patience_seconds: float | None = None) -> None:
+    """Call this first in the child. With `patience_seconds`, it also ends unless the parent writes that often."""
     lifeline = os.dup(0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # so that a model's code never waits on it
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # It is in a background group, but may write to the terminal.
 
     def watch() -> None:
-        while os.read(lifeline, 1):
+        while select.select([lifeline], [], [], patience_seconds)[0] and os.read(lifeline, 4096):
             pass
         try:
             last_act()

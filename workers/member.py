@@ -3,13 +3,13 @@
 import pickle
 import shutil
 import sys
-import traceback
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 from workers.lifeline import end_with_parent
-from workers.messages import WORKLOAD_FILE, Partway
+from workers.messages import WORKLOAD_FILE, Partway, Reply, reply_to
 
 
 def main() -> None:
@@ -26,7 +26,6 @@ def _serve(connection: Connection, device: str, scratch: Path, memory: int) -> N
     # Imported only now that the lifeline is watched, because it takes seconds.
     import torch
 
-    from pruning.evaluation.pool import member_failure
     from pruning.evaluation.replica import Replica, isolated
     from workers.shared import map_results
 
@@ -38,20 +37,16 @@ def _serve(connection: Connection, device: str, scratch: Path, memory: int) -> N
         workload = torch.load(scratch / WORKLOAD_FILE, mmap=True, weights_only=False)
         return Replica(workload, torch.device(device), scratch, map_results(memory, population, len(workload.groups)))
 
-    replica = None
+    replicas: list[Replica] = []
+
+    def answer(request: bytes) -> tuple[Any, list[str]]:
+        if replicas:
+            return pickle.loads(request)(replicas[0]), replicas[0].notes
+        replicas.append(load(*pickle.loads(request)))
+        replicas[0].report = lambda done: connection.send(Reply(Partway(done)))
+        replicas[0].pulse = lambda: connection.send(Reply(Partway(None)))
+        return None, []
+
     with isolated():
         while True:
-            request = connection.recv_bytes()
-            answer: Any = None
-            try:
-                if replica is None:
-                    replica = load(*pickle.loads(request))
-                    replica.report = lambda done: connection.send((Partway(done), [], None))
-                else:
-                    answer = pickle.loads(request)(replica)
-            except BaseException as error:
-                failure = member_failure(error, device)
-                connection.send((None, [], (type(failure), str(failure), traceback.format_exc())))
-            else:
-                connection.send((answer, replica.notes, None))
-                replica.notes.clear()
+            connection.send(reply_to(partial(answer, connection.recv_bytes()), device))

@@ -1,12 +1,46 @@
-"""What passes between a pool and its member processes, beside calls and their answers."""
+"""What passes between a pool and its workers, beside calls."""
 
-from dataclasses import dataclass
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from pruning.errors import EvopruneError
 
 WORKLOAD_FILE = "workload.pt"
+ENVIRONMENT = {
+    **dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1"),
+    # glibc would hand each freed activation back to the system and fault it in again for the next batch.
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(512 << 20),
+    # Batches of text come in ever new shapes, and oneDNN would keep a thousand kernels with their buffers, twice.
+    **dict.fromkeys(("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"), "192"),
+}
 
 
 @dataclass(frozen=True)
 class Partway:
     """Sent in place of an answer by a call that is still running."""
 
-    done: float
+    done: float | None  # None where it only says that it moves
+
+
+@dataclass(frozen=True)
+class Reply:
+    answer: Any
+    notes: list[str] = field(default_factory=list)
+    failure: tuple[type[EvopruneError], str, str] | None = None  # kind, message and traceback
+
+
+def reply_to(work: Callable[[], tuple[Any, list[str]]], device: str) -> Reply:
+    """`work` gives the answer, and the notes that have gathered. Those are emptied."""
+    from pruning.evaluation.pool import member_failure
+
+    try:
+        answer, notes = work()
+    except BaseException as error:
+        failure = member_failure(error, device)
+        return Reply(None, failure=(type(failure), str(failure), traceback.format_exc()))
+    reply = Reply(answer, list(notes))
+    notes.clear()
+    return reply

@@ -30,6 +30,11 @@ class LatencyTable:
     unit_ms: list[float]  # by set: what each unit takes between the layers, in normalisation, pooling and attention
     fixed_ms: float
 
+    @classmethod
+    def from_json(cls, table: dict[str, Any]) -> Self:
+        layers = {each["name"]: LayerTimes(tuple(each["sizes"]), each["ms"]) for each in table["layers"]}
+        return cls(layers, [each["ms_per_unit"] for each in table["between_layers"]], table["fixed_ms"])
+
     def as_json(self, sets: list[str]) -> dict[str, Any]:
         between = [{"name": name, "ms_per_unit": ms} for name, ms in zip(sets, self.unit_ms, strict=True)]
         layers = [{"name": name} | asdict(times) for name, times in self.layers.items()]

@@ -34,7 +34,7 @@ class Evaluator:
 
     def __init__(self, pool: Pool, workload: Workload, base: Path | None = None) -> None:
         """`workload` has the weights of `base`, the rung that levels are cut from."""
-        self.pool, self.workload, self._base = pool, workload, base
+        self.pool, self.workload, self.base = pool, workload, base
         self.folder = levels_folder(pool.scratch, base)
         self.evaluations = 0
         self.slowest_seconds = 0.0  # for two candidates: about what it takes when none of their levels is cached
@@ -60,7 +60,7 @@ class Evaluator:
     def _run(self, candidates: Sequence[Candidate], calls: Sequence[Call[T]], members: list[int] | None) -> list[T]:
         started = time.time()
         self._share_levels(candidates)
-        answers = self.pool.run([partial(_on, self._base, call) for call in calls], members)
+        answers = self.pool.run([partial(_on, self.base, call) for call in calls], members)
         self.evaluations += len(calls)
         self.slowest_seconds = max(self.slowest_seconds, (time.time() - started) * 2 / max(len(calls), 2))
         return answers
@@ -72,7 +72,7 @@ class Evaluator:
         weights = self.workload.weights
         needed = {(i, keep) for each in candidates for i, keep in enumerate(each.keeps) if keep < weights[i].nonzero}
         missing = sorted(needed - self._shared, key=lambda level: (-weights[level[0]].size, level))
-        self._disk_bytes -= sum(self.pool.run([partial(_on, self._base, partial(_share, *level)) for level in missing]))
+        self._disk_bytes -= sum(self.pool.run([partial(_on, self.base, partial(_share, *level)) for level in missing]))
         self._shared |= needed
 
 

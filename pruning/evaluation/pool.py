@@ -46,14 +46,14 @@ def member_failure(error: BaseException, device: str) -> EvopruneError:
 
 
 class InProcessPool:
-    def __init__(self, device: str, scratch: Path) -> None:
-        self.devices, self.scratch = [device], scratch
+    def __init__(self, device: str, scratch: Path, pulse: Callable[[], None] = lambda: None) -> None:
+        self.devices, self.scratch, self._pulse = [device], scratch, pulse
         self.notes: list[str] = []
 
     def load(self, workload: Workload, population: int) -> None:
-        self.results = ResultTensor(torch.empty(population, 1 + len(workload.groups), dtype=torch.float64))
-        self.results.clear()
+        self.results = ResultTensor.empty(population, len(workload.groups))
         self._replica = Replica(workload, torch.device(self.devices[0]), self.scratch, self.results)
+        self._replica.pulse = self._pulse
 
     def run(
         self, calls: Sequence[Call[T]], members: Sequence[int] | None = None, progress: Progress | None = None
@@ -61,7 +61,11 @@ class InProcessPool:
         self._replica.report = progress or (lambda _: None)
         try:
             with self._replica.own_random_state():
-                return [call(self._replica) for call in calls]
+                answers = []
+                for call in calls:
+                    answers.append(call(self._replica))
+                    self._pulse()
+                return answers
         except EvopruneError:
             raise
         except Exception as error:

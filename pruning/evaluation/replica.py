@@ -1,6 +1,7 @@
 """The model and the data on one device."""
 
 import threading
+import time
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from itertools import count
@@ -24,7 +25,7 @@ from pruning.models.precision import has_bfloat16, native_products
 from pruning.text.running import Carry
 
 _DENSE_OUTPUT_BYTES = 1 << 29
-_TIDY_EVERY = 4
+_TIDY_EVERY, _PULSE_SECONDS = 4, 5.0
 _ONE_AT_A_TIME = threading.RLock()
 
 
@@ -78,7 +79,8 @@ class Replica:
         self._batches: dict[Split, Batches] = {}
         self._dense_outputs: dict[Split, list[Tensor]] = {}
         self._dense_output_bytes = 0
-        self._batches_seen = count()
+        self._batches_seen, self._pulsed_at = count(), time.monotonic()
+        self.pulse: Callable[[], None] = lambda: None  # says that a long call is still moving
 
     def batches(self, split: Split) -> Batches:
         """Moved to the device when first needed, and kept there as far as there is room."""
@@ -177,6 +179,9 @@ class Replica:
 
     def tidy(self) -> None:
         """Call this between the batches of a long pass."""
+        if time.monotonic() - self._pulsed_at > _PULSE_SECONDS:
+            self._pulsed_at = time.monotonic()
+            self.pulse()
         if self.workload.effort.large and not next(self._batches_seen) % _TIDY_EVERY:
             release_freed()
 

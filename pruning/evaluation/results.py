@@ -1,6 +1,7 @@
 """The result tensor: one row per member, with its best fitness and the rates that gave it."""
 
 from collections.abc import Sequence
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -14,6 +15,17 @@ class ResultTensor:
 
     def __init__(self, rows: Tensor) -> None:
         self._rows = rows
+
+    @classmethod
+    def empty(cls, members: int, groups: int) -> Self:
+        (results := cls(torch.empty(members, 1 + groups, dtype=torch.float64))).clear()
+        return results
+
+    def rows(self) -> list[list[float]]:
+        return self._rows.tolist()
+
+    def restore(self, rows: list[list[Any]]) -> None:
+        self._rows.copy_(torch.tensor([list(map(float, row)) for row in rows], dtype=torch.float64))
 
     def clear(self) -> None:
         self._rows.zero_()

@@ -7,6 +7,9 @@ from pathlib import Path
 
 from pruning.errors import JobError, SpecError
 from pruning.export.names import ARTIFACTS, EXTRAS, REPORT, artifacts_in
+from pruning.resuming.snapshots import read_snapshot
+
+RESUME = ".resume"  # the folder of an unfinished job's snapshot
 
 
 def claim_folder(folder: Path, fingerprint: str) -> None:
@@ -17,6 +20,11 @@ def claim_folder(folder: Path, fingerprint: str) -> None:
             pass
     except OSError as error:
         raise SpecError(f"out: cannot write to '{folder}' ({error.strerror}). Choose another folder.") from None
+    if (snapshot := read_snapshot(folder / RESUME)) and snapshot.get("fingerprint") != fingerprint:
+        raise SpecError(
+            f"out: '{folder}' already holds a different job, which has not finished. Run that one again to resume it, "
+            f"choose another folder, or remove {folder / RESUME}."
+        )
     if taken and _fingerprint_in(folder) != fingerprint:
         raise SpecError(
             f"out: '{folder}' already holds {', '.join(taken)}, and not from this job. "

@@ -3,7 +3,6 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from pruning.calibration.survey import Survey, survey_model
@@ -18,7 +17,6 @@ from pruning.job.inputs import Inputs
 from pruning.metrics.catalog import METRICS, OWN_SCORE
 from pruning.models.behaviour import check_behaviour
 from pruning.models.loading import load_model
-from pruning.models.precision import has_bfloat16
 from pruning.onnx.runtime import ONNX_MODULES, onnx_module
 from pruning.pretrained.base import Pretrained
 from pruning.retraining.trained import trained_vectors
@@ -45,13 +43,15 @@ class Checked:
     notes: list[str]
 
 
-def check_job(inputs: Inputs, gpu: bool) -> Checked:
+def check_job(inputs: Inputs, gpu: bool, bfloat16: bool = False) -> Checked:
+    """The work is planned for a GPU or a core, with or without bfloat16."""
     spec, notes = inputs.spec, list[str]()
     if inputs.own_score is None and any(budget.metric == OWN_SCORE for budget in spec.budgets):
         raise SpecError("budget: 'score' is your own function's, which only evoprune.prune(score=...) can be given.")
     for module in ONNX_MODULES if spec.export else ():
         onnx_module(module)
     dense, pretrained = load_model(spec, inputs.model, inputs.open)
+    inputs.limits.check_model(sum(dense.state[names[0]].nbytes for names in dense.tied))
     model = dense.build(own=set())
     read = read_sets(inputs, model, pretrained, notes)
     task, sets = read.task, read.examples
@@ -65,7 +65,7 @@ def check_job(inputs: Inputs, gpu: bool) -> Checked:
     structure, weights, groups, skipped = planned.structure, planned.weights, planned.groups, planned.skipped
     macs, size = sum(survey.macs.values()), sum(weight.size for weight in weights)
     model_bytes = sum(parameter.nbytes for parameter in model.parameters())
-    outputs, bfloat16 = survey.outputs[0].numel(), gpu or has_bfloat16(torch.device("cpu"))
+    outputs, bfloat16 = survey.outputs[0].numel(), gpu or bfloat16
     cost = Cost(max(macs, size / 8), task.positions(search.targets), outputs, model_bytes, gpu, bfloat16)
     effort = plan_effort(spec, weights, cost, len(sets.get("train", ())))
 

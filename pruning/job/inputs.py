@@ -17,6 +17,7 @@ from pruning.metrics.own import OwnScore
 from pruning.spec.archives import Unpacker, files_under
 from pruning.spec.files import existing_path
 from pruning.spec.job import JobSpec
+from pruning.spec.limits import InputLimits
 from pruning.spec.references import parse_model
 
 
@@ -28,6 +29,8 @@ class Inputs:
     model: nn.Module | None = None
     data: dict[str, Any] = field(default_factory=dict)  # by field
     own_score: OwnScore | None = None
+    limits: InputLimits = field(default_factory=InputLimits)
+    temporary: Path | None = None  # where zips are unpacked, if not under TMPDIR
 
     @cached_property
     def hashes(self) -> dict[str, str]:
@@ -42,7 +45,7 @@ class Inputs:
 
     @cached_property
     def _unpacker(self) -> Unpacker:
-        return Unpacker()
+        return Unpacker(self.limits.unpacked_bytes, self.temporary)
 
     def open(self, text: str, field: str) -> Path:
         """The file or folder of that name. A zipped folder is unpacked, for as long as these inputs live."""
@@ -53,7 +56,12 @@ class Inputs:
         """Equal for two jobs with the same inputs and settings, wherever the files lie and however many workers run."""
         files = {name.partition(".")[0] for name in self.hashes}
         settings = self.spec.model_dump(exclude={"name", "workers", *files}, exclude_defaults=True)
-        model = self.spec.model if self.model else parse_model(self.spec.model).name
+        reference = None if self.model else parse_model(self.spec.model)
+        model = (
+            reference.name
+            if reference and (reference.is_path or reference.kind in ("builtin", "hf"))
+            else self.spec.model
+        )
         identity = [settings, self.hashes, model, self.own_score]
         return hashlib.sha256(json.dumps(identity, sort_keys=True, default=repr).encode()).hexdigest()
 

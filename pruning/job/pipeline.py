@@ -7,6 +7,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from pruning.errors import JobError
 from pruning.evaluation.calibrating import calibrate, score_dense
 from pruning.evaluation.candidates import Evaluator
@@ -23,7 +25,9 @@ from pruning.job.inputs import Inputs
 from pruning.job.report import Outcome, Pruning, write_report
 from pruning.metrics.bounds import Judge, without_decoding
 from pruning.metrics.catalog import Scores
+from pruning.models.precision import has_bfloat16
 from pruning.onnx.comparing import export_dense, export_pruned
+from pruning.resuming.snapshots import Snapshots
 from pruning.retraining.rounds import Rounds
 from pruning.search.anchor import search_rules
 from pruning.search.classic import search_classic
@@ -53,26 +57,47 @@ class Finished:
     workload: Workload
 
 
-def run_job(inputs: Inputs, pool: Pool, folder: Path, emit: Listener, started: float, cores: int) -> Finished:
+def run_job(
+    inputs: Inputs, pool: Pool, folder: Path, emit: Listener, started: float, cores: int, snapshots: Snapshots
+) -> Finished:
     """Leave the job's artifacts in the empty `folder`. `started` is when the user's wait began."""
     with isolated():
-        return _Job(inputs, pool, emit, started, cores).run(folder)
+        return _Job(inputs, pool, emit, started, cores, snapshots).run(folder)
 
 
 class _Job:
-    def __init__(self, inputs: Inputs, pool: Pool, emit: Listener, started: float, cores: int) -> None:
-        self._inputs, self._spec, self._pool, self._emit, self._cores = inputs, inputs.spec, pool, emit, cores
-        self._clock = Clock(started, parse_duration(self._spec.time_limit) if self._spec.time_limit else math.inf)
-        self._gpus = sum(device != "cpu" for device in pool.devices)
-        self._population = self._spec.population or max(LEAST_POPULATION, self._gpus)
+    def __init__(
+        self, inputs: Inputs, pool: Pool, emit: Listener, started: float, cores: int, snapshots: Snapshots
+    ) -> None:
+        self._inputs, self._spec, self._pool, self._emit, self._snapshots = inputs, inputs.spec, pool, emit, snapshots
+        earlier = snapshots.open(lambda: inputs.fingerprint)
+        limit_seconds = parse_duration(self._spec.time_limit) if self._spec.time_limit else math.inf
+        self._clock = Clock(started - earlier.get("seconds", 0), limit_seconds)
+        self._clock.intervened = earlier.get("time_limit_reached", False)
+        gpus = sum(device != "cpu" for device in pool.devices)
+        # What follows from the devices is fixed at the first start, since the next may get others.
+        self._fixed = earlier.get("fixed") or {
+            "population": self._spec.population or max(LEAST_POPULATION, gpus),
+            "gpu": gpus > 0,
+            "bfloat16": has_bfloat16(torch.device("cpu")),
+            "latency_threads": self._spec.latency_threads or cores,
+            "timings": None,
+        }
+        self._population = self._fixed["population"]
         self._phase: Phase = "check"
-        self._notes: list[str] = []
+        self._notes: list[str] = earlier.get("warnings", [])
+        snapshots.about_job = lambda: {
+            "fixed": self._fixed,
+            "seconds": self._clock.elapsed(),
+            "time_limit_reached": self._clock.intervened,
+            "warnings": self._notes,
+        }
 
     def run(self, folder: Path) -> Finished:
         spec, pool, clock = self._spec, self._pool, self._clock
-        self._begin("check", "Loading the model and the data")
-        checked = check_job(self._inputs, gpu=self._gpus > 0)
-        workload, threads = checked.workload, spec.latency_threads or self._cores
+        self._begin("check", "Loading the model and the data" + ", to resume from a snapshot" * self._snapshots.resumed)
+        checked = check_job(self._inputs, self._fixed["gpu"], self._fixed["bfloat16"])
+        workload, threads = checked.workload, self._fixed["latency_threads"]
         workload.structure.space(workload, spec).check(spec)
         self._warn(checked.notes)
         pool.load(workload, self._population)
@@ -81,11 +106,15 @@ class _Job:
             self._begin("check", "Writing the dense model as ONNX")
             export_dense(pool)
         self._calibrate(workload)
-        workload = replace(workload, structure=workload.structure.timed(pool, spec, threads))
+        workload = replace(workload, structure=workload.structure.timed(pool, spec, threads, self._fixed["timings"]))
         (space := workload.structure.space(workload, spec)).check(spec)
+        self._fixed["timings"] = workload.structure.timings()
+        self._snapshots.write()
 
         evaluator, deadline = Evaluator(pool, workload), clock.share(_SEARCH_SHARE)
-        context = SearchContext(spec, space, evaluator, judge, self._population, clock, deadline, self._relay)
+        context = SearchContext(
+            spec, space, evaluator, judge, self._population, clock, deadline, self._relay, self._snapshots
+        )
         verifier, pruning = (self._in_rounds if spec.epochs else self._at_once)(context, dense_search)
         verified = pruning.verified
         self._warn(broken_holdout(spec, workload, pool))

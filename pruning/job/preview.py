@@ -6,6 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from pruning.evaluation.effort import refit_macs
 from pruning.evaluation.pool import InProcessPool
 from pruning.evaluation.replica import isolated
@@ -15,6 +17,7 @@ from pruning.job.baseline import budget_warnings, score_baseline
 from pruning.job.check import Checked, check_job
 from pruning.job.inputs import Inputs
 from pruning.metrics.bounds import resolution
+from pruning.models.precision import has_bfloat16
 from pruning.sets.selection import capped
 from pruning.spec.job import LEAST_POPULATION, JobSpec
 from pruning.spec.quantities import Budget
@@ -27,7 +30,7 @@ _IDLE_BYTES = 600e6  # of a process that has imported torch
 def preview_job(inputs: Inputs, devices: list[str]) -> dict[str, Any]:
     """Raises SpecError for all that would stop the job before its search. Only the search half is scored."""
     with isolated(), tempfile.TemporaryDirectory(prefix="evoprune-") as scratch:
-        spec, checked = inputs.spec, check_job(inputs, gpu=devices[0] != "cpu")
+        spec, checked = inputs.spec, check_job(inputs, devices[0] != "cpu", has_bfloat16(torch.device("cpu")))
         whole = checked.workload
         whole.structure.space(whole, spec).check(spec)
         sample, _ = capped(

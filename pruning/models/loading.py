@@ -111,10 +111,10 @@ def _source(spec: JobSpec, sets: dict[str, State] | None, locate: Locate) -> tup
         built = BuiltinModel(Shapes.of(reference.name, largest, spec.model_args))
         return built, built.build(), Pretrained()
     root = locate(reference.location, "model") if reference.kind == "file" else None
-    root = root if root and root.is_dir() else None
-    code: ModelSource = CodeModel(
-        within_project(reference, root) if root else reference, spec.model_args, spec.seed, root
-    )
+    root = root.resolve() if root and root.is_dir() else None
+    reference = within_project(reference, root) if root else reference
+    file = Path(reference.location).expanduser().resolve() if reference.kind == "file" else None
+    code: ModelSource = CodeModel(reference, spec.model_args, spec.seed, file, root)
     if _share_memory(model := code.build(), code.build()):
         code = CopiedModel(code)
     return code, model, _known_of(model)

@@ -1,12 +1,24 @@
 """Finding the file that builds the model in a zipped project."""
 
 import re
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from pruning.errors import SpecError, listing
 from pruning.spec.archives import files_under
 from pruning.spec.references import ModelReference
+
+
+def python_files(folder: Path, depth: int = 4) -> Iterator[Path]:
+    """Those that a file in the folder could import by name. Virtual environments are left out."""
+    with suppress(OSError):
+        for each in folder.iterdir():
+            if each.suffix == ".py" and each.is_file():
+                yield each
+            elif depth and each.name.isidentifier() and each.is_dir() and not (each / "pyvenv.cfg").exists():
+                yield from python_files(each, depth - 1)
 
 
 def within_project(reference: ModelReference, folder: Path) -> ModelReference:

@@ -18,6 +18,8 @@ from torch import nn
 from pruning.architectures import ARCHITECTURES
 from pruning.architectures.shapes import Shapes
 from pruning.errors import SpecError, describe, listing, suggest
+from pruning.models.projects import python_files
+from pruning.spec.archives import files_under
 from pruning.spec.references import ModelReference
 
 _OWN_PACKAGES = ("pruning", "workers", "service")
@@ -76,19 +78,25 @@ class CodeModel:
     reference: ModelReference
     arguments: dict[str, Any]
     seed: int
-    project: Path | None = None  # the unpacked zip that the file lies in
+    file: Path | None  # where the reference's file lies on this machine, with no link in its path
+    project: Path | None = None  # the unpacked zip that it lies in
+
+    def sources(self) -> tuple[Path, list[Path]]:
+        """A folder, and the files in it that another machine needs: all of a zip, or else the Python files."""
+        assert self.file is not None
+        if self.project:
+            return self.project, files_under(self.project)
+        return (root := _package_root(self.file.parent)), list({self.file, *python_files(root)})
 
     def build(self) -> nn.Module:
         location, name = self.reference.location, self.reference.name
-        folder = Path(location).expanduser().resolve().parent if self.reference.kind == "file" else Path.cwd()
+        folder = self.file.parent if self.file else Path.cwd()
         # For the file's neighbours. Last, so that they shadow no library.
         roots = [folder, _package_root(folder), self.project]
         sys.path += [root for root in dict.fromkeys(str(root) for root in roots if root) if root not in sys.path]
         torch.default_generator.manual_seed(self.seed)
         try:
-            module = (
-                _import_file(Path(location)) if self.reference.kind == "file" else importlib.import_module(location)
-            )
+            module = _import_file(self.file) if self.file else importlib.import_module(location)
         except (Exception, SystemExit) as error:
             hint = _clash(folder) or " Check that it imports on its own, with its packages installed."
             raise SpecError(f"model: importing '{location}' failed with {describe(error)}.{hint}") from error
@@ -116,7 +124,6 @@ def _package_root(folder: Path) -> Path:
 
 def _import_file(path: Path) -> ModuleType:
     """Import within a private package, so that the file may be called anything and may import relatively."""
-    path = path.expanduser().resolve()
     package = f"_evoprune_model_{hashlib.sha256(bytes(path) + path.read_bytes()).hexdigest()[:16]}"
     folders = [path.parent]
     while folders[0] != _package_root(path.parent):

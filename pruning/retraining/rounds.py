@@ -16,6 +16,7 @@ from pruning.evaluation.rungs import Rung, build_rung
 from pruning.events import Event, Kind, Phase, plain
 from pruning.metrics.bounds import Judge
 from pruning.metrics.catalog import Array, Scores
+from pruning.resuming.rungs import remembered_rung
 from pruning.retraining import pace
 from pruning.retraining.history import History, Round, Status, shortfall
 from pruning.retraining.settings import Training
@@ -91,7 +92,8 @@ class Rounds:
 
     def _refit(self, base: Path | None, candidate: Candidate, name: str) -> Rung:
         path, deadline = self._pool.scratch / f"{name}.safetensors", self._deadline.share(_SEARCH_SHARE)
-        (rung,) = self._pool.run([partial(build_rung, base, True, candidate, path, deadline)])
+        call = partial(build_rung, base, True, candidate, path, deadline)
+        rung = remembered_rung(self._context.snapshots, name, candidate, path, lambda: self._pool.run([call])[0])
         self._clock.intervened |= rung.hurried
         return rung
 
@@ -118,7 +120,9 @@ class Rounds:
             spent = self._judge.spent(rung.search) if self._judge else math.nan
             status = self._status(rung, spent, untrained)
             self._divergences += status == "diverged"
-            if status != "diverged" or self._spec.learning_rate or self._clock.stops(self._deadline):
+            if status != "diverged" or self._spec.learning_rate:
+                break
+            if not self._context.snapshots.get(self._training_step(self._number)) and self._clock.stops(self._deadline):
                 break
         scores = {name: metric.value(rung.search) for name, metric in self._workload.observed(rung.search).items()}
         data = {"status": status, "factor": self._dense_cost / candidate.cost, "budget_spent": spent, "search": scores}
@@ -126,17 +130,25 @@ class Rounds:
         return Round(self._number, rung, status, spent, training, origin)
 
     def _train(self, base: Rung, candidate: Candidate, training: Training, doing: str) -> Rung:
-        self._say("retrain", "phase", doing)
-        if training.refits:
-            self._context_on(base)
         path = self._pool.scratch / f"round-{self._number}.safetensors"
-        (rung,) = self._pool.run(
-            [partial(retrain, base.path, training, candidate, path, self._deadline)],
-            progress=lambda done: self._say("retrain", "training", f"{doing}, {done:.0%}", done=done),
-        )
+
+        def train() -> Rung:
+            self._say("retrain", "phase", doing)
+            if training.refits:
+                self._context_on(base)
+            return self._pool.run(
+                [partial(retrain, base.path, training, candidate, path, self._deadline)],
+                progress=lambda done: self._say("retrain", "training", f"{doing}, {done:.0%}", done=done),
+            )[0]
+
+        step = self._training_step(self._number)
+        rung = remembered_rung(self._context.snapshots, step, candidate, path, train)
         self._clock.intervened |= rung.hurried
         self.epochs += rung.epochs
         return rung
+
+    def _training_step(self, number: int) -> str:
+        return f"round {number}, training after {self._divergences} that diverged"
 
     def _status(self, rung: Rung, spent: float, untrained: Scores) -> Status:
         if not rung.sound:
@@ -157,7 +169,8 @@ class Rounds:
             advice = "The time limit cut it short: allow more time" if last.rung.hurried else advice
             self._warn(f"Training diverged in round {last.number}, or did harm, so the rounds ended there. {advice}.")
             return False
-        if last.number == self._spec.rounds or self._clock.stops(self._end):
+        trained = self._context.snapshots.get(self._training_step(last.number + 1))
+        if last.number == self._spec.rounds or (not trained and self._clock.stops(self._end)):
             return False
         if self._spec.search == "classic":
             return last.status == "recovered"

@@ -104,6 +104,7 @@ def _train(
     schedule = paced(_planned_steps(training, lessons), deadline)
     for (done, late), (batch, outputs, dense) in zip(schedule, lessons, strict=False):
         hurried |= late
+        replica.tidy()
         scores, slope = replica.workload.task.lesson(outputs, dense, batch.y, training.labelled)
         gradients = torch.autograd.grad(scores, tensors, slope, allow_unused=True, materialize_grads=True)
         optimiser.step(

@@ -4,13 +4,16 @@ import math
 import time
 from dataclasses import dataclass
 from functools import cache, partial
+from typing import Any
+
+import numpy as np
 
 from pruning.evaluation.candidates import Candidate
 from pruning.evaluation.replica import Replica
 from pruning.evaluation.scoring import probe_divergence
 from pruning.search.crossing import Crossing
 from pruning.search.loop import Found, SearchContext
-from pruning.search.rules import Rule
+from pruning.search.rules import Rule, Rules
 from pruning.search.space import LEVEL_SPACING
 
 _FINISHING_GAIN = 0.85  # Rungs are refitted more thoroughly than levels, so they reach a lower cost.
@@ -32,8 +35,27 @@ class DivergenceAtCost:
 
 def search_rules(context: SearchContext, informed: bool = False) -> Found:
     """If `informed`, the search's own first guesses compete with the fixed rules."""
+    evaluator, step = context.evaluator, context.step("rules")
+    rules = evaluator.workload.structure.rules(evaluator.workload, context.space, evaluator.folder)
+    if (saved := context.snapshots.get(step)) is None:
+        saved = _compared(context, rules, informed) | {"evaluations": evaluator.evaluations}
+        context.snapshots.put(step, saved)
+    evaluator.evaluations = saved["evaluations"]
+    ranked, starts = saved["ranked"], [np.array(each) for each in saved["points"]]
+    rule = next((name for name in ranked if name in rules.names), rules.names[0])
+    return Found(
+        starts[0],
+        saved["cost"],
+        rule if ranked[0] == rule else "ncs",
+        rule=rule,
+        rule_point=partial(rules.point, rule),
+        rule_divergences={name: float(saved["divergences"][name]) for name in ranked if name in rules.names},
+        starts=starts,
+    )
+
+
+def _compared(context: SearchContext, rules: Rules, informed: bool) -> dict[str, Any]:
     space, workload = context.space, context.evaluator.workload
-    rules = workload.structure.rules(workload, space, context.evaluator.folder)
     points: dict[str, Rule] = {name: cache(partial(rules.point, name)) for name in rules.names}
     if informed and len(space.names) > 1:
         points = {f"guess {index}": cache(guess) for index, guess in enumerate(rules.informed(context))} | points
@@ -48,16 +70,7 @@ def search_rules(context: SearchContext, informed: bool = False) -> Found:
             position = _last_within_budget(context, points[best], [position + 1, position + 3])
             divergences = _divergences(context, points, cost := _cost(context, position))
     ranked = sorted(divergences, key=divergences.__getitem__)
-    rule = next((name for name in ranked if name in rules.names), rules.names[0])
-    return Found(
-        points[ranked[0]](cost),
-        cost,
-        rule if ranked[0] == rule else "ncs",
-        rule=rule,
-        rule_point=points[rule],
-        rule_divergences={name: each for name, each in divergences.items() if name in rules.names},
-        starts=[points[name](cost) for name in ranked],
-    )
+    return {"cost": cost, "ranked": ranked, "divergences": divergences, "points": [points[n](cost) for n in ranked]}
 
 
 def _first_probes(context: SearchContext) -> list[int]:

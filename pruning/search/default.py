@@ -22,7 +22,7 @@ _LATER_ROUNDS_SHARE = 3
 def search_ncs(context: SearchContext) -> Found:
     spec, space, evaluator = context.spec, context.space, context.evaluator
     found = search_rules(context, informed=True)
-    if context.clock.stops(context.deadline):
+    if not context.snapshots.get(context.step("generations")) and context.clock.stops(context.deadline):
         return found
     objective = DivergenceAtCost(found.cost, _slope(context, found))
     points = _starts(context, found)

@@ -10,6 +10,7 @@ from pruning.evaluation.clock import Clock, Deadline
 from pruning.events import Event, Listener, plain
 from pruning.metrics.bounds import Judge
 from pruning.metrics.catalog import Array
+from pruning.resuming.snapshots import Snapshots
 from pruning.search.ncs import Ncs
 from pruning.search.space import Space
 from pruning.spec.job import JobSpec
@@ -27,10 +28,16 @@ class SearchContext:
     clock: Clock
     deadline: Deadline
     emit: Listener
+    snapshots: Snapshots
     round: int = 1
     cost: float | None = None  # at which to search, where a round or a target sets it
     reach: float = 1.0  # otherwise: that cost over the one at which the budget runs out
     start: Array | None = None  # the last round's point
+
+    def step(self, name: str) -> str:
+        """How a snapshot names that part of this search."""
+        base = self.evaluator.base.stem if self.evaluator.base else "dense"
+        return f"round {self.round}, {name} from {base} to {self.cost or 'the budget'}"
 
     @property
     def seed(self) -> int:
@@ -68,6 +75,17 @@ def evolve(
     """Run generations until they are done, `patience` of them gain nothing, or time is up."""
     results = context.evaluator.pool.results
     mark, marked_at, seconds = results.best()[0], 0, 0.0
+    if saved := context.snapshots.get(step := context.step("generations")):
+        ncs.restore(saved["members"])
+        results.restore(saved["results"])
+        mark, marked_at, context.evaluator.evaluations = float(saved["mark"]), saved["marked_at"], saved["evaluations"]
+        if saved["ended"]:
+            return
+
+    def save(ended: bool) -> None:
+        state = {"members": ncs.state(), "results": results.rows(), "mark": mark, "marked_at": marked_at}
+        context.snapshots.put(step, state | {"evaluations": context.evaluator.evaluations, "ended": ended}, ended)
+
     while ncs.generation < ncs.generations and ncs.generation - marked_at < patience:
         if context.clock.stops(context.deadline, seconds):
             break
@@ -91,3 +109,5 @@ def evolve(
         }
         message = f"Generation {ncs.generation}: best fitness {fitness:.4g} at {gain}"
         context.emit(Event("search", "generation", message, ncs.generation, plain(progress)))
+        save(ended=False)
+    save(ended=True)

@@ -1,6 +1,7 @@
 """Negatively Correlated Search (Tang, Yang and Yao, IEEE JSAC 2016), as an optimiser that only asks and is told."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -54,6 +55,13 @@ class Ncs:
         self.best_point = self.points[self.fitness.argmin()].copy()
         self.generations = generations
         self._seed, self._mutate, self._tolerance, self._ceiling = seed, mutate, tolerance, ceiling
+
+    def state(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        for name, own in self.state().items():
+            setattr(self, name, np.array(state[name], own.dtype) if isinstance(own, np.ndarray) else state[name])
 
     def ask(self) -> Array:
         """One child per member. Asking again before `tell` gives the same ones."""

@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 
 from pruning.errors import SpecError
 
-MOST_UNPACKED_BYTES, MOST_ENTRIES = 64 << 30, 2_000_000
+MOST_ENTRIES = 2_000_000
 _MOST_RATIO, _SMALL_BYTES = 200, 256 << 20  # Weights and images hardly compress; a small zip may do as it likes.
 
 
@@ -34,7 +34,8 @@ def is_hidden(parts: tuple[str, ...]) -> bool:
 class Unpacker:
     """Unpacks each zip once, into a temporary folder that lasts as long as this object."""
 
-    def __init__(self) -> None:
+    def __init__(self, most_bytes: int, parent: Path | None) -> None:
+        self._most_bytes, self._parent = most_bytes, parent
         self._folders: dict[Path, Path] = {}
 
     def open(self, path: Path, field: str) -> Path:
@@ -42,10 +43,10 @@ class Unpacker:
         if path.is_dir() or not is_zipped_folder(path):
             return path
         if path not in self._folders:
-            folder = Path(tempfile.mkdtemp(prefix="evoprune-unpacked-"))
+            folder = Path(tempfile.mkdtemp(prefix="evoprune-unpacked-", dir=self._parent))
             weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
             try:
-                _unpack(path, folder, field)
+                _unpack(path, folder, field, self._most_bytes)
             except (zipfile.BadZipFile, zlib.error, OSError, EOFError, RuntimeError) as error:
                 raise SpecError(
                     f"{field}: '{path}' does not unpack ({error}). Zip it again, with no password."
@@ -56,15 +57,15 @@ class Unpacker:
         return self._folders[path]
 
 
-def _unpack(path: Path, folder: Path, field: str) -> None:
+def _unpack(path: Path, folder: Path, field: str, most_bytes: int) -> None:
     with zipfile.ZipFile(path) as archive:
         entries = archive.infolist()
         size_bytes = sum(entry.file_size for entry in entries)  # zipfile never reads past an entry's stated size.
-        limit = min(MOST_UNPACKED_BYTES, max(_SMALL_BYTES, _MOST_RATIO * path.stat().st_size))
+        limit = min(most_bytes, max(_SMALL_BYTES, _MOST_RATIO * path.stat().st_size))
         if size_bytes > min(limit, shutil.disk_usage(folder).free) or len(entries) > MOST_ENTRIES:
             raise SpecError(
                 f"{field}: '{path}' would unpack to {size_bytes:,} bytes in {len(entries):,} files. The limits are "
-                f"{MOST_UNPACKED_BYTES >> 30} GiB, {_MOST_RATIO} times the zip's size, the free disk space and "
+                f"{most_bytes:,} bytes, {_MOST_RATIO} times the zip's size, the free disk space and "
                 f"{MOST_ENTRIES:,} files. Give a smaller one, or run the job on the folder itself."
             )
         for entry in entries:

@@ -252,8 +252,8 @@ class JobSpec(BaseModel):
     def _json_text(cls, value: Any) -> Any:
         try:
             return json.loads(value) if isinstance(value, str) else value
-        except ValueError:
-            raise SpecError(f"'{value}' is not JSON. Write a map as {{\"name\": 1}}.") from None
+        except (ValueError, RecursionError):
+            raise SpecError(f"'{value[:200]}' is not JSON. Write a map as {{\"name\": 1}}.") from None
 
     @field_validator("bounds", mode="before")
     @classmethod

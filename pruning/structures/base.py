@@ -45,8 +45,8 @@ class Structure(ABC):
     def figures(self, workload: Workload, state: State) -> list[dict[str, Any]]:
         """For the report: each group's `size`, `kept`, `unit` and `weights` in a model with these tensors."""
 
-    def timed(self, pool: Pool, spec: JobSpec, threads: int) -> Self:
-        """The structure with what its costs need to have measured on the job's device."""
+    def timed(self, pool: Pool, spec: JobSpec, threads: int, known: dict[str, Any] | None) -> Self:
+        """The structure with what its costs need to have measured on the job's device, unless that is `known`."""
         return self
 
     def after(self, state: State, changed: State) -> Self:

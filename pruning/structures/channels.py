@@ -49,10 +49,10 @@ class Channels(Structure):
     def levels(self, workload: Workload, device: torch.device, folder: Path, notes: list[str]) -> Levels:
         return ChannelLevels(workload, device, folder, notes, self.plan)
 
-    def timed(self, pool: Pool, spec: JobSpec, threads: int) -> Self:
+    def timed(self, pool: Pool, spec: JobSpec, threads: int, known: dict[str, Any] | None) -> Self:
         if spec.minimized != "latency":
             return self
-        (table,) = pool.run([partial(time_layers, self.plan, threads)])
+        table = LatencyTable.from_json(known) if known else pool.run([partial(time_layers, self.plan, threads)])[0]
         return replace(self, prices=replace(self.prices, table=table))
 
     def timings(self) -> dict[str, Any] | None:

@@ -1,6 +1,7 @@
 """/v1/jobs/{id}/artifacts"""
 
 import re
+from itertools import chain
 from pathlib import PurePosixPath
 from typing import Annotated
 
@@ -38,7 +39,8 @@ def download_artifact(
     if part:
         headers["Content-Range"] = f"bytes {start}-{end - 1}/{stored.size_bytes}"
     media_type = "application/json" if name.endswith(".json") else "application/octet-stream"
-    body = () if request.method == "HEAD" else service.store.read(stored.key, start, end)
+    chunks = iter(()) if request.method == "HEAD" else service.backends.store.read(stored.key, start, end)
+    body = chain([next(chunks, b"")], chunks)  # If the store is down, that is known before the answer begins.
     return StreamingResponse(body, 206 if part else 200, headers, media_type)
 
 

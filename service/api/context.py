@@ -2,30 +2,39 @@
 
 import threading
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Annotated
 
 from fastapi import Depends, Query, Request
+from fastapi.security import HTTPBearer
 
+from service.storage.backends import Backends
 from service.storage.files import Files
 from service.storage.jobs import Jobs
-from service.storage.store import Store
+
+# Only for the OpenAPI document: the guard has checked the key before any body is read.
+_BEARER = HTTPBearer(auto_error=False, description="An API key. It is needed once any exists.")
 
 
 @dataclass(frozen=True)
 class Context:
-    files: Files
-    jobs: Jobs
-    store: Store
-    work: Path  # for uploads in progress
+    backends: Backends
     allow_code: bool
     stopping: threading.Event
 
 
-async def _context(request: Request) -> Context:
-    return request.app.state.context
+@dataclass(frozen=True)
+class Caller(Context):
+    """One request's view, which holds only its owner's files and jobs."""
+
+    files: Files
+    jobs: Jobs
 
 
-Service = Annotated[Context, Depends(_context)]
+async def _caller(request: Request, _: Annotated[object, Depends(_BEARER)]) -> Caller:
+    context, owner = request.app.state.context, request.state.owner
+    return Caller(**vars(context), files=context.backends.files(owner), jobs=context.backends.jobs(owner))
+
+
+Service = Annotated[Caller, Depends(_caller)]
 After = Annotated[str | None, Query(description="The last id of the page before.")]
 Limit = Annotated[int, Query(ge=1, le=1000)]

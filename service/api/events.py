@@ -1,6 +1,7 @@
 """/v1/jobs/{id}/events"""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from typing import Annotated
@@ -9,13 +10,13 @@ from fastapi import APIRouter, Header, Query
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
 
-from service.api.context import Context, Limit, Service
+from service.api.context import Caller, Limit, Service
 from service.storage.records import EventRecord, NotFoundError, Page
 from service.storage.tables import ACTIVE
 
 router = APIRouter(prefix="/v1/jobs/{job_id}/events", tags=["events"])
 AfterEvent = Annotated[int, Query(ge=0, lt=2**63, description="The id of the last event that you have.")]
-_POLL_SECONDS = 0.2
+_POLL_SECONDS, _QUIET_SECONDS = 0.2, 15
 
 
 @router.get("")
@@ -29,21 +30,25 @@ def stream_events(
     service: Service, job_id: str, after: AfterEvent = 0, last_event_id: Annotated[int, Header(ge=0, lt=2**63)] = 0
 ) -> StreamingResponse:
     """The same as server-sent events. The stream closes when the job has ended."""
-    service.jobs.get(job_id)
+    service.jobs.status(job_id)
     stream = _follow(service, job_id, max(after, last_event_id))
     return StreamingResponse(stream, media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
 
 
-async def _follow(service: Context, job_id: str, after: int) -> AsyncIterator[str]:
+async def _follow(service: Caller, job_id: str, after: int) -> AsyncIterator[str]:
+    spoke = time.monotonic()
     with suppress(NotFoundError):  # The job may be deleted meanwhile.
         while not service.stopping.is_set():
             # The status first: a job that had ended by then has no later events.
-            job = await run_in_threadpool(service.jobs.get, job_id)
+            status = await run_in_threadpool(service.jobs.status, job_id)
             page = await run_in_threadpool(service.jobs.events, job_id, after, 1000)
             for event in page.data:
                 after = event.id
                 yield f"id: {event.id}\ndata: {event.model_dump_json()}\n\n"
             if not page.has_more:
-                if job.status not in ACTIVE:
+                if status not in ACTIVE:
                     return
+                if time.monotonic() - spoke > _QUIET_SECONDS:  # Proxies close a silent stream.
+                    spoke = time.monotonic()
+                    yield ":\n\n"
                 await asyncio.sleep(_POLL_SECONDS)

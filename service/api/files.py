@@ -1,8 +1,7 @@
 """/v1/files"""
 
-import errno
+import shutil
 import tempfile
-from pathlib import Path
 from typing import Annotated
 
 from fastapi import APIRouter, HTTPException, Query, Request
@@ -11,7 +10,9 @@ from starlette.requests import ClientDisconnect
 
 from pruning.errors import SpecError
 from service.api.context import After, Limit, Service
+from service.settings import Settings
 from service.storage.records import FileRecord, Page
+from service.storage.store import DiskFullError, store_errors
 
 router = APIRouter(prefix="/v1/files", tags=["files"])
 _RAW_BODY = {
@@ -27,20 +28,27 @@ async def upload_file(
     """The body is the file itself, of any type. `name` is only a label."""
     if request.headers.get("content-type", "").startswith("multipart/form-data"):
         raise HTTPException(415, "Send the file itself as the body, not as a form: curl --data-binary @FILE.")
+    _check_size(declared := int(request.headers.get("content-length", 0)), service.backends.settings)
+    if declared > shutil.disk_usage(service.backends.work).free:
+        raise DiskFullError
     try:
-        with tempfile.NamedTemporaryFile(dir=service.work) as spool:
+        with (
+            store_errors(),
+            tempfile.TemporaryFile(dir=service.backends.work) as spool,
+        ):  # It has no name to outlive us.
             async for chunk in request.stream():
+                _check_size(spool.tell() + len(chunk), service.backends.settings)
                 await run_in_threadpool(spool.write, chunk)
             if not spool.tell():
                 raise SpecError("The body is empty. Send the file itself as the body: curl --data-binary @FILE.")
-            spool.flush()
-            return await run_in_threadpool(service.files.add, name, Path(spool.name))
+            return await run_in_threadpool(service.files.add, name, spool)
     except ClientDisconnect:
         raise HTTPException(400, "The upload broke off, and nothing was kept. Send it again.") from None
-    except OSError as error:
-        if error.errno != errno.ENOSPC:
-            raise
-        raise HTTPException(507, "The server's disk is full. Delete files or jobs that are no longer needed.") from None
+
+
+def _check_size(size_bytes: int, settings: Settings) -> None:
+    if size_bytes > settings.max_upload_bytes:
+        raise HTTPException(413, f"The file has too many bytes: {settings.limit('max_upload_bytes')}. Send less.")
 
 
 @router.get("")

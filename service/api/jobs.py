@@ -7,9 +7,10 @@ from fastapi import APIRouter, Header, Response
 
 from pruning.errors import SpecError
 from pruning.spec.job import JobSpec
+from service.api.bodies import json_depth
 from service.api.context import After, Limit, Service
 from service.storage.records import JobRecord, Page, Status
-from service.submissions import submitted_files
+from service.submissions import check_limits, submitted_files
 
 router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
 
@@ -24,11 +25,15 @@ def submit_job(
     """The job spec, with an uploaded file's id wherever a path would stand, as in `"model": "FILE_ID:lenet5"`."""
     try:
         json.dumps(vars(spec), allow_nan=False, ensure_ascii=False).encode()
-        spec.model_dump_json()
+        depth = json_depth(spec.model_dump_json(exclude_defaults=True).encode())  # Some fields take JSON as text.
     except (ValueError, RecursionError):
         raise SpecError("The spec holds NaN, broken Unicode or too deep a nesting. Send plain JSON.") from None
-    files = submitted_files(spec, service.files, service.allow_code)
-    job = service.jobs.submit(spec, [file.id for file in files.values()], idempotency_key)
+    if depth > (settings := service.backends.settings).max_json_depth:
+        raise SpecError(f"The spec is nested too deeply: {settings.limit('max_json_depth')}. Flatten it.")
+    if (job := service.jobs.earlier(spec, idempotency_key)) is None:  # Its files may be gone by now.
+        files = submitted_files(spec, service.files, service.allow_code)
+        check_limits(spec, files, settings)
+        job = service.jobs.submit(spec, [file.id for file in files.values()], idempotency_key)
     response.headers["Location"] = f"{router.prefix}/{job.id}"
     return job
 

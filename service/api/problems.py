@@ -1,6 +1,7 @@
 """Errors as RFC 9457 problem documents."""
 
 import json
+import logging
 from collections.abc import Mapping
 from http import HTTPStatus
 from typing import Any
@@ -8,13 +9,25 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel
+from sqlalchemy.exc import SQLAlchemyError
 from starlette.exceptions import HTTPException
 
 from pruning.errors import EvopruneError, SpecError
-from service.storage.records import ConflictError, NotFoundError
+from service.storage.records import ConflictError, NotFoundError, QueueFullError
+from service.storage.store import DiskFullError, StoreError
 from service.submissions import CodeRefusedError
 
-_STATUSES = {SpecError: 422, CodeRefusedError: 403, NotFoundError: 404, ConflictError: 409}
+log = logging.getLogger(__name__)
+PROBLEM = "application/problem+json"
+_STATUSES = {
+    SpecError: 422,
+    CodeRefusedError: 403,
+    NotFoundError: 404,
+    ConflictError: 409,
+    QueueFullError: 429,
+    StoreError: 503,
+    DiskFullError: 507,
+}
 
 
 class Problem(BaseModel):
@@ -26,13 +39,24 @@ class Problem(BaseModel):
 
 def problem(status: int, detail: str, headers: Mapping[str, str] | None = None) -> Response:
     body = {"type": "about:blank", "title": HTTPStatus(status).phrase, "status": status, "detail": detail}
-    return Response(json.dumps(body), status, headers, "application/problem+json")
+    return Response(json.dumps(body), status, headers, PROBLEM)
+
+
+def database_failed(error: SQLAlchemyError) -> Response:
+    log.error("The database failed", exc_info=error)
+    if "disk is full" in str(error):
+        return problem(507, str(DiskFullError()))
+    return problem(503, "The database does not answer. Try again shortly.", {"Retry-After": "5"})
 
 
 def answer_errors(app: FastAPI) -> None:
     @app.exception_handler(EvopruneError)
     def refused(_: Request, error: EvopruneError) -> Response:
+        if isinstance(error, StoreError):
+            log.error("The store failed", exc_info=error)
         return problem(_STATUSES.get(type(error), 500), str(error))
+
+    app.exception_handler(SQLAlchemyError)(lambda _, error: database_failed(error))
 
     @app.exception_handler(HTTPException)
     def http(_: Request, error: HTTPException) -> Response:

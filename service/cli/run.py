@@ -1,20 +1,27 @@
 """`evoprune run`"""
 
 import json
-import tempfile
+import shutil
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from pruning.export.folder import claim_folder, copy_artifacts
+from pruning.errors import JobError, SpecError
+from pruning.export.folder import RESUME, claim_folder, copy_artifacts
+from pruning.resuming.snapshots import Snapshots
 from pruning.spec.job import JobSpec
 from service.cli.exits import UNCHANGED, plain_errors
 from service.cli.flags import checked_spec, with_spec_flags
 from service.cli.progress import show_progress
 from service.cli.summary import print_summary
 from service.cli.terminal import console, stdout_to_stderr, text
+from workers.devices import devices_for
+from workers.folders import scratch_folder
+
+_RESUMABLE = " Run the same command again to go on from the last snapshot."
 
 
 @with_spec_flags
@@ -24,7 +31,7 @@ def run(
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON in place of the table.")] = False,
     **flags: Any,
 ) -> None:
-    """Prune a model on this machine, with no server."""
+    """Prune a model on this machine, with no server. Run it again to resume."""
     started = time.time()
     with plain_errors(as_json):
         spec, _ = checked_spec(job_file, flags)
@@ -40,14 +47,31 @@ def run(
 
 
 def _run(spec: JobSpec, out: Path, started: float) -> dict[str, Any]:
-    with show_progress() as show, tempfile.TemporaryDirectory(prefix="evoprune-result-") as staging:
+    with show_progress() as show, scratch_folder() as staging:
         from pruning.job.inputs import Inputs
-        from workers.devices import grant, local_devices
         from workers.launch import launch
 
-        inputs = Inputs(spec)
+        inputs = Inputs(spec, temporary=staging)
         claim_folder(out, inputs.fingerprint)
-        devices = grant(local_devices(), spec.workers, spec.population)
-        report = launch(inputs, devices, Path(staging), show, started).report
-        copy_artifacts(Path(staging), out)
+        fresh = not (out / RESUME).exists()
+        (artifacts := staging / "artifacts").mkdir()
+        try:
+            report = launch(
+                inputs, devices_for(spec), artifacts, show, started, snapshots=Snapshots(out / RESUME)
+            ).report
+            copy_artifacts(artifacts, out)
+        except SpecError:
+            if fresh:
+                _forget(out)
+            raise
+        except JobError as error:
+            raise JobError(f"{error}{_RESUMABLE * (out / RESUME).exists()}") from error
+        _forget(out)
     return report
+
+
+def _forget(out: Path) -> None:
+    if (out / RESUME).exists():
+        shutil.rmtree(out / RESUME)
+        with suppress(OSError):  # It is removed only if nothing else is in it.
+            out.rmdir()

@@ -17,6 +17,7 @@ from service.cli.terminal import console, text
 from service.client import Client
 from service.demo import digits
 from service.server import Server
+from service.settings import Settings
 
 _BUDGET = "accuracy:1pt"
 
@@ -30,7 +31,8 @@ def run_demo(out: Path | None) -> None:
         claim_folder(out, fingerprint="")
     with tempfile.TemporaryDirectory(prefix="evoprune-demo-") as temporary:
         folder, splits = Path(temporary), digits.load_splits()
-        with Server(folder / "home", "127.0.0.1", 0, allow_code=False) as server:
+        own = Settings.model_construct()  # never the database or the store of a real server
+        with Server(folder / "home", "127.0.0.1", 0, False, own) as server:
             _say(f"1. The service is running on {server.url}")
             _say(f"2. Training a network on {len(splits['train'][0])} handwritten digits")
             dense = digits.train(*splits["train"])

@@ -2,120 +2,167 @@
 
 import json
 import logging
-import os
-import select
-import subprocess
 import tempfile
 import threading
-from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from pruning.errors import EvopruneError, JobError, SpecError, describe
+from sqlalchemy.exc import SQLAlchemyError
+
+from pruning.errors import JobError, MemberLostError, SpecError, describe
 from pruning.events import Event
 from pruning.export.names import REPORT, artifacts_in
+from pruning.resuming.snapshots import SNAPSHOT
 from pruning.spec.job import JobSpec
 from pruning.spec.references import parse_model
 from service.cli.summary import headline
-from service.scheduler.job_process import ARTIFACTS_FOLDER, ORDER_FILE
-from service.storage.files import Files
-from service.storage.queue import Claim, ClaimLostError, Queue
-from service.storage.store import Store
+from service.scheduler.job_process import ARTIFACTS_FOLDER, ORDER_FILE, SNAPSHOT_FOLDER
+from service.scheduler.supervision import JobProcess
+from service.storage.backends import Backends
+from service.storage.files import file_key
+from service.storage.leases import Leases
+from service.storage.queue import Claim, ClaimLostError, Queue, Snapshot, snapshot_prefix
+from service.storage.store import StoreError, store_errors
 from service.submissions import CodeRefusedError, local_path, submitted_files
-from workers.lifeline import describe_exit, start_child, stop_child
 
 log = logging.getLogger(__name__)
-_POLL_SECONDS = 0.25
+_ERRORS = {"bad-input": SpecError, "raised": JobError, "lost": MemberLostError}
 
 
-class _StoppingError(Exception):
+class _InterruptedError(Exception):
     pass
 
 
-@dataclass(frozen=True)
-class Runner:
-    queue: Queue
-    files: Files
-    store: Store
-    work: Path
-    allow_code: bool
-    stopping: threading.Event
+class Attempt(threading.Thread):
+    """When the thread ends, the devices are free, and the job has ended or is back in the queue.
 
-    def run(self, claim: Claim, devices: list[str]) -> None:
-        """Returns once the devices are free again. The job has then ended or is back in the queue."""
-        log.info("%s: attempt %d on %s", claim.job_id, claim.attempt, ", ".join(devices))
-        with suppress(ClaimLostError):
-            try:
-                with tempfile.TemporaryDirectory(dir=self.work, ignore_cleanup_errors=True) as folder:
-                    self._lay_out(claim, devices, Path(folder))
-                    self._execute(claim, Path(folder))
-                    self._store(claim, Path(folder) / ARTIFACTS_FOLDER)
-            except _StoppingError:
-                self.queue.hand_back(claim)
-            except EvopruneError as error:
-                bad_input = isinstance(error, SpecError | CodeRefusedError)
-                self.queue.fail(claim, str(error), "bad-input" if bad_input else "failure")
-            except ClaimLostError:
-                raise
-            except Exception as error:
-                log.exception("%s could not be run", claim.job_id)
-                self.queue.fail(claim, f"The server could not run the job: {describe(error)}.", "failure")
-        log.info("%s: attempt %d has ended", claim.job_id, claim.attempt)
+    If the database cannot be told so, the lease runs out and has the same effect.
+    """
 
-    def _lay_out(self, claim: Claim, devices: list[str], folder: Path) -> None:
-        spec, paths = JobSpec(**claim.spec), {}
-        # Checked again, since the server may have been restarted without --allow-code.
-        for field, file in submitted_files(spec, self.files, self.allow_code).items():
-            paths[field] = local_path(file, code=field == "model" and parse_model(spec.model).is_code)
-            (folder / paths[field]).parent.mkdir(exist_ok=True)
-            self.files.copy(file, folder / paths[field])
-        local = spec.with_files(paths).model_dump(mode="json", exclude_defaults=True)
-        (folder / ORDER_FILE).write_text(json.dumps({"spec": local, "devices": devices}))
+    def __init__(
+        self, claim: Claim, devices: list[str], backends: Backends, leases: Leases, work: Path, allow_code: bool
+    ) -> None:
+        super().__init__(name=claim.job_id, daemon=True)
+        self.claim, self._devices, self._backends, self._leases = claim, devices, backends, leases
+        self._work, self._allow_code = work, allow_code
+        self._queue, self._settings = Queue(backends.engine, backends.settings), backends.settings
+        self._log = logging.LoggerAdapter(log, {"job": claim.job_id, "attempt": claim.attempt})
+        self._process: JobProcess | None = None
+        self._snapshot: Snapshot | None = None
+        self._interrupted = threading.Event()
+        self.met_outage = False  # of the store or the disk
 
-    def _execute(self, claim: Claim, folder: Path) -> None:
-        reading, writing = os.pipe()
-        with os.fdopen(reading, "rb", buffering=0), os.fdopen(writing, "wb") as theirs:
-            options = {"pass_fds": [writing], "cwd": folder, "env": os.environ | {"TMPDIR": str(folder)}, "stdout": 2}
-            process = start_child("service.scheduler.job_process", [str(writing)], **options)
-            try:
-                theirs.close()
-                for message in self._messages(claim, reading, process):
-                    if "done" in message:
-                        return
-                    if "error" in message:
-                        raise (SpecError if message["kind"] == "bad-input" else JobError)(message["error"])
-                    self.queue.record(claim, Event(**message["event"]))
-                with suppress(subprocess.TimeoutExpired):
-                    process.wait(5)
-            finally:
-                stop_child(process)
-        raise JobError(f"The job's process {describe_exit(process.returncode)}.")
+    def interrupt(self) -> None:
+        """Free the devices now, whatever the thread is waiting for. It hands the job back if that is still held."""
+        if not self._interrupted.is_set():
+            self._interrupted.set()
+            if self._process:
+                self._process.kill()
+                with suppress(SQLAlchemyError):
+                    self._leases.release(self.claim)
 
-    def _messages(self, claim: Claim, channel: int, process: "subprocess.Popen[bytes]") -> Iterator[dict[str, Any]]:
-        """Until the process has ended. Raises once the job is cancelled or the server stops."""
-        pending, poller = b"", select.poll()
-        poller.register(channel, select.POLLIN)
-        while not self.stopping.is_set():
-            ended = process.poll() is not None
-            if poller.poll(_POLL_SECONDS * 1000):
-                if not (chunk := os.read(channel, 1 << 16)):
-                    return
-                *lines, pending = (pending + chunk).split(b"\n")
-                yield from map(json.loads, lines)
-            elif ended:
-                return
-            else:
-                self.queue.check(claim)
-        raise _StoppingError
+    def renewed(self) -> None:
+        if self._process:
+            self._process.feed()
 
-    def _store(self, claim: Claim, folder: Path) -> None:
-        prefix = f"jobs/{claim.job_id}/{claim.attempt}"
+    def run(self) -> None:
+        self._log.info("Starting on %s", ", ".join(self._devices))
         try:
-            stored = {name: self.store.put(f"{prefix}/{name}", folder / name) for name in artifacts_in(folder)}
-            report = json.loads((folder / REPORT).read_text(encoding="utf-8"))
-            self.queue.finish(claim, headline(report), report, stored)
+            with suppress(ClaimLostError):
+                self._run_and_record()
         except Exception:
-            self.store.delete(prefix)
+            self._log.exception("The attempt's end could not be recorded")
+        self._backends.orphans.collect()
+        self._log.info("The attempt has ended")
+
+    def _run_and_record(self) -> None:
+        claim, queue = self.claim, self._queue
+        try:
+            with tempfile.TemporaryDirectory(dir=self._work, ignore_cleanup_errors=True) as folder:
+                try:
+                    self._lay_out(Path(folder))
+                    self._execute(Path(folder))
+                finally:
+                    self._leases.release(claim)
+                self._store(Path(folder) / ARTIFACTS_FOLDER)
+        except _InterruptedError:
+            queue.hand_back(claim)
+        except (SpecError, CodeRefusedError) as error:
+            queue.fail(claim, str(error), "bad-input")
+        except JobError as error:
+            if self._interrupted.is_set():
+                return queue.hand_back(claim)
+            self.met_outage = isinstance(error, StoreError)
+            self._log.warning("%s", error, exc_info=self.met_outage)
+            queue.retry(claim, str(error), once=not isinstance(error, MemberLostError | StoreError))
+        except ClaimLostError:
             raise
+        except Exception as error:
+            self._log.exception("The job could not be run")
+            reason = "its database failed" if isinstance(error, SQLAlchemyError) else describe(error)
+            self.met_outage = isinstance(error, OSError)
+            queue.retry(claim, f"The server could not run the job: {reason}.")
+        return None
+
+    def _lay_out(self, folder: Path) -> None:
+        spec, paths, settings = JobSpec(**self.claim.spec), {}, self._settings
+        # Checked again, since this scheduler may run no code though the server that took the job did.
+        for field, file in submitted_files(spec, self._backends.files(self.claim.owner), self._allow_code).items():
+            paths[field] = local_path(file, code=field == "model" and parse_model(spec.model).is_code)
+            self._fetch(file_key(file.id), file.size_bytes, folder / paths[field])
+        if snapshot := self._queue.snapshot(self.claim):
+            (folder / SNAPSHOT_FOLDER).mkdir()
+            (folder / SNAPSHOT_FOLDER / SNAPSHOT).write_text(snapshot.state, encoding="utf-8")
+            for name, stored in snapshot.files.items():
+                self._fetch(stored.key, stored.size_bytes, folder / SNAPSHOT_FOLDER / name)
+        self._snapshot = snapshot
+        order = {
+            "spec": spec.with_files(paths).model_dump(mode="json", exclude_defaults=True),
+            "devices": self._devices,
+            "lease_seconds": settings.lease_seconds,
+            "limits": {"unpacked_bytes": settings.max_unpacked_bytes, "model_bytes": settings.max_model_bytes},
+        }
+        (folder / ORDER_FILE).write_text(json.dumps(order))
+
+    def _fetch(self, key: str, size_bytes: int, path: Path) -> None:
+        path.parent.mkdir(exist_ok=True)
+        with store_errors(), path.open("wb") as file:
+            for chunk in self._backends.store.read(key, 0, size_bytes):
+                self._go_on()
+                file.write(chunk)
+
+    def _go_on(self) -> None:
+        if self._interrupted.is_set():
+            raise _InterruptedError
+
+    def _execute(self, folder: Path) -> None:
+        used_seconds = json.loads(self._snapshot.state)["job"]["seconds"] if self._snapshot else 0.0
+        with JobProcess(self.claim.job_id, folder, self._settings) as self._process:
+            for message in self._process.messages(used_seconds):
+                self._go_on()
+                match message:
+                    case {"done": _}:
+                        return
+                    case {"error": error, "ending": ending}:
+                        raise _ERRORS[ending](error)
+                    case {"event": event}:
+                        self._queue.record(self.claim, Event(**event))
+                    case {"snapshot": _}:
+                        self._save_snapshot(folder / SNAPSHOT_FOLDER)
+
+    def _save_snapshot(self, folder: Path) -> None:
+        """Its files first, so that the row never names one that is missing."""
+        state, before = json.loads(text := (folder / SNAPSHOT).read_text(encoding="utf-8")), self._snapshot
+        files = {name: each for name, each in before.files.items() if name in state["files"]} if before else {}
+        for name in [Path(each).name for each in state["files"] if each not in files]:
+            key = f"{snapshot_prefix(self.claim.job_id)}/{self.claim.attempt}-{name}"
+            files[name] = self._backends.store.put_file(key, folder / name)
+        self._snapshot = Snapshot(state["advances"], text, files)
+        self._queue.save_snapshot(self.claim, self._snapshot, state["advances"] > (before.advances if before else 0))
+
+    def _store(self, folder: Path) -> None:
+        backends, prefix = self._backends, self.claim.prefix
+        with backends.orphans.writing(prefix):
+            stored = {name: backends.store.put_file(f"{prefix}/{name}", folder / name) for name in artifacts_in(folder)}
+            report = json.loads((folder / REPORT).read_text(encoding="utf-8"))
+            self._queue.finish(self.claim, headline(report), report, stored)

@@ -1,47 +1,74 @@
 """A job's own process. It alone loads the user's model, and it knows neither the database nor the store.
 
-Its working folder holds the order and the input files. It reports to the scheduler in lines of JSON.
+Its working folder holds the order, the input files and any snapshot. It reports to the scheduler in lines of JSON.
 """
 
 import json
 import os
-import shutil
 import sys
 import time
 import traceback
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, TextIO
 
-from pruning.errors import EvopruneError, SpecError, describe
+from pruning.errors import EvopruneError, MemberLostError, SpecError, describe
+from pruning.resuming.snapshots import Snapshots
 from pruning.spec.job import JobSpec
+from pruning.spec.limits import InputLimits
 from workers.lifeline import end_with_parent
 
-ORDER_FILE, ARTIFACTS_FOLDER = "order.json", "artifacts"
+ORDER_FILE, ARTIFACTS_FOLDER, SNAPSHOT_FOLDER = "order.json", "artifacts", "snapshot"
+Ending = Literal["bad-input", "raised", "lost"]
+_PULSE_SECONDS = 0.5
+
+
+class _Channel:
+    def __init__(self, file: TextIO) -> None:
+        self._file, self._sent_at = file, 0.0
+
+    def send(self, **message: Any) -> None:
+        self._file.write(json.dumps(message) + "\n")
+        self._sent_at = time.monotonic()
+
+    def pulse(self) -> None:
+        if time.monotonic() - self._sent_at > _PULSE_SECONDS:
+            self.send(pulse=True)
 
 
 def main() -> None:
     started, folder = time.time(), Path.cwd()
-    end_with_parent(lambda: shutil.rmtree(folder, ignore_errors=True))
+    order = json.loads((folder / ORDER_FILE).read_text())
+    end_with_parent(patience_seconds=order["lease_seconds"])
     os.set_inheritable(int(sys.argv[1]), False)
-    with os.fdopen(int(sys.argv[1]), "w", buffering=1) as channel:
-
-        def send(**message: Any) -> None:
-            channel.write(json.dumps(message) + "\n")
-
+    with os.fdopen(int(sys.argv[1]), "w", buffering=1) as file:
+        channel = _Channel(file)
         try:
-            from pruning.job.inputs import Inputs
-            from workers.launch import launch
-
-            order = json.loads((folder / ORDER_FILE).read_text())
-            (artifacts := folder / ARTIFACTS_FOLDER).mkdir()
-            inputs = Inputs(JobSpec(**order["spec"]))
-            launch(inputs, order["devices"], artifacts, lambda event: send(event=asdict(event)), started)
+            _run(order, folder, channel, started)
         except Exception as error:
-            if not isinstance(error, SpecError):
+            ending: Ending = "bad-input" if isinstance(error, SpecError) else "raised"
+            if isinstance(error, MemberLostError):
+                ending = "lost"
+            elif ending == "raised":
                 traceback.print_exc()
             message = str(error) if isinstance(error, EvopruneError) else f"The job raised {describe(error)}."
-            kind = "bad-input" if isinstance(error, SpecError) else "failure"
-            send(error=message.encode(errors="replace").decode(), kind=kind)
+            channel.send(error=message.replace(f"{folder.resolve()}/", ""), ending=ending)
         else:
-            send(done=True)
+            channel.send(done=True)
+
+
+def _run(order: dict[str, Any], folder: Path, channel: _Channel, started: float) -> None:
+    from pruning.job.inputs import Inputs
+    from workers.launch import launch
+
+    (artifacts := folder / ARTIFACTS_FOLDER).mkdir()
+    launch(
+        Inputs(JobSpec(**order["spec"]), limits=InputLimits(**order["limits"])),
+        order["devices"],
+        artifacts,
+        lambda event: channel.send(event=asdict(event)),
+        started,
+        in_process=order["devices"] == ["cpu"],  # A second process would only take time and memory.
+        snapshots=Snapshots(folder / SNAPSHOT_FOLDER, lambda: channel.send(snapshot=True)),
+        pulse=channel.pulse,
+    )

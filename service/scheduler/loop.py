@@ -1,71 +1,128 @@
-"""The scheduler: first come, first served, as devices fall free."""
+"""The scheduler: first come, first served, as devices fall free. Any number of them may share a database."""
 
 import logging
 import threading
-from collections import Counter
-from contextlib import suppress
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from typing import Self
 
-from pruning.errors import SpecError
-from pruning.spec.job import JobSpec
-from service.scheduler.attempt import Runner
-from service.storage.queue import Claim, ClaimLostError
-from workers.devices import devices_without_torch, grant
+from sqlalchemy.exc import SQLAlchemyError
+
+from service.scheduler.attempt import Attempt
+from service.storage.backends import Backends
+from service.storage.leases import Leases
+from service.storage.queue import ClaimLostError, Queue
+from service.storage.records import new_id
+from workers.devices import grant, identified, offered_devices
+from workers.folders import abandoned, held_folder
 
 log = logging.getLogger(__name__)
-_POLL_SECONDS = 0.1
+_POLL_SECONDS, _RECOVERY_SECONDS, _ORPHAN_SECONDS, _PAUSE_SECONDS = 0.1, 1.0, 30.0, 1.0
+_BEATS_PER_LEASE, _LONGEST_BEAT_SECONDS = 5, 5.0
+_PARTING_SECONDS = 3
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 5.0, 300.0
 
 
 class Scheduler:
-    """Runs in threads from entering until leaving. `devices` defaults to all that the machine has."""
+    """Runs in threads from entering until leaving, when it hands its jobs back.
 
-    def __init__(self, runner: Runner, devices: list[str] | None = None) -> None:
-        self._runner, self._queue = runner, runner.queue
-        self._devices = devices or devices_without_torch()
-        self._granted: dict[threading.Thread, tuple[Claim, list[str]]] = {}
-        self._thread = threading.Thread(target=self._loop, name="scheduler", daemon=True)
+    `devices` defaults to all that the machine, or the Ray cluster, has.
+    """
+
+    def __init__(self, backends: Backends, allow_code: bool, devices: list[str] | None = None) -> None:
+        self._backends, self._allow_code, self.id = backends, allow_code, new_id("scheduler")
+        self.devices = identified(devices) if devices else offered_devices()
+        self._leases = Leases(backends.engine, backends.settings, self.id, self.devices)
+        self._attempts: list[Attempt] = []
+        self._pause_seconds, self._paused_until = 0.0, 0.0
 
     def __enter__(self) -> Self:
-        self._queue.recover()
-        self._thread.start()
+        beat_seconds = min(self._backends.settings.lease_seconds / _BEATS_PER_LEASE, _LONGEST_BEAT_SECONDS)
+        with ExitStack() as stack:
+            self._work = stack.enter_context(held_folder(self._backends.work, f"{self.id}-"))
+            self._beat()
+            stack.callback(self._leave)
+            self._repeat(stack, self._beat, beat_seconds)
+            stack.callback(self._hand_back)
+            self._repeat(stack, self._recover, _RECOVERY_SECONDS)
+            self._repeat(stack, self._schedule, _POLL_SECONDS)
+            self._repeat(stack, self._backends.orphans.collect, _ORPHAN_SECONDS)
+            self._cleanup = stack.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._runner.stopping.set()
-        self._thread.join()
-        for thread in self._granted:
-            thread.join()
+        self._cleanup.close()
 
-    def _loop(self) -> None:
-        while not self._runner.stopping.wait(_POLL_SECONDS):
-            try:
-                self._release()
-                self._start_next()
-            except Exception:
-                log.exception("The scheduler could not read the queue, and will try again")
-                self._runner.stopping.wait(5)
+    def _repeat(self, stack: ExitStack, duty: Callable[[], None], seconds: float) -> None:
+        """Each duty has a thread, so that a slow store delays no heartbeat."""
+        stopping = threading.Event()
 
-    def _release(self) -> None:
-        for thread in [thread for thread in self._granted if not thread.is_alive()]:
-            with suppress(ClaimLostError):  # As a rule the attempt has recorded its own end.
-                self._queue.fail(self._granted[thread][0], "The server could not record the job's end.", "failure")
-            del self._granted[thread]
+        def loop() -> None:
+            while not stopping.is_set():
+                try:
+                    duty()
+                except Exception:
+                    log.exception("The scheduler failed, and will try again")
+                    stopping.wait(_PAUSE_SECONDS)
+                else:
+                    stopping.wait(seconds)
 
-    def _start_next(self) -> None:
-        busy = Counter(device for _, devices in self._granted.values() for device in devices)
-        free = list((Counter(self._devices) - busy).elements())
-        if not free or (head := self._queue.head()) is None:
-            return
-        job_id, values = head
-        try:
-            spec = JobSpec(**values)
-        except SpecError as error:  # Or it would block the queue for ever.
-            if claim := self._queue.claim(job_id):
-                self._queue.fail(claim, str(error), "bad-input")
-            return
-        workers = spec.workers and min(spec.workers, len(self._devices))
-        if (workers or 1) <= len(free) and (claim := self._queue.claim(job_id)):
-            devices = grant(free, workers, spec.population)
-            thread = threading.Thread(target=self._runner.run, args=(claim, devices), name=job_id, daemon=True)
-            self._granted[thread] = claim, devices
-            thread.start()
+        (thread := threading.Thread(target=loop, name=duty.__name__, daemon=True)).start()
+        stack.callback(thread.join, _PARTING_SECONDS)
+        stack.callback(stopping.set)
+
+    def _beat(self) -> None:
+        running = {(each.claim.job_id, each.claim.attempt): each for each in self._attempts if each.is_alive()}
+        for held in self._leases.renew(running):
+            running[held].renewed()
+
+    def _recover(self) -> None:
+        """A dead scheduler with the same home is noticed at once, and any other when its leases end."""
+        for folder in abandoned(self._backends.work, "scheduler_"):
+            self._leases.expire(folder.name.partition("-")[0])
+        self._leases.recover()
+
+    def _schedule(self) -> None:
+        ended = [each for each in self._attempts if not each.is_alive()]
+        self._attempts = [each for each in self._attempts if each not in ended]
+        if ended:  # Without a pause, an outage would use up every queued job's attempts in seconds.
+            longer = min(max(3 * self._pause_seconds, _FIRST_PAUSE_SECONDS), _LONGEST_PAUSE_SECONDS)
+            self._pause_seconds = longer if any(each.met_outage for each in ended) else 0.0
+            self._paused_until = time.monotonic() + self._pause_seconds
+        held = self._leases.held() if self._attempts else set()
+        for each in self._attempts:
+            if (each.claim.job_id, each.claim.attempt) not in held:
+                each.interrupt()
+        while time.monotonic() >= self._paused_until and self._start_next():
+            pass
+
+    def _start_next(self) -> bool:
+        if (head := self._leases.head()) is None:
+            return False
+        (job_id, spec), free = head, self._leases.free()
+        workers = min(spec.get("workers", 0), len(self.devices)) or None
+        if (workers or 1) > len(free):
+            return False
+        if self._pause_seconds:
+            self._backends.store.ping()
+        granted = free[: len(grant([self.devices[each] for each in free], workers, spec.get("population")))]
+        if (claim := self._leases.claim(job_id, granted)) is None:
+            return False
+        devices = [self.devices[each] for each in granted]
+        (attempt := Attempt(claim, devices, self._backends, self._leases, self._work, self._allow_code)).start()
+        self._attempts = [*self._attempts, attempt]
+        return True
+
+    def _hand_back(self) -> None:
+        deadline = time.monotonic() + _PARTING_SECONDS
+        for each in self._attempts:
+            each.interrupt()
+        for each in self._attempts:
+            each.join(max(deadline - time.monotonic(), 0))
+            with suppress(ClaimLostError, SQLAlchemyError):  # As a rule it has done so itself.
+                Queue(self._backends.engine, self._backends.settings).hand_back(each.claim)
+
+    def _leave(self) -> None:
+        with suppress(SQLAlchemyError):
+            self._leases.expire(self.id)

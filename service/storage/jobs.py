@@ -1,13 +1,17 @@
-"""Jobs as their submitters see them. `queue` has the scheduler's side."""
+"""Jobs as one owner sees them. `queue` has the scheduler's side."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import Connection, Engine, Row, delete, func, insert, select, update
+from sqlalchemy import BigInteger, ColumnElement, Connection, Engine, Row, delete, func, insert, literal, select, update
 from sqlalchemy.exc import IntegrityError
 
 from pruning.errors import listing
 from pruning.spec.job import JobSpec
+from service.settings import Settings
+from service.storage.orphans import Orphans, note_orphan
+from service.storage.queue import drop_snapshot
 from service.storage.records import (
     ArtifactRecord,
     ConflictError,
@@ -15,90 +19,131 @@ from service.storage.records import (
     JobRecord,
     NotFoundError,
     Page,
+    QueueFullError,
     Status,
     new_id,
     newest_first,
 )
-from service.storage.store import Store, Stored
+from service.storage.sql import take_turns
+from service.storage.store import Stored
 from service.storage.tables import ACTIVE, artifacts, events, job_files, jobs
+from service.storage.workers import explain_waiting
 
 
+@dataclass(frozen=True)
 class Jobs:
-    def __init__(self, engine: Engine, store: Store) -> None:
-        self._engine, self._store = engine, store
+    engine: Engine
+    orphans: Orphans
+    settings: Settings
+    owner: str
 
     def submit(self, spec: JobSpec, file_ids: Iterable[str], idempotency_key: str | None = None) -> JobRecord:
         """Queue the job. With a key that was used before for the same spec, return that job."""
-        job_id, stored_spec = new_id("job"), spec.model_dump(mode="json", exclude_defaults=True)
+        job_id, stored_spec = new_id("job"), _stored(spec)
         values = {"id": job_id, "idempotency_key": idempotency_key, "name": spec.label, "spec": stored_spec}
-        fresh = {"status": "queued", "message": "Waiting for a device", "progress": {"generation": 0}}
+        fresh = {"status": "queued", "message": "Waiting", "progress": {"generation": 0}, "attempt": 0, "crashes": 0}
+        queued = select(func.count()).where(jobs.c.owner == self.owner, jobs.c.status == "queued")
         try:
-            with self._engine.begin() as connection:
-                connection.execute(insert(jobs).values(**values, **fresh, attempt=0, crashes=0))
+            with self.engine.begin() as connection:
+                take_turns(connection, f"owner {self.owner}")
+                if earlier := self._earlier(connection, spec, idempotency_key):
+                    return earlier
+                if connection.execute(queued).scalar_one() >= self.settings.max_queued_jobs:
+                    limit = self.settings.limit("max_queued_jobs")
+                    raise QueueFullError(f"You have too many queued jobs: {limit}. Wait, or cancel some.")
+                connection.execute(insert(jobs).values(**values, **fresh, owner=self.owner))
                 for file_id in set(file_ids):
                     connection.execute(insert(job_files).values(job_id=job_id, file_id=file_id))
         except IntegrityError:
-            with self._engine.connect() as connection:
-                earlier = connection.execute(
-                    select(jobs).where(jobs.c.idempotency_key == (idempotency_key or ""))
-                ).first()
-            if earlier is None:
-                raise ConflictError("One of the job's files has just been deleted. Upload it again.") from None
-            if earlier.spec != stored_spec:
-                raise ConflictError(f"This Idempotency-Key was used for {earlier.id}, with another spec.") from None
-            job_id = earlier.id
+            raise ConflictError("One of the job's files has just been deleted. Upload it again.") from None
         return self.get(job_id)
 
+    def earlier(self, spec: JobSpec, idempotency_key: str | None) -> JobRecord | None:
+        with self.engine.connect() as connection:
+            return self._earlier(connection, spec, idempotency_key)
+
+    def _earlier(self, connection: Connection, spec: JobSpec, idempotency_key: str | None) -> JobRecord | None:
+        query = select(jobs).filter_by(owner=self.owner, idempotency_key=idempotency_key)
+        if idempotency_key is None or (row := connection.execute(query).first()) is None:
+            return None
+        if row.spec != _stored(spec):
+            raise ConflictError(f"This Idempotency-Key was used for {row.id}, with another spec.")
+        return _records(connection, [row])[0]
+
+    def _own(self, job_id: str) -> ColumnElement[bool]:
+        return (jobs.c.id == job_id) & (jobs.c.owner == self.owner)
+
     def get(self, job_id: str) -> JobRecord:
-        with self._engine.connect() as connection:
-            found = _records(connection, connection.execute(select(jobs).where(jobs.c.id == job_id)).all())
+        with self.engine.connect() as connection:
+            found = _records(connection, connection.execute(select(jobs).where(self._own(job_id))).all())
         if not found:
-            raise NotFoundError(f"There is no job '{job_id}'. GET /v1/jobs lists them.")
+            raise _no_job(job_id)
         return found[0]
 
+    def status(self, job_id: str) -> Status:
+        with self.engine.connect() as connection:
+            if (status := connection.scalar(select(jobs.c.status).where(self._own(job_id)))) is None:
+                raise _no_job(job_id)
+        return status
+
     def page(self, after: str | None, limit: int, status: Status | None = None) -> Page[JobRecord]:
-        with self._engine.connect() as connection:
-            query = newest_first(connection, jobs, after, limit)
+        with self.engine.connect() as connection:
+            query = newest_first(connection, jobs, self.owner, after, limit)
             rows = connection.execute(query.where(jobs.c.status == status) if status else query).all()
             return Page(data=_records(connection, rows[:limit]), has_more=len(rows) > limit)
 
     def cancel(self, job_id: str) -> JobRecord:
         """A job that has ended stays as it is."""
         cancelled = {"status": "cancelled", "message": "Cancelled", "finished_at": func.now()}
-        with self._engine.begin() as connection:
-            connection.execute(update(jobs).where(jobs.c.id == job_id, jobs.c.status.in_(ACTIVE)).values(cancelled))
+        statement = update(jobs).where(self._own(job_id), jobs.c.status.in_(ACTIVE)).values(cancelled)
+        with self.engine.begin() as connection:
+            if connection.execute(statement).rowcount:
+                drop_snapshot(connection, job_id, self.settings)
         return self.get(job_id)
 
     def delete(self, job_id: str) -> None:
-        with self._engine.begin() as connection:
-            deleted = connection.execute(delete(jobs).where(jobs.c.id == job_id, jobs.c.status.not_in(ACTIVE))).rowcount
+        with self.engine.begin() as connection:
+            if deleted := connection.execute(
+                delete(jobs).where(self._own(job_id), ~jobs.c.status.in_(ACTIVE))
+            ).rowcount:
+                note_orphan(connection, f"jobs/{job_id}")
         if not deleted:
-            raise ConflictError(f"The job is {self.get(job_id).status}. Cancel it first.")
-        self._store.delete(f"jobs/{job_id}")
+            raise ConflictError(f"The job is {self.status(job_id)}. Cancel it first.")
+        self.orphans.collect(f"jobs/{job_id}")
 
     def events(self, job_id: str, after: int, limit: int) -> Page[EventRecord]:
         """Oldest first."""
-        self.get(job_id)
-        query = select(events).where(events.c.job_id == job_id, events.c.id > after).order_by(events.c.id)
-        with self._engine.connect() as connection:
-            rows = connection.execute(query.limit(limit + 1)).all()
+        self.status(job_id)
+        query = select(events).where(events.c.job_id == job_id, events.c.id > literal(after, BigInteger))
+        with self.engine.connect() as connection:
+            rows = connection.execute(query.order_by(events.c.id).limit(limit + 1)).all()
         return Page(data=[EventRecord.model_validate(row) for row in rows[:limit]], has_more=len(rows) > limit)
 
     def artifact(self, job_id: str, name: str) -> Stored:
         job = self.get(job_id)
-        with self._engine.connect() as connection:
-            row = connection.execute(select(artifacts).filter_by(job_id=job_id, name=name)).first()
-        if row is None:
+        if name not in [each.name for each in job.artifacts]:
             there = listing([each.name for each in job.artifacts]) or f"none, as its status is {job.status}"
             raise NotFoundError(f"The job has no artifact '{name}'. It has {there}.")
+        with self.engine.connect() as connection:
+            if (row := connection.execute(select(artifacts).filter_by(job_id=job_id, name=name)).first()) is None:
+                raise _no_job(job_id)
         return Stored(row.key, row.size_bytes, row.sha256)
+
+
+def _stored(spec: JobSpec) -> dict[str, Any]:
+    return spec.model_dump(mode="json", exclude_defaults=True)
+
+
+def _no_job(job_id: str) -> NotFoundError:
+    return NotFoundError(f"There is no job '{job_id}'. GET /v1/jobs lists them.")
 
 
 def _records(connection: Connection, rows: Sequence[Row[Any]]) -> list[JobRecord]:
     records = {row.id: JobRecord.model_validate(row) for row in rows}
-    succeeded = [record.id for record in records.values() if record.status == "succeeded"]
-    for row in connection.execute(
-        select(artifacts).where(artifacts.c.job_id.in_(succeeded)).order_by(artifacts.c.name)
-    ):
-        records[row.job_id].artifacts.append(ArtifactRecord.model_validate(row))
+    if succeeded := [record.id for record in records.values() if record.status == "succeeded"]:
+        for row in connection.execute(select(artifacts).where(artifacts.c.job_id.in_(succeeded))):
+            records[row.job_id].artifacts.append(ArtifactRecord.model_validate(row))
+    for record in records.values():
+        record.artifacts.sort(key=lambda each: each.name)
+    explain_waiting(connection, [record for record in records.values() if record.status == "queued"])
     return list(records.values())

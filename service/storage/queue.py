@@ -1,17 +1,18 @@
-"""Jobs as the scheduler sees them. Each transition is one transaction, guarded by the job's id, attempt and status."""
+"""An attempt's writes. Each is one transaction, guarded by the job's id, attempt and status."""
 
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Engine, func, insert, select, update
+from sqlalchemy import ColumnElement, Connection, Engine, delete, func, insert, select, update
 
 from pruning.events import Event
+from service.settings import Settings
+from service.storage.orphans import adopt, note_orphan
 from service.storage.records import ErrorKind
 from service.storage.store import Stored
-from service.storage.tables import artifacts, events, jobs
+from service.storage.tables import artifacts, events, jobs, snapshots
 
-MOST_CRASHES = 3
-_REQUEUED = {"status": "queued", "phase": None, "progress": {"generation": 0}}
+REQUEUED = {"status": "queued", "scheduler_id": None}
 
 
 class ClaimLostError(Exception):
@@ -22,32 +23,25 @@ class ClaimLostError(Exception):
 class Claim:
     job_id: str
     attempt: int
+    owner: str
     spec: dict[str, Any]
+
+    @property
+    def prefix(self) -> str:
+        """Of its artifacts in the store."""
+        return f"jobs/{self.job_id}/{self.attempt}"
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    advances: int  # It grows whenever the job gets further.
+    state: str  # snapshot.json
+    files: dict[str, Stored]
 
 
 class Queue:
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
-
-    def head(self) -> tuple[str, dict[str, Any]] | None:
-        """The id and spec of the job that has waited longest."""
-        query = select(jobs.c.id, jobs.c.spec).where(jobs.c.status == "queued").order_by(jobs.c.number).limit(1)
-        with self._engine.connect() as connection:
-            row = connection.execute(query).first()
-        return (row.id, row.spec) if row else None
-
-    def claim(self, job_id: str) -> Claim | None:
-        """None if someone else was quicker."""
-        values = {"status": "running", "attempt": jobs.c.attempt + 1, "message": "Starting", "started_at": func.now()}
-        statement = update(jobs).where(jobs.c.id == job_id, jobs.c.status == "queued").values(values)
-        with self._engine.begin() as connection:
-            row = connection.execute(statement.returning(jobs.c.attempt, jobs.c.spec)).first()
-        return Claim(job_id, row.attempt, row.spec) if row else None
-
-    def check(self, claim: Claim) -> None:
-        with self._engine.connect() as connection:
-            if connection.scalar(select(jobs.c.id).where(_held(claim))) is None:
-                raise ClaimLostError
+    def __init__(self, engine: Engine, settings: Settings) -> None:
+        self._engine, self._settings = engine, settings
 
     def record(self, claim: Claim, event: Event) -> None:
         values: dict[str, Any] = {"phase": event.phase, "message": event.message}
@@ -57,29 +51,69 @@ class Queue:
             _change(connection, claim, values)
             connection.execute(insert(events).values(job_id=claim.job_id, attempt=claim.attempt, **asdict(event)))
 
+    def snapshot(self, claim: Claim) -> Snapshot | None:
+        with self._engine.connect() as connection:
+            row = connection.execute(select(snapshots).filter_by(job_id=claim.job_id)).first()
+        return Snapshot(row.advances, row.state, {k: Stored(**v) for k, v in row.files.items()}) if row else None
+
+    def save_snapshot(self, claim: Claim, snapshot: Snapshot, further: bool) -> None:
+        """A job that has got `further` is forgiven its earlier failures."""
+        with self._engine.begin() as connection:
+            _change(connection, claim, {"crashes": 0 if further else jobs.c.crashes})
+            connection.execute(delete(snapshots).filter_by(job_id=claim.job_id))
+            connection.execute(insert(snapshots).values(job_id=claim.job_id, **asdict(snapshot)))
+
     def finish(self, claim: Claim, message: str, report: dict[str, Any], stored: dict[str, Stored]) -> None:
         values = {"status": "succeeded", "message": message, "report": report, "finished_at": func.now()}
         with self._engine.begin() as connection:
             _change(connection, claim, values)
+            drop_snapshot(connection, claim.job_id, self._settings)
+            if stored:
+                adopt(connection, claim.prefix)
             for name, each in stored.items():
                 connection.execute(insert(artifacts).values(job_id=claim.job_id, name=name, **asdict(each)))
 
     def fail(self, claim: Claim, error: str, kind: ErrorKind) -> None:
         with self._engine.begin() as connection:
             _change(connection, claim, _failed(error, kind))
+            drop_snapshot(connection, claim.job_id, self._settings)
+
+    def retry(self, claim: Claim, error: str, once: bool = False, only_if: ColumnElement[bool] | None = None) -> None:
+        """Queue the job again, or fail it after too many attempts in a row that got no further.
+
+        With `once`, the error is likely to recur, and gets one more attempt at most.
+        """
+        counted = update(jobs).where(_held(claim), *[] if only_if is None else [only_if])
+        with self._engine.begin() as connection:
+            counted = counted.values(crashes=jobs.c.crashes + 1)
+            if (crashes := connection.scalar(counted.returning(jobs.c.crashes))) is None:
+                raise ClaimLostError
+            if crashes >= min(self._settings.max_attempts, 2 if once else crashes + 1):
+                _change(connection, claim, _failed(f"{error} That was attempt {claim.attempt}, the last.", "failure"))
+                drop_snapshot(connection, claim.job_id, self._settings)
+            else:
+                _requeue(connection, claim, f"Attempt {claim.attempt} ended: {error}")
 
     def hand_back(self, claim: Claim) -> None:
         with self._engine.begin() as connection:
-            _change(connection, claim, _REQUEUED | {"message": "Waiting: the server stopped while it ran"})
+            _requeue(connection, claim, f"Attempt {claim.attempt} ended: its scheduler was stopped.")
 
-    def recover(self) -> None:
-        """Queue again the jobs that a server which died left running. One that keeps killing it fails."""
-        running = update(jobs).where(jobs.c.status == "running")
-        hopeless = _failed(f"The server died {MOST_CRASHES} times while this job ran. Check its memory.", "failure")
-        again = _REQUEUED | {"message": "Waiting: the server died while it ran", "crashes": jobs.c.crashes + 1}
-        with self._engine.begin() as connection:
-            connection.execute(running.where(jobs.c.crashes >= MOST_CRASHES - 1).values(hopeless))
-            connection.execute(running.values(again))
+
+def drop_snapshot(connection: Connection, job_id: str, settings: Settings) -> None:
+    """Its files are removed now, and once more when an attempt that was cut off can no longer be writing."""
+    connection.execute(delete(snapshots).filter_by(job_id=job_id))
+    for seconds in (0, settings.orphan_seconds):
+        note_orphan(connection, snapshot_prefix(job_id), seconds)
+
+
+def snapshot_prefix(job_id: str) -> str:
+    return f"jobs/{job_id}/snapshot"
+
+
+def _requeue(connection: Connection, claim: Claim, message: str) -> None:
+    phase = _change(connection, claim, REQUEUED | {"message": message})
+    event = Event(phase or "check", "warning", message)
+    connection.execute(insert(events).values(job_id=claim.job_id, attempt=claim.attempt, **asdict(event)))
 
 
 def _failed(error: str, kind: ErrorKind) -> dict[str, Any]:
@@ -90,6 +124,9 @@ def _held(claim: Claim) -> ColumnElement[bool]:
     return (jobs.c.id == claim.job_id) & (jobs.c.attempt == claim.attempt) & (jobs.c.status == "running")
 
 
-def _change(connection: Connection, claim: Claim, values: dict[str, Any]) -> None:
-    if not connection.execute(update(jobs).where(_held(claim)).values(values)).rowcount:
+def _change(connection: Connection, claim: Claim, values: dict[str, Any]) -> Any:
+    """Gives the job's phase."""
+    row = connection.execute(update(jobs).where(_held(claim)).values(values).returning(jobs.c.phase)).first()
+    if row is None:
         raise ClaimLostError
+    return row.phase

@@ -2,7 +2,7 @@
 
 import secrets
 from datetime import UTC, datetime
-from typing import Annotated, Any, Generic, Literal, TypeVar
+from typing import Annotated, Any, Generic, Literal, TypeVar, get_args
 
 from pydantic import AfterValidator, BaseModel, ConfigDict
 from sqlalchemy import Connection, Select, Table, select
@@ -11,6 +11,7 @@ from pruning.errors import EvopruneError
 
 Time = Annotated[datetime, AfterValidator(lambda time: time.replace(tzinfo=UTC))]  # SQLite drops the zone.
 Status = Literal["queued", "running", "succeeded", "failed", "cancelled"]
+STATUSES = get_args(Status)
 ErrorKind = Literal["bad-input", "failure"]
 T = TypeVar("T")
 
@@ -20,6 +21,10 @@ class NotFoundError(EvopruneError):
 
 
 class ConflictError(EvopruneError):
+    pass
+
+
+class QueueFullError(EvopruneError):
     pass
 
 
@@ -47,6 +52,7 @@ class JobRecord(Record):
     status: Status
     phase: str | None
     message: str
+    waiting_for: str | None = None
     progress: dict[str, Any]
     attempt: int
     error: str | None
@@ -70,6 +76,23 @@ class EventRecord(Record):
     created_at: Time
 
 
+class KeyRecord(Record):
+    id: str
+    owner: str
+    created_at: Time
+    revoked_at: Time | None
+
+
+class WorkerRecord(Record):
+    id: str
+    host: str
+    device: str
+    status: Literal["free", "busy"]
+    job_id: str | None
+    scheduler_id: str
+    heartbeat_at: Time
+
+
 class Page(BaseModel, Generic[T]):
     data: list[T]
     has_more: bool
@@ -79,12 +102,12 @@ def new_id(kind: str) -> str:
     return f"{kind}_{secrets.token_hex(10)}"
 
 
-def newest_first(connection: Connection, table: Table, after: str | None, limit: int) -> Select[Any]:
-    """A page of the table, and one row more to tell whether there is another."""
-    query = select(table).order_by(table.c.number.desc()).limit(limit + 1)
+def newest_first(connection: Connection, table: Table, owner: str, after: str | None, limit: int) -> Select[Any]:
+    """A page of the owner's rows, and one row more to tell whether there is another."""
+    query = select(table).filter_by(owner=owner).order_by(table.c.number.desc()).limit(limit + 1)
     if after is None:
         return query
-    number = connection.scalar(select(table.c.number).where(table.c.id == after))
+    number = connection.scalar(select(table.c.number).where(table.c.id == after, table.c.owner == owner))
     if number is None:
         raise NotFoundError(f"after: '{after}' is not among the {table.name}. Give the last id of the page before.")
     return query.where(table.c.number < number)

@@ -1,15 +1,32 @@
-"""The object store. Keys are made of ids and fixed names, never of users' text."""
+"""The object store: a folder, or a bucket. Keys are made of ids and fixed names, never of users' text."""
 
+import errno
 import hashlib
 import os
+import shutil
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from datetime import timedelta
 from pathlib import Path
+from typing import Any, BinaryIO
+from urllib.parse import unquote, urlsplit
 
-from obstore.store import LocalStore
+from obstore.exceptions import BaseError
+from obstore.store import LocalStore, S3Store
 
-_CHUNK_BYTES = 1 << 20
+from pruning.errors import JobError, SpecError, describe
+
+_CHUNK_BYTES, _PART_BYTES, _MOST_PARTS = 4 << 20, 8 << 20, 9000
+
+
+class StoreError(JobError):
+    pass
+
+
+class DiskFullError(StoreError):
+    def __init__(self) -> None:
+        super().__init__("The server's disk is full. Delete files or jobs that are no longer needed.")
 
 
 @dataclass(frozen=True)
@@ -19,32 +36,93 @@ class Stored:
     sha256: str
 
 
-class Store:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._objects = LocalStore(folder, mkdir=True, automatic_cleanup=True)
+@contextmanager
+def store_errors() -> Iterator[None]:
+    try:
+        yield
+    except (BaseError, OSError) as error:
+        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "No space left" in str(error):
+            raise DiskFullError from error
+        raise StoreError(
+            f"The object store failed with {type(error).__name__}. The server's log has the cause."
+        ) from error
 
-    def put(self, key: str, source: Path) -> Stored:
+
+class Store:
+    def __init__(self, place: Path | str) -> None:
+        """A folder, or a URL."""
+        url = urlsplit(place) if isinstance(place, str) else None
+        if (
+            url
+            and not (url.scheme == "s3" and url.netloc and "@" not in url.netloc)
+            and not (url.scheme == "file" and not url.netloc)
+        ):
+            raise SpecError("EVOPRUNE_STORE_URL: give s3://BUCKET/PREFIX or file:///FOLDER.")
+        self._folder = Path(place) if url is None else Path(unquote(url.path)) if url.scheme == "file" else None
+        try:
+            self._objects: Any = (
+                LocalStore(self._folder, mkdir=True) if self._folder else S3Store.from_url(str(place), **_s3_options())
+            )
+            self._objects.put("probe", b"")
+        except (BaseError, OSError, ValueError) as error:
+            raise SpecError(
+                f"The store {place} cannot be written to ({describe(error)}). Check that it exists and, for S3, "
+                "AWS_ENDPOINT_URL, AWS_REGION, AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
+            ) from None
+        with suppress(BaseError, OSError):  # Another process may be doing the same.
+            self._objects.delete("probe")
+
+    def ping(self) -> None:
+        with store_errors(), suppress(FileNotFoundError):
+            self._objects.head("probe")
+
+    def put(self, key: str, source: BinaryIO) -> Stored:
         """Whole or not at all, and on disk before any row can refer to it."""
-        with source.open("rb") as file:
-            digest = hashlib.file_digest(file, "sha256").hexdigest()
-        self._objects.put(key, source)
-        for path in (Path(key), *Path(key).parents):  # obstore renames atomically, but never syncs.
-            descriptor = os.open(self._folder / path, os.O_RDONLY)
-            try:
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
-        return Stored(key, source.stat().st_size, digest)
+        source.seek(0)
+        digest, size_bytes = hashlib.file_digest(source, "sha256").hexdigest(), source.tell()  # type: ignore[call-overload]
+        source.seek(0)
+        with store_errors():
+            self._objects.put(key, source, chunk_size=max(_PART_BYTES, size_bytes // _MOST_PARTS), max_concurrency=2)
+            if self._folder:  # obstore renames atomically, but never syncs.
+                for path in (Path(key), *Path(key).parents):
+                    _sync(self._folder / path)
+        return Stored(key, size_bytes, digest)
+
+    def put_file(self, key: str, path: Path) -> Stored:
+        with path.open("rb") as file:
+            return self.put(key, file)
 
     def read(self, key: str, start: int, end: int) -> Iterator[bytes]:
-        """The bytes from `start` up to `end`, in chunks."""
-        if start < end:
-            for chunk in self._objects.get(key, options={"range": (start, end)}).stream(_CHUNK_BYTES):
-                yield bytes(chunk)
+        """The bytes from `start` up to `end`. Each chunk is a request of its own, so a reader may be slow."""
+        for offset in range(start, end, _CHUNK_BYTES):
+            with store_errors():
+                chunk = self._objects.get_range(key, start=offset, end=min(offset + _CHUNK_BYTES, end))
+            yield bytes(chunk)
+
+    def keys(self, prefix: str = "") -> list[str]:
+        with store_errors():
+            return [each["path"] for each in self._objects.list(prefix).collect()]
 
     def delete(self, prefix: str) -> None:
-        """Everything under `prefix`."""
-        for key in [each["path"] for each in self._objects.list(prefix).collect()]:
-            with suppress(FileNotFoundError):
-                self._objects.delete(key)
+        """Everything under `prefix`. In a folder, that includes what a broken write has left."""
+        with store_errors():
+            if self._folder:
+                with suppress(FileNotFoundError):
+                    shutil.rmtree(self._folder / prefix)
+            elif keys := self.keys(prefix):
+                self._objects.delete(keys)
+
+
+def _s3_options() -> dict[str, Any]:
+    """obstore reads the AWS_ variables itself, but takes a plain http endpoint only when told to."""
+    endpoint = os.environ.get("AWS_ENDPOINT_URL") or os.environ.get("AWS_ENDPOINT", "")
+    client = {"allow_http": endpoint.startswith("http://"), "timeout": timedelta(minutes=5)}
+    return {"client_options": client, "retry_config": {"max_retries": 4, "retry_timeout": timedelta(seconds=30)}}
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

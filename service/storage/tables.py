@@ -6,6 +6,7 @@ from sqlalchemy import (
     CheckConstraint,
     Column,
     DateTime,
+    Double,
     ForeignKey,
     Index,
     Integer,
@@ -13,10 +14,14 @@ from sqlalchemy import (
     String,
     Table,
     Text,
+    UniqueConstraint,
     func,
 )
 
+from service.storage.sql import AnyText
+
 ACTIVE = ("queued", "running")
+LOCAL_OWNER = "local"  # of what is made while the server has no keys
 
 metadata = MetaData(
     naming_convention={
@@ -33,10 +38,12 @@ files = Table(
     metadata,
     Column("number", Integer, primary_key=True),  # the order of lists
     Column("id", String(40), nullable=False, unique=True),
-    Column("name", Text, nullable=False),
+    Column("name", AnyText, nullable=False),
     Column("size_bytes", BigInteger, nullable=False),
     Column("sha256", String(64), nullable=False),
     Column("created_at", DateTime, nullable=False, server_default=func.now()),  # All times are UTC.
+    Column("owner", String(255), nullable=False, server_default=LOCAL_OWNER),
+    Index("ix_files_owner_number", "owner", "number"),
 )
 
 jobs = Table(
@@ -44,25 +51,31 @@ jobs = Table(
     metadata,
     Column("number", Integer, primary_key=True),  # the order of lists and of the queue
     Column("id", String(40), nullable=False, unique=True),
-    Column("idempotency_key", String(255), unique=True),
-    Column("name", Text, nullable=False),
+    Column("idempotency_key", String(255)),
+    Column("name", AnyText, nullable=False),
     Column("spec", JSON, nullable=False),
     Column("status", String(16), nullable=False),
     Column("phase", String(16)),
-    Column("message", Text, nullable=False),
+    Column("message", AnyText, nullable=False),
     Column("progress", JSON, nullable=False),
     Column("attempt", Integer, nullable=False),
-    Column("crashes", Integer, nullable=False),
-    Column("error", Text),
+    Column("crashes", Integer, nullable=False),  # failed attempts since the job last got further
+    Column("error", AnyText),
     Column("error_kind", String(16)),
     Column("report", JSON(none_as_null=True)),
     Column("created_at", DateTime, nullable=False, server_default=func.now()),
     Column("started_at", DateTime),
     Column("finished_at", DateTime),
+    Column("owner", String(255), nullable=False, server_default=LOCAL_OWNER),
+    Column("scheduler_id", String(40)),
+    Column("lease_ends", Double, nullable=False, server_default="0"),  # in seconds, as `Now` counts them
+    UniqueConstraint("owner", "idempotency_key"),
     CheckConstraint("status IN ('queued', 'running', 'succeeded', 'failed', 'cancelled')", name="status"),
     CheckConstraint("(status = 'succeeded') = (report IS NOT NULL)", name="report"),
     CheckConstraint("(status = 'failed') = (error IS NOT NULL)", name="error"),
     Index(None, "status", "number"),
+    Index("ix_jobs_owner_number", "owner", "number"),
+    Index("ix_jobs_owner_status_number", "owner", "status", "number"),
 )
 
 job_files = Table(
@@ -80,7 +93,7 @@ events = Table(
     Column("attempt", Integer, nullable=False),
     Column("phase", String(16), nullable=False),
     Column("kind", String(16), nullable=False),
-    Column("message", Text, nullable=False),
+    Column("message", AnyText, nullable=False),
     Column("generation", Integer),
     Column("data", JSON, nullable=False),
     Column("created_at", DateTime, nullable=False, server_default=func.now()),
@@ -95,4 +108,52 @@ artifacts = Table(
     Column("key", Text, nullable=False),  # in the object store
     Column("size_bytes", BigInteger, nullable=False),
     Column("sha256", String(64), nullable=False),
+)
+
+keys = Table(
+    "keys",
+    metadata,
+    Column("id", String(40), primary_key=True),
+    Column("owner", String(255), nullable=False),
+    Column("sha256", String(64), nullable=False, unique=True),
+    Column("created_at", DateTime, nullable=False, server_default=func.now()),
+    Column("revoked_at", DateTime),
+)
+
+schedulers = Table(
+    "schedulers",
+    metadata,
+    Column("id", String(40), primary_key=True),
+    Column("host", Text, nullable=False),
+    Column("devices", JSON, nullable=False),
+    Column("heartbeat", Double, nullable=False),
+    Column("lease_ends", Double, nullable=False),
+)
+
+# A grant outlasts its job's row until the job's processes have ended, so it has no foreign key.
+grants = Table(
+    "grants",
+    metadata,
+    Column("device_id", Text, primary_key=True),  # so that no device is granted twice
+    Column("job_id", String(40), nullable=False),
+    Column("attempt", Integer, nullable=False),
+    Column("scheduler_id", String(40), nullable=False),
+    Column("lease_ends", Double, nullable=False),
+)
+
+snapshots = Table(
+    "snapshots",
+    metadata,
+    Column("job_id", ForeignKey("jobs.id", ondelete="CASCADE"), primary_key=True),
+    Column("advances", Integer, nullable=False),
+    Column("state", Text, nullable=False),
+    Column("files", JSON, nullable=False),
+)
+
+orphans = Table(
+    "orphans",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    Column("prefix", Text, nullable=False),
+    Column("due", Double, nullable=False),
 )

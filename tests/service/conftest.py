@@ -1,26 +1,63 @@
+import secrets
+import shutil
 from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 
 import httpx
 import pytest
 
+from benchmarks.backends import postgresql, postgresql_programs, seaweedfs
 from service.client import Client
 from service.server import Server
+from service.settings import Settings
+from service.storage.backends import backends_at
+from tests.support import needs
 
 
-@contextmanager
-def _serving(home, allow_code=True, devices=("cpu",)):
-    with (
-        Server(home, "127.0.0.1", 0, allow_code, list(devices)) as server,
-        httpx.Client(base_url=server.url, trust_env=False, timeout=60) as http,
-    ):
-        yield http
+@pytest.fixture(scope="session")
+def new_database():
+    needs(postgresql_programs() and find_spec("psycopg"), "PostgreSQL")
+    with postgresql() as new:
+        yield new
+
+
+@pytest.fixture(scope="session")
+def s3():
+    needs(shutil.which("weed"), "SeaweedFS")
+    with seaweedfs() as variables:
+        yield variables
+
+
+@pytest.fixture(params=["sqlite and a folder", "postgresql and s3"])
+def places(request, monkeypatch):
+    """Sets the variables that lead to an empty database and store."""
+    if request.param.endswith("s3"):
+        variables = request.getfixturevalue("s3") | {"EVOPRUNE_STORE_URL": f"s3://evoprune/{secrets.token_hex(6)}"}
+        for name, value in (variables | {"EVOPRUNE_DATABASE_URL": request.getfixturevalue("new_database")()}).items():
+            monkeypatch.setenv(name, value)
 
 
 @pytest.fixture
-def serving(tmp_path):
-    """Starts a server on the test's own home folder."""
-    return lambda **options: _serving(tmp_path / "home", **options)
+def backends(places, tmp_path):
+    with backends_at(tmp_path / "home", Settings()) as backends:
+        yield backends
+
+
+@pytest.fixture
+def serving(places, tmp_path):
+    """Starts a server on the test's own home, database and store. With no devices it has no scheduler."""
+
+    @contextmanager
+    def serve(allow_code=True, devices=("cpu",), **settings):
+        options = allow_code, Settings(**settings), bool(devices), list(devices)
+        with (
+            Server(tmp_path / "home", "127.0.0.1", 0, *options) as server,
+            httpx.Client(base_url=server.url, trust_env=False, timeout=60) as http,
+        ):
+            yield http
+
+    return serve
 
 
 @pytest.fixture

@@ -10,16 +10,10 @@ import transformers
 from pruning.export.load import load_pruned
 from service.client import Client
 from tests import hub, models, texts
-from tests.support import accuracy, quick, rates
+from tests.support import accuracy, assert_problem, on_one_backend, quick, rates
 
 
-def assert_problem(response, status, words):
-    assert (response.status_code, response.headers["content-type"]) == (status, "application/problem+json")
-    assert response.json()["status"] == status
-    assert words in response.json()["detail"]
-
-
-def test_a_job_from_upload_to_checkpoint(serving, uploaded, job, mlp, data, tmp_path):
+def test_a_job_from_upload_to_checkpoint(serving, backends, uploaded, job, mlp, data, tmp_path):
     with serving(devices=["cpu", "cpu"]) as http:
         client, heard = Client(http), []
         job_id = client.submit(**uploaded(http), name="<b>first</b>; --")
@@ -60,10 +54,10 @@ def test_a_job_from_upload_to_checkpoint(serving, uploaded, job, mlp, data, tmp_
         assert http.post(f"/v1/jobs/{job_id}/cancel").json()["status"] == "succeeded"
         assert http.delete(f"/v1/jobs/{job_id}").status_code == 204
         assert_problem(http.get(url), 404, "no job")
-        assert not list((tmp_path / "home").rglob("packed.safetensors"))
+        assert backends.store.keys("jobs") == []
 
 
-def test_files_are_stored_listed_and_deleted(http, tmp_path):
+def test_files_are_stored_listed_and_deleted(http, backends):
     names = ["../../escape", "a b'; DROP TABLE files; --", "名前.npz"]
     files = [http.post("/v1/files", params={"name": name}, content=iter([b"ab", b"c"])) for name in names]
     assert [each.status_code for each in files] == [201] * 3
@@ -73,7 +67,7 @@ def test_files_are_stored_listed_and_deleted(http, tmp_path):
     assert http.get("/v1/files", params={"after": second["id"]}).json() == {"data": [first], "has_more": False}
     assert http.delete(f"/v1/files/{first['id']}").status_code == 204
     assert_problem(http.get(f"/v1/files/{first['id']}"), 404, "no file")
-    assert len([path for path in (tmp_path / "home/store").rglob("*") if path.is_file()]) == 2
+    assert len(backends.store.keys()) == 2
     assert_problem(http.post("/v1/files", content=b""), 422, "empty")
     assert_problem(http.post("/v1/files", files={"file": b"abc"}), 415, "--data-binary")
 
@@ -100,6 +94,7 @@ def test_a_bad_spec_is_refused_at_once(http, uploaded, job):
     assert http.get("/v1/jobs").json() == {"data": [], "has_more": False}
 
 
+@on_one_backend
 def test_code_is_refused_unless_allowed_but_a_builtin_runs(serving, uploaded):
     with serving(allow_code=False) as http:
         spec = uploaded(http)
@@ -109,11 +104,12 @@ def test_code_is_refused_unless_allowed_but_a_builtin_runs(serving, uploaded):
         assert client.wait(client.submit(**spec | {"model": "builtin:mlp"}))["status"] == "succeeded"
 
 
+@on_one_backend
 def test_what_only_loading_can_tell_fails_the_job_with_its_cause(http, uploaded, job, tmp_path):
     (tmp_path / "cut.npz").write_bytes(Path(job["data"]).read_bytes()[:5000])
     client = Client(http)
     failed = client.wait(client.submit(**uploaded(http, data=tmp_path / "cut.npz")))
-    assert (failed["status"], failed["error_kind"], failed["artifacts"]) == ("failed", "bad-input", [])
+    assert (failed["status"], failed["error_kind"], failed["attempt"]) == ("failed", "bad-input", 1)
     assert "cut.npz' is cut off" in failed["error"]
     assert str(tmp_path) not in failed["error"]
 
@@ -139,6 +135,7 @@ def test_probes_and_the_openapi_document_answer(http):
     assert_problem(http.get("/nowhere"), 404, "Not Found")
 
 
+@on_one_backend
 def test_a_translator_is_retrained_on_uploaded_parallel_text_without_code(serving, tmp_path):
     spec = texts.parallel_job(tmp_path) | {"train": texts.parallel_files(tmp_path, "train", 600, seed=0)}
     with serving(allow_code=False) as http:
@@ -156,6 +153,7 @@ def test_a_translator_is_retrained_on_uploaded_parallel_text_without_code(servin
     assert {event.data["round"] for event in events if event.kind in ("generation", "training")} == {1, 2}
 
 
+@on_one_backend
 def test_a_hugging_face_folder_travels_as_a_zip_and_comes_back_whole(serving, tmp_path):
     zipped = shutil.make_archive(tmp_path / "model", "zip", hub.saved(hub.classifier(), tmp_path / "model"))
     table = hub.write_table(tmp_path / "valid.csv", hub.reviews(200, seed=1))

@@ -1,6 +1,9 @@
+import os
 import re
+import signal
 import subprocess
-from pathlib import Path
+import time
+from contextlib import contextmanager
 
 import httpx
 import psutil
@@ -9,70 +12,130 @@ import pytest
 from evoprune import SpecError
 from service.client import Client
 from service.server import Server
-from tests.support import COMMAND, MODELS, alive, eventually
+from service.settings import Settings
+from tests.support import COMMAND, alive, eventually, on_one_backend, quick, rates, troubled
 
-
-def troubled(trouble, **arguments):
-    return {"model": f"{MODELS}:Troubled", "model_args": {"trouble": trouble, **arguments}}
+TWO = ("cpu", "cpu")
 
 
 def status(http, job_id):
     return http.get(f"/v1/jobs/{job_id}").json()["status"]
 
 
-def test_a_job_waits_for_the_device_until_the_one_that_holds_it_is_cancelled(http, uploaded, tmp_path):
-    client, before = Client(http), set(psutil.Process().children(recursive=True))
-    spec = uploaded(http, **troubled("hang", marker=str(tmp_path / "busy")))
-    stuck, waiting = client.submit(**spec), client.submit(**uploaded(http, **troubled("raise")))
-    eventually((tmp_path / "busy").exists)
-    processes = set(psutil.Process().children(recursive=True)) - before
-    assert (status(http, stuck), status(http, waiting), len(processes)) == ("running", "queued", 2)
-    assert http.delete(f"/v1/jobs/{stuck}").status_code == 409
-    assert http.delete(f"/v1/files/{spec['data']}").status_code == 409
-
-    assert [http.post(f"/v1/jobs/{stuck}/cancel").json()["status"] for _ in range(2)] == ["cancelled"] * 2
-    eventually(lambda: not any(map(alive, processes)), seconds=10)
-    failed = client.wait(waiting)
-    assert (failed["status"], failed["error_kind"]) == ("failed", "failure")
-    assert "KeyError: 'the flux capacitor'" in failed["error"]
-    assert status(http, stuck) == "cancelled"
+def job_processes(parent=None):
+    children = psutil.Process(parent).children()
+    return [each for each in children if alive(each) and "job_process" in " ".join(each.cmdline())]
 
 
-def test_a_job_whose_process_dies_fails(http, uploaded, tmp_path):
-    (tmp_path / "net.py").write_text("import os\nos._exit(7)")
-    client = Client(http)
-    assert "exited with code 7" in client.wait(client.submit(**uploaded(http, model=f"{tmp_path}/net.py:f")))["error"]
-
-
-@pytest.mark.parametrize("ending", ["kill", "terminate"])
-def test_a_server_takes_its_processes_along_and_the_next_one_finishes_the_job(serving, uploaded, tmp_path, ending):
-    arguments = ["serve", "--home", tmp_path / "home", "--port", "0", "--allow-code"]
-    with subprocess.Popen([*COMMAND, *arguments], stderr=subprocess.PIPE, text=True) as server:
+@contextmanager
+def started(*arguments, **variables):
+    """Also the first line of its log."""
+    with subprocess.Popen([*COMMAND, *arguments], stderr=subprocess.PIPE, text=True, env=os.environ | variables) as it:
         try:
-            url = re.search(r"http://\S+", server.stderr.readline())[0]
-            with httpx.Client(base_url=url, trust_env=False) as http:
-                job_id = Client(http).submit(**uploaded(http, **troubled("hang", marker=str(tmp_path / "busy"))))
-            eventually((tmp_path / "busy").exists)
-            assert not any("libtorch" in each.path for each in psutil.Process(server.pid).memory_maps())
-            processes = psutil.Process(server.pid).children(recursive=True)
-            getattr(server, ending)()
-            eventually(lambda: not any(map(alive, processes)), seconds=10)
-            assert server.wait(30) == (0 if ending == "terminate" else -9)
+            yield it, next(line for line in it.stderr if "Serving on" in line or "Scheduling on" in line)
         finally:
-            server.kill()
-    Path(tmp_path / "busy.go").touch()
-    with serving() as http:
+            it.kill()
+
+
+def test_a_job_waits_for_the_devices_until_the_one_that_holds_them_is_cancelled(serving, backends, uploaded, tmp_path):
+    with serving(devices=TWO) as http:
+        client, spec = Client(http), uploaded(http, **troubled("hang", marker=str(tmp_path / "busy")))
+        stuck, waiting = client.submit(**spec), client.submit(**uploaded(http, **troubled("raise"), workers=1))
+        eventually((tmp_path / "busy").exists)
+        processes = [job := job_processes()[0], *job.children()]
+        assert (status(http, stuck), len(processes)) == ("running", 3)
+        assert http.get(f"/v1/jobs/{waiting}").json()["message"] == "Waiting for 1 device, with 0 of 2 free"
+        assert [(each["status"], each["job_id"]) for each in http.get("/v1/workers").json()["data"]] == [
+            ("busy", stuck)
+        ] * 2
+        metrics = http.get("/metrics").text
+        assert 'evoprune_jobs{status="queued"} 1.0' in metrics and 'evoprune_devices{status="busy"} 2.0' in metrics
+        assert (
+            http.delete(f"/v1/jobs/{stuck}").status_code == http.delete(f"/v1/files/{spec['data']}").status_code == 409
+        )
+
+        assert [http.post(f"/v1/jobs/{stuck}/cancel").json()["status"] for _ in range(2)] == ["cancelled"] * 2
+        eventually(lambda: not any(map(alive, processes)), seconds=10)
+        failed = client.wait(waiting)
+        assert (failed["status"], failed["error_kind"], failed["attempt"]) == ("failed", "failure", 2)
+        assert "KeyError: 'the flux capacitor'" in failed["error"]
+        assert status(http, stuck) == "cancelled"
+    assert (backends.store.keys("jobs"), list(backends.work.iterdir())) == ([], [])
+
+
+@on_one_backend
+def test_a_job_whose_process_always_dies_fails(serving, uploaded, tmp_path):
+    (tmp_path / "net.py").write_text("import os\nos._exit(7)")
+    with serving(max_attempts=2) as http:
+        job = Client(http).wait(Client(http).submit(**uploaded(http, model=f"{tmp_path}/net.py:f")))
+    assert (job["attempt"], "exited with code 7" in job["error"]) == (2, True)
+
+
+def test_a_job_goes_on_from_its_snapshot_whatever_is_killed(serving, backends, uploaded, job, tmp_path):
+    """A member, the job's process and then the whole server, each time after a newer snapshot."""
+    spec = job | troubled("slow", marker=str(tmp_path / "slow")) | {"generations": 120, "workers": 2}
+    with (
+        started("serve", "--home", tmp_path / "home", "--port", "0", "--allow-code") as (server, line),
+        httpx.Client(base_url=re.search(r"http://\S+", line)[0], trust_env=False) as http,
+    ):
+        job_id = Client(http).submit(**uploaded(http, **spec))
+
+        def generations(attempt):
+            events = http.get(f"/v1/jobs/{job_id}/events").json()["data"]
+            return [each["generation"] for each in events if each["generation"] and each["attempt"] == attempt]
+
+        for attempt, part in enumerate(["member", "job", "server"], 1):
+            eventually(lambda attempt=attempt: len(generations(attempt)) > 9)
+            assert attempt == 1 or generations(attempt)[0] > generations(attempt - 1)[0]
+            processes = [process := job_processes(server.pid)[0], *process.children()]
+            assert not any("libtorch" in each.path for each in psutil.Process(server.pid).memory_maps())
+            {"member": processes[-1], "job": process, "server": server}[part].kill()
+            eventually(lambda processes=processes: not any(map(alive, processes)), seconds=10)
+    (tmp_path / "slow.go").touch()
+    with serving(devices=["cpu"]) as http:
         done = Client(http).wait(job_id)
-    assert (done["status"], done["attempt"]) == ("succeeded", 2)
+    assert (done["status"], done["attempt"]) == ("succeeded", 4)
+    assert rates(done["report"]) == rates(quick(**spec | {"workers": 1}).report)
+    assert not any("snapshot" in key for key in backends.store.keys("jobs"))
 
 
-def test_a_server_refuses_what_it_cannot_do_safely(http, tmp_path):
-    with pytest.raises(SpecError, match="not a loopback address"):
-        Server(tmp_path / "other", "0.0.0.0", 0, allow_code=False)
-    with pytest.raises(SpecError, match="another server is using"), Server(tmp_path / "home", "127.0.0.1", 0, False):
-        pass
+@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGSTOP])
+def test_a_stopped_or_frozen_schedulers_job_frees_its_device_and_goes_on(serving, uploaded, tmp_path, ending):
+    lease = {"EVOPRUNE_LEASE_SECONDS": "4" if ending == signal.SIGSTOP else "600"}
+    with started("scheduler", "--home", tmp_path / "home", **lease) as (scheduler, _), serving(devices=()) as http:
+        job_id = Client(http).submit(**uploaded(http, **troubled("hang", marker=str(tmp_path / "busy")), workers=1))
+        eventually((tmp_path / "busy").exists)
+        (process,) = job_processes(scheduler.pid)
+        scheduler.send_signal(ending)
+        eventually(lambda: not alive(process), seconds=20)
+        if ending == signal.SIGTERM:
+            assert (scheduler.wait(30), status(http, job_id)) == (0, "queued")
+        else:
+            scheduler.send_signal(signal.SIGCONT)
+            scheduler.terminate()
+            scheduler.wait(30)
+    (tmp_path / "busy.go").touch()
+    with serving() as http:
+        assert Client(http).wait(job_id)["status"] == "succeeded"
+
+
+@on_one_backend
+def test_a_port_that_is_taken_is_named(http, tmp_path):
     with (
         pytest.raises(SpecError, match="cannot listen"),
-        Server(tmp_path / "b", "127.0.0.1", http.base_url.port, False),
+        Server(tmp_path / "b", "127.0.0.1", http.base_url.port, False, Settings()),
     ):
         pass
+
+
+@on_one_backend
+def test_an_outage_of_the_store_does_not_use_up_the_queues_attempts(serving, uploaded, tmp_path):
+    with serving(devices=()) as http:
+        ids = [Client(http).submit(**uploaded(http)) for _ in range(2)]
+    (files := tmp_path / "home/store/files").rename(tmp_path / "away")
+    with serving() as http:
+        eventually(lambda: "object store failed" in http.get(f"/v1/jobs/{ids[0]}").json()["message"])
+        time.sleep(1)
+        (tmp_path / "away").rename(files)
+        ended = [Client(http).wait(each) for each in ids]
+    assert [each["status"] for each in ended] == ["succeeded"] * 2 and ended[1]["attempt"] == 1

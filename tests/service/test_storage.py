@@ -1,87 +1,207 @@
+import errno
+import io
+import json
+import os
 from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime, timedelta
 
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.runtime.migration import MigrationContext
-from sqlalchemy import create_engine, inspect
+from sqlalchemy import inspect, select, text, update
 
 from evoprune import JobSpec, SpecError
 from pruning.events import Event
+from service.settings import Settings
+from service.storage import store as store_module
+from service.storage.backends import backends_at
 from service.storage.database import open_database
-from service.storage.jobs import Jobs
-from service.storage.queue import MOST_CRASHES, ClaimLostError, Queue
-from service.storage.store import Store
-from service.storage.tables import metadata
+from service.storage.leases import Leases
+from service.storage.orphans import note_orphan
+from service.storage.queue import ClaimLostError, Queue, Snapshot, snapshot_prefix
+from service.storage.store import DiskFullError, Store
+from service.storage.tables import grants, metadata, orphans
+from service.storage.tables import jobs as job_rows
+from tests.support import on_one_backend
 
 SPEC = JobSpec(model="builtin:mlp", data="file_0", target="2x")
+GPUS = {"gpu-a": "cuda:0", "gpu-b": "cuda:1"}
 
 
 @pytest.fixture
-def engine(tmp_path):
-    engine = open_database(tmp_path / "odd %name?.db")
-    yield engine
-    engine.dispose()
+def place(places, tmp_path):
+    return os.environ.get("EVOPRUNE_DATABASE_URL") or tmp_path / "odd %name?.db"
 
 
 @pytest.fixture
-def jobs(engine, tmp_path):
-    return Jobs(engine, Store(tmp_path / "store"))
+def jobs(backends):
+    return backends.jobs("local")
 
 
 @pytest.fixture
-def queue(engine):
-    return Queue(engine)
+def queue(backends):
+    return Queue(backends.engine, backends.settings)
 
 
-def test_the_migrations_give_the_tables(engine):
+@pytest.fixture
+def scheduler(backends):
+    return lambda name: Leases(backends.engine, backends.settings, name, GPUS)
+
+
+def expire(backends):
+    with backends.engine.begin() as connection:
+        for table in (job_rows, grants):
+            connection.execute(update(table).values(lease_ends=table.c.lease_ends - 3600))
+
+
+def test_processes_that_start_together_migrate_once_to_the_models_tables(place):
+    with ThreadPoolExecutor(3) as threads:
+        engine, *others = threads.map(open_database, [place] * 3)
     with engine.connect() as connection:
         assert compare_metadata(MigrationContext.configure(connection), metadata) == []
-    metadata.create_all(direct := create_engine("sqlite://"))
-    assert inspect(engine).get_check_constraints("jobs") == inspect(direct).get_check_constraints("jobs")
+    checks = sorted(each["name"] for each in inspect(engine).get_check_constraints("jobs"))
+    assert checks == ["ck_jobs_error", "ck_jobs_report", "ck_jobs_status"]
+    for each in (engine, *others):
+        each.dispose()
 
 
-def test_a_newer_or_damaged_database_is_refused(engine, tmp_path):
-    with engine.begin() as connection:
+def test_a_newer_damaged_or_absent_database_is_refused(place, tmp_path):
+    with (engine := open_database(place)).begin() as connection:
         connection.exec_driver_sql("UPDATE alembic_version SET version_num = '9999'")
+    engine.dispose()
     with pytest.raises(SpecError, match="newer evoprune"):
-        open_database(tmp_path / "odd %name?.db")
+        open_database(place)
     (tmp_path / "junk.db").write_text("not a database" * 100)
-    with pytest.raises(SpecError, match="does not open"):
-        open_database(tmp_path / "junk.db")
+    for bad in (tmp_path / "junk.db", f"postgresql://me:hunter2@/none?host={tmp_path}"):
+        with pytest.raises(SpecError, match="does not open") as raised:
+            open_database(bad)
+        assert "hunter2" not in str(raised.value)
+    with pytest.raises(SpecError, match="postgresql://"):
+        open_database("mysql://db")
+    with pytest.raises(SpecError, match="s3://"):
+        Store("ftp://store")
 
 
-def test_each_job_is_claimed_once_and_in_order(jobs, queue):
-    submitted = [jobs.submit(SPEC, []).id for _ in range(40)]
+@on_one_backend
+def test_a_home_of_the_first_revision_opens_whole_and_its_running_job_goes_on(places, tmp_path):
+    (tmp_path / "store/jobs/job_1/1").mkdir(parents=True)
+    (tmp_path / "store/jobs/job_1/1/load.py").write_text("old")
+    job = (
+        "INSERT INTO jobs (id, idempotency_key, name, spec, status, message, progress, attempt, crashes, report) "
+        "VALUES (:id, :id, 'n', :spec, :status, 'm', '{}', 1, 0, :report)"
+    )
+    with (old := open_database(tmp_path / "evoprune.db", "0001")).begin() as connection:
+        spec = SPEC.model_dump_json(exclude_defaults=True)
+        connection.execute(text(job), {"id": "job_1", "spec": spec, "status": "succeeded", "report": '{"format": 1}'})
+        connection.execute(text(job), {"id": "job_2", "spec": spec, "status": "running", "report": None})
+        for statement in (
+            "files (id, name, size_bytes, sha256) VALUES ('file_0', 'f', 1, 'h')",
+            "job_files VALUES ('job_2', 'file_0')",
+            "artifacts VALUES ('job_1', 'load.py', 'jobs/job_1/1/load.py', 3, 'h')",
+            "events (job_id, attempt, phase, kind, message, data) VALUES ('job_1', 1, 'check', 'phase', 'e', '{}')",
+        ):
+            connection.exec_driver_sql(f"INSERT INTO {statement}")
+    old.dispose()
+    with backends_at(tmp_path, Settings()) as backends:
+        jobs = backends.jobs("local")
+        assert (jobs.get("job_1").report, jobs.events("job_1", 0, 9).data[0].message) == ({"format": 1}, "e")
+        assert list(backends.store.read(jobs.artifact("job_1", "load.py").key, 0, 3)) == [b"old"]
+        assert (backends.files("local").get("file_0").name, jobs.submit(SPEC, [], "job_1").id) == ("f", "job_1")
+        Leases(backends.engine, backends.settings, "new", GPUS).recover()
+        assert jobs.get("job_2").status == "queued"
 
-    def claim_all(_):
-        claimed = []
-        while head := queue.head():
-            claimed += [claim.job_id] if (claim := queue.claim(head[0])) else []
+
+def test_each_job_is_claimed_once_and_in_order(jobs, scheduler):
+    submitted = [jobs.submit(SPEC, []).id for _ in range(60)]
+
+    def claim_all(name):
+        leases, claimed = scheduler(name), []
+        while head := leases.head():
+            claimed += [claim.job_id] if (claim := leases.claim(head[0], [])) else []
         return claimed
 
     with ThreadPoolExecutor(4) as threads:
-        claims = list(threads.map(claim_all, range(4)))
+        claims = list(threads.map(claim_all, "abcd"))
     assert sorted(job_id for each in claims for job_id in each) == sorted(submitted)
     assert all(each == sorted(each, key=submitted.index) for each in claims)
 
 
-def test_an_earlier_attempt_cannot_overwrite_a_later_one(jobs, queue):
-    job_id = jobs.submit(SPEC, []).id
-    stale = queue.claim(job_id)
-    queue.recover()
-    current = queue.claim(job_id)
-    with pytest.raises(ClaimLostError):
-        queue.record(stale, Event("search", "phase", "stale"))
-    with pytest.raises(ClaimLostError):
-        queue.finish(stale, "stale", {"verdict": "unchanged"}, {})
-    queue.finish(current, "done", {"verdict": "verified"}, {})
+def test_no_device_is_granted_twice_and_a_waiting_job_says_why(jobs, scheduler):
+    first, second, third = (jobs.submit(SPEC.model_copy(update={"workers": n}), []).id for n in (1, 2, 1))
+    assert "none is running" in jobs.get(first).message
+    assert abs(jobs.get(first).created_at - datetime.now(UTC)) < timedelta(minutes=5)
+    one, other = scheduler("one"), scheduler("other")
+    one.renew([])
+    claim = one.claim(first, ["gpu-a"])
+    assert other.claim(second, ["gpu-b", "gpu-a"]) is None
+    assert (jobs.get(second).attempt, other.free()) == (0, ["gpu-b"])
+    assert jobs.get(second).waiting_for == "2 devices, with 1 of 2 free"
+    assert jobs.get(third).message.startswith("Waiting for 1 earlier job")
+    jobs.cancel(first)
+    assert other.free() == ["gpu-b"]  # Its processes have not ended yet.
+    one.release(claim)
+    assert other.claim(second, GPUS)
+
+
+def test_a_stalled_scheduler_cannot_overwrite_its_replacement(backends, jobs, queue, scheduler):
+    job_id, first, second = jobs.submit(SPEC, []).id, scheduler("first"), scheduler("second")
+    stalled = first.claim(job_id, GPUS)
+    second.recover()
+    assert (first.renew([(job_id, 1)]), second.free()) == ({(job_id, 1)}, [])
+    expire(backends)
+    second.recover()
+    replacement = second.claim(job_id, GPUS)
+    first.release(stalled)
+    assert (first.renew([(job_id, 1)]), first.free()) == (set(), [])
+    for write in (
+        lambda: queue.record(stalled, Event("search", "phase", "stale")),
+        lambda: queue.save_snapshot(stalled, Snapshot(1, "{}", {}), True),
+        lambda: queue.retry(stalled, "stale"),
+        lambda: queue.finish(stalled, "stale", {"verdict": "unchanged"}, {}),
+    ):
+        with pytest.raises(ClaimLostError):
+            write()
+    queue.record(replacement, Event("search", "phase", "odd \0 \ud800"))
+    queue.finish(replacement, "done", {"verdict": "verified"}, {})
     assert jobs.get(job_id).report == {"verdict": "verified"}
-    assert jobs.events(job_id, 0, 10).data == []
+    assert [each.attempt for each in jobs.events(job_id, 0, 10).data] == [1, 2]
 
 
-def test_a_job_that_keeps_killing_the_server_fails(jobs, queue):
-    job_id = jobs.submit(SPEC, []).id
-    for _ in range(MOST_CRASHES):
-        assert queue.claim(job_id)
-        queue.recover()
-    assert jobs.get(job_id).status == "failed"
+def test_attempts_are_capped_unless_they_get_further(backends, jobs, queue, scheduler):
+    job_id, leases, most = jobs.submit(SPEC, []).id, scheduler("s"), backends.settings.max_attempts
+    for attempt in range(2 * most - 1):
+        claim = leases.claim(job_id, [])
+        stored = backends.store.put(f"{snapshot_prefix(job_id)}/{attempt}", io.BytesIO(b"weights"))
+        queue.save_snapshot(claim, Snapshot(1, json.dumps({}), {"0": stored}), further=attempt < most)
+        assert queue.snapshot(claim).files == {"0": stored}
+        queue.retry(claim, "It died.")
+    assert (jobs.get(job_id).status, queue.snapshot(claim)) == ("failed", None)
+    backends.orphans.collect()
+    assert backends.store.keys() == []
+
+
+def test_only_what_a_crash_left_behind_is_collected(backends):
+    kept = backends.files("local").add("kept", io.BytesIO(b"a"))
+    with backends.engine.begin() as connection:
+        note_orphan(connection, "jobs/job_1/1", 3600)
+    for key in ("jobs/job_1/1/half", "jobs/job_1/10/whole", "someone/else"):
+        backends.store.put(key, io.BytesIO(b"a"))
+    backends.orphans.collect()
+    assert len(backends.store.keys()) == 4
+    with backends.engine.begin() as connection:
+        connection.execute(update(orphans).values(due=0))
+    backends.orphans.collect()
+    assert sorted(backends.store.keys()) == [f"files/{kept.id}/content", "jobs/job_1/10/whole", "someone/else"]
+    with backends.engine.connect() as connection:
+        assert connection.execute(select(orphans)).all() == []
+
+
+@on_one_backend
+def test_a_full_disk_leaves_nothing(backends, monkeypatch):
+    def full(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(store_module, "_sync", full)
+    with pytest.raises(DiskFullError):
+        backends.files("local").add("large", io.BytesIO(b"abc"))
+    assert (backends.store.keys(), backends.files("local").page(None, 9).data) == ([], [])

@@ -10,7 +10,7 @@ import torch
 from evoprune import JobError, JobSpec
 from pruning.job.check import check_job
 from pruning.job.inputs import Inputs
-from tests.support import COMMAND, MODELS, alive, eventually, flags, quick
+from tests.support import COMMAND, alive, eventually, flags, quick, troubled
 from workers.processes import ProcessPool
 
 
@@ -40,31 +40,27 @@ def test_one_seed_gives_the_same_weights_however_many_processes_run(mlp, data, s
     assert one.report["search"]["evaluations"] == two.report["search"]["evaluations"]
 
 
-def troubled(job, trouble, **arguments):
-    return job | {"model": f"{MODELS}:Troubled", "model_args": {"trouble": trouble, **arguments}}
-
-
 @pytest.mark.parametrize("workers", [1, None])
 def test_a_members_exception_reaches_the_caller_with_its_cause(job, workers):
     before = psutil.Process().children()
     with pytest.raises(JobError, match=r"KeyError: 'the flux capacitor' \(models.py, line \d+\)") as raised:
-        quick(**troubled(job, "raise"), workers=workers)
+        quick(**job | troubled("raise"), workers=workers)
     assert "flux capacitor" in str(raised.value.__cause__)
     assert set(psutil.Process().children()) <= set(before)
 
 
-def test_a_member_that_dies_ends_the_job(job, tmp_path):
+def test_a_member_that_dies_ends_a_run_with_the_way_on(job, tmp_path):
     done = subprocess.run(
-        [*COMMAND, "run", *flags(**troubled(job, "die"), out=tmp_path)], capture_output=True, text=True
+        [*COMMAND, "run", *flags(**job | troubled("die"), out=tmp_path)], capture_output=True, text=True
     )
     assert done.returncode == 1
-    assert "killed by SIGKILL; it may have run out of memory" in done.stderr
+    assert "killed by SIGKILL; it may have run out of memory. Run the same command again" in done.stderr
 
 
 @pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT])
 def test_no_member_outlives_its_parent(job, tmp_path, ending):
     (scratch := tmp_path / "scratch").mkdir()
-    arguments = flags(**troubled(job, "hang", marker=str(tmp_path / "busy")), out=tmp_path / "out")
+    arguments = flags(**job | troubled("hang", marker=str(tmp_path / "busy")), out=tmp_path / "out")
     environment = os.environ | {"TMPDIR": str(scratch)}
     with subprocess.Popen([*COMMAND, "run", *arguments], stderr=subprocess.PIPE, text=True, env=environment) as parent:
         try:
@@ -78,4 +74,4 @@ def test_no_member_outlives_its_parent(job, tmp_path, ending):
     assert members
     assert parent.returncode == (-ending if ending == signal.SIGKILL else 130)
     assert not list(scratch.rglob("workload.pt"))
-    assert not (tmp_path / "out").exists()
+    assert [each.name for each in (tmp_path / "out").iterdir()] == [".resume"]

@@ -1,0 +1,1 @@
+"""The service under failures and load: python -m benchmarks.service"""

@@ -1,0 +1,28 @@
+# From the repository's root: docker build --file docker/Dockerfile --target cpu --tag evoprune .
+FROM python:3.11-slim AS base
+ENV PIP_NO_CACHE_DIR=1 PYTHONUNBUFFERED=1
+RUN useradd --create-home --uid 10001 evoprune
+WORKDIR /source
+COPY constraints.txt .
+
+FROM base AS cpu
+# PyTorch's index of CPU builds. Without it the image works all the same, but holds gigabytes of CUDA.
+ARG TORCH_INDEX_URL=""
+RUN pip install --constraint constraints.txt ${TORCH_INDEX_URL:+--index-url "$TORCH_INDEX_URL"} torch
+COPY . .
+RUN pip install --constraint constraints.txt ".[hf,onnx,parquet,postgres,ray]"
+USER 10001
+WORKDIR /home/evoprune
+ENTRYPOINT ["evoprune"]
+CMD ["serve"]
+
+# torch's default build brings the CUDA libraries, and the container runtime brings the driver.
+FROM base AS cuda
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+RUN pip install --constraint constraints.txt torch
+COPY . .
+RUN pip install --constraint constraints.txt ".[hf,onnx,parquet,postgres,ray]"
+USER 10001
+WORKDIR /home/evoprune
+ENTRYPOINT ["evoprune"]
+CMD ["serve"]

@@ -1,0 +1,1 @@
+"""Snapshots, from which a job that was cut off goes on."""

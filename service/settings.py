@@ -1,0 +1,50 @@
+"""The server's settings. Each is a variable: EVOPRUNE_ and its name in capitals. docs/deployment.md lists them."""
+
+from typing import Any, Literal
+
+import psutil
+from pydantic import ByteSize, Field, ValidationError
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from pruning.errors import SpecError
+
+_GIB, _HOUR = 1 << 30, 3600.0
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="EVOPRUNE_", env_ignore_empty=True, frozen=True, allow_inf_nan=False)
+
+    database_url: str | None = Field(None, repr=False)
+    store_url: str | None = None
+    log_format: Literal["json", "text"] | None = None
+
+    lease_seconds: float = Field(30.0, ge=1)
+    progress_seconds: float = Field(2 * _HOUR, gt=0)
+    max_attempts: int = Field(5, ge=1)  # in a row, without a newer snapshot
+    orphan_seconds: float = Field(6 * _HOUR, gt=0)
+
+    max_upload_bytes: ByteSize = ByteSize(256 * _GIB)
+    max_unpacked_bytes: ByteSize = ByteSize(256 * _GIB)
+    max_model_bytes: ByteSize = ByteSize(160 * _GIB)
+    max_json_bytes: ByteSize = ByteSize(4 << 20)
+    max_json_depth: int = Field(32, ge=2, le=200)
+    max_population: int = Field(1024, ge=1)
+    max_generations: int = Field(10**6, ge=0)
+    max_job_memory_bytes: ByteSize = Field(default_factory=lambda: ByteSize(0.9 * psutil.virtual_memory().total))
+    max_job_seconds: float = Field(7 * 24 * _HOUR, gt=0)
+    max_queued_jobs: int = Field(1000, ge=1)  # of one owner
+
+    def __init__(self, **values: Any) -> None:
+        try:
+            super().__init__(**values)
+        except ValidationError as error:
+            faults = (f"{variable(str(each['loc'][0]))}: {each['msg']}." for each in error.errors())
+            raise SpecError(f"{' '.join(faults)} Correct it or unset it.") from None
+
+    def limit(self, name: str) -> str:
+        """For a refusal."""
+        return f"this server's limit is {getattr(self, name):,.0f} ({variable(name)})"
+
+
+def variable(name: str) -> str:
+    return f"EVOPRUNE_{name.upper()}"

@@ -1,0 +1,63 @@
+"""The compose file, with plain processes in the place of its containers."""
+
+import json
+import os
+import shutil
+import subprocess
+from contextlib import ExitStack
+from pathlib import Path
+
+import httpx
+
+from benchmarks.backends import free_ports, wait_for_http
+from service.client import Client
+from tests.support import COMMAND, command, needs
+
+DOCKER = Path(__file__).parents[2] / "docker"
+
+
+def services(*files):
+    needs(shutil.which("docker-compose"), "docker-compose")
+    arguments = ["docker-compose", *(f"--file={DOCKER / each}" for each in files), "config", "--format=json"]
+    return json.loads(subprocess.run(arguments, capture_output=True, check=True).stdout)["services"]
+
+
+def test_the_override_gives_the_scheduler_the_gpus_and_no_image_runs_as_root():
+    merged, stages = (
+        services("compose.yaml", "compose.gpu.yaml"),
+        (DOCKER / "Dockerfile").read_text().split("FROM base"),
+    )
+    assert merged["scheduler"]["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
+    assert [f" AS {merged[name]['build']['target']}" for name in ("api", "scheduler")] == [
+        stage.partition("\n")[0] for stage in stages[1:]
+    ]
+    assert all("\nUSER 10001\n" in stage for stage in stages[1:])
+
+
+def test_its_commands_and_settings_run_a_job(new_database, s3, uploaded, tmp_path):
+    composed, (port,) = services("compose.yaml"), free_ports(1)
+    addresses = {"EVOPRUNE_DATABASE_URL": new_database(), "AWS_ENDPOINT_URL": s3["AWS_ENDPOINT_URL"]}
+    here = {"0.0.0.0": "127.0.0.1", "8000": str(port)}
+
+    def environment(name):
+        assert addresses.keys() <= composed[name]["environment"].keys()
+        return os.environ | composed[name]["environment"] | addresses | {"EVOPRUNE_HOME": str(tmp_path / name)}
+
+    key = command("keys", "create", "team", env=environment("api")).stdout.strip()
+    with ExitStack() as stack:
+        for name in ("scheduler", "api"):
+            arguments = [*COMMAND, *(here.get(word, word) for word in composed[name]["command"])]
+            log = stack.enter_context((tmp_path / f"{name}.log").open("w"))
+            process = stack.enter_context(subprocess.Popen(arguments, env=environment(name), stderr=log))
+            stack.callback(process.terminate)
+        wait_for_http(f"{(url := f'http://127.0.0.1:{port}')}/readyz", process)
+        http = stack.enter_context(
+            httpx.Client(base_url=url, headers={"Authorization": f"Bearer {key}"}, trust_env=False)
+        )
+        client = Client(http)
+        job = client.wait(client.submit(**uploaded(http, model="builtin:mlp", workers=1)))
+        client.pull(job, tmp_path / "out")
+    assert json.loads((tmp_path / "out/report.json").read_text())["verdict"] == "verified"
+    lines = [json.loads(line) for line in (tmp_path / "scheduler.log").read_text().splitlines()]
+    assert any(line.get("job") == job["id"] for line in lines)
+    assert key not in (tmp_path / "api.log").read_text()

@@ -1,0 +1,1 @@
+"""Members as Ray actors, on machines that share no disk."""

@@ -1,0 +1,69 @@
+"""A worker on any node: one device, one replica and a scratch folder of its own, for the whole job."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+from pruning.evaluation.replica import Replica, isolated
+from pruning.evaluation.results import ResultTensor
+from workers.cluster.mirror import Mirror
+from workers.folders import scratch_folder
+from workers.messages import WORKLOAD_FILE, Partway, reply_to
+
+Offer = tuple[int, float, Sequence[float]]
+
+
+class _Offers(ResultTensor):
+    """The job's process has the result tensor, and writes these into it."""
+
+    def __init__(self) -> None:
+        self.made: list[Offer] = []
+
+    def offer(self, member: int, fitness: float, rates: Sequence[float]) -> None:
+        self.made.append((member, fitness, rates))
+
+
+class Worker:
+    def __init__(self, gpu: bool) -> None:
+        self._device = "cuda:0" if gpu and torch.cuda.is_available() else "cpu"  # Ray hides the other GPUs.
+        self._cleanup = ExitStack()
+        self._mirror = Mirror(self._cleanup.enter_context(scratch_folder()))
+        self._replica: Replica | None = None
+        self._offers, self._news = _Offers(), list[Partway]()
+
+    def device(self) -> str:
+        return self._device
+
+    def news(self) -> list[Partway]:
+        """What the call that is running has said since this was last asked."""
+        news, self._news = self._news, []
+        return news
+
+    def read(self, name: str, start: int) -> bytes:
+        return self._mirror.read(name, start)
+
+    def write(self, name: str, start: int, piece: bytes) -> None:
+        self._mirror.write(name, start, piece)
+
+    def call(self, request: bytes) -> tuple[bytes, list[Offer], list[str]]:
+        """The reply, what it offered to the result tensor, and the files that it wrote. The first call only loads."""
+        before, self._offers.made, self._news = self._mirror.stamps(), [], []
+        with isolated():
+            reply = reply_to(lambda: self._answer(request), self._device)
+        written = [name for name, stamp in self._mirror.stamps().items() if stamp != before.get(name)]
+        return self._mirror.dumps(reply), self._offers.made, written
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+    def _answer(self, request: bytes) -> tuple[Any, list[str]]:
+        if self._replica is not None:
+            return self._mirror.loads(request)(self._replica), self._replica.notes
+        root, pickling = self._mirror.root, self._mirror.pickling()
+        workload = torch.load(root / WORKLOAD_FILE, mmap=True, weights_only=False, pickle_module=pickling)
+        self._replica = Replica(workload, torch.device(self._device), root, self._offers)
+        self._replica.report = lambda done: self._news.append(Partway(done))
+        self._replica.pulse = lambda: self._news.append(Partway(None))
+        return None, []

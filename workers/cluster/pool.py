@@ -1,0 +1,126 @@
+"""A pool of Ray actors. The job's process keeps the result tensor, and the copy of the scratch folder that counts."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+
+from pruning.data.images import Images
+from pruning.errors import JobError, MemberLostError, describe
+from pruning.evaluation.pool import Progress
+from pruning.evaluation.results import ResultTensor
+from pruning.evaluation.workload import Workload
+from pruning.models.sources import CodeModel, CopiedModel
+from workers.cluster.actor import Worker
+from workers.cluster.connecting import capacity, connect
+from workers.cluster.mirror import Mirror, Stamps, pieces
+from workers.dispatch import CannotTravelError, RemotePool
+from workers.messages import ENVIRONMENT, WORKLOAD_FILE, Reply
+
+_FIRST_SECONDS, _OTHERS_SECONDS = 600, 30  # to wait for actors
+_POLL_SECONDS = 1.0
+
+
+class RayPool(RemotePool):
+    """Takes up to `count` GPUs, one per actor. It goes on with fewer if others hold the rest."""
+
+    def __init__(self, address: str, count: int, scratch: Path, pulse: Callable[[], None] = lambda: None) -> None:
+        super().__init__(scratch, pulse)
+        self._address, self._count, self._mirror = address, count, Mirror(scratch)
+        self.actors: list[Any] = []
+        self._running: dict[int, Any] = {}
+        self._stamps: Stamps = {}
+        self._addressed: set[str] = set()  # Files that calls name, such as rungs, go only where they are named.
+
+    def __enter__(self) -> Self:
+        self._ray = ray = connect(self._address)
+        kind, size = capacity(ray)
+        gpu = kind == "GPU"
+        options = {"num_gpus": int(gpu), "num_cpus": int(not gpu), "runtime_env": {"env_vars": ENVIRONMENT}}
+        remote = ray.remote(max_concurrency=2, **options)(Worker)
+        try:
+            self.actors = [remote.remote(gpu) for _ in range(max(1, min(self._count, size)))]
+            asked = {each.device.remote(): each for each in self.actors}
+            if not ray.wait(list(asked), timeout=_FIRST_SECONDS)[0]:
+                raise JobError(f"Ray had no free {kind} for {_FIRST_SECONDS} seconds. See what holds them: ray status.")
+            ready, late = ray.wait(list(asked), num_returns=len(asked), timeout=_OTHERS_SECONDS)
+            for each in late:
+                ray.kill(asked[each])
+            with self._alive():
+                self.actors, self.devices = [asked[each] for each in ready], ray.get(ready)
+        except BaseException:
+            self.__exit__()
+            raise
+        self._held: list[Stamps] = [{} for _ in self.actors]
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with suppress(Exception):
+            self._ray.wait([each.close.remote() for each in self.actors], num_returns=len(self.actors), timeout=2)
+            for each in self.actors:
+                self._ray.kill(each)
+
+    def load(self, workload: Workload, population: int) -> None:
+        self.results = ResultTensor.empty(population, len(workload.groups))
+        source = workload.dense.source
+        if isinstance(code := source.source if isinstance(source, CopiedModel) else source, CodeModel) and code.file:
+            self._mirror.attach(*code.sources())
+        for examples in workload.splits.values():
+            if isinstance(form := examples.form, Images):
+                self._mirror.attach(form.folder, [form.folder / form.names[row] for row in examples.x.tolist()])
+        try:
+            torch.save(workload, self.scratch / WORKLOAD_FILE, pickle_module=self._mirror.pickling())
+        except Exception as error:
+            raise CannotTravelError(f"The job could not be handed to its members: {describe(error)}.") from error
+        self._exchange([None] * len(self.actors), range(len(self.actors)))
+
+    def _exchange(
+        self, requests: Sequence[Any], members: Sequence[int] | None, progress: Progress | None = None
+    ) -> list[Any]:
+        # Once for all, since the calls of one exchange do not need each other's files.
+        self._stamps = self._mirror.stamps(inputs=not any(self._held))
+        with self._alive():
+            return super()._exchange(requests, members, progress)
+
+    def _send(self, worker: int, request: Any) -> None:
+        actor, held, mirror = self.actors[worker], self._held[worker], self._mirror
+        mirror.named.clear()
+        data = mirror.dumps(request)
+        self._addressed |= mirror.named
+        for name in (self._stamps.keys() - self._addressed) | (self._stamps.keys() & mirror.named):
+            if held.get(name) != self._stamps[name]:
+                for start, piece in pieces(partial(mirror.read, name)):
+                    self._ray.get(actor.write.remote(name, start, piece))
+                held[name] = self._stamps[name]
+        self._running[worker] = actor.call.remote(data)
+
+    def _replies(self, busy: Collection[int]) -> Iterator[tuple[int, Reply]]:
+        ready, _ = self._ray.wait([self._running[worker] for worker in busy], timeout=_POLL_SECONDS)
+        for worker in busy:
+            if self._running[worker] in ready:
+                yield worker, self._collect(worker)
+            elif not ready:
+                yield from ((worker, Reply(each)) for each in self._ray.get(self.actors[worker].news.remote()))
+
+    def _collect(self, worker: int) -> Reply:
+        reply, offers, written = self._ray.get(self._running[worker])
+        for offer in offers:
+            self.results.offer(*offer)
+        for name in written:
+            self._fetch(worker, name)
+        return self._mirror.loads(reply)
+
+    def _fetch(self, worker: int, name: str) -> None:
+        for start, piece in pieces(lambda start: self._ray.get(self.actors[worker].read.remote(name, start))):
+            self._mirror.write(name, start, piece)
+        self._held[worker][name] = self._stamps[name] = self._mirror.stamp(name)
+
+    @contextmanager
+    def _alive(self) -> Iterator[None]:
+        try:
+            yield
+        except self._ray.exceptions.RayError as error:
+            raise MemberLostError(f"A member's Ray actor or its node was lost ({describe(error)}).") from error
