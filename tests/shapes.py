@@ -104,3 +104,29 @@ class Awkward(nn.Module):
 def wide():
     """Its linear layer has more inputs than get a full covariance."""
     return nn.Sequential(nn.Conv2d(1, 72, 3, padding=1), nn.ReLU(), nn.Flatten(), nn.Linear(72 * 64, 4))
+
+
+class Heads(nn.Module):
+    """With another width and the same count of heads, it still runs."""
+
+    def __init__(self):
+        super().__init__()
+        self.h, self.qkv, self.mix, self.out = 4, nn.Linear(8, 96), nn.Linear(32, 8), nn.Linear(64, 4)
+
+    def forward(self, x):
+        q, k, v = (each.view(len(x), 8, self.h, -1).transpose(1, 2) for each in self.qkv(x[:, 0]).chunk(3, -1))
+        mixed = ((q @ k.mT).softmax(-1) @ v).transpose(1, 2).flatten(2)
+        return self.out((x[:, 0] + self.mix(mixed)).flatten(1))
+
+
+class RareBranch(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.usual, self.rare = nn.Linear(64, 16), nn.Linear(16, 4), nn.Linear(16, 4)
+
+    def forward(self, x):
+        hidden, rows = self.first(x.flatten(1)).relu(), x[:, 0, 0, 0] > 1.5
+        out = self.usual(hidden)
+        if rows.any():
+            out[rows] = self.rare(hidden[rows])
+        return out

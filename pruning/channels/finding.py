@@ -2,7 +2,9 @@
 
 from collections import Counter
 from dataclasses import replace
+from itertools import chain
 
+import torch
 from torch import nn
 
 from pruning.calibration.survey import Survey
@@ -21,8 +23,9 @@ from pruning.models.outputs import ModelInput, Tokens
 from pruning.models.weights import Weight, check_globs, matches, select_weights
 from pruning.spec.job import JobSpec
 
-_TRIAL_TOKENS = 24
+_TRIAL_TOKENS, _FIRST_ROWS, _LATER_ROWS = 24, 2, 32
 _RIGID = {
+    (torch.jit.ScriptModule,): "belongs to a scripted module; give the model unscripted",
     (nn.RNNBase, nn.RNNCellBase): "belongs to a recurrent layer, whose widths are not cut",
     (nn.MultiheadAttention,): "belongs to nn.MultiheadAttention, whose heads must add up to its input's width",
 }
@@ -42,10 +45,12 @@ def find_channels(
     # `include` picks layers for their outputs. The layers that read those must follow, whatever their names.
     anything = spec.model_copy(update={"include": []})
     weights, skipped = select_weights(anything, dense, model, survey, set() if spec.include else spared, [])
-    parts = [_short(batch.x) for batch in sample.batches(2)]
-    tracer = _traced(model, parts)
+    tracer, parts = _traced(model, sample, set(survey.layouts))
     sets, whole = form_sets(tracer)
     fixed = _fixed(spec, dense, model, skipped)
+    fixed |= {
+        name: "is used in both directions" for name, axis in tracer.consumers if (name, 1 - axis) in tracer.consumers
+    }
 
     def leave(unfit: list[ChannelSet], reason: str) -> None:
         sets[:] = [each for each in sets if not any(each is other for other in unfit)]
@@ -54,7 +59,7 @@ def find_channels(
     for each in list(sets):
         if reason := _objection(spec, each, fixed, dense):
             leave([each], reason)
-    trials = Trials(model, dense.state, max(parts, key=len))
+    trials = Trials(model, dense.state, parts)
     trials.run(sets)
     leave(trials.failed, "without some of them the model failed or answered wrongly; look for a fixed size in forward")
     widths = {id(each): allowed_widths(each, spec.round_to) for each in sets}
@@ -84,14 +89,22 @@ def _short(x: ModelInput) -> ModelInput:
     return replace(x, ids=tuple(each[:, :_TRIAL_TOKENS] for each in x.ids)) if isinstance(x, Tokens) else x
 
 
-def _traced(model: nn.Module, parts: list[ModelInput]) -> Tracer:
+def _traced(model: nn.Module, sample: Examples, layers: set[str]) -> tuple[Tracer, list[ModelInput]]:
+    """Over as many rows as it takes for all these layers to run. Also the batches in which any ran first."""
+    tracer, parts, first = Tracer(model), [], min(len(sample), 2 * _FIRST_ROWS)
+    batches = sorted(sample.take(range(first)).batches(_FIRST_ROWS), key=lambda batch: -len(batch.x))
     try:
-        (tracer := Tracer(model)).trace(parts)
+        for x in chain((_short(each.x) for each in batches), (each.x for each in sample.batches(_LATER_ROWS))):
+            seen = len(tracer.used)
+            tracer.trace([x])
+            parts += [x] * (len(tracer.used) > seen)
+            if layers <= tracer.used:
+                break
     except Exception as error:
         raise SpecError(
             f"structure: the model's channels could not be followed ({describe(error)}). Try structure: weights."
         ) from error
-    return tracer
+    return tracer, parts
 
 
 def _fixed(spec: JobSpec, dense: DenseModel, model: nn.Module, skipped: dict[str, str]) -> dict[str, str]:

@@ -56,6 +56,7 @@ class Tracer(TorchDispatchMode):
         self.consumers: dict[Axis, None] = {}
         self.attended: list[Tensor] = []  # numbers that passed through attention
         self.readers: dict[str, set[str | None]] = defaultdict(set)  # of a layer's output: running means, or None
+        self.used: set[str] = set()  # of the stored tensors
         self._stored: dict[int, str] = {}
         for name, tensor in model.state_dict(keep_vars=True).items():
             self._stored.setdefault(id(tensor), name)
@@ -86,6 +87,7 @@ class Tracer(TorchDispatchMode):
         given = dict(zip((each.name for each in func._schema.arguments), args, strict=False)) | (kwargs or {})
         step = Step(func, given, result, self.labels, self._labels_of)
         for tensor in step.tensors:
+            self.used.update([self._stored[id(tensor)]] if id(tensor) in self._stored else [])
             if tensor in self._made_by:
                 self.readers[self._made_by[tensor]].add(self._stored.get(id(given.get("running_mean"))))
         layer, labels = self._layer(step) or (None, self._passed(step))
@@ -123,7 +125,8 @@ class Tracer(TorchDispatchMode):
             for axis in (0, 1) if sum(size > 1 for size in tensor.shape) > 1 else ():
                 self.labels.freeze(self.labels.along((name, axis), tensor.shape[axis ^ flipped]), reason)
         labelled = [labels for each in step.tensors if each.numel() and (labels := self._labels_of(each)).any()]
-        if labelled and (rule := rule_for(step)):
+        into_view = step.name == "copy" and step.tensors[0]._base is not None  # The whole would not get the labels.
+        if labelled and not into_view and (rule := rule_for(step)):
             with suppress(RuntimeError, IndexError, ValueError):  # an overload, or an empty tensor, that it is not for
                 passed = rule(step)
                 if attends(step) and of_layers(passed[0]):

@@ -17,7 +17,7 @@ from pruning.channels.sets import ChannelSet
 from pruning.export.load import resize
 from pruning.models.checkpoints import State
 from pruning.models.outputs import ModelInput, forward, tensor_at
-from pruning.models.precision import native_products
+from pruning.models.precision import widened
 
 # Set whenever their values fit, even if `forward` does not read them.
 _COUNTS = re.compile(r"\w*heads|n_?head|num_head|all_head_size|split_size|inner_dim|intermediate_size")
@@ -28,14 +28,15 @@ _MOST_GUESSES = 40
 class Trials:
     model: nn.Module
     state: State
-    x: ModelInput
+    parts: list[ModelInput]
     passed: list[ChannelSet] = field(default_factory=list)
     failed: list[ChannelSet] = field(default_factory=list)
     _own: dict[int, list[Attribute]] = field(default_factory=dict)  # by a set's id: those of modules around its layers
 
     def run(self, sets: list[ChannelSet]) -> None:
         self._own = {id(each): [a for a in self._suspects(each) if _is_count(a)] for each in sets}
-        self._add(sets)
+        with widened(self.model):  # In half precision, rounding would hide a wrong cut.
+            self._add(sets)
 
     def attributes(self, sets: list[ChannelSet]) -> list[Attribute]:
         return [*layer_attributes(self.model, sets, self.state), *(a for each in sets for a in self._own[id(each)])]
@@ -91,7 +92,7 @@ class Trials:
                 gone = (~masks[name, axis]).nonzero().flatten()
                 silenced[name] = silenced.get(name, self.state[name]).index_fill(axis, gone, 0)
             expected = self._outputs(silenced, [])
-            if expected is None or expected.shape != found.shape or _differ(expected, found, self.model):
+            if expected is None or expected.shape != found.shape or _differ(expected, found):
                 return False
         return True
 
@@ -99,12 +100,12 @@ class Trials:
         """None if the model raises. Either way it is left as it was."""
         before = {name: tensor_at(self.model, name).data for name in tensors}
         try:
-            with suppress(Exception), torch.random.fork_rng([]), native_products(self.model):
+            with suppress(Exception), torch.random.fork_rng([]):
                 torch.default_generator.manual_seed(0)
                 resize(
                     self.model, {k: v.to(before[k]) for k, v in tensors.items()}, attribute_values(attributes, tensors)
                 )
-                return forward(self.model, self.x)
+                return torch.cat([forward(self.model, x).flatten() for x in self.parts])
             return None
         finally:
             with suppress(RuntimeError):  # A scripted module's constants could not be set in the first place.
@@ -121,7 +122,6 @@ def _some(each: ChannelSet, narrowest: float, generator: torch.Generator) -> Ten
     return torch.randperm(each.units, generator=generator) < count
 
 
-def _differ(expected: Tensor, found: Tensor, model: nn.Module) -> bool:
+def _differ(expected: Tensor, found: Tensor) -> bool:
     expected, found = (each.nan_to_num(0, 0, 0).double() for each in (expected, found))
-    halves = any(each.dtype in (torch.half, torch.bfloat16) for each in model.parameters())
-    return bool((expected - found).norm() > (0.1 if halves else 1e-3) * expected.norm() + 1e-6)
+    return bool((expected - found).norm() > 1e-3 * expected.norm() + 1e-6)

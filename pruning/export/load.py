@@ -29,7 +29,7 @@ def load_pruned(model: Model, path: str | os.PathLike[str]) -> Model:
     own = model.state_dict(keep_vars=True)
     for name, dense_shape in header.get("resized", {}).items():
         if name not in own or list(own[name].shape) not in (dense_shape, list(state[name].shape)):
-            raise ValueError(f"{path} is from a model whose {name} had the shape {dense_shape}. Build that model.")
+            raise ValueError(f"{path} is from a model whose {name} was {dense_shape}. Build that model, or load it.")
     resize(model, {k: state[k].to(own[k], copy=True) for k in header.get("resized", {})}, header.get("attributes", {}))
     model.load_state_dict(state)
     return model

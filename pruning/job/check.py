@@ -25,7 +25,6 @@ from pruning.sets.fitting import read_sets
 from pruning.structures.planning import plan_structure
 
 _SURVEY_ROWS, _SURVEY_BATCH_SIZE = 32, 8
-_TRACED_ROWS = 4
 _MOST_SURVEY_ROWS, _SURVEY_MACS, _FIRST_SURVEY_MACS = 2048, 1e10, 3e10
 
 
@@ -60,7 +59,7 @@ def check_job(inputs: Inputs, gpu: bool, bfloat16: bool = False) -> Checked:
     task = task.tuned(survey.outputs)
     if spec.model == "builtin:mlp" and "final_activation" not in spec.model_args and task.name == "regression":
         notes += _final_relu(survey.outputs, search.targets)
-    sample = search.take(draw(search, _TRACED_ROWS, set(), spec.seed)[0])
+    sample = search.take(draw(search, _MOST_SURVEY_ROWS, set(), spec.seed)[0])
     planned = plan_structure(spec, dense, model, survey, pretrained.spared(model), sample, notes)
     structure, weights, groups, skipped = planned.structure, planned.weights, planned.groups, planned.skipped
     macs, size = sum(survey.macs.values()), sum(weight.size for weight in weights)

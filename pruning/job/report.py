@@ -177,9 +177,11 @@ class _Report:
         outcome, dense = self._outcome, self._workload.dense
         copies = sum(dense.state[name].nbytes for _, *aliases in dense.tied for name in aliases)
         copies *= not dense.by_keywords  # Such a model's file has them once.
+        once = [names[:1] if dense.by_keywords else names for names in dense.tied]
+        cut = sum(dense.state[name].nbytes - outcome.state[name].nbytes for names in once for name in names)
         sizes = {}
         for side, state, size_bytes in (
-            ("dense", dense.state, (self._folder / MODEL).stat().st_size - copies),
+            ("dense", dense.state, (self._folder / MODEL).stat().st_size + cut - copies),
             ("pruned", outcome.state, (self._folder / PACKED).stat().st_size),
         ):
             weights = [weight.holding(state[weight.name]) for weight in self._workload.weights]

@@ -1,6 +1,7 @@
 """Where half precision saves time, and where it costs time."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -16,6 +17,19 @@ def has_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
     return bool(getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)())
+
+
+@contextmanager
+def widened(model: nn.Module) -> Iterator[None]:
+    """The model in fp32 or better. What is written to it meanwhile is lost."""
+    halves = [(each, each.data) for each in (*model.parameters(), *model.buffers()) if each.dtype in _HALVES]
+    try:
+        for tensor, half in halves:
+            tensor.data = half.float()
+        yield
+    finally:
+        for tensor, half in halves:
+            tensor.data = half
 
 
 def native_products(model: nn.Module) -> AbstractContextManager[object]:

@@ -68,8 +68,12 @@ class Space(ABC):
         """Raises SpecError unless the spec can be satisfied here."""
         if spec.initial_rate is not None:
             self.initial_rates(spec.initial_rate, np.zeros(len(self.names)))
+        if spec.bounds and self.least_cost >= self.dense_cost and spec.structure != "weights":
+            raise SpecError(f"bounds: no group can take a rate above 0 and up to {spec.bounds[1]:g}. Widen them.")
         if spec.target and self.dense_cost * parse_target(spec.target) * (1 + 1e-12) + 1e-6 < self.least_cost:
             limits = {"weights": "each group keeps a weight", "channels": "each layer keeps some channels"}
+            if spec.minimize == "latency":
+                limits["channels"] += " and part of the time does not depend on them"
             raise SpecError(
                 f"target: {spec.target} is out of reach. At most {self.dense_cost / self.least_cost:.4g}x is "
                 f"possible, since {limits.get(spec.structure, 'the pattern keeps the rest')}, within bounds. "

@@ -33,7 +33,7 @@ class Patterned(SingleWeights):
     def unfit(self, weight: Weight) -> str | None:
         """Why the weight cannot take the pattern."""
         if not weight.layout.multiplies or weight.layout.embeds:
-            return f"{self.keep}:{self.block} applies to the inputs of matrix products and convolutions"
+            return f"{self.keep}:{self.block} applies to matrix products and convolutions, outside scripted code"
         if (inputs := weight.shape[0 if weight.layout.transposed else 1]) % self.block:
             return f"{self.keep}:{self.block} needs a number of inputs that {self.block} divides, not {inputs}"
         return None

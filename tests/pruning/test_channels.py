@@ -16,6 +16,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from evoprune import JobSpec, SpecError
+from pruning.evaluation.replica import isolated
 from pruning.export import checkpoint
 from pruning.export.load import load_pruned
 from pruning.job.check import check_job
@@ -51,7 +52,8 @@ def cut(model, data=None, **options):
 
 def found(model, **options):
     spec = JobSpec(model="live", data="live", target="2x", structure="channels", **options)
-    checked = check_job(Inputs(spec, model, {"data": blobs(100, 1, IMAGES)}), gpu=False)
+    with isolated():
+        checked = check_job(Inputs(spec, model, {"data": blobs(100, 1, IMAGES)}), gpu=False)
     return {each.name: each.units for each in checked.workload.structure.plan.sets}, checked.skipped
 
 
@@ -88,6 +90,23 @@ def test_what_cannot_be_followed_is_listed_with_its_reason():
         found(nn.Sequential(nn.Flatten(), nn.Linear(64, 4)))
 
 
+def test_half_precision_hides_no_wrong_cut():
+    model = cut(
+        trained(shapes.Heads, *blobs(500, 0, IMAGES), steps=30).bfloat16(), bounds=[0.25, 0.25], target="20%"
+    ).model
+    assert (model.h, model.mix.in_features) == (3, 24)
+
+
+def test_a_branch_that_few_rows_take_follows_the_cut():
+    model = cut(trained(shapes.RareBranch, *blobs(500, 0, IMAGES), steps=30)).model
+    assert model.rare.in_features == model.first.out_features == 8
+
+
+def test_scripted_modules_are_left_whole():
+    with pytest.raises(SpecError, match="give the model unscripted"):
+        found(torch.jit.script(shapes.wide()))
+
+
 def test_include_names_producers_and_exclude_protects_a_tensor():
     assert set(found(shapes.resnet(), include="*.first.*")[0]) == {"1.first.0.weight", "2.first.0.weight"}
     sets, skipped = found(shapes.resnet(), exclude="1.second.*")
@@ -104,6 +123,7 @@ def test_a_fresh_process_without_evoprune_loads_the_model_that_was_scored(tmp_pa
         expected[name] = report["metrics"]["holdout"]["pruned"]["loss"]
         assert report["metrics"]["search"]["pruned"] in [pytest.approx(each["search"]) for each in report["frontier"]]
         assert size["pruned"]["parameters"] == sum(each.numel() for each in result.model.parameters())
+        assert size["dense"]["bytes"] > 4 * size["dense"]["parameters"]
         assert size["pruned"]["macs"] < 0.8 * size["dense"]["macs"]
         assert name == "Gated" or size["pruned"]["macs"] == macs(result.model)
         assert accuracy(result.model, *held) > accuracy(network(name), *held) - 0.15, name

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from evoprune import SpecError
+from pruning.onnx.graph import write_onnx
 from pruning.onnx.runtime import onnx_module
 from tests import hub, models, shapes, texts
 from tests.support import blobs, chains, quick, trained
@@ -48,6 +49,18 @@ def test_a_language_model_takes_any_length(family, tmp_path):
     expected = result.model(ids)
     torch.testing.assert_close(torch.from_numpy(found), getattr(expected, "logits", expected), rtol=1e-3, atol=1e-3)
     assert result.report["onnx"].keys() >= {"dense_int8", "pruned_int8"}
+
+
+def test_a_length_at_which_the_graph_would_be_wrong_is_fixed(tmp_path):
+    model = nn.Sequential(
+        nn.Conv1d(3, 4, 1), nn.AdaptiveAvgPool1d(4), nn.Conv1d(4, 2, 1), nn.AdaptiveMaxPool1d(1)
+    ).eval()
+    with torch.no_grad():
+        write_onnx(model, torch.randn(4, 3, 16), tmp_path / "model.onnx")
+        exported, x = session(tmp_path / "model.onnx"), torch.randn(3, 3, 32)
+        if exported.get_inputs()[0].shape[2] != 16:
+            torch.testing.assert_close(torch.from_numpy(exported.run(None, {"input": x.numpy()})[0]), model(x))
+    assert exported.run(None, {"input": x[..., :16].numpy()})[0].shape == (3, 2, 1)
 
 
 class ThroughText(nn.Sequential):
