@@ -30,10 +30,11 @@ VARIANTS = {
     "rules": ["--search=rules"],
     "latency": ["--minimize=latency"],
     "no-distillation": ["--distill-steps=0"],
+    "rules-no-distillation": ["--search=rules", "--distill-steps=0"],
     "retrained": ["--rounds=3", "--epochs=1"],
 }
 PLAN = {
-    "lenet5-fashion": ["default", "rules", "no-distillation"],
+    "lenet5-fashion": ["default", "rules", "no-distillation", "rules-no-distillation"],
     "resnet14-fashion": list(VARIANTS),
     "distilbert": ["default"],
 }
@@ -106,6 +107,7 @@ def rows(subject: Subject, variants: list[str], seed: int) -> Iterator[list[str]
     for variant in variants:
         with tempfile.TemporaryDirectory() as out:
             flags = [*subject.flags, "--structure=channels", "--budget=accuracy:1pt", f"--seed={seed}"]
+            flags.append(f"--latency-threads={torch.get_num_threads()}")
             job = run_job([*flags, *VARIANTS[variant]], Path(out))
             model = runpy.run_path(f"{out}/load.py")["load_pruned"](subject.dense(), f"{out}/packed.safetensors").eval()
         accuracies[variant] = subject.accuracy(model)
@@ -124,7 +126,9 @@ def main() -> None:
     parser.add_argument("--variants", nargs="+", choices=VARIANTS)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--cache", type=Path, default=DEFAULT_CACHE)
+    parser.add_argument("--threads", type=int, default=1, help="for timing, here and in the jobs")
     options = parser.parse_args()
+    torch.set_num_threads(options.threads)
     print("| workload | job | fewer MACs | speed-up | test loss | minutes |\n" + "|---" * 6 + "|")
     for name in options.only:
         subject = distilbert(options.workloads) if name == "distilbert" else cnn(name, options.workloads, options.cache)
