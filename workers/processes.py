@@ -1,6 +1,7 @@
 """A pool of member processes, one per device. Weights and data reach them once, as a mapped file."""
 
 import os
+import pickle
 import subprocess
 import sys
 from collections.abc import Callable, Collection, Iterator
@@ -70,7 +71,7 @@ class ProcessPool(RemotePool):
 
     def _send(self, worker: int, request: Any) -> None:
         with suppress(ConnectionError):  # Receiving will find out why.
-            self._connections[worker].send(request)
+            self._connections[worker].send_bytes(pickle.dumps(request))  # `send` would put tensors in /dev/shm.
 
     def _replies(self, busy: Collection[int]) -> Iterator[tuple[int, Reply]]:
         ready = wait([self._connections[worker] for worker in busy])

@@ -179,7 +179,7 @@ def test_a_slower_result_is_flagged(mlp, data, monkeypatch):
 
 def test_latency_is_searched_against_a_table_that_the_report_keeps():
     options = {"minimize": "latency", "latency_batch_size": 32, "latency_threads": 1, "budget": "accuracy:20pt"}
-    report = cut(network("mobilenet"), **options).report
+    report = cut(network("mobilenet"), workers=None, **options).report
     latency = report["latency"]
     layers = {each["name"]: each for each in latency["table"]["layers"]}
     assert (latency["batch_size"], latency["threads"], bool(latency["hardware"])) == (32, 1, True)
