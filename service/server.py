@@ -56,7 +56,8 @@ class Server:
     def wait(self) -> None:
         """Until Ctrl-C or SIGTERM."""
         with suppress(KeyboardInterrupt):
-            self._ended.wait()
+            while not self._ended.wait(0.2):  # Another thread may get the signal, and only this one handles it.
+                pass
             raise JobError("The HTTP server stopped by itself. Its log is above.")
 
     def _listen(self) -> socket.socket:

@@ -9,6 +9,7 @@ import zlib
 from pathlib import Path, PurePosixPath
 
 from pruning.errors import SpecError
+from pruning.spec.limits import InputLimits
 
 MOST_ENTRIES = 2_000_000
 _MOST_RATIO, _SMALL_BYTES = 200, 256 << 20  # Weights and images hardly compress; a small zip may do as it likes.
@@ -34,7 +35,7 @@ def is_hidden(parts: tuple[str, ...]) -> bool:
 class Unpacker:
     """Unpacks each zip once, into a temporary folder that lasts as long as this object."""
 
-    def __init__(self, most_bytes: int, parent: Path | None) -> None:
+    def __init__(self, most_bytes: int = InputLimits.unpacked_bytes, parent: Path | None = None) -> None:
         self._most_bytes, self._parent = most_bytes, parent
         self._folders: dict[Path, Path] = {}
 

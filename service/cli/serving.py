@@ -2,7 +2,7 @@
 
 import json
 import logging
-import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -63,7 +63,8 @@ def scheduler(
         with backends_at(home.expanduser(), settings) as backends, Scheduler(backends, allow_code) as running:
             log.info("Scheduling on %s", ", ".join(running.devices.values()), extra={"scheduler": running.id})
             with suppress(KeyboardInterrupt):
-                threading.Event().wait()
+                while True:
+                    time.sleep(0.2)  # Another thread may get the signal, and only this one handles it.
 
 
 @contextmanager
@@ -101,7 +102,7 @@ def list_keys(home: Home = _HOME, as_json: AsJson = False) -> None:
             Column("id", no_wrap=True), Column("owner", overflow="fold"), "made", "revoked", box=box.SIMPLE_HEAD
         )
         for each in stored.all():
-            days = (f"{time:%Y-%m-%d}" if time else "" for time in (each.created_at, each.revoked_at))
+            days = (f"{day:%Y-%m-%d}" if day else "" for day in (each.created_at, each.revoked_at))
             table.add_row(each.id, text(each.owner), *days)
         console().print(table)
 

@@ -8,6 +8,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict
 from sqlalchemy import Connection, Select, Table, select
 
 from pruning.errors import EvopruneError
+from service.storage.sql import prefer_indexes
 
 Time = Annotated[datetime, AfterValidator(lambda time: time.replace(tzinfo=UTC))]  # SQLite drops the zone.
 Status = Literal["queued", "running", "succeeded", "failed", "cancelled"]
@@ -104,6 +105,7 @@ def new_id(kind: str) -> str:
 
 def newest_first(connection: Connection, table: Table, owner: str, after: str | None, limit: int) -> Select[Any]:
     """A page of the owner's rows, and one row more to tell whether there is another."""
+    prefer_indexes(connection)
     query = select(table).filter_by(owner=owner).order_by(table.c.number.desc()).limit(limit + 1)
     if after is None:
         return query

@@ -41,3 +41,9 @@ def take_turns(connection: Connection, name: str) -> None:
         connection.exec_driver_sql("BEGIN IMMEDIATE")
     else:
         connection.execute(select(func.pg_advisory_xact_lock(zlib.crc32(f"evoprune {name}".encode()))))
+
+
+def prefer_indexes(connection: Connection) -> None:
+    """For this transaction. Until PostgreSQL has analysed a table that has grown, it sorts all of it for a page."""
+    if connection.dialect.name == "postgresql":
+        connection.execute(select(*(func.set_config(name, "off", True) for name in ("enable_sort", "jit"))))

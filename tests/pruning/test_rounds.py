@@ -61,7 +61,7 @@ def test_training_that_diverges_later_keeps_the_last_good_round(mlp, data, monke
     step, begin, begun = Optimiser.step, rounds.Rounds._begin, []
     monkeypatch.setattr(rounds.Rounds, "_begin", lambda self, number: begun.append(number) or begin(self, number))
     monkeypatch.setattr(Optimiser, "step", lambda self, g, share: step(self, g, share if len(begun) < 2 else torch.nan))
-    result = retrained(mlp, data, **goal)
+    result = retrained(mlp, data, **goal, epochs=12)
     assert statuses(result.report) == ["recovered", "diverged"]
     if "target" in goal:
         assert result.report["size"]["prunable"]["nonzero"] == 1824 // 30

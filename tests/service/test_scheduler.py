@@ -71,6 +71,7 @@ def test_a_job_whose_process_always_dies_fails(serving, uploaded, tmp_path):
     assert (job["attempt"], "exited with code 7" in job["error"]) == (2, True)
 
 
+@pytest.mark.parametrize("places", ["postgresql and s3"], indirect=True)
 def test_a_job_goes_on_from_its_snapshot_whatever_is_killed(serving, backends, uploaded, job, tmp_path):
     """A member, the job's process and then the whole server, each time after a newer snapshot."""
     spec = job | troubled("slow", marker=str(tmp_path / "slow")) | {"generations": 120, "workers": 2}

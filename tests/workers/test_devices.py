@@ -1,7 +1,7 @@
 import pytest
 
 from evoprune import SpecError
-from workers.devices import devices_without_torch, grant, list_devices, local_devices, process_of
+from workers.devices import grant, list_devices, local_devices, offered_devices, process_of
 
 GPUS = list_devices(gpus=8, cores=64)
 
@@ -9,7 +9,7 @@ GPUS = list_devices(gpus=8, cores=64)
 def test_gpus_are_used_where_there_are_any():
     assert list_devices(gpus=2, cores=64) == ["cuda:0", "cuda:1"]
     assert list_devices(gpus=0, cores=3) == ["cpu"] * 3
-    assert devices_without_torch() == local_devices()
+    assert list(offered_devices().values()) == local_devices()
 
 
 @pytest.mark.parametrize(
