@@ -20,7 +20,7 @@ class Settings(BaseSettings):
 
     lease_seconds: float = Field(30.0, ge=1)
     progress_seconds: float = Field(2 * _HOUR, gt=0)
-    max_attempts: int = Field(5, ge=1)  # in a row, without a newer snapshot
+    max_attempts: int = Field(10, ge=1)  # in a row, without a newer snapshot
     orphan_seconds: float = Field(6 * _HOUR, gt=0)
 
     max_upload_bytes: ByteSize = ByteSize(256 * _GIB)

@@ -96,7 +96,7 @@ class Leases:
         for row in rows:
             with suppress(ClaimLostError):
                 claim = Claim(row.id, row.attempt, row.owner, row.spec)
-                self._queue.retry(claim, "Its scheduler died or lost the database.", only_if=ended)
+                self._queue.retry(claim, "Its scheduler died or lost the database.", lapsed=ended)
         for table in (grants, schedulers):
             with self._engine.begin() as connection:
                 connection.execute(delete(table).where(table.c.lease_ends <= Now()))

@@ -13,6 +13,7 @@ from service.storage.store import Stored
 from service.storage.tables import artifacts, events, jobs, snapshots
 
 REQUEUED = {"status": "queued", "scheduler_id": None}
+_OWN_FAULT = 4  # lapsed leases, which count as much as one failure of the job's own processes
 
 
 class ClaimLostError(Exception):
@@ -78,17 +79,18 @@ class Queue:
             _change(connection, claim, _failed(error, kind))
             drop_snapshot(connection, claim.job_id, self._settings)
 
-    def retry(self, claim: Claim, error: str, once: bool = False, only_if: ColumnElement[bool] | None = None) -> None:
+    def retry(self, claim: Claim, error: str, once: bool = False, lapsed: ColumnElement[bool] | None = None) -> None:
         """Queue the job again, or fail it after too many attempts in a row that got no further.
 
-        With `once`, the error is likely to recur, and gets one more attempt at most.
+        With `once`, the error is likely to recur, and gets one more attempt at most. With `lapsed`, the condition that
+        its lease has ended, the job is seldom to blame, and the attempt counts for less.
         """
-        counted = update(jobs).where(_held(claim), *[] if only_if is None else [only_if])
+        counted = update(jobs).where(_held(claim), *[] if lapsed is None else [lapsed])
         with self._engine.begin() as connection:
-            counted = counted.values(crashes=jobs.c.crashes + 1)
+            counted = counted.values(crashes=jobs.c.crashes + (_OWN_FAULT if lapsed is None else 1))
             if (crashes := connection.scalar(counted.returning(jobs.c.crashes))) is None:
                 raise ClaimLostError
-            if crashes >= min(self._settings.max_attempts, 2 if once else crashes + 1):
+            if crashes >= _OWN_FAULT * min(self._settings.max_attempts, 2 if once else crashes + 1):
                 _change(connection, claim, _failed(f"{error} That was attempt {claim.attempt}, the last.", "failure"))
                 drop_snapshot(connection, claim.job_id, self._settings)
             else:

@@ -59,7 +59,7 @@ jobs = Table(
     Column("message", AnyText, nullable=False),
     Column("progress", JSON, nullable=False),
     Column("attempt", Integer, nullable=False),
-    Column("crashes", Integer, nullable=False),  # failed attempts since the job last got further
+    Column("crashes", Integer, nullable=False),  # for failed attempts since the job last got further
     Column("error", AnyText),
     Column("error_kind", String(16)),
     Column("report", JSON(none_as_null=True)),

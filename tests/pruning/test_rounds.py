@@ -56,12 +56,12 @@ def test_a_learning_rate_that_wrecks_the_model_leaves_the_result_of_no_retrainin
     assert accuracy(result.model, *data) > accuracy(mlp, *data) - 0.05
 
 
-@pytest.mark.parametrize("goal", [{"budget": "accuracy:5pt"}, {"target": "30x"}])
+@pytest.mark.parametrize("goal", [{"budget": "accuracy:5pt", "search": "rules"}, {"target": "30x"}])
 def test_training_that_diverges_later_keeps_the_last_good_round(mlp, data, monkeypatch, goal):
     step, begin, begun = Optimiser.step, rounds.Rounds._begin, []
     monkeypatch.setattr(rounds.Rounds, "_begin", lambda self, number: begun.append(number) or begin(self, number))
     monkeypatch.setattr(Optimiser, "step", lambda self, g, share: step(self, g, share if len(begun) < 2 else torch.nan))
-    result = retrained(mlp, data, **goal, epochs=12)
+    result = retrained(mlp, data, **goal)
     assert statuses(result.report) == ["recovered", "diverged"]
     if "target" in goal:
         assert result.report["size"]["prunable"]["nonzero"] == 1824 // 30
