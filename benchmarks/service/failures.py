@@ -19,9 +19,12 @@ def _result(job: dict[str, Any]) -> tuple[str, ...]:
 
 
 def kills(variables: dict[str, str]) -> str:
-    """A whole server and a further scheduler share the work. What is killed is started again."""
+    """A whole server and a further scheduler share the work. What is killed is started again.
+
+    The cap on attempts is lifted: kills come faster than a job starts, and it would rightly give up on such a job.
+    """
     chance, killed = random.Random(0), Counter[str]()
-    with cluster(variables | {"EVOPRUNE_LEASE_SECONDS": "8"}) as running:
+    with cluster(variables | {"EVOPRUNE_LEASE_SECONDS": "8", "EVOPRUNE_MAX_ATTEMPTS": str(_KILLS + 1)}) as running:
         server, client = running.serve(), Client(running.http)
         small = running.small_job() | {"budget": "accuracy:2pt", "workers": 2}
         specs = [small | {"generations": 300}, small | {"generations": 60, "rounds": 3, "epochs": 30}]
@@ -51,7 +54,7 @@ def kills(variables: dict[str, str]) -> str:
     succeeded, attempts = sum(job["status"] == "succeeded" for job in ended), sum(job["attempt"] for job in ended)
     return (
         f"{killed.total()} kills {dict(killed)}: {succeeded} of {len(ended)} jobs succeeded, in {attempts} attempts; "
-        f"{same} have the unbroken run's checkpoint bit for bit"
+        f"{same} have the unbroken run's checkpoint; errors: {[job['error'] for job in ended if job['error']]}"
     )
 
 
