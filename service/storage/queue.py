@@ -85,12 +85,13 @@ class Queue:
         With `once`, the error is likely to recur, and gets one more attempt at most. With `lapsed`, the condition that
         its lease has ended, the job is seldom to blame, and the attempt counts for less.
         """
+        most = min(self._settings.max_attempts, 2) if once else self._settings.max_attempts
         counted = update(jobs).where(_held(claim), *[] if lapsed is None else [lapsed])
         with self._engine.begin() as connection:
             counted = counted.values(crashes=jobs.c.crashes + (_OWN_FAULT if lapsed is None else 1))
             if (crashes := connection.scalar(counted.returning(jobs.c.crashes))) is None:
                 raise ClaimLostError
-            if crashes >= _OWN_FAULT * min(self._settings.max_attempts, 2 if once else crashes + 1):
+            if crashes >= _OWN_FAULT * most:
                 _change(connection, claim, _failed(f"{error} That was attempt {claim.attempt}, the last.", "failure"))
                 drop_snapshot(connection, claim.job_id, self._settings)
             else:
