@@ -8,15 +8,19 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from pruning.errors import EvopruneError, JobError, SpecError
     from pruning.spec.job import JobSpec
+    from service.client.client import Client
     from service.library import Result, prune
+    from service.records import Job
 
-__all__ = ["EvopruneError", "JobError", "JobSpec", "Result", "SpecError", "prune"]
+__all__ = ["Client", "EvopruneError", "Job", "JobError", "JobSpec", "Result", "SpecError", "prune"]
 
 _HOMES = {
     "EvopruneError": "pruning.errors",
     "JobError": "pruning.errors",
     "SpecError": "pruning.errors",
     "JobSpec": "pruning.spec.job",
+    "Client": "service.client.client",
+    "Job": "service.records",
     "Result": "service.library",
     "prune": "service.library",
 }

@@ -13,6 +13,10 @@ class EvopruneError(Exception):
 class SpecError(EvopruneError, ValueError):
     """Bad input. The message names the cause and the way out."""
 
+    def __init__(self, message: str = "", parts: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.parts = list(parts)  # of the message, where it is about several fields
+
 
 class JobError(EvopruneError, RuntimeError):
     """The input looked right, but the job could not finish."""

@@ -82,9 +82,10 @@ def prune(
     started = time.time()
     if score is not None and higher_is_better is None:
         raise SpecError("score: say which way it points, with higher_is_better=True or False.")
-    if score is not None and budget is None and not options.get("target"):
+    has_goal = budget is not None or options.get("target") or options.get("rates")
+    if score is not None and not has_goal:
         raise SpecError("budget: is needed with score, as in score:2% or score:0.01abs.")
-    if budget is None and not options.get("target"):
+    if not has_goal:
         budget = "accuracy:1pt"
     own_score = OwnScore(score, bool(higher_is_better)) if score is not None else None
     inputs = _inputs(model, {"data": data, "budget": budget, **options}, own_score)

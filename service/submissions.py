@@ -6,9 +6,10 @@ from pruning.errors import EvopruneError, SpecError
 from pruning.spec.job import JobSpec
 from pruning.spec.quantities import parse_duration
 from pruning.spec.references import BUILTINS, parse_model, unclear_model
+from service.records import FileRecord
 from service.settings import Settings
 from service.storage.files import Files
-from service.storage.records import FileRecord, NotFoundError
+from service.storage.rows import NotFoundError
 
 # Others can name files or addresses, as timm's checkpoint_path does.
 SAFE_ARGUMENTS = ("num_classes", "in_chans", "img_size", "image_size", "global_pool", "width_mult", "aux_logits")

@@ -109,6 +109,11 @@ def assert_problem(response, status, words):
     assert words in response.json()["detail"]
 
 
+def pull(http, job_id, folder):
+    with evoprune.Client(str(http.base_url), http.headers.get("authorization", "").removeprefix("Bearer ")) as client:
+        client.pull(job_id, folder)
+
+
 def troubled(trouble, **arguments):
     return {"model": f"{MODELS}:Troubled", "model_args": {"trouble": trouble, **arguments}}
 

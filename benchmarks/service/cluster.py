@@ -16,7 +16,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from benchmarks.backends import free_ports, wait_for_http
-from service.client import Client
+from benchmarks.service.requests import Api
 
 
 def examples(rows: int, seed: int, problem: int = 0) -> tuple[Tensor, Tensor]:
@@ -61,7 +61,7 @@ class Cluster:
         }
         for field, tensors in {"weights": small_model().state_dict(), **pairs}.items():
             save_file(tensors, path := self.home / f"{field}.safetensors")
-            spec[field] = Client(self.http).upload(path)
+            spec[field] = Api(self.http).upload(path)
         return spec
 
     def jobs(self) -> list[dict[str, Any]]:

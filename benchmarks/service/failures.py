@@ -9,7 +9,7 @@ from typing import Any
 import psutil
 
 from benchmarks.service.cluster import cluster
-from service.client import Client
+from benchmarks.service.requests import Api
 
 _KILLS, _JOBS, _SCHEDULERS = 50, 200, 4
 
@@ -25,7 +25,7 @@ def kills(variables: dict[str, str]) -> str:
     """
     chance, killed = random.Random(0), Counter[str]()
     with cluster(variables | {"EVOPRUNE_LEASE_SECONDS": "8", "EVOPRUNE_MAX_ATTEMPTS": str(_KILLS + 1)}) as running:
-        server, client = running.serve(), Client(running.http)
+        server, client = running.serve(), Api(running.http)
         small = running.small_job() | {"budget": "accuracy:2pt", "workers": 2}
         specs = [small | {"generations": 300}, small | {"generations": 60, "rounds": 3, "epochs": 30}]
         for spec in specs:
@@ -65,7 +65,7 @@ def once(variables: dict[str, str]) -> str:
         for _ in range(_SCHEDULERS):
             running.start("scheduler")
         for _ in range(_JOBS):
-            Client(running.http).submit(**spec)
+            Api(running.http).submit(**spec)
         jobs = running.drain()
         events = (running.http.get(f"/v1/jobs/{job['id']}/events").json()["data"] for job in jobs)
         starts = [sum(event["message"].startswith("Loading") for event in each) for each in events]

@@ -14,7 +14,7 @@ import httpx
 from sqlalchemy import insert, select
 
 from benchmarks.service.cluster import Cluster, cluster
-from service.client import Client
+from benchmarks.service.requests import Api
 from service.storage.database import open_database
 from service.storage.tables import jobs
 
@@ -22,7 +22,7 @@ _CLIENTS, _STREAMED_MEGABYTES = 50, 2000
 
 
 def _finished_job(running: Cluster) -> str:
-    client = Client(running.http)
+    client = Api(running.http)
     return client.wait(client.submit(**running.small_job(), target="2x", search="rules", workers=1))["id"]
 
 
@@ -58,7 +58,7 @@ def listing(variables: dict[str, str]) -> str:
 def polling(variables: dict[str, str]) -> str:
     with cluster(variables) as running, ThreadPoolExecutor(_CLIENTS) as threads:
         running.serve()
-        job_id = Client(running.http).submit(**running.small_job(), target="3x", generations=200, workers=1)
+        job_id = Api(running.http).submit(**running.small_job(), target="3x", generations=200, workers=1)
 
         def poll(_: int) -> list[bool]:
             answers, status = [], "queued"

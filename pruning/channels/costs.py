@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from pruning.channels.sets import ChannelSet
-from pruning.metrics.catalog import Array
+from pruning.metrics.scores import Array
 from pruning.models.weights import Weight
 
 

@@ -18,7 +18,7 @@ from pruning.channels.plan import Plan
 from pruning.channels.tracer import Tracer
 from pruning.evaluation.latency import latency_batch, milliseconds, using_threads
 from pruning.evaluation.replica import Replica
-from pruning.metrics.catalog import Array
+from pruning.metrics.scores import Array
 from pruning.models.outputs import forward
 
 _MACS_PER_TABLE, _FEWEST_CELLS, _MOST_CELLS = 2e10, 6, 144

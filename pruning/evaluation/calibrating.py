@@ -16,7 +16,7 @@ from pruning.evaluation.pool import Pool
 from pruning.evaluation.replica import Replica
 from pruning.evaluation.scoring import score
 from pruning.evaluation.workload import Split, Workload
-from pruning.metrics.catalog import Scores
+from pruning.metrics.scores import Scores
 from pruning.models.outputs import ModelInput
 from pruning.models.precision import has_bfloat16, native_products
 

@@ -14,7 +14,7 @@ from pruning.evaluation.replica import Replica
 from pruning.evaluation.scoring import score
 from pruning.evaluation.sparse import SparseLevels
 from pruning.evaluation.workload import Keeps, Split, Workload
-from pruning.metrics.catalog import Scores
+from pruning.metrics.scores import Scores
 
 
 @dataclass(frozen=True)

@@ -63,7 +63,7 @@ def plan_effort(spec: JobSpec, weights: list[Weight], cost: Cost, train_rows: in
     speed, positions, affordable = _GPU_SPEED if cost.gpu else 1, cost.positions, cost.affordable
     method = "magnitude" if spec.method == "auto" and spec.search == "classic" else spec.method
     large = sum(map(refit_macs, weights)) > _LARGE_FROM_MACS * speed
-    thrifty = large and not cost.bfloat16 and bool(spec.budget)
+    thrifty = large and not cost.bfloat16 and not spec.target
     fitting = max(1, _BATCH_OUTPUTS * (8 if cost.gpu else 1) // cost.outputs)  # rows whose outputs are held at once
     gradient_batch_size = min(fitting, max(4, min(64, _TARGETS_PER_STEP // positions, affordable(4e9, 4, 64))))
     channels = spec.structure == "channels"

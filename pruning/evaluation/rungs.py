@@ -20,7 +20,7 @@ from pruning.evaluation.replica import Replica
 from pruning.evaluation.scoring import probe_divergence, score
 from pruning.evaluation.workload import Split
 from pruning.methods.distillation import distil
-from pruning.metrics.catalog import Scores
+from pruning.metrics.scores import Scores
 from pruning.models.checkpoints import State
 from pruning.models.outputs import tensor_at
 

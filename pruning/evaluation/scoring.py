@@ -7,7 +7,8 @@ from torch import Tensor, nn
 from pruning.evaluation.replica import Replica
 from pruning.evaluation.workload import Split
 from pruning.metrics.bleu import observe_bleu
-from pruning.metrics.catalog import BLEU, DIVERGENCE, OWN_SCORE, Array, Scores
+from pruning.metrics.catalog import BLEU, OWN_SCORE
+from pruning.metrics.scores import DIVERGENCE, Array, Scores
 from pruning.models.outputs import Tokens
 from pruning.text.parallel import Pairs
 

@@ -6,8 +6,9 @@ from typing import Literal
 from pruning.data.examples import Examples
 from pruning.evaluation.effort import Effort
 from pruning.metrics.bounds import metrics_for
-from pruning.metrics.catalog import Metric, Scores
+from pruning.metrics.catalog import Metric
 from pruning.metrics.own import OwnScore
+from pruning.metrics.scores import Scores
 from pruning.models.checkpoints import State
 from pruning.models.groups import Group
 from pruning.models.loading import DenseModel

@@ -17,7 +17,7 @@ from pruning.evaluation.workload import Split, Workload
 from pruning.export import load
 from pruning.export.names import LOADER, MODEL, PACKED
 from pruning.export.packing import as_bytes, metadata, write_packed
-from pruning.metrics.catalog import Scores
+from pruning.metrics.scores import Scores
 from pruning.models.checkpoints import State
 from pruning.models.outputs import forward
 from pruning.models.ties import tie

@@ -3,6 +3,7 @@
 import json
 import shutil
 import tempfile
+from collections.abc import Container
 from pathlib import Path
 
 from pruning.errors import JobError, SpecError
@@ -12,14 +13,21 @@ from pruning.resuming.snapshots import read_snapshot
 RESUME = ".resume"  # the folder of an unfinished job's snapshot
 
 
-def claim_folder(folder: Path, fingerprint: str) -> None:
-    """Make sure that the job's files can go into `folder` without overwriting any but its own earlier ones."""
+def check_writable(folder: Path) -> None:
     try:
-        taken = [name for name in (*ARTIFACTS, *EXTRAS) if (folder / name).exists()]
         with tempfile.TemporaryFile(dir=next(each for each in (folder, *folder.absolute().parents) if each.exists())):
             pass
     except OSError as error:
         raise SpecError(f"out: cannot write to '{folder}' ({error.strerror}). Choose another folder.") from None
+
+
+def claim_folder(folder: Path, fingerprint: str, own: Container[str] = ()) -> None:
+    """Make sure that the job's files can go into `folder` without overwriting any but its own earlier ones.
+
+    Those are known by the report beside them, or by being named in `own`.
+    """
+    check_writable(folder)
+    taken = [name for name in (*ARTIFACTS, *EXTRAS) if name not in own and (folder / name).exists()]
     if (snapshot := read_snapshot(folder / RESUME)) and snapshot.get("fingerprint") != fingerprint:
         raise SpecError(
             f"out: '{folder}' already holds a different job, which has not finished. Run that one again to resume it, "

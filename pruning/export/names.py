@@ -5,10 +5,10 @@ from pathlib import Path
 MODEL = "model/model.safetensors"
 PACKED = "packed.safetensors"
 LOADER = "load.py"
-REPORT = "report.json"
+REPORT, PAGE = "report.json", "report.html"
 ONNX, ONNX_INT8 = "model.onnx", "model.int8.onnx"
 EXTRAS = tuple(name + suffix for name in (ONNX, ONNX_INT8) for suffix in ("", ".data"))
-ARTIFACTS = (MODEL, PACKED, LOADER, REPORT)  # The report comes last: where it is, the others are whole.
+ARTIFACTS = (MODEL, PACKED, LOADER, PAGE, REPORT)  # The report comes last: where it is, the others are whole.
 
 
 def artifacts_in(folder: Path) -> list[str]:

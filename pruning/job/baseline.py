@@ -10,7 +10,8 @@ from pruning.evaluation.calibrating import examine_dense, near_chance
 from pruning.evaluation.pool import Pool
 from pruning.evaluation.workload import Workload
 from pruning.metrics.bounds import Judge, resolution
-from pruning.metrics.catalog import BLEU, OWN_SCORE, Scores
+from pruning.metrics.catalog import BLEU, OWN_SCORE
+from pruning.metrics.scores import Scores
 from pruning.spec.job import JobSpec
 from pruning.text.parallel import Pairs
 from pruning.text.running import Windows

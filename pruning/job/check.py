@@ -36,7 +36,8 @@ class Checked:
     settled: dict[str, Any]  # the spec's fields on data, with defaults filled in
     skipped: dict[str, str]
     parameters: list[str]  # every parameter's name, tied ones once
-    macs: float  # per example
+    dense_size: dict[str, float]  # its parameters, nonzero ones, and macs per example
+    transformers_class: str | None
     cost: Cost
     hashes: dict[str, str]
     notes: list[str]
@@ -94,7 +95,21 @@ def check_job(inputs: Inputs, gpu: bool, bfloat16: bool = False) -> Checked:
         "minimize": spec.minimized,
     }
     parameters = [name for name, _ in model.named_parameters()]
-    return Checked(workload, pretrained, read.classes, settled, skipped, parameters, macs, cost, inputs.hashes, notes)
+    counts: dict[str, Any] = {"parameters": Tensor.numel, "nonzero": Tensor.count_nonzero}
+    dense_size = {key: sum(int(count(dense.state[name])) for name in parameters) for key, count in counts.items()}
+    return Checked(
+        workload=workload,
+        pretrained=pretrained,
+        classes=read.classes,
+        settled=settled,
+        skipped=skipped,
+        parameters=parameters,
+        dense_size={**dense_size, "macs": macs},
+        transformers_class=type(model).__name__ if type(model).__module__.startswith("transformers.") else None,
+        cost=cost,
+        hashes=inputs.hashes,
+        notes=notes,
+    )
 
 
 def _survey(model: nn.Module, search: Examples, seed: int, well_behaved: bool, notes: list[str]) -> Survey:

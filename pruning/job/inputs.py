@@ -15,7 +15,7 @@ from pruning.errors import SpecError
 from pruning.export.packing import as_bytes
 from pruning.metrics.own import OwnScore
 from pruning.spec.archives import Unpacker, files_under
-from pruning.spec.files import existing_path
+from pruning.spec.files import existing_path, read_rates
 from pruning.spec.job import JobSpec
 from pruning.spec.limits import InputLimits
 from pruning.spec.references import parse_model
@@ -50,6 +50,10 @@ class Inputs:
     def open(self, text: str, field: str) -> Path:
         """The file or folder of that name. A zipped folder is unpacked, for as long as these inputs live."""
         return self._unpacker.open(existing_path(text, field), field)
+
+    @property
+    def rates(self) -> dict[str, float] | None:
+        return read_rates(self.spec.rates) if isinstance(self.spec.rates, str) else self.spec.rates
 
     @property
     def fingerprint(self) -> str:

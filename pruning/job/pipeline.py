@@ -18,20 +18,24 @@ from pruning.evaluation.replica import isolated
 from pruning.evaluation.workload import Split, Workload
 from pruning.events import Event, Listener, Phase
 from pruning.export.checkpoint import measure_latency, score_reloaded, write_checkpoint
-from pruning.export.names import MODEL
+from pruning.export.names import MODEL, PAGE
 from pruning.job.baseline import broken_holdout, budget_warnings, score_baseline, trusts_training_labels
 from pruning.job.check import check_job
 from pruning.job.inputs import Inputs
 from pruning.job.report import Outcome, Pruning, write_report
 from pruning.metrics.bounds import Judge, without_decoding
-from pruning.metrics.catalog import Scores
+from pruning.metrics.scores import Scores
 from pruning.models.precision import has_bfloat16
 from pruning.onnx.comparing import export_dense, export_pruned
+from pruning.presenting.charts import plan_of
+from pruning.presenting.history import SearchHistory
+from pruning.presenting.page import write_page
 from pruning.resuming.snapshots import Snapshots
 from pruning.retraining.rounds import Rounds
 from pruning.search.anchor import search_rules
 from pruning.search.classic import search_classic
 from pruning.search.default import search_ncs
+from pruning.search.given import check_rates, given_point, search_given
 from pruning.search.loop import Search, SearchContext
 from pruning.spec.job import LEAST_POPULATION
 from pruning.spec.quantities import parse_duration, parse_target
@@ -49,6 +53,7 @@ _SLOWER = (
     "The pruned model was measured to be slower than the dense one. "
     "Try structure: channels with minimize: latency, or a larger round_to."
 )
+_MISSED = "These rates miss the budget {}. They were built all the same, so the verdict is measured."
 
 
 @dataclass(frozen=True)
@@ -86,11 +91,13 @@ class _Job:
         self._population = self._fixed["population"]
         self._phase: Phase = "check"
         self._notes: list[str] = earlier.get("warnings", [])
+        self._history, self._plan = SearchHistory(earlier.get("history", [])), dict[str, Any]()
         snapshots.about_job = lambda: {
             "fixed": self._fixed,
             "seconds": self._clock.elapsed(),
             "time_limit_reached": self._clock.intervened,
             "warnings": self._notes,
+            "history": self._history.rows,
         }
 
     def run(self, folder: Path) -> Finished:
@@ -98,8 +105,8 @@ class _Job:
         self._begin("check", "Loading the model and the data" + ", to resume from a snapshot" * self._snapshots.resumed)
         checked = check_job(self._inputs, self._fixed["gpu"], self._fixed["bfloat16"])
         workload, threads = checked.workload, self._fixed["latency_threads"]
-        workload.structure.space(workload, spec).check(spec)
-        self._warn(checked.notes)
+        (space := workload.structure.space(workload, spec)).check(spec)
+        self._warn(checked.notes + (check_rates(space, rates) if (rates := self._inputs.rates) else []))
         pool.load(workload, self._population)
         dense_search, judge = self._baseline(workload)
         if spec.export:
@@ -115,15 +122,22 @@ class _Job:
         context = SearchContext(
             spec, space, evaluator, judge, self._population, clock, deadline, self._relay, self._snapshots
         )
-        verifier, pruning = (self._in_rounds if spec.epochs else self._at_once)(context, dense_search)
+        search, cost = SEARCHES[spec.search], space.dense_cost * parse_target(spec.target) if spec.target else None
+        if rates:
+            point = given_point(space, rates)
+            search, cost = partial(search_given, point), space.candidate(point).cost
+        self._plan = plan_of(spec, space.names, space.dense_cost, checked.dense_size, list(workload.metrics))
+        prune = self._in_rounds if spec.epochs else self._at_once
+        verifier, pruning = prune(replace(context, cost=cost), search, dense_search)
         verified = pruning.verified
-        self._warn(broken_holdout(spec, workload, pool))
+        missed = verified.chosen is not None and verified.chosen.spent > 1
+        self._warn(broken_holdout(spec, workload, pool) + [_MISSED.format(" and ".join(spec.budget))] * missed)
 
         self._begin("export", "Writing the checkpoint, and scoring it as reloaded")
         state = write_checkpoint(workload, verified.chosen.rung.path if verified.chosen else None, folder)
         checked.pretrained.save_beside((folder / MODEL).parent, workload.structure.settings(state))
         dense, pruned = self._final_scores(workload, folder)
-        if verified.chosen and verifier.spent(pruned["search"], pruned["holdout"]) > 1:
+        if verified.chosen and not missed and verifier.spent(pruned["search"], pruned["holdout"]) > 1:
             raise JobError(
                 "The reloaded model misses the budget that its weights met before. The model must give the same "
                 "outputs for the same weights: look for state outside its state_dict."
@@ -146,26 +160,29 @@ class _Job:
             devices=pool.devices,
             clock=clock,
             notes=self._notes,
+            history=self._history.rows,
         )
-        return Finished(write_report(outcome, folder), workload)
+        write_page(report := write_report(outcome, folder), folder / PAGE)
+        return Finished(report, workload)
 
-    def _at_once(self, context: SearchContext, dense_search: Scores) -> tuple[Verifier, Pruning]:
+    def _at_once(self, context: SearchContext, search: Search, dense_search: Scores) -> tuple[Verifier, Pruning]:
         spec, began = self._spec, time.time()
-        self._begin("search", "Comparing fixed rules" if spec.search != "classic" else "Finding the first rates")
-        cost = context.space.dense_cost * parse_target(spec.target) if spec.target else None
-        found = SEARCHES[spec.search](replace(context, cost=cost))
+        doing = "Comparing fixed rules" if spec.search != "classic" else "Finding the first rates"
+        self._begin("search", "Taking the rates as they were given" if spec.rates else doing)
+        found = search(context)
         seconds = time.time() - began
         self._begin("verify", "Building final weights and testing them on the held-out half")
         verifier = Verifier(context, dense_search)
-        verified = verifier.verify(found)
+        verified = verifier.verify_given(found) if spec.rates else verifier.verify(found)
         evaluations = context.evaluator.evaluations + len(verifier.builder.built)
         return verifier, Pruning(found, verified, found.generations, evaluations, seconds)
 
-    def _in_rounds(self, context: SearchContext, dense_search: Scores) -> tuple[Verifier, Pruning]:
+    def _in_rounds(self, context: SearchContext, search: Search, dense_search: Scores) -> tuple[Verifier, Pruning]:
         labelled, warnings = trusts_training_labels(context.evaluator.workload, self._pool)
         self._warn(warnings)
-        judge = context.judge and replace(context.judge, budgets=self._spec.budgets, dense=dense_search)
-        rounds = Rounds(context, SEARCHES[self._spec.search], judge, labelled, lambda note: self._warn([note]))
+        steering = replace(context, judge=None) if self._spec.rates else context  # They are reached at any loss.
+        judge = steering.judge and replace(steering.judge, budgets=self._spec.budgets, dense=dense_search)
+        rounds = Rounds(steering, search, judge, labelled, lambda note: self._warn([note]))
         history = rounds.run()
         self._begin("verify", "Testing the rounds, and steps between them, on the held-out half")
         verifier = RoundsVerifier(context, dense_search)
@@ -175,13 +192,16 @@ class _Job:
         return verifier, Pruning(history.first, verified, *counts, history.rounds, rounds.epochs + verifier.step_epochs)
 
     def _relay(self, event: Event) -> None:
+        """The first event of the search carries the plan, by which the later ones can be charted."""
+        if event.phase == "search" and self._plan:
+            event, self._plan = replace(event, data=event.data | {"plan": self._plan}), {}
         self._phase = event.phase
+        self._history.add(event)
         self._emit(event)
 
     def _begin(self, phase: Phase, message: str) -> None:
         self._warn(self._pool.notes)
-        self._phase = phase
-        self._emit(Event(phase, "phase", message))
+        self._relay(Event(phase, "phase", message))
 
     def _warn(self, notes: list[str]) -> None:
         for note in sorted(set(notes) - set(self._notes)):

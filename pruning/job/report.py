@@ -14,8 +14,9 @@ from pruning.events import plain
 from pruning.export.names import MODEL, PACKED, REPORT
 from pruning.job.check import Checked
 from pruning.metrics.bounds import Loss
-from pruning.metrics.catalog import LABEL, PREDICTION, Scores
+from pruning.metrics.catalog import LABEL, PREDICTION
 from pruning.metrics.classes import class_counts, class_figures
+from pruning.metrics.scores import Scores
 from pruning.models.checkpoints import State
 from pruning.retraining.history import Round
 from pruning.search.loop import Found
@@ -52,6 +53,7 @@ class Outcome:
     devices: list[str]
     clock: Clock
     notes: list[str]
+    history: list[dict[str, Any]]
 
 
 def write_report(outcome: Outcome, folder: Path) -> dict[str, Any]:
@@ -64,15 +66,14 @@ class _Report:
     def __init__(self, outcome: Outcome, folder: Path) -> None:
         self._outcome, self._folder = outcome, folder
         self._workload = outcome.checked.workload
-        dense = self._workload.dense.state
-        self._parameters = sum(dense[name].numel() for name in outcome.checked.parameters)
+        self._parameters = outcome.checked.dense_size["parameters"]
         self._found, self._verified = outcome.pruning.found, outcome.pruning.verified
 
     def build(self) -> dict[str, Any]:
         outcome, workload, verified = self._outcome, self._workload, self._verified
         return {
             "format": REPORT_FORMAT,
-            "verdict": "unchanged" if verified.chosen is None else "measured" if outcome.spec.target else "verified",
+            "verdict": self._verdict(),
             "spec": self._spec(),
             "metrics": {split: self._metrics(split) for split in outcome.dense},
             "classes": self._classes(),
@@ -94,18 +95,24 @@ class _Report:
                 "seconds": outcome.pruning.search_seconds,
                 "calibration_examples": len(workload.splits["calibration"]),
                 "probe_examples": len(workload.splits["probe"]),
+                "history": outcome.history,
             },
             "seconds": outcome.clock.elapsed(),
             "time_limit_reached": outcome.clock.intervened,
             "warnings": outcome.notes,
             "notes": self._notes(),
             "checkpoint": workload.dense.checkpoint,
+            "transformers_class": outcome.checked.transformers_class if workload.dense.by_keywords else None,
             "devices": outcome.devices,
             "versions": {"python": platform.python_version()}
             | {name: version(name) for name in ("evoprune", "torch", "numpy", "safetensors")},
             "inputs": {field: {"sha256": digest} for field, digest in outcome.checked.hashes.items()},
             "fingerprint": outcome.fingerprint,
         }
+
+    def _verdict(self) -> str:
+        chosen = self._verified.chosen
+        return "unchanged" if chosen is None else "verified" if chosen.spent <= 1 else "measured"
 
     def _spec(self) -> dict[str, Any]:
         spec, found, effort = self._outcome.spec, self._found, self._workload.effort
@@ -185,7 +192,11 @@ class _Report:
             ("pruned", outcome.state, (self._folder / PACKED).stat().st_size),
         ):
             weights = [weight.holding(state[weight.name]) for weight in self._workload.weights]
-            macs = outcome.checked.macs - sum(w.macs for w in self._workload.weights) + sum(w.macs for w in weights)
+            macs = (
+                outcome.checked.dense_size["macs"]
+                - sum(w.macs for w in self._workload.weights)
+                + sum(w.macs for w in weights)
+            )
             sizes[side] = {
                 "parameters": sum(state[name].numel() for name in outcome.checked.parameters),
                 "nonzero": self._nonzero(state),
@@ -252,7 +263,7 @@ class _Report:
     def _baselines(self) -> list[dict[str, Any]]:
         """The best rule first, finished like the result and as small. The others only as the search compared them."""
         found, rule = self._found, self._verified.rule
-        names = sorted(found.rule_divergences, key=found.rule_divergences.__getitem__) or [found.rule]
+        names = sorted(found.rule_divergences, key=found.rule_divergences.__getitem__) or filter(None, [found.rule])
         rows = [
             {"name": name, "best": name == found.rule, "probe_divergence": found.rule_divergences.get(name)}
             for name in names
@@ -267,7 +278,9 @@ class _Report:
             "Nothing could be pruned within the budget, so the weights are the input's. A wider budget or more data "
             "may help.": chosen is None,
             "The budget holds for the held-out estimate, so the true loss may be somewhat over it. Set confidence to "
-            "hold a bound within it.": chosen is not None and bool(spec.budget) and not spec.confidence,
+            "hold a bound within it.": self._verdict() == "verified" and not spec.confidence,
+            "The bound does not allow for rates that were chosen by these held-out scores. If they were, rely on test "
+            "data.": bool(spec.rates and spec.confidence),
             "Zeros make the packed file smaller. They do not make the model faster on ordinary hardware.": sparse,
             f"{spec.structure} saves time only in kernels that are made for it, and none of those was timed.": sparse
             and spec.structure != "weights",

@@ -3,7 +3,7 @@
 import numpy as np
 from sacrebleu.metrics.bleu import BLEU
 
-from pruning.metrics.catalog import Array
+from pruning.metrics.scores import Array
 
 _ORDER = 4
 

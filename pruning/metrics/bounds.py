@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import stdtrit
 
-from pruning.metrics.catalog import METRICS, Metric, Scores
+from pruning.metrics.catalog import METRICS, Metric
+from pruning.metrics.scores import Scores
 from pruning.spec.quantities import Budget
 
 
@@ -86,12 +87,16 @@ class Judge:
             shares.append(round(lost / allowed, 9) if allowed else 0.0 if lost <= 0 else 2 + lost)
         return max(shares)
 
+    def lost(self, pruned: Scores) -> float:
+        """The estimated loss under the first budget, in that budget's unit."""
+        loss = Loss.between(self.metrics[self.budgets[0].metric], self.dense, pruned)
+        return self.budgets[0].in_unit(loss.estimate, loss.dense)
+
 
 def resolution(budget: Budget, metric: Metric, dense: Scores, rows: int, confidence: float) -> Budget:
     """The tightest budget that `rows` held-out rows can confirm: their bound when no prediction differs."""
     loss = Loss.between(metric, dense, dense)
-    unit = Budget(budget.metric, 1.0, budget.unit).allowed(loss.dense)
-    return Budget(budget.metric, float(f"{loss.upper(confidence, rows) / unit:.2g}") if unit else 0.0, budget.unit)
+    return Budget(budget.metric, float(f"{budget.in_unit(loss.upper(confidence, rows), loss.dense):.2g}"), budget.unit)
 
 
 def without_decoding(budgets: list[Budget], metrics: dict[str, Metric], dense: Scores) -> list[Budget]:

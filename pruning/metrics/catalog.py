@@ -2,29 +2,10 @@
 
 import math
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-import numpy as np
-from numpy.typing import NDArray
-
-Array = NDArray[np.float64]
-DIVERGENCE = "divergence"
-
-
-@dataclass(frozen=True)
-class Scores:
-    """One model's observations on one split. A row (an example, or a whole window of text) is one observation."""
-
-    sums: dict[str, Array]  # [rows]: each observation summed over the row's targets
-    counts: Array  # [rows]: how many targets the row has
-
-    def mean(self, observation: str) -> float:
-        return float(self.sums[observation].sum() / self.counts.sum())
-
-    @property
-    def divergence(self) -> float:
-        """Distance from the dense model's outputs; infinite where an output was not a number."""
-        mean = self.mean(DIVERGENCE)
-        return max(mean, 0.0) if math.isfinite(mean) else math.inf
+if TYPE_CHECKING:  # The client reads specs, and has no time for numpy.
+    from pruning.metrics.scores import Scores
 
 
 @dataclass(frozen=True)
@@ -40,7 +21,7 @@ class Metric:
     def from_mean(self, mean: float) -> float:
         return math.exp(min(mean, 700.0)) if self.exponential else mean
 
-    def value(self, scores: Scores) -> float:
+    def value(self, scores: "Scores") -> float:
         return self.from_mean(scores.mean(self.observation))
 
 

@@ -5,7 +5,8 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from pruning.metrics.catalog import MACRO_F1, WORST_RECALL, Array
+from pruning.metrics.catalog import MACRO_F1, WORST_RECALL
+from pruning.metrics.scores import Array
 
 Labels = NDArray[np.int64]
 

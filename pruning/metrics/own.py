@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from pruning.errors import SpecError, describe
-from pruning.metrics.catalog import METRICS, OWN_SCORE, Array, Metric
+from pruning.metrics.catalog import METRICS, OWN_SCORE, Metric
+from pruning.metrics.scores import Array
 
 _BLOCKS = 32
 

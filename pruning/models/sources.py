@@ -19,7 +19,7 @@ from pruning.architectures import ARCHITECTURES
 from pruning.architectures.shapes import Shapes
 from pruning.errors import SpecError, describe, listing, suggest
 from pruning.models.projects import python_files
-from pruning.spec.archives import files_under
+from pruning.spec.archives import files_under, package_root
 from pruning.spec.references import ModelReference
 
 _OWN_PACKAGES = ("pruning", "workers", "service")
@@ -86,13 +86,13 @@ class CodeModel:
         assert self.file is not None
         if self.project:
             return self.project, files_under(self.project)
-        return (root := _package_root(self.file.parent)), list({self.file, *python_files(root)})
+        return (root := package_root(self.file.parent)), list({self.file, *python_files(root)})
 
     def build(self) -> nn.Module:
         location, name = self.reference.location, self.reference.name
         folder = self.file.parent if self.file else Path.cwd()
         # For the file's neighbours. Last, so that they shadow no library.
-        roots = [folder, _package_root(folder), self.project]
+        roots = [folder, package_root(folder), self.project]
         sys.path += [root for root in dict.fromkeys(str(root) for root in roots if root) if root not in sys.path]
         torch.default_generator.manual_seed(self.seed)
         try:
@@ -117,16 +117,11 @@ class CodeModel:
         return model
 
 
-def _package_root(folder: Path) -> Path:
-    """The nearest folder that is no Python package."""
-    return next((each for each in (folder, *folder.parents) if not (each / "__init__.py").exists()), folder)
-
-
 def _import_file(path: Path) -> ModuleType:
     """Import within a private package, so that the file may be called anything and may import relatively."""
     package = f"_evoprune_model_{hashlib.sha256(bytes(path) + path.read_bytes()).hexdigest()[:16]}"
     folders = [path.parent]
-    while folders[0] != _package_root(path.parent):
+    while folders[0] != package_root(path.parent):
         folders.insert(0, folders[0].parent)
     for depth, folder in enumerate(folders):
         package += f".{folder.name.replace('.', '_')}" if depth else ""

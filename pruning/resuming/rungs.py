@@ -9,7 +9,7 @@ from safetensors.numpy import load_file, save_file
 
 from pruning.evaluation.candidates import Candidate
 from pruning.evaluation.rungs import Rung
-from pruning.metrics.catalog import Scores
+from pruning.metrics.scores import Scores
 from pruning.resuming.snapshots import Snapshots
 
 _SPLITS = ("search", "guide")

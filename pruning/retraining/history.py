@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from pruning.evaluation.rungs import Rung
-from pruning.metrics.catalog import Scores
+from pruning.metrics.scores import Scores
 from pruning.retraining.settings import Training
 from pruning.search.loop import Found
 

@@ -15,14 +15,13 @@ from pruning.evaluation.candidates import Candidate, Evaluator
 from pruning.evaluation.rungs import Rung, build_rung
 from pruning.events import Event, Kind, Phase, plain
 from pruning.metrics.bounds import Judge
-from pruning.metrics.catalog import Array, Scores
+from pruning.metrics.scores import Array, Scores
 from pruning.resuming.rungs import remembered_rung
 from pruning.retraining import pace
 from pruning.retraining.history import History, Round, Status, shortfall
 from pruning.retraining.settings import Training
 from pruning.retraining.training import retrain
 from pruning.search.loop import Found, Search, SearchContext
-from pruning.spec.quantities import parse_target
 
 _ROUNDS_SHARE, _SEARCH_SHARE = 0.7, 0.25  # under a time limit: of what remains, and of one round's time
 _VERBS = {"recovered": "recovered", "missed": "did not recover", "diverged": "diverged"}
@@ -35,7 +34,7 @@ class Rounds:
         self._context, self._search, self._judge, self._labelled, self._warn = context, search, judge, labelled, warn
         self._spec, self._clock, self._pool = context.spec, context.clock, context.evaluator.pool
         self._workload, self._dense_cost = context.evaluator.workload, context.space.dense_cost
-        self._target = self._dense_cost * parse_target(self._spec.target) if self._spec.target else None
+        self._target = context.cost
         self._end = self._clock.share(_ROUNDS_SHARE)
         self._number, self._deadline, self._divergences = 0, self._end, 0
         self._on_base: dict[Path, SearchContext] = {}
@@ -126,7 +125,8 @@ class Rounds:
                 break
         scores = {name: metric.value(rung.search) for name, metric in self._workload.observed(rung.search).items()}
         data = {"status": status, "factor": self._dense_cost / candidate.cost, "budget_spent": spent, "search": scores}
-        self._say("retrain", "round", f"{size} {_VERBS[status]}", **data)
+        lost = {"search": self._judge.lost(rung.search)} if self._judge else {}
+        self._say("retrain", "round", f"{size} {_VERBS[status]}", **data, cost=candidate.cost, gain=size, lost=lost)
         return Round(self._number, rung, status, spent, training, origin)
 
     def _train(self, base: Rung, candidate: Candidate, training: Training, doing: str) -> Rung:

@@ -11,6 +11,7 @@ import numpy as np
 from pruning.evaluation.candidates import Candidate
 from pruning.evaluation.replica import Replica
 from pruning.evaluation.scoring import probe_divergence
+from pruning.events import Event, plain
 from pruning.search.crossing import Crossing
 from pruning.search.loop import Found, SearchContext
 from pruning.search.rules import Rule, Rules
@@ -100,9 +101,19 @@ def _last_within_budget(context: SearchContext, rule: Rule, first: list[int]) ->
         nonlocal seconds
         started = time.time()
         points = [rule(space.most_cost * math.exp(-LEVEL_SPACING * position)) for position in positions]
-        scores = evaluator.scores([space.candidate(space.snap(point)) for point in points], evaluator.workload.guide)
+        candidates = [space.candidate(space.snap(point)) for point in points]
+        shares = [judge.spent(each) for each in evaluator.scores(candidates, evaluator.workload.guide)]
         seconds = time.time() - started
-        return [judge.spent(each) for each in scores]
+        for candidate, share in zip(candidates, shares, strict=True):
+            data = {
+                "round": context.round,
+                "rounds": context.spec.rounds,
+                "cost": candidate.cost,
+                "budget_spent": share,
+            }
+            message = f"{space.gain(candidate.cost)} would spend about {share:.0%} of the budget"
+            context.emit(Event("search", "estimate", message, data=plain(data)))
+        return shares
 
     crossing = Crossing(1 + math.ceil(math.log(space.most_cost / space.least_cost) / LEVEL_SPACING), LEVEL_SPACING)
 

@@ -9,7 +9,7 @@ import numpy as np
 from pruning.errors import SpecError
 from pruning.evaluation.candidates import Candidate
 from pruning.evaluation.workload import Keeps
-from pruning.metrics.catalog import Array
+from pruning.metrics.scores import Array
 from pruning.models.groups import Group
 from pruning.search.space import Space
 

@@ -9,7 +9,7 @@ from pruning.evaluation.replica import Replica
 from pruning.evaluation.scoring import score
 from pruning.evaluation.workload import Split
 from pruning.metrics.bounds import Judge
-from pruning.metrics.catalog import Array
+from pruning.metrics.scores import Array
 from pruning.search.densities import DensitySpace
 from pruning.search.loop import Found, SearchContext, evolve
 from pruning.search.ncs import Ncs, gaussian

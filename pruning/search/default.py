@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from pruning.metrics.catalog import Array
+from pruning.metrics.scores import Array
 from pruning.search.anchor import DivergenceAtCost, search_rules
 from pruning.search.loop import Found, SearchContext, evolve
 from pruning.search.ncs import Ncs
@@ -39,7 +39,7 @@ def search_ncs(context: SearchContext) -> Found:
     evolve(context, ncs, objective, space.candidate, patience, _restart_stragglers)
     best, rates = evaluator.pool.results.best()
     point = space.rescale(space.point(rates) + _TIE_BREAK * found.point, found.cost)
-    lead = found.rule_divergences.get(found.rule, 0.0) / math.exp(best)
+    lead = min(found.rule_divergences.values(), default=0.0) / math.exp(best)
     return replace(found, point=point, origin="ncs", lead=lead, generations=ncs.generation, step_size=step_size)
 
 

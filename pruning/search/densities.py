@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from pruning.evaluation.candidates import Candidate
-from pruning.metrics.catalog import Array
+from pruning.metrics.scores import Array
 from pruning.models.groups import Group
 from pruning.models.weights import Weight
 from pruning.search.sharing import Sharing

@@ -9,7 +9,7 @@ from pruning.evaluation.candidates import Candidate, Evaluator, Objective
 from pruning.evaluation.clock import Clock, Deadline
 from pruning.events import Event, Listener, plain
 from pruning.metrics.bounds import Judge
-from pruning.metrics.catalog import Array
+from pruning.metrics.scores import Array
 from pruning.resuming.snapshots import Snapshots
 from pruning.search.ncs import Ncs
 from pruning.search.space import Space
@@ -50,8 +50,8 @@ class Found:
 
     point: Array
     cost: float  # at which it was found
-    origin: str  # "ncs", "classic" or a rule's name
-    rule: str  # the best fixed rule
+    origin: str  # "ncs", "classic", "given" or a rule's name
+    rule: str | None  # the best fixed rule, unless the user gave the rates
     rule_point: Callable[[float], Array]  # that rule at any cost
     boldest: bool = False  # whether the ladder must end at this point
     rule_divergences: dict[str, float] = field(default_factory=dict)  # at `cost`, on the probe
@@ -105,6 +105,7 @@ def evolve(
             "evaluations": context.evaluator.evaluations,
             "best_fitness": fitness,
             "best_rates": rates,
+            "gain": gain,
             "member_fitness": results.fitness,
         }
         message = f"Generation {ncs.generation}: best fitness {fitness:.4g} at {gain}"

@@ -7,7 +7,7 @@ import numpy as np
 from pruning.evaluation.candidates import Candidate
 from pruning.evaluation.replica import Replica
 from pruning.evaluation.scoring import probe_divergence
-from pruning.metrics.catalog import Array
+from pruning.metrics.scores import Array
 from pruning.search.choices import ChoiceSpace
 from pruning.search.loop import SearchContext
 

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
-from pruning.metrics.catalog import Array
+from pruning.metrics.scores import Array
 from pruning.search.loop import SearchContext
 
 Rule = Callable[[float], Array]  # from a cost to a point

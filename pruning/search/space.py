@@ -8,7 +8,7 @@ import numpy as np
 
 from pruning.errors import SpecError, listing, suggest
 from pruning.evaluation.candidates import Candidate
-from pruning.metrics.catalog import Array
+from pruning.metrics.scores import Array
 from pruning.spec.job import JobSpec
 from pruning.spec.quantities import parse_target
 
@@ -80,14 +80,14 @@ class Space(ABC):
                 "Lower the target or widen the bounds."
             )
 
-    def initial_rates(self, given: float | dict[str, float], default: Array) -> Array:
-        """`initial_rate` by group. Groups that a map leaves out get `default`."""
+    def initial_rates(self, given: float | dict[str, float], default: Array, field: str = "initial_rate") -> Array:
+        """That field's rates by group. Groups that a map leaves out get `default`."""
         if not isinstance(given, dict):
             return np.full(len(self.names), given)
         for name in given:
             if name not in self.names:
                 raise SpecError(
-                    f"initial_rate: '{name}' is not a group.{suggest(name, self.names)} "
+                    f"{field}: '{name}' is not a group.{suggest(name, self.names)} "
                     f"The groups are {listing(self.names)}."
                 )
         return np.array([given.get(name, rate) for name, rate in zip(self.names, default, strict=True)])

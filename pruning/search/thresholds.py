@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pruning.evaluation.levels import statistics_path
 from pruning.evaluation.workload import Workload
-from pruning.metrics.catalog import Array
+from pruning.metrics.scores import Array
 from pruning.search.densities import DensitySpace
 from pruning.search.loop import SearchContext
 from pruning.search.rules import Rule, Rules

@@ -93,3 +93,8 @@ def files_under(folder: Path) -> list[Path]:
             files += [each for each in inside if not each.is_dir()]
             waiting += sorted(each for each in inside if each.is_dir())
     return sorted(files)
+
+
+def package_root(folder: Path) -> Path:
+    """The nearest folder that is no Python package."""
+    return next((each for each in (folder, *folder.parents) if not (each / "__init__.py").exists()), folder)

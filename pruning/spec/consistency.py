@@ -13,10 +13,12 @@ _OF_RETRAINING = ("optimizer", "learning_rate", "clip_norm", "train_batch_size")
 
 
 def check_goal(spec: JobSpec) -> None:
-    if bool(spec.budget) == bool(spec.target):
+    if spec.rates and spec.target:
+        raise SpecError("target: the rates already set the size. Drop one of the two.")
+    if not spec.rates and bool(spec.budget) == bool(spec.target):
         raise SpecError("Give either a budget, as in accuracy:1pt, or a target, as in 10x, and not both.")
-    if spec.target and spec.confidence:
-        raise SpecError("confidence bounds a budget, and a target has none. Drop one of the two.")
+    if spec.confidence and not spec.budget:
+        raise SpecError("confidence bounds a budget, and this job has none. Give one, or drop it.")
     if spec.target and spec.search == "classic":
         raise SpecError("search: classic needs a budget. Give one in place of the target, or use search: ncs.")
     if spec.bounds and spec.bounds[0] > spec.bounds[1]:

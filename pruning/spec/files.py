@@ -9,8 +9,9 @@ from typing import Any
 import yaml
 
 from pruning.errors import SpecError
-from pruning.spec.job import FILE_FIELDS, field_name
-from pruning.spec.references import parse_model
+from pruning.spec.job import FILE_FIELDS, JobSpec, field_name
+from pruning.spec.rates import rates_in
+from pruning.spec.references import is_file_id, parse_model, unclear_model
 
 
 def existing_file(text: str | Path, field: str) -> Path:
@@ -32,6 +33,14 @@ def existing_path(text: str | Path, field: str) -> Path:
     return path if (path := Path(text).expanduser()).is_dir() else existing_file(text, field)
 
 
+def local_file(spec: JobSpec, field: str) -> Path:
+    """The file or folder that the spec names under that key of its `files`."""
+    text = spec.files()[field]
+    if field == "model" and text == spec.model and not Path(text).expanduser().exists():
+        raise unclear_model(text)
+    return existing_path(text, field)
+
+
 class _Loader(yaml.SafeLoader):
     """Refuses a repeated key, of which YAML would silently keep the last: a second `budget:` would drop the first."""
 
@@ -48,24 +57,40 @@ _Loader.add_implicit_resolver(
 )
 
 
-def read_job_file(text: str | Path) -> dict[str, Any]:
-    """The fields of a YAML or JSON job file. Paths in it are relative to the file."""
-    path = existing_file(text, "job file")
+def read_document(text: str | Path, field: str) -> Any:
+    """What a YAML or JSON file holds."""
+    path = existing_file(text, field)
     try:
-        values = _parse(decode_text(path.read_bytes()))
+        return _parse(decode_text(path.read_bytes()))
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         reason = " ".join(str(error).replace('in "<unicode string>", ', "at ").split())
         hint = " Quote a value that starts with *." if "alias" in reason else ""
-        raise SpecError(f"job file: '{text}' does not read as YAML or JSON: {reason}.{hint}") from None
+        raise SpecError(f"{field}: '{text}' does not read as YAML or JSON: {reason}.{hint}") from None
+
+
+def read_rates(text: str | Path) -> dict[str, float]:
+    document = read_document(text, "rates")
+    try:
+        return rates_in(document)
+    except SpecError as error:
+        raise SpecError(f"rates: '{text}' {error}") from None
+
+
+def read_job_file(text: str | Path) -> dict[str, Any]:
+    """The fields of a YAML or JSON job file. Paths in it are relative to the file."""
+    path, values = Path(text).expanduser(), read_document(text, "job file")
     if not isinstance(values, dict):
         raise SpecError(f"job file: '{text}' must map field names to values, as in `budget: accuracy:1pt`.")
     values = {field_name(key): value for key, value in values.items()}
 
     def beside(value: Any) -> Any:
-        return str(path.parent / Path(value).expanduser()) if isinstance(value, str) else value
+        is_path = isinstance(value, str) and not is_file_id(value)
+        return str(path.parent / Path(value).expanduser()) if is_path else value
 
     for field, value in values.items():
-        if field in FILE_FIELDS or (field == "model" and isinstance(value, str) and _is_path(value)):
+        if (field in FILE_FIELDS and not str(value).lstrip().startswith("{")) or (
+            field == "model" and isinstance(value, str) and _is_path(value)
+        ):
             values[field] = [beside(each) for each in value] if isinstance(value, list) else beside(value)
     return values
 

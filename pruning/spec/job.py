@@ -21,11 +21,12 @@ from pydantic import (
 from pruning.errors import SpecError, suggest
 from pruning.spec.consistency import check_files, check_goal, check_retraining, check_structure
 from pruning.spec.quantities import Budget, parse_budget, parse_duration, parse_pattern, parse_target
+from pruning.spec.rates import rates_in
 from pruning.spec.references import parse_model
 
 DATA_FIELDS = ("data", "holdout", "train", "test")
 PAIRED_FIELDS = (*DATA_FIELDS, "vocabulary")  # Parallel text has two files for each.
-FILE_FIELDS = ("weights", *PAIRED_FIELDS)
+FILE_FIELDS = ("weights", *PAIRED_FIELDS, "rates")
 GROUPINGS = ("tensor", "layer", "role", "single")
 LEAST_POPULATION = 4
 
@@ -53,7 +54,11 @@ class JobSpec(BaseModel):
     """What to prune, on which data, and how much loss is acceptable."""
 
     model_config = ConfigDict(
-        extra="forbid", frozen=True, protected_namespaces=(), allow_inf_nan=False, coerce_numbers_to_str=True
+        extra="forbid",
+        frozen=True,
+        protected_namespaces=(),
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True
     )
 
     name: Text | None = Field(None, description="A label for lists and reports. Default: from the model.")
@@ -100,6 +105,9 @@ class JobSpec(BaseModel):
     )
     budget: list[Text] = Field([], description="The loss you accept, as accuracy:1pt or perplexity:5%. All must hold.")
     target: Text | None = Field(None, description="Instead of a budget: cut the prunable part's cost by 50% or 10x.")
+    rates: Text | dict[Text, Rate] | None = Field(
+        None, description="Build these, with no search: a file with a point of a report's frontier, or a JSON map."
+    )
     confidence: float | None = Field(
         None, ge=0.5, lt=1, description="Hold the one-sided bound at this level within budget, e.g. 0.95."
     )
@@ -164,7 +172,7 @@ class JobSpec(BaseModel):
             super().__init__(**values)
         except ValidationError as error:
             problems = {str(each["loc"][0]) if each["loc"] else "": _explain(each) for each in reversed(error.errors())}
-            raise SpecError(" ".join(reversed(problems.values()))) from None
+            raise SpecError(" ".join(parts := list(reversed(problems.values()))), parts) from None
 
     @model_validator(mode="before")
     @classmethod
@@ -255,6 +263,12 @@ class JobSpec(BaseModel):
         except (ValueError, RecursionError):
             raise SpecError(f"'{value[:200]}' is not JSON. Write a map as {{\"name\": 1}}.") from None
 
+    @field_validator("rates", mode="before")
+    @classmethod
+    def _file_or_map(cls, value: Any) -> Any:
+        value = cls._json_text(value) if isinstance(value, str) and value.lstrip().startswith("{") else value
+        return value if isinstance(value, str) else rates_in(value)
+
     @field_validator("bounds", mode="before")
     @classmethod
     def _two_bounds(cls, value: Any) -> Any:
@@ -306,7 +320,7 @@ class JobSpec(BaseModel):
 
     def paths(self, field: str) -> list[str]:
         value = getattr(self, field)
-        return [value] if isinstance(value, str) else value or []
+        return [value] if isinstance(value, str) else value if isinstance(value, list) else []
 
     def files(self, model: bool = True) -> dict[str, str]:
         """Each file by its field, or by `field.source` and `field.target`. `model` is false where one is live."""

@@ -32,6 +32,11 @@ class Budget:
             return abs(dense) * self.amount / 100
         return self.amount * ((METRICS[self.metric].point or 1.0) if self.unit == "pt" else 1.0)
 
+    def in_unit(self, lost: float, dense: float) -> float:
+        """A loss in the metric's own units, as an amount of this budget's unit. A share of nothing is 0."""
+        one = Budget(self.metric, 1.0, self.unit).allowed(dense)
+        return lost / one if one else 0.0
+
 
 def _squeeze(text: str) -> str:
     return "".join(text.lower().split())

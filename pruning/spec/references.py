@@ -35,6 +35,11 @@ class ModelReference:
         return ":".join(filter(None, [location, self.inner, self.name]))
 
 
+def is_file_id(text: str) -> bool:
+    """Whether it names a file on a server, or a model in such a file."""
+    return bool(re.match(r"file_[0-9a-f]{20}(:|$)", text))
+
+
 def parse_model(text: str) -> ModelReference:
     prefix, _, rest = text.partition(":")
     if (prefix := prefix.lower()) == "builtin":

@@ -21,7 +21,7 @@ from pruning.evaluation.clock import Deadline
 from pruning.evaluation.levels import Levels
 from pruning.evaluation.pool import Pool
 from pruning.evaluation.workload import Keeps, Workload
-from pruning.metrics.catalog import Array
+from pruning.metrics.scores import Array
 from pruning.models.checkpoints import State
 from pruning.search.choices import ChoiceSpace
 from pruning.search.loop import SearchContext

@@ -12,7 +12,7 @@ from pruning.evaluation.levels import Levels
 from pruning.evaluation.sparse import SparseLevels
 from pruning.evaluation.workload import Keeps, Workload
 from pruning.methods.masks import Pattern
-from pruning.metrics.catalog import Array
+from pruning.metrics.scores import Array
 from pruning.models.weights import Weight
 from pruning.search.choices import ChoiceSpace
 from pruning.search.loop import SearchContext

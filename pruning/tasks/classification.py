@@ -10,8 +10,9 @@ from torch import Tensor
 
 from pruning.data.examples import PADDING
 from pruning.errors import SpecError
-from pruning.metrics.catalog import LABEL, MACRO_F1, PREDICTION, TOP_5, WORST_RECALL, Array
+from pruning.metrics.catalog import LABEL, MACRO_F1, PREDICTION, TOP_5, WORST_RECALL
 from pruning.metrics.classes import observe_classes
+from pruning.metrics.scores import Array
 from pruning.tasks.base import LABEL_SHARE, Task, random_signs
 
 

@@ -14,7 +14,7 @@ from pruning.evaluation.pool import Pool
 from pruning.evaluation.replica import Replica
 from pruning.evaluation.rungs import Rung, build_rung
 from pruning.evaluation.workload import Keeps
-from pruning.metrics.catalog import Array
+from pruning.metrics.scores import Array
 from pruning.search.space import Space
 
 RUNG_SPACING = -math.log(0.95)

@@ -10,7 +10,7 @@ from pruning.evaluation.candidates import Candidate
 from pruning.evaluation.rungs import Rung, score_rung
 from pruning.events import Event, plain
 from pruning.metrics.bounds import Judge
-from pruning.metrics.catalog import Scores
+from pruning.metrics.scores import Scores
 from pruning.search.crossing import Crossing
 from pruning.search.loop import Found, SearchContext
 from pruning.verification.ladder import RUNG_SPACING, Builder, ladder_through, thinned
@@ -72,6 +72,12 @@ class Verifier:
         rule = chosen and self._rule_beside(found, chosen)
         return Verified(found.origin, self.dense_holdout, chosen, rule, frontier, self._trials)
 
+    def verify_given(self, found: Found) -> Verified:
+        """The user's own rates are returned even if they miss the budget."""
+        candidates = [self._context.space.candidate(found.point)]
+        (trial,) = (self._test_in_order if self._context.judge else self._test)(candidates)
+        return Verified(found.origin, self.dense_holdout, trial, None, [trial.rung], self._trials)
+
     @cached_property
     def dense_holdout(self) -> Scores:
         """First asked for by the first test, and so only once the ladder is fixed."""
@@ -79,18 +85,23 @@ class Verifier:
 
     def spent(self, search: Scores, holdout: Scores) -> float:
         """The search half must agree: the boldest rung that one sample lets through overshoots on average."""
-        if (judge := self._context.judge) is None:
+        if self._context.judge is None:
             return math.nan
-        budgets = self._context.spec.budgets
-        on_search = Judge(budgets, judge.metrics, self._dense_search).spent(search)
-        return max(on_search, Judge(budgets, judge.metrics, self.dense_holdout, judge.confidence).spent(holdout))
+        on_search, on_holdout = self._judges()
+        return max(on_search.spent(search), on_holdout.spent(holdout))
+
+    def _judges(self) -> tuple[Judge, Judge]:
+        """Of the user's own budgets, on the search half and on the held-out half."""
+        spec, metrics = self._context.spec, self._context.evaluator.workload.metrics
+        on_search = Judge(spec.budgets, metrics, self._dense_search)
+        return on_search, Judge(spec.budgets, metrics, self.dense_holdout, spec.confidence)
 
     def _never_worse_than_the_rule(self, found: Found) -> Found:
         """The search saw only quick levels on the probe. Its answer must also beat the rule as final weights."""
         options = [found]
         if self._few_rungs and self._context.judge and found.lead > _CLEAR_LEAD:
             return found
-        if found.origin == "ncs":
+        if found.origin == "ncs" and found.rule:
             options.append(replace(found, point=found.rule_point(found.cost), origin=found.rule))
         rungs = self.builder.build([self._context.space.candidate_at(each.point, each.cost) for each in options])
         return min(zip(options, rungs, strict=True), key=lambda pair: pair[1].guide.divergence)[0]
@@ -121,16 +132,20 @@ class Verifier:
         trials = []
         for trial in self._test(candidates):
             trials.append(trial)
-            factor, within = self._context.space.dense_cost / trial.rung.candidate.cost, trial.spent <= 1
-            message = (
-                f"{self._context.space.gain(trial.rung.candidate.cost)} {'meets' if within else 'misses'} the budget"
-            )
-            data = {"factor": factor, "budget_spent": trial.spent, "within_budget": within}
-            self._context.emit(Event("verify", "rung", message, data=plain(data)))
-            if not within:
+            self._announce(trial)
+            if trial.spent > 1:
                 break
         self._trials += trials
         return trials
+
+    def _announce(self, trial: Trial) -> None:
+        space, cost, within = self._context.space, trial.rung.candidate.cost, trial.spent <= 1
+        on_search, on_holdout = self._judges()
+        data = {"factor": space.dense_cost / cost, "budget_spent": trial.spent, "within_budget": within}
+        lost = {"search": on_search.lost(trial.rung.search), "holdout": on_holdout.lost(trial.holdout)}
+        about = data | {"cost": cost, "gain": space.gain(cost), "lost": lost}
+        message = f"{space.gain(cost)} {'meets' if within else 'misses'} the budget"
+        self._context.emit(Event("verify", "rung", message, data=plain(about)))
 
     def _climb(self, ladder: list[Candidate]) -> Trial | None:
         """Test in a fixed order and stop at the first miss: so the bound needs no correction for multiple tests."""

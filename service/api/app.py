@@ -3,7 +3,6 @@
 from importlib.metadata import version
 
 from fastapi import FastAPI
-from fastapi.responses import RedirectResponse
 
 from service.api import artifacts, events, files, jobs, monitoring
 from service.api.bodies import SmallBodies
@@ -11,6 +10,7 @@ from service.api.context import Context
 from service.api.guard import Guard
 from service.api.monitoring import Measured, new_registry
 from service.api.problems import PROBLEM, Problem, answer_errors
+from service.dashboard import routes as dashboard
 from service.storage.keys import Keys
 
 
@@ -26,9 +26,5 @@ def create_app(context: Context) -> FastAPI:
     refusal = {"description": "An RFC 9457 problem", "content": {PROBLEM: {"schema": Problem.model_json_schema()}}}
     for routes in (files, jobs, events, artifacts, monitoring):
         app.include_router(routes.router, responses={"4XX": refusal})
-
-    @app.get("/", include_in_schema=False)
-    def front_page() -> RedirectResponse:
-        return RedirectResponse("/docs")
-
+    app.include_router(dashboard.router)
     return app

@@ -11,8 +11,8 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
 
 from service.api.context import Caller, Limit, Service
-from service.storage.records import EventRecord, NotFoundError, Page
-from service.storage.tables import ACTIVE
+from service.records import ACTIVE, EventRecord, Page
+from service.storage.rows import NotFoundError
 
 router = APIRouter(prefix="/v1/jobs/{job_id}/events", tags=["events"])
 AfterEvent = Annotated[int, Query(ge=0, lt=2**63, description="The id of the last event that you have.")]

@@ -10,11 +10,12 @@ from starlette.requests import ClientDisconnect
 
 from pruning.errors import SpecError
 from service.api.context import After, Limit, Service
+from service.records import FileRecord, Page
 from service.settings import Settings
-from service.storage.records import FileRecord, Page
 from service.storage.store import DiskFullError, store_errors
 
 router = APIRouter(prefix="/v1/files", tags=["files"])
+Sha256 = Annotated[str | None, Query(pattern="^[0-9a-fA-F]{64}$", description="Only the files with this content.")]
 _RAW_BODY = {
     "required": True,
     "content": {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}},
@@ -52,9 +53,9 @@ def _check_size(size_bytes: int, settings: Settings) -> None:
 
 
 @router.get("")
-def list_files(service: Service, after: After = None, limit: Limit = 100) -> Page[FileRecord]:
+def list_files(service: Service, after: After = None, limit: Limit = 100, sha256: Sha256 = None) -> Page[FileRecord]:
     """Newest first."""
-    return service.files.page(after, limit)
+    return service.files.page(after, limit, sha256)
 
 
 @router.get("/{file_id}")

@@ -48,7 +48,7 @@ class Guard:
     def _refusal(self, scope: Scope) -> Response | None:
         headers, state = Headers(scope=scope), scope.setdefault("state", {})
         local = _is_local(headers.get("host", ""), headers.get("origin"))
-        if scope["path"] in _OPEN and (local or self._keys.required()):
+        if (scope["path"] in _OPEN or scope["path"].startswith("/static/")) and (local or self._keys.required()):
             return None
         if not self._keys.required():
             state["owner"] = LOCAL_OWNER

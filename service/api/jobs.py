@@ -3,13 +3,15 @@
 import json
 from typing import Annotated
 
-from fastapi import APIRouter, Header, Response
+from fastapi import APIRouter, Header, Query, Response
 
 from pruning.errors import SpecError
+from pruning.presenting.summary import Summary, summarize
 from pruning.spec.job import JobSpec
 from service.api.bodies import json_depth
 from service.api.context import After, Limit, Service
-from service.storage.records import JobRecord, Page, Status
+from service.records import Job, Page, Status
+from service.storage.rows import NotFoundError
 from service.submissions import check_limits, submitted_files
 
 router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
@@ -21,7 +23,7 @@ def submit_job(
     spec: JobSpec,
     response: Response,
     idempotency_key: Annotated[str | None, Header(min_length=1, max_length=255)] = None,
-) -> JobRecord:
+) -> Job:
     """The job spec, with an uploaded file's id wherever a path would stand, as in `"model": "FILE_ID:lenet5"`."""
     try:
         json.dumps(vars(spec), allow_nan=False, ensure_ascii=False).encode()
@@ -40,19 +42,32 @@ def submit_job(
 
 @router.get("")
 def list_jobs(
-    service: Service, after: After = None, limit: Limit = 100, status: Status | None = None
-) -> Page[JobRecord]:
+    service: Service,
+    after: After = None,
+    limit: Limit = 100,
+    status: Status | None = None,
+    search: Annotated[str, Query(max_length=4096, description="A part of the name or the id.")] = "",
+    reports: Annotated[bool, Query(description="False leaves each job's report out.")] = True,
+) -> Page[Job]:
     """Newest first."""
-    return service.jobs.page(after, limit, status)
+    return service.jobs.page(after, limit, status, search, reports)
 
 
 @router.get("/{job_id}")
-def get_job(service: Service, job_id: str) -> JobRecord:
+def get_job(service: Service, job_id: str) -> Job:
     return service.jobs.get(job_id)
 
 
+@router.get("/{job_id}/summary")
+def get_summary(service: Service, job_id: str) -> Summary:
+    """The headline, tables and chart data of a job that has succeeded."""
+    if (job := service.jobs.get(job_id)).report is None:
+        raise NotFoundError(f"The job has no summary, as its status is {job.status}.")
+    return summarize(job.report)
+
+
 @router.post("/{job_id}/cancel")
-def cancel_job(service: Service, job_id: str) -> JobRecord:
+def cancel_job(service: Service, job_id: str) -> Job:
     """Safe to repeat. A job that has already ended stays as it is."""
     return service.jobs.cancel(job_id)
 

@@ -13,7 +13,7 @@ from sqlalchemy import Engine, func, select
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from service.api.context import After, Limit, Service
-from service.storage.records import STATUSES, Page, WorkerRecord
+from service.records import STATUSES, Page, WorkerRecord
 from service.storage.tables import jobs, orphans
 from service.storage.workers import list_workers
 

@@ -2,23 +2,26 @@
 
 import json
 import logging
+import re
 from collections.abc import Mapping
 from http import HTTPStatus
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 from sqlalchemy.exc import SQLAlchemyError
 from starlette.exceptions import HTTPException
 
 from pruning.errors import EvopruneError, SpecError
-from service.storage.records import ConflictError, NotFoundError, QueueFullError
+from pruning.spec.job import JobSpec
+from service.storage.rows import ConflictError, NotFoundError, QueueFullError
 from service.storage.store import DiskFullError, StoreError
 from service.submissions import CodeRefusedError
 
 log = logging.getLogger(__name__)
 PROBLEM = "application/problem+json"
+_ABOUT = re.compile(rf"({'|'.join(JobSpec.model_fields)})(?:\.source|\.target)?: (.*)", re.DOTALL)
 _STATUSES = {
     SpecError: 422,
     CodeRefusedError: 403,
@@ -30,15 +33,26 @@ _STATUSES = {
 }
 
 
+class FieldError(BaseModel):
+    field: str
+    detail: str
+
+
 class Problem(BaseModel):
     type: str = "about:blank"
     title: str
     status: int
     detail: str
+    errors: list[FieldError] = Field([], description="The parts of `detail` that are about fields of a job spec.")
 
 
-def problem(status: int, detail: str, headers: Mapping[str, str] | None = None) -> Response:
+def problem(
+    status: int, detail: str, headers: Mapping[str, str] | None = None, cause: BaseException | None = None
+) -> Response:
     body = {"type": "about:blank", "title": HTTPStatus(status).phrase, "status": status, "detail": detail}
+    parts = (isinstance(cause, SpecError) and cause.parts) or [detail] * (cause is not None)
+    if errors := [{"field": found[1], "detail": found[2]} for part in parts if (found := _ABOUT.fullmatch(part))]:
+        body["errors"] = errors
     return Response(json.dumps(body), status, headers, PROBLEM)
 
 
@@ -54,7 +68,7 @@ def answer_errors(app: FastAPI) -> None:
     def refused(_: Request, error: EvopruneError) -> Response:
         if isinstance(error, StoreError):
             log.error("The store failed", exc_info=error)
-        return problem(_STATUSES.get(type(error), 500), str(error))
+        return problem(_STATUSES.get(type(error), 500), str(error), cause=error)
 
     app.exception_handler(SQLAlchemyError)(lambda _, error: database_failed(error))
 
@@ -64,7 +78,8 @@ def answer_errors(app: FastAPI) -> None:
 
     @app.exception_handler(RequestValidationError)
     def invalid(_: Request, error: RequestValidationError) -> Response:
-        return problem(422, " ".join(map(_explain, error.errors())))
+        causes = (each["ctx"]["error"] for each in error.errors() if each["type"] == "value_error")
+        return problem(422, " ".join(map(_explain, error.errors())), cause=next(causes, None))
 
     @app.exception_handler(Exception)
     def unexpected(_: Request, error: Exception) -> Response:

@@ -1,26 +1,44 @@
 """The commands."""
 
-from importlib.metadata import version
-from pathlib import Path
-from typing import Annotated
+from importlib import import_module
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
-from service.cli.check import check
-from service.cli.exits import plain_errors
-from service.cli.run import run
-from service.cli.serving import keys, scheduler, serve
+from pruning.errors import suggest
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-app.command()(run)
-app.command()(check)
-app.command()(serve)
-app.command()(scheduler)
-app.add_typer(keys, name="keys")
+# Each is imported only when it is asked for, so that the client's commands start quickly.
+_COMMANDS = {
+    "demo": "demo",
+    "check": "check",
+    "run": "run",
+    "submit": "submit",
+    **dict.fromkeys(("jobs", "status", "cancel", "pull"), "remote"),
+    **dict.fromkeys(("serve", "scheduler", "keys"), "serving"),
+}
+
+
+class _Commands(TyperGroup):
+    def list_commands(self, ctx: Any) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: Any, cmd_name: str) -> Any:
+        if cmd_name not in _COMMANDS:
+            ctx.fail(f"No such command '{cmd_name}'.{suggest(cmd_name, _COMMANDS)}")
+        found = getattr(import_module(f"service.cli.{_COMMANDS[cmd_name]}"), cmd_name)
+        if not isinstance(holder := found, typer.Typer):
+            (holder := typer.Typer(add_completion=False)).command(cmd_name)(found)
+        return typer.main.get_command(holder)
+
+
+app = typer.Typer(cls=_Commands, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
 
 def _print_version(wanted: bool) -> None:
     if wanted:
+        from importlib.metadata import version
+
         print(version("evoprune"))
         raise typer.Exit
 
@@ -30,14 +48,3 @@ def evoprune(
     _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
     """Prune a PyTorch model as far as a loss that you accept allows, verified on data that the search never saw."""
-
-
-@app.command()
-def demo(
-    out: Annotated[Path | None, typer.Option(help="Keep the pulled checkpoint in this folder.")] = None,
-) -> None:
-    """Train a small network on real digits, and prune it through a server of its own."""
-    with plain_errors():
-        from service.demo.tour import run_demo
-
-        run_demo(out)

@@ -7,9 +7,9 @@ from typing import Annotated, Any
 import typer
 
 from pruning.errors import listing
+from pruning.presenting.wording import shown_value
 from service.cli.exits import plain_errors
 from service.cli.flags import checked_spec, with_spec_flags
-from service.cli.summary import shown_value
 from service.cli.terminal import console, stdout_to_stderr, text
 
 

@@ -2,14 +2,12 @@
 
 import inspect
 from collections.abc import Callable
-from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import typer
 
-from pruning.spec.files import existing_path, read_job_file
+from pruning.spec.files import local_file, read_job_file
 from pruning.spec.job import PAIRED_FIELDS, JobSpec
-from pruning.spec.references import unclear_model
 
 Command = TypeVar("Command", bound=Callable[..., None])
 _REPEATED = (
@@ -42,20 +40,23 @@ def with_spec_flags(command: Command) -> Command:
     return command
 
 
-def checked_spec(job_file: str | None, flags: dict[str, Any], needs_goal: bool = True) -> tuple[JobSpec, bool]:
-    """The job file with the flags on top, once its files are known to exist, and whether it has a budget or a target.
+def given_values(job_file: str | None, flags: dict[str, Any]) -> dict[str, Any]:
+    """The job file with the flags on top.
 
-    A budget given as a flag replaces the file's target, and the reverse.
+    A budget given as a flag replaces the file's target, and the reverse. Rates given as a flag replace any target.
     """
     given = {name: value for name, value in flags.items() if value not in (None, [])}
     values = read_job_file(job_file) if job_file else {}
     if given.keys() & {"budget", "target"}:
         values = {name: value for name, value in values.items() if name not in ("budget", "target")}
-    values |= given
-    has_goal = bool(values.get("budget") or values.get("target"))
+    return values | given | ({"target": None} if "rates" in given else {})
+
+
+def checked_spec(job_file: str | None, flags: dict[str, Any], needs_goal: bool = True) -> tuple[JobSpec, bool]:
+    """The spec, once its files are known to exist, and whether it has a budget, a target or rates."""
+    values = given_values(job_file, flags)
+    has_goal = any(map(values.get, ("budget", "target", "rates")))
     spec = JobSpec(**values | ({} if has_goal or needs_goal else {"target": "50%"}))
-    for field, path in spec.files().items():
-        if field == "model" and path == spec.model and not Path(path).expanduser().exists():
-            raise unclear_model(path)
-        existing_path(path, field)
+    for field in spec.files():
+        local_file(spec, field)
     return spec, has_goal

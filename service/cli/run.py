@@ -17,7 +17,7 @@ from service.cli.exits import UNCHANGED, plain_errors
 from service.cli.flags import checked_spec, with_spec_flags
 from service.cli.progress import show_progress
 from service.cli.summary import print_summary
-from service.cli.terminal import console, stdout_to_stderr, text
+from service.cli.terminal import stdout_to_stderr
 from workers.devices import devices_for
 from workers.folders import scratch_folder
 
@@ -40,8 +40,7 @@ def run(
         if as_json:
             print(json.dumps(report, indent=2))
         else:
-            print_summary(report)
-            console().print(text(f"The checkpoint, load.py and report.json are in {out}"), soft_wrap=True)
+            print_summary(report, out)
     if report["verdict"] == "unchanged":
         raise typer.Exit(UNCHANGED)
 

@@ -19,7 +19,12 @@ if TYPE_CHECKING:
     from service.storage.keys import Keys
 
 log = logging.getLogger(__name__)
-keys = typer.Typer(no_args_is_help=True, help="API keys. Give these commands the server's home or database.")
+keys = typer.Typer(
+    name="keys",
+    no_args_is_help=True,
+    add_completion=False,
+    help="API keys. Give these commands the server's home or database.",
+)
 _HOME = Path("~/.evoprune")
 _HOME_HELP = "For work in progress, and for the database and the store unless their URLs are set."
 _CODE_HELP = "Accept FILE.py: and module: models. Whoever can submit a job then has a shell's power here."
@@ -34,7 +39,7 @@ def serve(
     allow_code: Annotated[bool, typer.Option("--allow-code", envvar="EVOPRUNE_ALLOW_CODE", help=_CODE_HELP)] = False,
     scheduler: Annotated[bool, typer.Option(envvar="EVOPRUNE_SCHEDULER", help="Run jobs here too.")] = True,
 ) -> None:
-    """Serve the HTTP API and run the jobs that are submitted to it."""
+    """Serve the dashboard and the HTTP API, and run the jobs that are submitted."""
     with plain_errors():
         from service.logs import start_logging
         from service.server import Server

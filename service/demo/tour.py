@@ -3,18 +3,18 @@
 import runpy
 import tempfile
 from pathlib import Path
+from typing import Any
 
-import httpx
 from safetensors.torch import save_file
 from torch import nn
 
 from pruning.errors import JobError
 from pruning.export.folder import claim_folder, copy_artifacts
 from pruning.export.names import LOADER, PACKED
-from service.cli.progress import show_progress
+from service.cli.progress import as_event, show_progress
 from service.cli.summary import print_summary
 from service.cli.terminal import console, text
-from service.client import Client
+from service.client.client import Client
 from service.demo import digits
 from service.server import Server
 from service.settings import Settings
@@ -33,11 +33,11 @@ def run_demo(out: Path | None) -> None:
         folder, splits = Path(temporary), digits.load_splits()
         own = Settings.model_construct()  # never the database or the store of a real server
         with Server(folder / "home", "127.0.0.1", 0, False, own) as server:
-            _say(f"1. The service is running on {server.url}")
+            _say(f"1. The service and its dashboard are on {server.url}")
             _say(f"2. Training a network on {len(splits['train'][0])} handwritten digits")
             dense = digits.train(*splits["train"])
-            with httpx.Client(base_url=server.url, trust_env=False, timeout=60) as http:
-                _prune_over_http(Client(http), dense, splits, folder)
+            with Client(server.url, api_key="") as client:
+                _prune_over_http(client, dense, splits, folder)
         _say("5. Loading the pulled checkpoint with its own load.py, and scoring it on the test digits")
         pruned = runpy.run_path(str(folder / "pulled" / LOADER))["load_pruned"](
             digits.network(), folder / "pulled" / PACKED
@@ -52,17 +52,16 @@ def run_demo(out: Path | None) -> None:
 
 def _prune_over_http(client: Client, dense: nn.Module, splits: dict[str, digits.Pair], folder: Path) -> None:
     files = {"weights": dense.state_dict()} | {field: {"x": x, "y": y} for field, (x, y) in splits.items()}
-    ids = {}
+    paths: dict[str, Any] = {field: folder / f"{field}.safetensors" for field in files}
     for field, tensors in files.items():
-        save_file(tensors, path := folder / f"{field}.safetensors")
-        ids[field] = client.upload(path)
-    job_id = client.submit(name="digits", model="builtin:mlp", budget=_BUDGET, **ids)
-    _say(f"3. Submitted over HTTP as {job_id}, with the budget {_BUDGET}")
+        save_file(tensors, paths[field])
+    job = client.submit(name="digits", model="builtin:mlp", budget=_BUDGET, **paths)
+    _say(f"3. Submitted over HTTP as {job.id}, with the budget {_BUDGET}")
     with show_progress() as show:
-        job = client.wait(job_id, show)
-    if job["status"] != "succeeded":
-        raise JobError(f"The demo's job did not succeed: {job['message']}")
+        job = client.wait(job, lambda event: show(as_event(event)))
+    if job.report is None:
+        raise JobError(f"The demo's job did not succeed: {job.message}")
     client.pull(job, folder / "pulled")
-    _say(f"4. Pulled {len(job['artifacts'])} artifacts\n")
-    print_summary(job["report"])
+    _say(f"4. Pulled {len(job.artifacts)} artifacts\n")
+    print_summary(job.report)
     console().print()

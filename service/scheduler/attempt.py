@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import tempfile
 import threading
 from contextlib import suppress
@@ -12,10 +13,12 @@ from sqlalchemy.exc import SQLAlchemyError
 from pruning.errors import JobError, MemberLostError, SpecError, describe
 from pruning.events import Event
 from pruning.export.names import REPORT, artifacts_in
+from pruning.presenting.progress import Progress
+from pruning.presenting.wording import gain, headline
 from pruning.resuming.snapshots import SNAPSHOT
 from pruning.spec.job import JobSpec
+from pruning.spec.quantities import parse_duration
 from pruning.spec.references import parse_model
-from service.cli.summary import headline
 from service.scheduler.job_process import ARTIFACTS_FOLDER, ORDER_FILE, SNAPSHOT_FOLDER
 from service.scheduler.supervision import JobProcess
 from service.storage.backends import Backends
@@ -137,6 +140,8 @@ class Attempt(threading.Thread):
 
     def _execute(self, folder: Path) -> None:
         used_seconds = json.loads(self._snapshot.state)["job"]["seconds"] if self._snapshot else 0.0
+        limit = self.claim.spec.get("time_limit")
+        self._progress = Progress(parse_duration(limit) - used_seconds if limit else math.inf)
         with JobProcess(self.claim.job_id, folder, self._settings) as self._process:
             for message in self._process.messages(used_seconds):
                 self._go_on()
@@ -146,7 +151,7 @@ class Attempt(threading.Thread):
                     case {"error": error, "ending": ending}:
                         raise _ERRORS[ending](error)
                     case {"event": event}:
-                        self._queue.record(self.claim, Event(**event))
+                        self._queue.record(self.claim, Event(**event), self._progress.after(Event(**event)))
                     case {"snapshot": _}:
                         self._save_snapshot(folder / SNAPSHOT_FOLDER)
 
@@ -165,4 +170,5 @@ class Attempt(threading.Thread):
         with backends.orphans.writing(prefix):
             stored = {name: backends.store.put_file(f"{prefix}/{name}", folder / name) for name in artifacts_in(folder)}
             report = json.loads((folder / REPORT).read_text(encoding="utf-8"))
-            self._queue.finish(self.claim, headline(report), report, stored)
+            best = gain(report) if report["verdict"] != "unchanged" else None
+            self._queue.finish(self.claim, headline(report), self._progress.at_end(best), report, stored)

@@ -13,7 +13,7 @@ from service.scheduler.attempt import Attempt
 from service.storage.backends import Backends
 from service.storage.leases import Leases
 from service.storage.queue import ClaimLostError, Queue
-from service.storage.records import new_id
+from service.storage.rows import new_id
 from workers.devices import grant, identified, offered_devices
 from workers.folders import abandoned, held_folder
 

@@ -5,11 +5,12 @@ from typing import BinaryIO
 
 from sqlalchemy import ColumnElement, Engine, delete, insert, select
 
+from service.records import ACTIVE, FileRecord, Page
 from service.storage.orphans import Orphans, adopt, note_orphan
-from service.storage.records import ConflictError, FileRecord, NotFoundError, Page, new_id, newest_first
+from service.storage.rows import ConflictError, NotFoundError, new_id, newest_first
 from service.storage.sql import take_turns
 from service.storage.store import Store
-from service.storage.tables import ACTIVE, files, job_files, jobs
+from service.storage.tables import files, job_files, jobs
 
 
 def file_key(file_id: str) -> str:
@@ -43,9 +44,10 @@ class Files:
             raise NotFoundError(f"There is no file '{file_id}'. GET /v1/files lists them.")
         return FileRecord.model_validate(row)
 
-    def page(self, after: str | None, limit: int) -> Page[FileRecord]:
+    def page(self, after: str | None, limit: int, sha256: str | None = None) -> Page[FileRecord]:
         with self.engine.connect() as connection:
-            rows = connection.execute(newest_first(connection, files, self.owner, after, limit)).all()
+            query = newest_first(connection, files, self.owner, after, limit)
+            rows = connection.execute(query.where(files.c.sha256 == sha256.lower()) if sha256 else query).all()
         return Page(data=[FileRecord.model_validate(row) for row in rows[:limit]], has_more=len(rows) > limit)
 
     def delete(self, file_id: str) -> None:

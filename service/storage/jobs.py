@@ -4,29 +4,33 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import BigInteger, ColumnElement, Connection, Engine, Row, delete, func, insert, literal, select, update
+from sqlalchemy import (
+    BigInteger,
+    ColumnElement,
+    Connection,
+    Engine,
+    Row,
+    delete,
+    func,
+    insert,
+    literal,
+    null,
+    or_,
+    select,
+    update,
+)
 from sqlalchemy.exc import IntegrityError
 
 from pruning.errors import listing
 from pruning.spec.job import JobSpec
+from service.records import ACTIVE, ArtifactRecord, EventRecord, Job, Page, Status
 from service.settings import Settings
 from service.storage.orphans import Orphans, note_orphan
 from service.storage.queue import drop_snapshot
-from service.storage.records import (
-    ArtifactRecord,
-    ConflictError,
-    EventRecord,
-    JobRecord,
-    NotFoundError,
-    Page,
-    QueueFullError,
-    Status,
-    new_id,
-    newest_first,
-)
+from service.storage.rows import ConflictError, NotFoundError, QueueFullError, new_id, newest_first
 from service.storage.sql import take_turns
 from service.storage.store import Stored
-from service.storage.tables import ACTIVE, artifacts, events, job_files, jobs
+from service.storage.tables import artifacts, events, job_files, jobs
 from service.storage.workers import explain_waiting
 
 
@@ -37,7 +41,7 @@ class Jobs:
     settings: Settings
     owner: str
 
-    def submit(self, spec: JobSpec, file_ids: Iterable[str], idempotency_key: str | None = None) -> JobRecord:
+    def submit(self, spec: JobSpec, file_ids: Iterable[str], idempotency_key: str | None = None) -> Job:
         """Queue the job. With a key that was used before for the same spec, return that job."""
         job_id, stored_spec = new_id("job"), _stored(spec)
         values = {"id": job_id, "idempotency_key": idempotency_key, "name": spec.label, "spec": stored_spec}
@@ -58,11 +62,11 @@ class Jobs:
             raise ConflictError("One of the job's files has just been deleted. Upload it again.") from None
         return self.get(job_id)
 
-    def earlier(self, spec: JobSpec, idempotency_key: str | None) -> JobRecord | None:
+    def earlier(self, spec: JobSpec, idempotency_key: str | None) -> Job | None:
         with self.engine.connect() as connection:
             return self._earlier(connection, spec, idempotency_key)
 
-    def _earlier(self, connection: Connection, spec: JobSpec, idempotency_key: str | None) -> JobRecord | None:
+    def _earlier(self, connection: Connection, spec: JobSpec, idempotency_key: str | None) -> Job | None:
         query = select(jobs).filter_by(owner=self.owner, idempotency_key=idempotency_key)
         if idempotency_key is None or (row := connection.execute(query).first()) is None:
             return None
@@ -73,7 +77,7 @@ class Jobs:
     def _own(self, job_id: str) -> ColumnElement[bool]:
         return (jobs.c.id == job_id) & (jobs.c.owner == self.owner)
 
-    def get(self, job_id: str) -> JobRecord:
+    def get(self, job_id: str) -> Job:
         with self.engine.connect() as connection:
             found = _records(connection, connection.execute(select(jobs).where(self._own(job_id))).all())
         if not found:
@@ -86,13 +90,23 @@ class Jobs:
                 raise _no_job(job_id)
         return status
 
-    def page(self, after: str | None, limit: int, status: Status | None = None) -> Page[JobRecord]:
+    def page(
+        self, after: str | None, limit: int, status: Status | None = None, search: str = "", reports: bool = True
+    ) -> Page[Job]:
         with self.engine.connect() as connection:
             query = newest_first(connection, jobs, self.owner, after, limit)
-            rows = connection.execute(query.where(jobs.c.status == status) if status else query).all()
+            if status:
+                query = query.where(jobs.c.status == status)
+            if search:
+                query = query.where(
+                    or_(*(each.icontains(search, autoescape=True) for each in (jobs.c.name, jobs.c.id)))
+                )
+            if not reports:
+                query = query.with_only_columns(*(null().label("report") if c is jobs.c.report else c for c in jobs.c))
+            rows = connection.execute(query).all()
             return Page(data=_records(connection, rows[:limit]), has_more=len(rows) > limit)
 
-    def cancel(self, job_id: str) -> JobRecord:
+    def cancel(self, job_id: str) -> Job:
         """A job that has ended stays as it is."""
         cancelled = {"status": "cancelled", "message": "Cancelled", "finished_at": func.now()}
         statement = update(jobs).where(self._own(job_id), jobs.c.status.in_(ACTIVE)).values(cancelled)
@@ -138,8 +152,8 @@ def _no_job(job_id: str) -> NotFoundError:
     return NotFoundError(f"There is no job '{job_id}'. GET /v1/jobs lists them.")
 
 
-def _records(connection: Connection, rows: Sequence[Row[Any]]) -> list[JobRecord]:
-    records = {row.id: JobRecord.model_validate(row) for row in rows}
+def _records(connection: Connection, rows: Sequence[Row[Any]]) -> list[Job]:
+    records = {row.id: Job.model_validate(row) for row in rows}
     if succeeded := [record.id for record in records.values() if record.status == "succeeded"]:
         for row in connection.execute(select(artifacts).where(artifacts.c.job_id.in_(succeeded))):
             records[row.job_id].artifacts.append(ArtifactRecord.model_validate(row))

@@ -6,7 +6,8 @@ import secrets
 from sqlalchemy import Engine, func, insert, select, update
 
 from pruning.errors import SpecError
-from service.storage.records import KeyRecord, new_id
+from service.records import KeyRecord
+from service.storage.rows import new_id
 from service.storage.tables import keys
 
 

@@ -6,9 +6,9 @@ from typing import Any
 from sqlalchemy import ColumnElement, Connection, Engine, delete, func, insert, select, update
 
 from pruning.events import Event
+from service.records import ErrorKind
 from service.settings import Settings
 from service.storage.orphans import adopt, note_orphan
-from service.storage.records import ErrorKind
 from service.storage.store import Stored
 from service.storage.tables import artifacts, events, jobs, snapshots
 
@@ -44,10 +44,8 @@ class Queue:
     def __init__(self, engine: Engine, settings: Settings) -> None:
         self._engine, self._settings = engine, settings
 
-    def record(self, claim: Claim, event: Event) -> None:
-        values: dict[str, Any] = {"phase": event.phase, "message": event.message}
-        if event.kind == "generation":
-            values["progress"] = {"generation": event.generation, **event.data}
+    def record(self, claim: Claim, event: Event, progress: dict[str, Any]) -> None:
+        values = {"phase": event.phase, "message": event.message, "progress": progress}
         with self._engine.begin() as connection:
             _change(connection, claim, values)
             connection.execute(insert(events).values(job_id=claim.job_id, attempt=claim.attempt, **asdict(event)))
@@ -64,10 +62,12 @@ class Queue:
             connection.execute(delete(snapshots).filter_by(job_id=claim.job_id))
             connection.execute(insert(snapshots).values(job_id=claim.job_id, **asdict(snapshot)))
 
-    def finish(self, claim: Claim, message: str, report: dict[str, Any], stored: dict[str, Stored]) -> None:
-        values = {"status": "succeeded", "message": message, "report": report, "finished_at": func.now()}
+    def finish(
+        self, claim: Claim, message: str, progress: dict[str, Any], report: dict[str, Any], stored: dict[str, Stored]
+    ) -> None:
+        values = {"status": "succeeded", "message": message, "progress": progress, "report": report}
         with self._engine.begin() as connection:
-            _change(connection, claim, values)
+            _change(connection, claim, values | {"finished_at": func.now()})
             drop_snapshot(connection, claim.job_id, self._settings)
             if stored:
                 adopt(connection, claim.prefix)

@@ -20,7 +20,6 @@ from sqlalchemy import (
 
 from service.storage.sql import AnyText
 
-ACTIVE = ("queued", "running")
 LOCAL_OWNER = "local"  # of what is made while the server has no keys
 
 metadata = MetaData(

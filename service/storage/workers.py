@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 
 from sqlalchemy import Connection, select
 
-from service.storage.records import JobRecord, WorkerRecord
+from service.records import Job, WorkerRecord
 from service.storage.sql import Now
 from service.storage.tables import grants, jobs, schedulers
 
@@ -31,7 +31,7 @@ def list_workers(connection: Connection, owner: str | None = None) -> list[Worke
     return [workers[device_id] for device_id in sorted(workers)]
 
 
-def explain_waiting(connection: Connection, queued: Sequence[JobRecord]) -> None:
+def explain_waiting(connection: Connection, queued: Sequence[Job]) -> None:
     """Set each one's `waiting_for`, and add it to the message."""
     if not queued:
         return

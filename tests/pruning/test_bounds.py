@@ -5,8 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pruning.metrics.bounds import Judge, Loss
-from pruning.metrics.catalog import METRICS, Scores
+from pruning.metrics.catalog import METRICS
 from pruning.metrics.own import OwnScore
+from pruning.metrics.scores import Scores
 from pruning.spec.quantities import parse_budget
 
 

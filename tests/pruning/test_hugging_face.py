@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 from evoprune import JobSpec, SpecError
 from pruning.evaluation import effort, prefixes
 from pruning.export.load import load_pruned
-from pruning.job import check
+from pruning.job import check, pipeline
 from pruning.job.inputs import Inputs
 from pruning.pretrained.huggingface import HuggingFace
 from tests import hub, texts
@@ -145,7 +145,19 @@ def test_perplexity_does_not_depend_on_the_batch_size(modelling, monkeypatch):
 def test_reused_activations_change_no_result(modelling, monkeypatch):
     calls, kind = [], type(hub.language_model()[0].transformer.h[0])
     run = kind.forward
+
+    def untimed(measure):
+        """Latency is measured in as many passes as fit into a fixed time, so those are not counted."""
+
+        def measure_and_forget(*arguments):
+            before, latency = len(calls), measure(*arguments)
+            del calls[before:]
+            return latency
+
+        return measure_and_forget
+
     monkeypatch.setattr(kind, "forward", lambda *args, **kwargs: calls.append(1) or run(*args, **kwargs))
+    monkeypatch.setattr(pipeline, "measure_latency", untimed(pipeline.measure_latency))
     first, reusing = quick(**modelling, target="3x", generations=10), len(calls)
     monkeypatch.setattr(prefixes, "_CAPACITY_BYTES", 0)
     second = quick(**modelling, target="3x", generations=10)

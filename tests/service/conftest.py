@@ -8,7 +8,7 @@ import httpx
 import pytest
 
 from benchmarks.backends import postgresql, postgresql_programs, seaweedfs
-from service.client import Client
+from benchmarks.service.requests import Api
 from service.server import Server
 from service.settings import Settings
 from service.storage.backends import backends_at
@@ -71,7 +71,7 @@ def uploaded(job):
     """Uploads the job's files, and gives the spec with their ids."""
 
     def upload(http, **changes):
-        spec, client = job | changes, Client(http)
+        spec, client = job | changes, Api(http)
         path, _, name = spec["model"].rpartition(":")
         model = spec["model"] if path == "builtin" else f"{client.upload(Path(path))}:{name}"
         return spec | {"model": model} | {field: client.upload(Path(spec[field])) for field in ("weights", "data")}

@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from benchmarks.service.requests import Api
 from evoprune import SpecError
 from service.api.bodies import json_depth
-from service.client import Client
 from service.server import Server
 from service.settings import Settings
 from service.storage.keys import Keys
@@ -25,7 +25,7 @@ def bearer(key):
 def test_each_owner_sees_only_their_own(serving, backends, uploaded):
     keys = Keys(backends.engine)
     with serving(devices=()) as http:
-        before = Client(http).submit(**uploaded(http))
+        before = Api(http).submit(**uploaded(http))
         (record, first), (_, second), (_, local) = map(keys.create, ("first", "second", "local"))
         for path in ("/v1/jobs", "/v1/files", "/v1/workers", "/metrics"):
             assert_problem(http.get(path), 401, "needs an API key")
@@ -34,7 +34,7 @@ def test_each_owner_sees_only_their_own(serving, backends, uploaded):
         assert http.get(f"/v1/jobs/{before}", headers=bearer(local)).status_code == 200
 
         http.headers.update(bearer(first) | {"Idempotency-Key": "same"})
-        job_id = Client(http).submit(**(spec := uploaded(http)))
+        job_id = Api(http).submit(**(spec := uploaded(http)))
         http.headers.update(bearer(second))
         assert [http.get(path).json()["data"] for path in ("/v1/jobs", "/v1/files")] == [[], []]
         job, file = f"/v1/jobs/{job_id}", f"/v1/files/{spec['data']}"
@@ -42,7 +42,7 @@ def test_each_owner_sees_only_their_own(serving, backends, uploaded):
         answers = [*map(http.get, [*reads, f"{job}/artifacts/load.py"]), *map(http.delete, (job, file))]
         assert {each.status_code for each in [*answers, http.post(f"{job}/cancel")]} == {404}
         assert_problem(http.post("/v1/jobs", json=spec), 422, "not the id of an uploaded file")
-        assert Client(http).submit(**uploaded(http)) != job_id
+        assert Api(http).submit(**uploaded(http)) != job_id
         assert http.get(job, headers=bearer(first)).json()["status"] == "queued"
 
         keys.revoke(record.id), keys.revoke(second), keys.revoke(local)
@@ -91,7 +91,7 @@ def test_a_job_past_a_limit_fails_and_is_not_tried_again(serving, uploaded, tmp_
     shutil.copy(MODELS, tmp_path / "project")
     zipped = shutil.make_archive(tmp_path / "project", "zip", tmp_path / "project")
     with serving(**{limit: 1}) as http:
-        client = Client(http)
+        client = Api(http)
         job = client.wait(client.submit(**uploaded(http, model=f"{zipped}:mlp")))
     assert (job["status"], job["attempt"], job["error_kind"]) == ("failed", 1, "bad-input")
     assert ("would unpack" if "unpacked" in limit else limit.upper()) in job["error"]
@@ -104,7 +104,7 @@ def test_a_zipped_project_runs_and_inherits_no_secret(http, uploaded, tmp_path, 
     shutil.copy(MODELS, project / "layers.py")
     telling = f"pathlib.Path({str(tmp_path / 'env')!r}).write_text(str([*os.environ]))"
     (project / "net.py").write_text(f"import os, pathlib\nfrom layers import mlp\n{telling}")
-    spec, client = uploaded(http), Client(http)
+    spec, client = uploaded(http), Api(http)
     spec["model"] = f"{client.upload(Path(shutil.make_archive(project, 'zip', project)))}:net.py:mlp"
     assert client.wait(client.submit(**spec))["status"] == "succeeded"
     seen = (tmp_path / "env").read_text()
@@ -126,7 +126,7 @@ def test_a_broken_upload_leaves_nothing(serving, backends):
 @on_one_backend
 def test_a_job_that_makes_no_progress_is_stopped(serving, uploaded, tmp_path):
     with serving(progress_seconds=0.3, max_attempts=2) as http:
-        client = Client(http)
+        client = Api(http)
         job = client.wait(client.submit(**uploaded(http, **troubled("hang", marker=str(tmp_path / "busy")))))
     assert (job["status"], job["attempt"], "no progress" in job["error"]) == ("failed", 2, True)
 

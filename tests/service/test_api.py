@@ -7,21 +7,21 @@ import pytest
 import torch
 import transformers
 
+from benchmarks.service.requests import Api
 from pruning.export.load import load_pruned
-from service.client import Client
 from tests import hub, models, texts
-from tests.support import accuracy, assert_problem, on_one_backend, quick, rates
+from tests.support import accuracy, assert_problem, on_one_backend, pull, quick, rates
 
 
 def test_a_job_from_upload_to_checkpoint(serving, backends, uploaded, job, mlp, data, tmp_path):
     with serving(devices=["cpu", "cpu"]) as http:
-        client, heard = Client(http), []
+        client, heard = Api(http), []
         job_id = client.submit(**uploaded(http), name="<b>first</b>; --")
         done = client.wait(job_id, heard.append)
         assert (done["status"], done["attempt"], done["error"]) == ("succeeded", 1, None)
         assert (done["name"], done["progress"]["generation"]) == ("<b>first</b>; --", 3)
 
-        client.pull(done, tmp_path / "pulled")
+        pull(http, done["id"], tmp_path / "pulled")
         pruned = load_pruned(models.mlp(), tmp_path / "pulled/packed.safetensors")
         assert accuracy(mlp, *data) - accuracy(pruned, *data) <= 0.02
         assert json.loads((tmp_path / "pulled/report.json").read_text()) == done["report"]
@@ -29,7 +29,7 @@ def test_a_job_from_upload_to_checkpoint(serving, backends, uploaded, job, mlp, 
             assert rates(done["report"]) == rates(quick(**job).report)
 
         events = http.get(f"/v1/jobs/{job_id}/events").json()["data"]
-        assert [each["message"] for each in events] == [each.message for each in heard]
+        assert [each["message"] for each in events] == [each["message"] for each in heard]
         assert [e["phase"] for e in events if e["kind"] == "phase"] == [
             "check",
             "calibrate",
@@ -100,14 +100,14 @@ def test_code_is_refused_unless_allowed_but_a_builtin_runs(serving, uploaded):
         spec = uploaded(http)
         assert_problem(http.post("/v1/jobs", json=spec), 403, "--allow-code")
         assert_problem(http.post("/v1/jobs", json=spec | {"model": "tests.models:mlp"}), 403, "--allow-code")
-        client = Client(http)
+        client = Api(http)
         assert client.wait(client.submit(**spec | {"model": "builtin:mlp"}))["status"] == "succeeded"
 
 
 @on_one_backend
 def test_what_only_loading_can_tell_fails_the_job_with_its_cause(http, uploaded, job, tmp_path):
     (tmp_path / "cut.npz").write_bytes(Path(job["data"]).read_bytes()[:5000])
-    client = Client(http)
+    client = Api(http)
     failed = client.wait(client.submit(**uploaded(http, data=tmp_path / "cut.npz")))
     assert (failed["status"], failed["error_kind"], failed["attempt"]) == ("failed", "bad-input", 1)
     assert "cut.npz' is cut off" in failed["error"]
@@ -139,7 +139,7 @@ def test_probes_and_the_openapi_document_answer(http):
 def test_a_translator_is_retrained_on_uploaded_parallel_text_without_code(serving, tmp_path):
     spec = texts.parallel_job(tmp_path) | {"train": texts.parallel_files(tmp_path, "train", 600, seed=0)}
     with serving(allow_code=False) as http:
-        client, events = Client(http), []
+        client, events = Api(http), []
         ids = {field: [client.upload(Path(path)) for path in spec[field]] for field in ("data", "train", "vocabulary")}
         spec |= ids | {"weights": client.upload(Path(spec["weights"]))}
         spec |= {"rounds": 2, "epochs": 1, "generations": 2, "distill_steps": 0, "groups": "role"}
@@ -148,9 +148,9 @@ def test_a_translator_is_retrained_on_uploaded_parallel_text_without_code(servin
         job = client.wait(client.submit(**spec), events.append)
     assert (job["status"], job["report"]["verdict"]) == ("succeeded", "verified"), job["error"]
     assert "bleu" in job["message"]
-    ended = [(event.data["round"], event.data["status"]) for event in events if event.kind == "round"]
+    ended = [(event["data"]["round"], event["data"]["status"]) for event in events if event["kind"] == "round"]
     assert ended == [(each["round"], each["status"]) for each in job["report"]["rounds"]]
-    assert {event.data["round"] for event in events if event.kind in ("generation", "training")} == {1, 2}
+    assert {event["data"]["round"] for event in events if event["kind"] in ("generation", "training")} == {1, 2}
 
 
 @on_one_backend
@@ -158,7 +158,7 @@ def test_a_hugging_face_folder_travels_as_a_zip_and_comes_back_whole(serving, tm
     zipped = shutil.make_archive(tmp_path / "model", "zip", hub.saved(hub.classifier(), tmp_path / "model"))
     table = hub.write_table(tmp_path / "valid.csv", hub.reviews(200, seed=1))
     with serving(allow_code=False) as http:
-        client = Client(http)
+        client = Api(http)
         spec = {"model": client.upload(Path(zipped)), "data": client.upload(Path(table)), "target": "2x"}
         for change in (
             {"model": str(tmp_path / "model")},
@@ -171,7 +171,7 @@ def test_a_hugging_face_folder_travels_as_a_zip_and_comes_back_whole(serving, tm
         assert http.post("/v1/jobs", json=spec | {"model": f"{spec['model']}:build"}).status_code == 403
         job = client.wait(client.submit(**spec, search="rules", distill_steps=0))
         assert job["status"] == "succeeded", job["error"]
-        client.pull(job, tmp_path / "out")
+        pull(http, job["id"], tmp_path / "out")
     assert (
         transformers.pipeline("text-classification", str(tmp_path / "out/model"))("w1 bad w2 w3")[0]["label"] == "None"
     )

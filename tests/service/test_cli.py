@@ -24,7 +24,7 @@ def test_a_job_file_with_flags_on_top_prints_one_json_document(job, tmp_path):
     assert json.loads(done.stdout)["spec"]["budget"] == ["accuracy:3pt", "loss:20%"]
     assert "[verify]" in done.stderr
     left = sorted(str(path.relative_to(tmp_path / "out")) for path in (tmp_path / "out").rglob("*.*"))
-    assert left == ["load.py", "model/model.safetensors", "packed.safetensors", "report.json"]
+    assert left == ["load.py", "model/model.safetensors", "packed.safetensors", "report.html", "report.json"]
 
     other = command("run", tmp_path / "job.yaml", "--seed", "1", "--out", tmp_path / "out")
     assert (other.returncode, "already holds" in other.stderr) == (2, True)

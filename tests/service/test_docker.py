@@ -10,8 +10,8 @@ from pathlib import Path
 import httpx
 
 from benchmarks.backends import free_ports, wait_for_http
-from service.client import Client
-from tests.support import COMMAND, command, needs
+from benchmarks.service.requests import Api
+from tests.support import COMMAND, command, needs, pull
 
 DOCKER = Path(__file__).parents[2] / "docker"
 
@@ -54,9 +54,9 @@ def test_its_commands_and_settings_run_a_job(new_database, s3, uploaded, tmp_pat
         http = stack.enter_context(
             httpx.Client(base_url=url, headers={"Authorization": f"Bearer {key}"}, trust_env=False)
         )
-        client = Client(http)
+        client = Api(http)
         job = client.wait(client.submit(**uploaded(http, model="builtin:mlp", workers=1)))
-        client.pull(job, tmp_path / "out")
+        pull(http, job["id"], tmp_path / "out")
     assert json.loads((tmp_path / "out/report.json").read_text())["verdict"] == "verified"
     lines = [json.loads(line) for line in (tmp_path / "scheduler.log").read_text().splitlines()]
     assert any(line.get("job") == job["id"] for line in lines)

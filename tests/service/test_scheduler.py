@@ -9,8 +9,8 @@ import httpx
 import psutil
 import pytest
 
+from benchmarks.service.requests import Api
 from evoprune import SpecError
-from service.client import Client
 from service.server import Server
 from service.settings import Settings
 from tests.support import COMMAND, alive, eventually, on_one_backend, quick, rates, troubled
@@ -39,7 +39,7 @@ def started(*arguments, **variables):
 
 def test_a_job_waits_for_the_devices_until_the_one_that_holds_them_is_cancelled(serving, backends, uploaded, tmp_path):
     with serving(devices=TWO) as http:
-        client, spec = Client(http), uploaded(http, **troubled("hang", marker=str(tmp_path / "busy")))
+        client, spec = Api(http), uploaded(http, **troubled("hang", marker=str(tmp_path / "busy")))
         stuck, waiting = client.submit(**spec), client.submit(**uploaded(http, **troubled("raise"), workers=1))
         eventually((tmp_path / "busy").exists)
         processes = [job := job_processes()[0], *job.children()]
@@ -67,7 +67,7 @@ def test_a_job_waits_for_the_devices_until_the_one_that_holds_them_is_cancelled(
 def test_a_job_whose_process_always_dies_fails(serving, uploaded, tmp_path):
     (tmp_path / "net.py").write_text("import os\nos._exit(7)")
     with serving(max_attempts=2) as http:
-        job = Client(http).wait(Client(http).submit(**uploaded(http, model=f"{tmp_path}/net.py:f")))
+        job = Api(http).wait(Api(http).submit(**uploaded(http, model=f"{tmp_path}/net.py:f")))
     assert (job["attempt"], "exited with code 7" in job["error"]) == (2, True)
 
 
@@ -79,7 +79,7 @@ def test_a_job_goes_on_from_its_snapshot_whatever_is_killed(serving, backends, u
         started("serve", "--home", tmp_path / "home", "--port", "0", "--allow-code") as (server, line),
         httpx.Client(base_url=re.search(r"http://\S+", line)[0], trust_env=False) as http,
     ):
-        job_id = Client(http).submit(**uploaded(http, **spec))
+        job_id = Api(http).submit(**uploaded(http, **spec))
 
         def generations(attempt):
             events = http.get(f"/v1/jobs/{job_id}/events").json()["data"]
@@ -94,7 +94,7 @@ def test_a_job_goes_on_from_its_snapshot_whatever_is_killed(serving, backends, u
             eventually(lambda processes=processes: not any(map(alive, processes)), seconds=10)
     (tmp_path / "slow.go").touch()
     with serving(devices=["cpu"]) as http:
-        done = Client(http).wait(job_id)
+        done = Api(http).wait(job_id)
     assert (done["status"], done["attempt"]) == ("succeeded", 4)
     assert rates(done["report"]) == rates(quick(**spec | {"workers": 1}).report)
     assert not any("snapshot" in key for key in backends.store.keys("jobs"))
@@ -104,7 +104,7 @@ def test_a_job_goes_on_from_its_snapshot_whatever_is_killed(serving, backends, u
 def test_a_stopped_or_frozen_schedulers_job_frees_its_device_and_goes_on(serving, uploaded, tmp_path, ending):
     lease = {"EVOPRUNE_LEASE_SECONDS": "4" if ending == signal.SIGSTOP else "600"}
     with started("scheduler", "--home", tmp_path / "home", **lease) as (scheduler, _), serving(devices=()) as http:
-        job_id = Client(http).submit(**uploaded(http, **troubled("hang", marker=str(tmp_path / "busy")), workers=1))
+        job_id = Api(http).submit(**uploaded(http, **troubled("hang", marker=str(tmp_path / "busy")), workers=1))
         eventually((tmp_path / "busy").exists)
         (process,) = job_processes(scheduler.pid)
         scheduler.send_signal(ending)
@@ -117,7 +117,7 @@ def test_a_stopped_or_frozen_schedulers_job_frees_its_device_and_goes_on(serving
             scheduler.wait(30)
     (tmp_path / "busy.go").touch()
     with serving() as http:
-        assert Client(http).wait(job_id)["status"] == "succeeded"
+        assert Api(http).wait(job_id)["status"] == "succeeded"
 
 
 @on_one_backend
@@ -132,11 +132,11 @@ def test_a_port_that_is_taken_is_named(http, tmp_path):
 @on_one_backend
 def test_an_outage_of_the_store_does_not_use_up_the_queues_attempts(serving, uploaded, tmp_path):
     with serving(devices=()) as http:
-        ids = [Client(http).submit(**uploaded(http)) for _ in range(2)]
+        ids = [Api(http).submit(**uploaded(http)) for _ in range(2)]
     (files := tmp_path / "home/store/files").rename(tmp_path / "away")
     with serving() as http:
         eventually(lambda: "object store failed" in http.get(f"/v1/jobs/{ids[0]}").json()["message"])
         time.sleep(1)
         (tmp_path / "away").rename(files)
-        ended = [Client(http).wait(each) for each in ids]
+        ended = [Api(http).wait(each) for each in ids]
     assert [each["status"] for each in ended] == ["succeeded"] * 2 and ended[1]["attempt"] == 1

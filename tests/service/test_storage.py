@@ -154,15 +154,15 @@ def test_a_stalled_scheduler_cannot_overwrite_its_replacement(backends, jobs, qu
     first.release(stalled)
     assert (first.renew([(job_id, 1)]), first.free()) == (set(), [])
     for write in (
-        lambda: queue.record(stalled, Event("search", "phase", "stale")),
+        lambda: queue.record(stalled, Event("search", "phase", "stale"), {}),
         lambda: queue.save_snapshot(stalled, Snapshot(1, "{}", {}), True),
         lambda: queue.retry(stalled, "stale"),
-        lambda: queue.finish(stalled, "stale", {"verdict": "unchanged"}, {}),
+        lambda: queue.finish(stalled, "stale", {}, {"verdict": "unchanged"}, {}),
     ):
         with pytest.raises(ClaimLostError):
             write()
-    queue.record(replacement, Event("search", "phase", "odd \0 \ud800"))
-    queue.finish(replacement, "done", {"verdict": "verified"}, {})
+    queue.record(replacement, Event("search", "phase", "odd \0 \ud800"), {})
+    queue.finish(replacement, "done", {}, {"verdict": "verified"}, {})
     assert jobs.get(job_id).report == {"verdict": "verified"}
     assert [each.attempt for each in jobs.events(job_id, 0, 10).data] == [1, 2]
 

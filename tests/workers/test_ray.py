@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from benchmarks.backends import free_ports, wait_for_http
-from service.client import Client
+from benchmarks.service.requests import Api
 from tests import hub
 from tests.support import COMMAND, command, eventually, flags, needs, quick, rates, troubled
 from workers.cluster import mirror
@@ -63,7 +63,7 @@ def test_actors_give_the_same_answer_though_one_is_killed_and_then_a_node(cluste
     with subprocess.Popen(arguments, env=environment) as server, httpx.Client(base_url=url, trust_env=False) as http:
         try:
             wait_for_http(f"{url}/readyz", server)
-            client, (path, _, name) = Client(http), spec["model"].rpartition(":")
+            client, (path, _, name) = Api(http), spec["model"].rpartition(":")
             ids = {field: client.upload(Path(spec[field])) for field in ("weights", "data")}
             job_id = client.submit(**spec | ids | {"model": f"{client.upload(Path(path))}:{name}"})
 

@@ -1,36 +1,20 @@
-"""What the database's rows look like to the rest of the service, and over HTTP."""
+"""What the API answers with, and what the client returns."""
 
-import secrets
 from datetime import UTC, datetime
 from typing import Annotated, Any, Generic, Literal, TypeVar, get_args
 
 from pydantic import AfterValidator, BaseModel, ConfigDict
-from sqlalchemy import Connection, Select, Table, select
-
-from pruning.errors import EvopruneError
-from service.storage.sql import prefer_indexes
 
 Time = Annotated[datetime, AfterValidator(lambda time: time.replace(tzinfo=UTC))]  # SQLite drops the zone.
 Status = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 STATUSES = get_args(Status)
+ACTIVE = ("queued", "running")
 ErrorKind = Literal["bad-input", "failure"]
 T = TypeVar("T")
 
 
-class NotFoundError(EvopruneError):
-    pass
-
-
-class ConflictError(EvopruneError):
-    pass
-
-
-class QueueFullError(EvopruneError):
-    pass
-
-
 class Record(BaseModel):
-    model_config = ConfigDict(from_attributes=True)
+    model_config = ConfigDict(from_attributes=True, defer_build=True)
 
 
 class FileRecord(Record):
@@ -47,7 +31,9 @@ class ArtifactRecord(Record):
     sha256: str
 
 
-class JobRecord(Record):
+class Job(Record):
+    """A job on a server, as it was when it was asked for. docs/http.md describes the fields."""
+
     id: str
     name: str
     status: Status
@@ -64,6 +50,10 @@ class JobRecord(Record):
     created_at: Time
     started_at: Time | None
     finished_at: Time | None
+
+    @property
+    def ended(self) -> bool:
+        return self.status not in ACTIVE
 
 
 class EventRecord(Record):
@@ -97,19 +87,3 @@ class WorkerRecord(Record):
 class Page(BaseModel, Generic[T]):
     data: list[T]
     has_more: bool
-
-
-def new_id(kind: str) -> str:
-    return f"{kind}_{secrets.token_hex(10)}"
-
-
-def newest_first(connection: Connection, table: Table, owner: str, after: str | None, limit: int) -> Select[Any]:
-    """A page of the owner's rows, and one row more to tell whether there is another."""
-    prefer_indexes(connection)
-    query = select(table).filter_by(owner=owner).order_by(table.c.number.desc()).limit(limit + 1)
-    if after is None:
-        return query
-    number = connection.scalar(select(table.c.number).where(table.c.id == after, table.c.owner == owner))
-    if number is None:
-        raise NotFoundError(f"after: '{after}' is not among the {table.name}. Give the last id of the page before.")
-    return query.where(table.c.number < number)

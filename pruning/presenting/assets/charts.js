@@ -1,0 +1,147 @@
+// A job's charts, for the dashboard and for report.html. pruning/presenting/charts.py describes the data.
+
+const dark = matchMedia("(prefers-color-scheme: dark)");
+const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
+
+/** Plotly reads tags and entities in its labels. Users' names go through here, and never into a template. */
+const asText = (text) => String(text).replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
+const shortened = (text, most) => (text.length > most ? `…${text.slice(1 - most)}` : text);
+
+function axis(title, more) {
+  const lines = { gridcolor: colour("line"), zerolinecolor: colour("faint") };
+  return { title: { text: title, standoff: 10 }, automargin: true, fixedrange: true, ...lines, ...more };
+}
+
+function members({ history }) {
+  if (!history.length) return "The members appear with the first generation.";
+  const starts = new Map(); // Rounds follow each other along the axis.
+  let end = 0;
+  const x = history.map(({ round, generation }) => {
+    if (!starts.has(round)) starts.set(round, end);
+    return (end = starts.get(round) + generation);
+  });
+  const colours = colour("members").split(" ");
+  const count = history[0].member_fitness.length;
+  const traces = Array.from({ length: count }, (_, member) => {
+    const rows = history.flatMap((row, index) => {
+      const point = { ...row, x: x[index], y: row.member_fitness[member] };
+      return index && history[index - 1].round !== row.round ? [{ x: null, y: null }, point] : [point];
+    });
+    return {
+      name: `member ${member}`,
+      x: rows.map((row) => row.x),
+      y: rows.map((row) => row.y),
+      customdata: rows.map((row) => [row.round, row.generation]),
+      hovertemplate: "round %{customdata[0]}, generation %{customdata[1]}: %{y:.4g}",
+      mode: history.length < 8 * starts.size ? "lines+markers" : "lines",
+      line: { shape: "hv", width: 2, color: colours[member % colours.length] },
+      showlegend: count <= colours.length,
+    };
+  });
+  const rounds = starts.size > 1 ? [...starts] : [];
+  const layout = {
+    xaxis: axis(rounds.length ? "generation, over all rounds" : "generation", { showgrid: false, dtick: end < 8 ? 1 : undefined }),
+    yaxis: axis("best fitness (lower is better)", { zeroline: false }),
+    shapes: rounds.map(([, at]) => ({ type: "line", x0: at, x1: at, yref: "paper", y0: 0, y1: 1, line: { width: 1, dash: "dot", color: colour("faint") } })),
+    annotations: rounds.map(([round, at]) => ({ text: `${rounds.length < 6 ? "round " : ""}${round}`, x: at, xanchor: "left", yref: "paper", y: 1, showarrow: false })),
+  };
+  return { traces, layout };
+}
+
+function loss({ plan, points }) {
+  if (!plan || !points.length) return "Points appear as candidates are measured against the budget.";
+  const { size, loss: { budget, title } } = plan;
+  const kinds = {
+    estimate: ["early estimate", "markers", { symbol: "circle-open", size: 8, color: colour("faint") }],
+    search: ["search half", "lines+markers", { size: 6, color: colour("faint") }],
+    holdout: ["held out", "lines+markers", { size: 8, color: colour("accent") }],
+    rule: ["best rule", "markers", { symbol: "diamond", size: 11, color: colour("warn") }],
+    result: ["result", "markers", { symbol: "star", size: 17, color: colour("good") }],
+  };
+  const factor = (point) => size.whole / (size.fixed + point.cost);
+  const traces = Object.entries(kinds).flatMap(([kind, [name, mode, marker]]) => {
+    const own = points.filter((point) => point.kind === kind).sort((a, b) => b.cost - a.cost);
+    const trace = { name, mode, marker, line: { width: 1.5, color: marker.color }, hovertemplate: "%{x:.3~r}x: %{y:.3~r}" };
+    return own.length ? [{ ...trace, x: own.map(factor), y: own.map((point) => point.loss) }] : [];
+  });
+  const sizes = points.map(factor);
+  const wide = Math.max(...sizes) > 6 * Math.min(...sizes);
+  // A wild early point would flatten all that matters.
+  const losses = points.filter((point) => point.kind === "result" || !budget || point.loss < 4 * budget).map((point) => point.loss);
+  const [low, high] = [Math.min(0, ...losses), Math.max(budget ?? 0, ...losses)];
+  const room = 0.12 * (high - low) || 1;
+  const drawn = budget === null ? [] : [budget];
+  const layout = {
+    xaxis: axis(size.title, { type: wide ? "log" : "linear", ticksuffix: "x", tickformat: "~r", dtick: wide ? "D2" : undefined }),
+    yaxis: axis(title, { range: [low - room / 2, high + room] }),
+    shapes: drawn.map((y) => ({ type: "line", xref: "paper", x0: 0, x1: 1, y0: y, y1: y, line: { color: colour("bad"), dash: "dash", width: 1.5 } })),
+    annotations: drawn.map((y) => ({ text: "budget", xref: "paper", x: 0, y, xanchor: "left", yanchor: "bottom", showarrow: false, font: { color: colour("bad") } })),
+    showlegend: true,
+  };
+  return { traces, layout };
+}
+
+/** Bars stand at numbered places, so that equal or numeric names stay apart. */
+function bars(names, values, format, width) {
+  const y = names.map((_, index) => index);
+  const trace = { type: "bar", orientation: "h", y, x: values, hovertext: names.map(asText), hovertemplate: `%{hovertext}: %{x:${format}}<extra></extra>` };
+  const every = Math.ceil(names.length / 40);
+  const shown = y.filter((index) => index % every === 0);
+  const ticktext = shown.map((index) => asText(shortened(names[index], width < 420 ? 16 : 30)));
+  const yaxis = axis("", { tickvals: shown, ticktext, range: [names.length - 0.4, -0.6], showgrid: false, zeroline: false, ticklabelstandoff: 6 });
+  return { trace, layout: { yaxis, height: Math.max(180, 90 + 22 * shown.length), bargap: 0.35 } };
+}
+
+function rates({ plan, rates: values, rule }, width) {
+  if (!plan || !values) return "Rates appear with the first generation.";
+  const { trace, layout } = bars(plan.groups, values, ".2%", width);
+  const traces = [{ ...trace, name: "rate", marker: { color: colour("accent") } }];
+  if (rule) {
+    const marker = { symbol: "diamond", size: 9, color: colour("warn"), line: { width: 1, color: colour("card") } };
+    traces.push({ ...trace, type: "scatter", mode: "markers", name: `best rule (${rule.name})`, x: rule.rates, marker, cliponaxis: false });
+  }
+  return { traces, layout: { ...layout, xaxis: axis("share removed", { range: [0, 1], tickformat: ".0%" }) } };
+}
+
+function classes({ classes: rows }, width) {
+  const changes = rows.map((row) => row.change);
+  const { trace, layout } = bars(rows.map((row) => row.name), changes, "+.2f", width);
+  const marker = { color: changes.map((change) => colour(change < 0 ? "bad" : "good")) };
+  return { traces: [{ ...trace, marker }], layout: { ...layout, xaxis: axis("change in held-out recall (points)") } };
+}
+
+const CHARTS = { members, loss, rates, classes };
+let latest = null;
+
+function draw(element, data) {
+  const chart = CHARTS[element.dataset.chart](data, element.clientWidth);
+  const empty = typeof chart === "string";
+  if (empty || element.classList.contains("waiting")) {
+    Plotly.purge(element);
+    element.textContent = empty ? (data.ended ? "There is nothing to show." : chart) : "";
+  }
+  element.classList.toggle("waiting", empty);
+  if (empty) return;
+  const layout = {
+    height: 300,
+    margin: { t: 8, r: 16, b: 8, l: 8 },
+    paper_bgcolor: "transparent",
+    plot_bgcolor: "transparent",
+    font: { family: getComputedStyle(document.body).fontFamily, size: 12, color: colour("muted") },
+    legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom" },
+    hovermode: "closest",
+    dragmode: false,
+    ...chart.layout,
+  };
+  element.setAttribute("role", "img");
+  element.setAttribute("aria-label", `Chart: ${element.parentElement.querySelector("h2").textContent}`);
+  Plotly.react(element, chart.traces, layout, { displayModeBar: false, responsive: true, typesetMath: false });
+}
+
+/** Fill each element under `root` that names a chart in `data-chart`. */
+export function drawCharts(root, data) {
+  latest = () => root.querySelectorAll("[data-chart]").forEach((element) => element.offsetParent && draw(element, data));
+  latest();
+}
+
+dark.addEventListener("change", () => latest?.());

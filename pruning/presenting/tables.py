@@ -1,0 +1,147 @@
+"""A report's tables, as text."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from pruning.errors import listing
+from pruning.presenting.wording import (
+    Report,
+    change,
+    measure_of,
+    milliseconds,
+    rule_name,
+    shown_value,
+    speed,
+    times,
+)
+
+_SPLITS = {"holdout": "held-out half", "search": "search half", "test": "test"}
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    columns: list[str]
+    rows: list[list[str]]
+    numbers: bool = True  # whether the columns after the first hold figures
+
+
+def tables_of(report: Report) -> dict[str, Table]:
+    """Those that have rows."""
+    makers = (comparison, frontier, rounds, onnx, groups, classes, skipped)
+    return {make.__name__: table for make in makers if (table := make(report)).rows}
+
+
+def best_rule(report: Report) -> Report | None:
+    """If it was built at the result's size."""
+    return next((each for each in report["baselines"] if "holdout" in each), None)
+
+
+def comparison(report: Report) -> Table:
+    dense, pruned, rule = report["size"]["dense"], report["size"]["pruned"], best_rule(report)
+    rows = []
+    for key, label, word in (
+        ("nonzero", "non-zero parameters", "fewer"),
+        *[("macs", "MACs per example", "fewer")] * (dense["macs"] != pruned["macs"]),
+        ("bytes", "file bytes (pruned: packed)", "smaller"),
+    ):
+        beside = f"{rule[key]:,}" if rule and key in rule else ""
+        rows.append([label, f"{dense[key]:,}", beside, f"{pruned[key]:,}", f"{times(dense[key] / pruned[key])} {word}"])
+    if latency := report["latency"]:
+        before, after = (milliseconds(latency[key]) for key in ("dense_ms", "pruned_ms"))
+        rows.append([f"latency, batch of {latency['batch_size']}", before, "", after, speed(latency)])
+    budgeted = (each.partition(":")[0] for each in report["spec"]["budget"])
+    for metric in dict.fromkeys([measure_of(report).metric, *budgeted]):
+        for split, label in _SPLITS.items():
+            if scores := report["metrics"].get(split):
+                values = scores["dense"][metric], scores["pruned"][metric]
+                before, after = (shown_value(metric, each) for each in values)
+                beside = shown_value(metric, rule[split].get(metric)) if rule and split in rule else ""
+                rows.append([f"{metric}, {label}", before, beside, after, change(metric, *values)])
+    columns = ["", "dense", f"best rule ({rule_name(rule['name'])})" if rule else "", "result", "change"]
+    if not rule:
+        columns, *rows = (row[:2] + row[3:] for row in (columns, *rows))
+    return Table("Before and after", columns, rows)
+
+
+def frontier(report: Report) -> Table:
+    """A row for each point of the report's frontier, in its order."""
+    metric, dense = measure_of(report).metric, {key: each["dense"] for key, each in report["metrics"].items()}
+    tested = {(each["cost"], each["nonzero"]): each for each in report["ladder"]}
+    rows = []
+    for number, point in enumerate(report["frontier"]):
+        trial = tested.get((point["cost"], point["nonzero"]), {})
+        holdout, outcome = trial.get("holdout"), {True: "within budget", False: "over budget"}
+        status = outcome[trial["within_budget"]] if "within_budget" in trial else "not tested"
+        if is_result(report, point):
+            holdout, status = report["metrics"]["holdout"]["pruned"], "the result"
+        on_search = change(metric, dense["search"][metric], point["search"].get(metric))
+        held_out = change(metric, dense["holdout"][metric], holdout.get(metric)) if holdout else ""
+        rows.append([str(number), times(point["compression"]), on_search, held_out, status])
+    return Table("Frontier", ["point", "fewer weights", f"{metric}, search half", "held-out half", ""], rows)
+
+
+def is_result(report: Report, point: Report) -> bool:
+    return report["verdict"] != "unchanged" and point["nonzero"] == report["size"]["pruned"]["nonzero"]
+
+
+def rounds(report: Report) -> Table:
+    metric, dense = measure_of(report).metric, report["metrics"]["search"]["dense"]
+    rows = [
+        [
+            str(each["round"]),
+            times(each["compression"]),
+            change(metric, dense[metric], each["search"][metric]),
+            "returned" if each["returned"] else each["status"],
+        ]
+        for each in report["rounds"]
+    ]
+    return Table("Rounds", ["round", "fewer weights", f"{metric}, search half", ""], rows)
+
+
+def onnx(report: Report) -> Table:
+    found, metric = report["onnx"] or {}, measure_of(report).metric
+    models = {name: found[name] for name in ("dense", "dense_int8", "pruned", "pruned_int8") if name in found}
+    scored = [name for each in models.values() for name in each["metrics"]["holdout"]]
+    metric = metric if metric in scored or not scored else scored[0]
+    rows = [
+        [
+            name.replace("_", ", "),
+            f"{each['bytes']:,}",
+            milliseconds(each["latency_ms"]),
+            shown_value(metric, each["metrics"]["holdout"].get(metric)),
+        ]
+        for name, each in models.items()
+    ]
+    return Table("ONNX", [found.get("runtime", ""), "bytes", "latency", f"{metric}, held out"], rows)
+
+
+def groups(report: Report) -> Table:
+    rows = [
+        [
+            each["name"],
+            f"{each['size']:,} {each['unit']}".removesuffix(" weights"),
+            f"{each['kept']:,}",
+            f"{each['rate']:.1%}",
+        ]
+        for each in report["groups"]
+    ]
+    return Table("Groups", ["group", "size", "kept", "rate"], rows if report["verdict"] != "unchanged" else [])
+
+
+def classes(report: Report) -> Table:
+    """The class that lost most comes first."""
+    rows = []
+    for each in sorted(report["classes"], key=lambda each: each["pruned"]["recall"] - each["dense"]["recall"]):
+        recalls = each["dense"]["recall"], each["pruned"]["recall"]
+        figures = *(f"{recall:.1%}" for recall in recalls), change("accuracy", *recalls)
+        rows.append([each["name"], f"{each['examples']:,}", *figures])
+    return Table("Classes", ["class", "examples", "dense recall", "result", "change"], rows)
+
+
+def skipped(report: Report) -> Table:
+    names = defaultdict(list)
+    for each in report["skipped"]:
+        names[each["reason"]].append(each["name"])
+    rows = [[listing(each, 12), reason] for reason, each in names.items()]
+    return Table("Skipped layers", ["layers", "why"], rows, numbers=False)

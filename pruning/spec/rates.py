@@ -1,0 +1,26 @@
+"""Rates that a user gives, to be built with no search."""
+
+from typing import Any
+
+from pruning.errors import SpecError
+
+
+def rates_in(document: Any) -> dict[str, float]:
+    """Each group's rate, from a map of them, a point of a report's frontier, or a whole report's result."""
+    if isinstance(document, list) and len(document) == 1:
+        document = document[0]
+    if isinstance(document, dict) and isinstance(document.get("rates"), dict):
+        document = document["rates"]
+    elif isinstance(document, dict) and isinstance(groups := document.get("groups"), list):
+        document = {str(each.get("name")): each.get("rate") for each in groups if isinstance(each, dict)}
+    if not isinstance(document, dict) or not document:
+        raise SpecError('needs one point of a report\'s frontier, or a map such as {"fc.weight": 0.9}.')
+    return {str(name): _rate(name, rate) for name, rate in document.items()}
+
+
+def _rate(name: Any, rate: Any) -> float:
+    if type(rate) not in (int, float) or not 0 <= rate < 1:
+        raise SpecError(
+            f"gives {ascii(rate)[:40]} for '{str(name)[:200]}'. A rate is the fraction removed: from 0 to below 1."
+        )
+    return float(rate)

@@ -1,0 +1,133 @@
+"""`evoprune.Client`"""
+
+import os
+import secrets
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Self, TypeVar
+from urllib.parse import quote
+
+from pydantic import BaseModel, ValidationError
+
+from pruning.errors import JobError, SpecError
+from service.client.connection import Connection
+from service.records import EventRecord, Job, Page
+
+Record = TypeVar("Record", bound=BaseModel)
+_DEFAULT_SERVER = "http://127.0.0.1:8000"
+_PAGE, _POLL_SECONDS = 1000, 0.3
+
+
+class Client:
+    """Jobs on an evoprune server. Bad input raises SpecError, and anything else that goes wrong JobError.
+
+    Args:
+        server: Its URL. By default EVOPRUNE_SERVER, or port 8000 of this machine.
+        api_key: By default EVOPRUNE_API_KEY.
+        retry_seconds: How long a request is repeated while the server is away. One that has not answered this client
+            yet gets 10 seconds at most.
+        log: Hears of uploads and retries, in words.
+    """
+
+    def __init__(
+        self,
+        server: str | None = None,
+        api_key: str | None = None,
+        *,
+        retry_seconds: float = 600,
+        log: Callable[[str], None] = lambda _: None,
+    ) -> None:
+        server = server or os.environ.get("EVOPRUNE_SERVER") or _DEFAULT_SERVER
+        api_key = os.environ.get("EVOPRUNE_API_KEY", "") if api_key is None else api_key
+        self._connection = Connection(server.strip(), api_key.strip(), retry_seconds, log)
+        self.server = self._connection.server
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def upload(self, path: str | os.PathLike[str]) -> str:
+        """The id of this file, or of this folder's zip. It is sent only if the server lacks it."""
+        from pruning.spec.files import existing_path
+        from service.client.uploads import upload
+
+        return upload(self._connection, existing_path(os.fspath(path), "upload"))
+
+    def submit(self, job_file: str | os.PathLike[str] | None = None, /, **fields: Any) -> Job:
+        """Queue a job. `fields` are those of JobSpec, on top of the job file's. Local files are uploaded."""
+        from pruning.spec.files import read_job_file
+        from pruning.spec.job import JobSpec
+        from service.client.uploads import with_uploads
+
+        spec = JobSpec(**(read_job_file(os.fspath(job_file)) if job_file else {}) | fields)
+        try:
+            spec.model_dump_json()
+        except ValueError:
+            raise SpecError("The spec holds values that JSON cannot. Give plain model_args, and valid text.") from None
+        body = with_uploads(self._connection, spec).model_dump(mode="json", exclude_defaults=True)
+        return self._ask(Job, "POST", "/v1/jobs", json=body, headers={"Idempotency-Key": secrets.token_hex(16)})
+
+    def jobs(self, status: str | None = None, search: str = "", limit: int = 100) -> list[Job]:
+        """Newest first, without their reports. `search` is a part of the name or the id."""
+        found, more = list[Job](), True
+        while more and len(found) < limit:
+            wanted = {"status": status, "search": search, "after": found[-1].id if found else None, "reports": "false"}
+            params = {name: value for name, value in wanted.items() if value} | {
+                "limit": min(limit - len(found), _PAGE)
+            }
+            page = self._ask(Page[Job], "GET", "/v1/jobs", params=params)
+            found, more = found + page.data, page.has_more
+        return found
+
+    def status(self, job: Job | str) -> Job:
+        """The job as it is now."""
+        return self._ask(Job, "GET", _path(job))
+
+    def cancel(self, job: Job | str) -> Job:
+        """A job that has ended stays as it is."""
+        return self._ask(Job, "POST", f"{_path(job)}/cancel")
+
+    def wait(
+        self, job: Job | str, on_event: Callable[[EventRecord], None] | None = None, timeout: float | None = None
+    ) -> Job:
+        """The job once it has ended, in whatever way. After `timeout` seconds this raises, and the job goes on."""
+        started, after = time.monotonic(), 0
+        while True:
+            now, more = self.status(job), True  # First, since a job that has ended has no later events.
+            while on_event and more:
+                page = self._ask(Page[EventRecord], "GET", f"{_path(job)}/events", params={"after": after})
+                for event in page.data:
+                    on_event(event)
+                    after = event.id
+                more = page.has_more
+            if now.ended:
+                return now
+            if timeout is not None and time.monotonic() - started > timeout:
+                raise JobError(f"{now.id} is still {now.status} after {timeout:g} seconds. Wait again, or cancel it.")
+            time.sleep(_POLL_SECONDS)
+
+    def pull(self, job: Job | str, folder: str | os.PathLike[str]) -> Path:
+        """Download its files and check their hashes. It resumes, and refuses a folder that holds another job's."""
+        from service.client.downloads import download
+
+        download(self._connection, self.status(job), path := Path(folder).expanduser())
+        return path
+
+    def _ask(self, kind: type[Record], method: str, path: str, **options: Any) -> Record:
+        try:
+            return kind.model_validate(self._connection.json(method, path, **options))
+        except ValidationError:
+            raise self._connection.foreign() from None
+
+
+def _path(job: Job | str) -> str:
+    job_id = job.id if isinstance(job, Job) else job.strip()
+    if not job_id.replace("_", "").isalnum():
+        raise SpecError(f"'{job_id}' is no job's id. `evoprune jobs` lists them.")
+    return f"/v1/jobs/{quote(job_id)}"

@@ -1,0 +1,52 @@
+"""/ and /static"""
+
+import gzip
+import hashlib
+from functools import cache
+from pathlib import Path
+
+from fastapi import APIRouter, HTTPException, Request, Response
+
+from pruning.presenting.page import ASSETS, plotly_script
+
+router = APIRouter(include_in_schema=False)
+_STATIC = Path(__file__).with_name("static")
+_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
+_HEADERS = {
+    # Plotly sets styles inline.
+    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self' 'unsafe-inline'; "
+    "img-src 'self' data:; connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "same-origin",
+    "Cache-Control": "no-cache",
+    "Vary": "Accept-Encoding",
+}
+
+
+@router.api_route("/", methods=["GET", "HEAD"])
+def front_page(request: Request) -> Response:
+    return static_file(request, "index.html")
+
+
+@router.api_route("/static/{name}", methods=["GET", "HEAD"])
+def static_file(request: Request, name: str) -> Response:
+    if (path := _files().get(name)) is None:
+        raise HTTPException(404, "The dashboard has no such file.")
+    zipped = "gzip" in request.headers.get("accept-encoding", "")
+    body, etag = _content(path, zipped)
+    if request.headers.get("if-none-match") == etag:
+        return Response(status_code=304, headers=_HEADERS | {"ETag": etag})
+    headers = _HEADERS | {"ETag": etag} | ({"Content-Encoding": "gzip"} if zipped else {})
+    return Response(body, headers=headers, media_type=_TYPES[path.suffix])
+
+
+@cache
+def _files() -> dict[str, Path]:
+    paths = *_STATIC.iterdir(), ASSETS / "charts.js", ASSETS / "look.css", plotly_script()
+    return {path.name: path for path in paths if path.suffix in _TYPES}
+
+
+@cache
+def _content(path: Path, zipped: bool) -> tuple[bytes, str]:
+    body = gzip.compress(path.read_bytes(), 4, mtime=0) if zipped else path.read_bytes()
+    return body, f'"{hashlib.sha256(body).hexdigest()}"'

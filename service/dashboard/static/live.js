@@ -1,0 +1,47 @@
+// A job's events as they come: folded into chart data, and kept as a log.
+
+import { get, jobPath } from "./api.js";
+
+const MOST_GENERATIONS = 1500;
+const MOST_LINES = 300;
+
+export class Live {
+  charts = { plan: null, history: [], rates: null, rule: null, points: [], classes: [] };
+  log = [];
+  #after = 0;
+
+  /** Whether there was anything new. */
+  async catchUp(id) {
+    const before = this.#after;
+    for (let more = true; more; ) {
+      const page = await get(`${jobPath(id)}/events`, { after: this.#after });
+      page.data.forEach((event) => this.#add(event));
+      more = page.has_more;
+    }
+    return this.#after !== before;
+  }
+
+  #add(event) {
+    const { kind, data } = event;
+    this.#after = event.id;
+    this.charts.plan = data.plan ?? this.charts.plan;
+    if (kind === "generation") this.#addGeneration(event);
+    const budget = this.charts.plan?.loss.budget;
+    const losses = kind === "estimate" && data.budget_spent !== null ? { estimate: data.budget_spent * budget } : (data.lost ?? {});
+    for (const [pointKind, loss] of Object.entries(losses)) {
+      if (loss !== null) this.charts.points.push({ kind: pointKind, cost: data.cost, loss });
+    }
+    // Of a run of generations or of training steps, the log keeps the last.
+    if (["generation", "training"].includes(kind) && this.log.at(-1)?.kind === kind) this.log.pop();
+    this.log = [...this.log.slice(1 - MOST_LINES), event];
+  }
+
+  #addGeneration({ generation, data }) {
+    const [round, history] = [data.round ?? 1, this.charts.history];
+    const isLater = (row) => row.round > round || (row.round === round && row.generation >= generation);
+    while (history.length && isLater(history.at(-1))) history.pop(); // A resumed job repeats some.
+    history.push({ round, generation, member_fitness: data.member_fitness });
+    if (history.length > MOST_GENERATIONS) this.charts.history = history.filter((_, index) => index % 2 === 0);
+    this.charts.rates = data.best_rates;
+  }
+}

@@ -1,0 +1,100 @@
+// The parts of the form for a new job. Each has its `fields`, and the `owners` that answer for each name of the spec.
+
+import { h } from "./dom.js";
+import { choiceField, field, fileField, schemaField, select, textField } from "./fields.js";
+
+const METRICS = ["accuracy", "macro-f1", "top-5", "worst-class-recall", "perplexity", "bleu", "loss", "mse"];
+const DATA = {
+  data: ["Validation data", "An .npz of x and y, a table, text, or a zip of an image folder. Half of it is held out."],
+  train: ["Training data (optional)", "For calibration and retraining. It needs no labels."],
+  test: ["Test data (optional)", "Scored once at the end, and never used for a choice."],
+  holdout: ["Your own held-out data (optional)", "All of the validation data then goes to the search."],
+  vocabulary: ["Vocabulary (optional)", "For text and a model with no tokenizer: one token a line."],
+};
+
+/** Show only the fields that `visible` names for the choice that is made. */
+function switching(choice, visible) {
+  const update = () => {
+    for (const each of Object.values(visible).flat()) each.element.hidden = !visible[choice.value()].includes(each);
+  };
+  choice.element.addEventListener("change", update);
+  update();
+}
+
+export function modelSection(given, signal) {
+  const [, fileId, callable] = given.model?.match(/^(file_[0-9a-f]+)(?::(.+))?$/) ?? [];
+  const kinds = [["code", "My own Python file"], ["folder", "A Hugging Face folder, zipped"], ["name", "A name: hub, timm, torchvision or built-in"]];
+  const kind = choiceField("Source", null, kinds, !given.model || callable ? "code" : fileId ? "folder" : "name");
+  const code = fileField("Python file", "Or a zip of the project. The server must allow code.", callable && fileId, signal);
+  const builder = textField("Function or class that builds it", "In a zip: FILE.py:NAME.", callable, "lenet5");
+  const folder = fileField("Zip of the folder", "As save_pretrained writes it.", callable ? null : fileId, signal);
+  const name = textField("Model name", "hf:OWNER/NAME, timm:NAME, torchvision:NAME or builtin:NAME.", fileId ? null : given.model, "hf:distilbert/distilgpt2");
+  const weights = fileField("Weights", "A safetensors file or a torch checkpoint. A pretrained model needs none.", given.weights, signal);
+  switching(kind, { code: [code, builder], folder: [folder], name: [name] });
+  const source = () => ({ code, folder, name })[kind.value()];
+  const model = {
+    async value() {
+      const found = await source().value();
+      if (kind.value() !== "code" || !found) return found;
+      if (builder.value()) return `${found}:${builder.value()}`;
+      builder.complain("Name the function or class in the file that builds the model.");
+      throw new Error("The model is not complete.");
+    },
+    complain: (message) => source().complain(message.startsWith("is required") ? "The model is required." : message),
+  };
+  const label = () => (kind.value() === "folder" ? folder.fileName()?.replace(/\.zip$/i, "") : null);
+  return { fields: [kind, code, folder, name, builder, weights], owners: { model, weights }, label };
+}
+
+export function dataSection(given, signal) {
+  const layouts = [["one", "One file for each"], ["two", "Parallel text: a source and a target file"]];
+  const layout = choiceField("Layout", null, layouts, Array.isArray(given.data) ? "two" : "one");
+  const pairs = Object.entries(DATA).map(([name, [label, help]]) => {
+    const [first, second] = [given[name]].flat();
+    return [name, fileField(label, help, first, signal), fileField(`Target side of: ${label.toLowerCase()}`, null, second, signal)];
+  });
+  switching(layout, { one: [], two: pairs.map((pair) => pair[2]) });
+  const owner = ([name, first, second]) => {
+    const value = async () => {
+      const ids = [await first.value(), layout.value() === "two" && (await second.value())].filter(Boolean);
+      return ids.length ? ids : null;
+    };
+    return [name, { value, complain: (message) => first.complain(message.startsWith("is required") ? "Validation data is required." : message) }];
+  };
+  const fields = pairs.flatMap((pair) => pair.slice(1));
+  return { fields: fields.slice(0, 4), more: [layout, ...fields.slice(4)], owners: Object.fromEntries(pairs.map(owner)) };
+}
+
+export function goalSection(given) {
+  const goals = [["budget", "As small as a loss that I accept allows"], ["target", "A fixed size, with the least loss"]];
+  if (given.rates) goals.push(["rates", "The same rates again"]);
+  const goal = choiceField("Goal", null, goals, given.rates ? "rates" : given.target ? "target" : "budget");
+  const [, metric = "accuracy", amount = "1", unit = "pt"] = given.budget?.[0]?.match(/^(.+):(.+?)(pt|%|abs)$/) ?? [];
+  const parts = [
+    h("input", { value: amount, inputmode: "decimal" }),
+    select([["pt", "points of"], ["%", "percent of"], ["abs", "units of"]], unit, { "aria-label": "Unit" }),
+    select(METRICS.map((each) => [each]), metric, { "aria-label": "Metric" }),
+  ];
+  const budget = field("Budget", "The most that may be lost, on data that the search never sees.", parts, () => `${parts[2].value}:${parts[0].value.replace(",", ".")}${parts[1].value}`);
+  const further = textField("Further budgets (optional)", "All must hold.", given.budget?.slice(1).join(", "), "worst-class-recall:3pt");
+  const target = textField("Target", "How much of the prunable part's cost is cut, as 50% or 10x.", given.target ?? "4x");
+  switching(goal, { budget: [budget, further], target: [target], rates: given.budget ? [budget, further] : [] });
+  const structures = { weights: "Single weights: a smaller file", channels: "Channels and heads: a faster model", "2:4": "A 2:4 pattern" };
+  const structure = choiceField("Remove", null, Object.entries({ [given.structure ?? "weights"]: given.structure, ...structures }), given.structure ?? "weights");
+  const time = textField("Time limit (optional)", "End by then with the best verified result.", given.time_limit, "10m");
+  const owners = {
+    budget: { ...budget, value: () => (budget.element.hidden ? null : [budget.value(), further.value()].filter(Boolean)) },
+    target: { ...target, value: () => (target.element.hidden ? null : target.value()) },
+    rates: { ...goal, value: () => (goal.value() === "rates" ? given.rates : null) },
+    structure,
+    time_limit: time,
+  };
+  return { fields: [goal, budget, target, structure, time], more: [further], owners };
+}
+
+/** Every field of the spec that no other section has. */
+export function otherSection(given, schemas, taken) {
+  const others = Object.entries(schemas).filter(([name]) => !(name in taken));
+  const owners = Object.fromEntries(others.map(([name, schema]) => [name, schemaField(name, schema, given[name])]));
+  return { fields: Object.values(owners), owners, changed: others.some(([name]) => name in given) };
+}

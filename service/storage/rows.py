@@ -1,0 +1,37 @@
+"""What all kinds of rows share: ids, paging and errors."""
+
+import secrets
+from typing import Any
+
+from sqlalchemy import Connection, Select, Table, select
+
+from pruning.errors import EvopruneError
+from service.storage.sql import prefer_indexes
+
+
+class NotFoundError(EvopruneError):
+    pass
+
+
+class ConflictError(EvopruneError):
+    pass
+
+
+class QueueFullError(EvopruneError):
+    pass
+
+
+def new_id(kind: str) -> str:
+    return f"{kind}_{secrets.token_hex(10)}"
+
+
+def newest_first(connection: Connection, table: Table, owner: str, after: str | None, limit: int) -> Select[Any]:
+    """A page of the owner's rows, and one row more to tell whether there is another."""
+    prefer_indexes(connection)
+    query = select(table).filter_by(owner=owner).order_by(table.c.number.desc()).limit(limit + 1)
+    if after is None:
+        return query
+    number = connection.scalar(select(table.c.number).where(table.c.id == after, table.c.owner == owner))
+    if number is None:
+        raise NotFoundError(f"after: '{after}' is not among the {table.name}. Give the last id of the page before.")
+    return query.where(table.c.number < number)
