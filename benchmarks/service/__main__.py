@@ -6,11 +6,13 @@ from contextlib import ExitStack
 from benchmarks.backends import postgresql, seaweedfs
 from benchmarks.service.coverage import coverage
 from benchmarks.service.failures import kills, once
-from benchmarks.service.load import fuzzing, listing, polling, streaming
+from benchmarks.service.load import fuzzing, listing, polling, starting, streaming
 
 
 def main() -> None:
-    benchmarks = {each.__name__: each for each in (listing, polling, streaming, fuzzing, once, kills, coverage)}
+    benchmarks = {
+        each.__name__: each for each in (listing, polling, streaming, starting, fuzzing, once, kills, coverage)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=benchmarks, default=list(benchmarks))
     parser.add_argument("--on", nargs="+", choices=["sqlite", "postgresql"], default=["sqlite", "postgresql"])

@@ -5,8 +5,11 @@ import re
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
+import timeit
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import repeat
 from pathlib import Path
 
@@ -53,6 +56,20 @@ def listing(variables: dict[str, str]) -> str:
         engine.dispose()
     ratios = (f"{name} {timings[1][name] / timings[0][name]:.2f}x ({timings[1][name]:.1f} ms)" for name in paths)
     return f"100,000 jobs against 100: {', '.join(ratios)}"
+
+
+def starting(variables: dict[str, str]) -> str:
+    """Whole commands of the client, from their start to their end, beside an interpreter that only imports torch."""
+    with cluster(variables) as running, tempfile.TemporaryDirectory() as out:
+        running.serve()
+        job_id, server = _finished_job(running), f"--server={running.http.base_url}"
+        commands = {name: [name, job_id] for name in ("status", "cancel")} | {"jobs": ["jobs"]}
+        commands["pull"] = ["pull", job_id, f"--out={out}"]
+        lines = {name: [sys.executable, "-m", "evoprune", *each, server] for name, each in commands.items()}
+        lines["import torch"] = [sys.executable, "-c", "import torch"]
+        run = partial(subprocess.run, check=True, capture_output=True)
+        seconds = {name: timeit.repeat(partial(run, line), number=1, repeat=9) for name, line in lines.items()}
+    return ", ".join(f"{name} {statistics.median(each):.2f} s" for name, each in seconds.items())
 
 
 def polling(variables: dict[str, str]) -> str:

@@ -1,18 +1,22 @@
 """What assets/charts.js draws. The dashboard makes the same from a running job's events."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pruning.presenting.tables import best_rule
 from pruning.presenting.wording import Report, lost, measure_for, measure_of, rule_name
-from pruning.spec.job import JobSpec
 from pruning.spec.quantities import Budget
+
+if TYPE_CHECKING:
+    from pruning.spec.job import JobSpec
 
 _AXES = {"weights": "fewer weights", "macs": "fewer MACs", "latency": "faster by the latency table"}
 _UNITS = {"pt": " (points)", "%": " (%)", "abs": ""}
 _MOST_CLASSES = 20
 
 
-def plan_of(spec: JobSpec, groups: list[str], dense_cost: float, dense: dict[str, float], metrics: list[str]) -> Report:
+def plan_of(
+    spec: "JobSpec", groups: list[str], dense_cost: float, dense: dict[str, float], metrics: list[str]
+) -> Report:
     """`dense` has the model's parameters, nonzero and macs."""
     measure = measure_for(spec.budget, metrics)
     return _plan(spec.minimized, measure, bool(spec.budget), groups, dense_cost, dense)

@@ -43,7 +43,7 @@ def comparison(report: Report) -> Table:
     for key, label, word in (
         ("nonzero", "non-zero parameters", "fewer"),
         *[("macs", "MACs per example", "fewer")] * (dense["macs"] != pruned["macs"]),
-        ("bytes", "file bytes (pruned: packed)", "smaller"),
+        ("bytes", "file bytes, packed", "smaller"),
     ):
         beside = f"{rule[key]:,}" if rule and key in rule else ""
         rows.append([label, f"{dense[key]:,}", beside, f"{pruned[key]:,}", f"{times(dense[key] / pruned[key])} {word}"])

@@ -54,11 +54,7 @@ class JobSpec(BaseModel):
     """What to prune, on which data, and how much loss is acceptable."""
 
     model_config = ConfigDict(
-        extra="forbid",
-        frozen=True,
-        protected_namespaces=(),
-        allow_inf_nan=False,
-        coerce_numbers_to_str=True
+        extra="forbid", frozen=True, protected_namespaces=(), allow_inf_nan=False, coerce_numbers_to_str=True
     )
 
     name: Text | None = Field(None, description="A label for lists and reports. Default: from the model.")

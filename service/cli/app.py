@@ -1,5 +1,8 @@
 """The commands."""
 
+import atexit
+import gc
+import sys
 from importlib import import_module
 from typing import Annotated, Any
 
@@ -19,6 +22,13 @@ _COMMANDS = {
 }
 
 
+def _start_quickly() -> None:
+    """For the client, whose time goes into imports and into collecting the garbage that they do not leave."""
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
+    sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]  # httpx does without its own command line.
+
+
 class _Commands(TyperGroup):
     def list_commands(self, ctx: Any) -> list[str]:
         return list(_COMMANDS)
@@ -26,6 +36,8 @@ class _Commands(TyperGroup):
     def get_command(self, ctx: Any, cmd_name: str) -> Any:
         if cmd_name not in _COMMANDS:
             ctx.fail(f"No such command '{cmd_name}'.{suggest(cmd_name, _COMMANDS)}")
+        if _COMMANDS[cmd_name] in ("submit", "remote"):
+            _start_quickly()
         found = getattr(import_module(f"service.cli.{_COMMANDS[cmd_name]}"), cmd_name)
         if not isinstance(holder := found, typer.Typer):
             (holder := typer.Typer(add_completion=False)).command(cmd_name)(found)

@@ -1,6 +1,7 @@
 """`evoprune jobs`, `status`, `cancel` and `pull`"""
 
 import json
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from service.cli.exits import BAD_INPUT, FAILED, UNCHANGED, plain_errors
-from service.cli.terminal import console, text
+from service.cli.terminal import harmless
 
 if TYPE_CHECKING:
     from service.client.client import Client
@@ -23,7 +24,7 @@ JobId = Annotated[str, typer.Argument(metavar="ID", help="The job's id.")]
 
 
 def say(message: str) -> None:
-    console(stderr=True).print(text(message), soft_wrap=True)
+    print(harmless(message), file=sys.stderr)
 
 
 @contextmanager
@@ -50,9 +51,9 @@ def jobs(
             page = {"data": [job.model_dump(mode="json") for job in found[:limit]], "has_more": len(found) > limit}
             print(json.dumps(page, indent=2))
             return
+        width = min(max((len(job.name) for job in found), default=1), 32)
         for job in found[:limit]:
-            line = text(f"{job.id}  {job.status:9}  ") + text(_one_line(job.name), "bold")
-            console().print(line + text(f"  {_one_line(_state(job))}"), soft_wrap=True)
+            print(harmless(f"{job.id}  {job.status:9}  {_one_line(job.name):{width}}  {_one_line(_state(job))}"))
         if not found or len(found) > limit:
             say("There are more: raise --limit." if found else "There are no such jobs.")
 
@@ -112,7 +113,7 @@ def show(job: "Job", as_json: bool, folder: Path | None = None) -> None:
 
         print_summary(job.report, folder)
     else:
-        console().print(text(f"{job.name} ({job.id}): {job.status}. {_state(job)}"), soft_wrap=True)
+        print(harmless(f"{job.name} ({job.id}): {job.status}. {_state(job)}"))
 
 
 def end_like(job: "Job") -> None:

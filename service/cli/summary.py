@@ -5,6 +5,7 @@ from pathlib import Path
 from rich import box
 from rich.table import Column
 from rich.table import Table as Grid
+from rich.text import Text
 
 from pruning.presenting.summary import summarize
 from pruning.presenting.tables import Table
@@ -16,10 +17,11 @@ _MOST_ROWS = 20
 
 def print_summary(report: Report, folder: Path | None = None) -> None:
     screen, summary = console(), summarize(report)
-    screen.print(text(f"{summary.name}: {summary.headline} ({summary.verdict}).", "bold"))
+    screen.print(text(f"{summary.name}: {summary.headline} ({summary.verdict}).", "bold"), soft_wrap=True)
     for name in ("comparison", "rounds", "onnx", "groups"):
         if name in summary.tables:
-            screen.print(_grid(summary.tables[name]))
+            screen.print("", _grid(summary.tables[name]))
+    screen.print()
     skipped = summary.tables["skipped"].rows if "skipped" in summary.tables else []
     for names, reason in skipped[:_MOST_ROWS]:
         screen.print(text(f"Skipped {names}: {reason}.", "dim"))
@@ -30,11 +32,16 @@ def print_summary(report: Report, folder: Path | None = None) -> None:
 
 
 def _grid(table: Table) -> Grid:
-    first, *others = map(text, table.columns)
+    first, *others = _cells(table.columns)
     columns = Column(first, overflow="fold"), *(Column(each, justify="right", overflow="fold") for each in others)
-    grid = Grid(*columns, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    grid = Grid(*columns, box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1), pad_edge=False, show_edge=False)
     for row in table.rows[:_MOST_ROWS]:
-        grid.add_row(*map(text, row))
+        grid.add_row(*_cells(row))
     if (more := len(table.rows) - _MOST_ROWS) > 0:
         grid.add_row(f"{more} more: see report.html")
     return grid
+
+
+def _cells(row: list[str]) -> list[Text]:
+    """What a figure has in brackets goes below it, so that a table fits 80 columns."""
+    return [text(row[0]), *(text(cell.replace(" (", "\n(")) for cell in row[1:])]

@@ -5,19 +5,29 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
+from typing import TYPE_CHECKING
 
-from rich.console import Console
-from rich.text import Text
+if TYPE_CHECKING:  # Most of the client's commands do without them, and start sooner.
+    from rich.console import Console
+    from rich.text import Text
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
-def console(stderr: bool = False) -> Console:
+def console(stderr: bool = False) -> "Console":
+    from rich.console import Console
+
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
 
 
-def text(value: str, style: str = "") -> Text:
-    return Text(_CONTROL.sub("?", value), style)
+def text(value: str, style: str = "") -> "Text":
+    from rich.text import Text
+
+    return Text(harmless(value), style)
+
+
+def harmless(value: str) -> str:
+    return _CONTROL.sub("?", value)
 
 
 @contextmanager

@@ -21,3 +21,5 @@ def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
     assert float(after[0]) > float(before[0]) - 3
     assert int(after[1].replace(",", "")) < int(before[1].replace(",", "")) / 5
     assert (tmp_path / "pulled/packed.safetensors").exists()
+    for each in (ROOT / "service/dashboard/static").iterdir():
+        assert (tmp_path / "site" / each.relative_to(ROOT)).exists()

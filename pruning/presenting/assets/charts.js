@@ -1,5 +1,6 @@
 // A job's charts, for the dashboard and for report.html. pruning/presenting/charts.py describes the data.
 
+const FACTORS = [1, 10, 100, 1000, 10000].flatMap((power) => [power, 2 * power, 5 * power]);
 const dark = matchMedia("(prefers-color-scheme: dark)");
 const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
 
@@ -9,7 +10,7 @@ const shortened = (text, most) => (text.length > most ? `…${text.slice(1 - mos
 
 function axis(title, more) {
   const lines = { gridcolor: colour("line"), zerolinecolor: colour("faint") };
-  return { title: { text: title, standoff: 10 }, automargin: true, fixedrange: true, ...lines, ...more };
+  return { title: { text: title, standoff: 10 }, ticklabelstandoff: 6, automargin: true, fixedrange: true, ...lines, ...more };
 }
 
 function members({ history }) {
@@ -72,7 +73,7 @@ function loss({ plan, points }) {
   const room = 0.12 * (high - low) || 1;
   const drawn = budget === null ? [] : [budget];
   const layout = {
-    xaxis: axis(size.title, { type: wide ? "log" : "linear", ticksuffix: "x", tickformat: "~r", dtick: wide ? "D2" : undefined }),
+    xaxis: axis(size.title, wide ? { type: "log", tickvals: FACTORS, ticktext: FACTORS.map((each) => `${each}x`) } : { ticksuffix: "x" }),
     yaxis: axis(title, { range: [low - room / 2, high + room] }),
     shapes: drawn.map((y) => ({ type: "line", xref: "paper", x0: 0, x1: 1, y0: y, y1: y, line: { color: colour("bad"), dash: "dash", width: 1.5 } })),
     annotations: drawn.map((y) => ({ text: "budget", xref: "paper", x: 0, y, xanchor: "left", yanchor: "bottom", showarrow: false, font: { color: colour("bad") } })),
@@ -88,7 +89,7 @@ function bars(names, values, format, width) {
   const every = Math.ceil(names.length / 40);
   const shown = y.filter((index) => index % every === 0);
   const ticktext = shown.map((index) => asText(shortened(names[index], width < 420 ? 16 : 30)));
-  const yaxis = axis("", { tickvals: shown, ticktext, range: [names.length - 0.4, -0.6], showgrid: false, zeroline: false, ticklabelstandoff: 6 });
+  const yaxis = axis("", { tickvals: shown, ticktext, range: [names.length - 0.4, -0.6], showgrid: false, zeroline: false });
   return { trace, layout: { yaxis, height: Math.max(180, 90 + 22 * shown.length), bargap: 0.35 } };
 }
 

@@ -84,7 +84,7 @@ export async function jobPage({ root, signal, id }) {
       summary = await get(`${jobPath(id)}/summary`);
       const parts = resultParts(job, summary, attempt);
       fill(result, parts.top);
-      groups.append(parts.groups);
+      groups.append(...parts.groups);
       charts.append(...parts.cards);
       fill(files, parts.files);
       fill(specTitle, "Resolved spec");

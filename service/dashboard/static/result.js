@@ -34,7 +34,7 @@ function frontier(job, points, attempt) {
     return [...row.slice(1), row.at(-1) !== "the result" && button];
   });
   const columns = [...points.columns.slice(1), h("span.unseen", "action")];
-  const help = h("p.muted", "Build another point as a new job, with no search. It is scored and exported like any result.");
+  const help = h("p.muted", "A budget must hold on both halves. Build makes another point as a new job, with no search.");
   return card("Frontier", help, shown({ ...points, columns, rows }));
 }
 
@@ -75,12 +75,11 @@ export function resultParts(job, { headline, figures, tables, notes, loading }, 
       h("dl.figures", figures.map(figure)),
       card(tables.comparison.title, shown(tables.comparison), h("ul.notes", notes.map((note) => h("li", note)))),
     ],
-    groups: tables.groups ? shown(tables.groups) : "",
+    groups: [tables.groups && shown(tables.groups), !tables.skipped && h("p.muted", "No layer was skipped.")].filter(Boolean),
     cards: [
       tables.classes && card("Change by class", h("div", { "data-chart": "classes" }), h("details", h("summary.muted", "All classes"), shown(tables.classes))),
       tables.frontier && frontier(job, tables.frontier, attempt),
-      ...[tables.rounds, tables.onnx].map((each) => each && card(each.title, shown(each))),
-      card("Skipped layers", tables.skipped ? shown(tables.skipped) : h("p.muted", "None: every weight matrix could be pruned.")),
+      ...[tables.rounds, tables.onnx, tables.skipped].map((each) => each && card(each.title, shown(each))),
     ].filter(Boolean),
     files: [downloads(job, attempt), card("Load it", code("Pull all files, with their checksums checked:", pull), code("Then, in that folder:", loading))],
   };

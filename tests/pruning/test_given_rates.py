@@ -1,0 +1,80 @@
+import json
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from evoprune import JobSpec, SpecError
+from pruning.spec.rates import rates_in
+from tests.support import blobs, quick, rates
+
+
+@pytest.mark.parametrize("options", [{}, {"structure": "channels"}, {"minimize": "macs"}, {"search": "classic"}])
+def test_a_point_of_the_frontier_is_built_as_it_was_scored(mlp, data, tmp_path, options):
+    options |= {"distill_steps": 10}
+    for point in (frontier := quick(mlp, data, **options).report["frontier"])[:: max(len(frontier) - 1, 1)]:
+        (tmp_path / "point.json").write_text(json.dumps(point))
+        report = quick(mlp, data, rates=tmp_path / "point.json", **options).report
+        assert report["size"]["pruned"]["nonzero"] == point["nonzero"]
+        assert report["metrics"]["search"]["pruned"] == pytest.approx(point["search"])
+        assert (report["search"]["generations"], report["search"]["evaluations"]) == (0, 1)
+
+
+def test_a_whole_report_gives_its_result_again(mlp, data, tmp_path):
+    first = quick(mlp, data)
+    again = quick(mlp, data, rates=first.save(tmp_path / "first") / "report.json")
+    assert again.report["verdict"] == "verified"
+    torch.testing.assert_close(again.model.state_dict(), first.model.state_dict(), rtol=0, atol=0)
+
+
+def test_rates_that_miss_the_budget_are_built_but_not_called_verified(mlp, data):
+    report = quick(mlp, data, rates={"0.weight": 0.99, "2.weight": 0.99}).report
+    assert report["verdict"] == "measured"
+    assert rates(report) == pytest.approx({"0.weight": 0.99, "2.weight": 0.99, "4.weight": 0}, abs=0.002)
+    assert (
+        sum("miss the budget accuracy:2pt" in each or "given for 4.weight" in each for each in report["warnings"]) == 2
+    )
+
+
+def test_rounds_lead_up_to_the_rates(mlp, data):
+    wanted = {"0.weight": 0.75, "2.weight": 0.9375, "4.weight": 0.5}
+    report = quick(mlp, data, rates=wanted, train=blobs(600, seed=2), rounds=2, epochs=2).report
+    assert rates(report) == pytest.approx(wanted, abs=0.002)
+    assert (len(report["rounds"]), report["search"]["generations"]) == (2, 0)
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        ('{"0.wieght": 0.5}', "Did you mean '0.weight'"),
+        ('{"0.weight": 90}', "fraction removed"),
+        ('{"0.weight": 0}', "remove nothing"),
+        ("[0.5, 0.5, 0.5]", "one point of a report's frontier"),
+        ("null", "one point of a report's frontier"),
+        ('{"0.weight": 0.', "does not read as"),
+    ],
+)
+def test_bad_rates_are_named(mlp, data, tmp_path, content, words):
+    (tmp_path / "rates.json").write_text(content)
+    with pytest.raises(SpecError, match=f"^rates: .*{words}"):
+        quick(mlp, data, rates=tmp_path / "rates.json")
+
+
+def test_rates_need_no_budget_and_take_no_target():
+    assert JobSpec(model="builtin:mlp", data="d", rates='{"a": 0.5}').rates == {"a": 0.5}
+    with pytest.raises(SpecError, match="already set the size"):
+        JobSpec(model="builtin:mlp", data="d", rates="point.json", target="2x")
+
+
+names = st.sampled_from(["rates", "groups", "name", "rate", "a"])
+leaves = st.none() | st.booleans() | st.floats() | st.text(max_size=3)
+
+
+@given(st.recursive(leaves, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(names, inner, max_size=3)))
+def test_any_document_gives_rates_or_a_clear_error(document):
+    try:
+        found = rates_in(document)
+    except SpecError:
+        return
+    assert found and all(0 <= rate < 1 for rate in found.values())

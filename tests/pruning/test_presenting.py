@@ -1,0 +1,92 @@
+import copy
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pruning.events import Event
+from pruning.presenting import progress
+from pruning.presenting.history import SearchHistory
+from pruning.presenting.summary import summarize
+from tests import hub
+from tests.support import quick
+
+
+def generation(number, most=100, round=1):
+    data = {"round": round, "rounds": 1, "generations": most, "member_fitness": [1.0] * 100, "gain": "2x"}
+    return Event("search", "generation", "", number, data)
+
+
+def test_the_headline_and_the_chart_agree_with_the_report(mlp, data):
+    report = quick(mlp, data, budget="loss:20%").report
+    summary, holdout = summarize(report), report["metrics"]["holdout"]
+    lost = 100 * (holdout["pruned"]["loss"] / holdout["dense"]["loss"] - 1)
+    assert summary.headline.startswith(f"{report['size']['compression']:.1f}x fewer weights ")
+    assert summary.headline.endswith(" loss on 600 held-out examples")
+    (result,) = (each for each in summary.charts["points"] if each["kind"] == "result")
+    size = summary.charts["plan"]["size"]
+    assert result["loss"] == pytest.approx(lost) and summary.charts["plan"]["loss"]["budget"] == 20
+    assert size["whole"] / (size["fixed"] + result["cost"]) == pytest.approx(report["size"]["compression"])
+
+    for pruned, words in ((0.893, "for 0.7 points of accuracy"), (0.91, "with no loss of accuracy")):
+        report["spec"]["budget"], holdout["dense"]["accuracy"], holdout["pruned"]["accuracy"] = (
+            ["accuracy:1pt"],
+            0.9,
+            pruned,
+        )
+        holdout["lost"]["accuracy"]["estimate"] = 0.9 - pruned
+        assert words in summarize(report).headline
+
+
+def test_a_score_where_lower_is_better_is_charted_as_a_loss(mlp, data):
+    def errors(outputs, y):
+        return (outputs.argmax(1) != y).float()
+
+    report = quick(mlp, data, target="30x", score=errors, higher_is_better=False).report
+    report["spec"]["budget"] = ["score:0.01abs"]
+    assert "more score" in summarize(report).headline
+
+
+def test_a_report_of_the_first_release_is_still_shown(mlp, data):
+    old = copy.deepcopy(report := quick(mlp, data).report)
+    for key in ("latency", "onnx", "rounds", "classes", "transformers_class"):
+        del old[key]
+    del old["search"]["dense_cost"], old["search"]["history"], old["spec"]["structure"], old["spec"]["minimize"]
+    for row in [*old["groups"], *old["frontier"], *old["ladder"], *old["baselines"]]:
+        for key in ("unit", "kept", "cost"):
+            row.pop(key, None)
+    then, now = summarize(old), summarize(report)
+    assert (then.headline, then.tables["groups"]) == (now.headline, now.tables["groups"])
+    assert (then.charts["points"], then.charts["plan"]) == (now.charts["points"], now.charts["plan"])
+
+
+@pytest.mark.parametrize("structure", ["weights", "channels"])
+def test_the_lines_that_load_a_hugging_face_model_work(tmp_path, monkeypatch, structure):
+    table = hub.write_table(tmp_path / "valid.csv", hub.reviews(200, seed=1))
+    result = quick(hub.saved(hub.classifier(), tmp_path / "dense"), table, target="2x", structure=structure)
+    monkeypatch.chdir(result.save(tmp_path / "out"))
+    monkeypatch.syspath_prepend(".")
+    exec(summarize(result.report).loading, names := {})
+    nonzero = sum(int(each.count_nonzero()) for each in names["model"].parameters())
+    assert nonzero == result.report["size"]["pruned"]["nonzero"]
+
+
+def test_the_time_left_counts_the_generations_to_come(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(progress.time, "monotonic", lambda: now[0])
+    free, limited = progress.Progress(), progress.Progress(limit_seconds=60)
+    for number in (1, 11):
+        now[0] = float(number)
+        left = [each.after(generation(number, most=1000))["seconds_left"] for each in (free, limited)]
+    assert left == [989, 49]
+
+
+@given(st.integers(1, 150), st.integers(1, 3), st.integers(0, 5))
+def test_a_long_or_resumed_search_leaves_a_short_history_in_order(generations, rounds, repeated):
+    history = SearchHistory([])
+    for round in range(1, rounds + 1):
+        for number in [*range(1, min(repeated, generations) + 1), *range(1, generations + 1)]:
+            history.add(generation(number, round=round))
+    places = [(row["round"], row["generation"]) for row in history.rows]
+    assert places == sorted(set(places)) and len(places) == min(40, generations * rounds)
+    assert {(round, number) for round in range(1, rounds + 1) for number in (1, generations)} <= set(places)

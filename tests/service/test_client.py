@@ -1,0 +1,189 @@
+import json
+import os
+import subprocess
+import zipfile
+from pathlib import Path
+
+import httpx
+import pytest
+import yaml
+
+import evoprune
+from benchmarks.backends import free_ports
+from service.client.bundles import code_bundle, folder_bundle, shards_bundle, write_zip
+from service.server import Server
+from service.settings import Settings
+from service.storage.keys import Keys
+from tests.support import COMMAND, MODELS, command, eventually, flags, on_one_backend
+
+
+def remote(http, *arguments, **variables):
+    return command(*arguments, env=os.environ | {"EVOPRUNE_SERVER": str(http.base_url), **variables})
+
+
+def write(folder, files):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(content)
+
+
+@on_one_backend
+def test_a_project_is_submitted_followed_and_pulled_with_a_key(http, backends, job, tmp_path):
+    files = {"net/__init__.py": "", "net/build.py": "from .parts import mlp", "net/parts.py": MODELS.read_text()}
+    write(tmp_path, files | {"job.yaml": yaml.safe_dump(job | {"model": "net/build.py:mlp"})})
+    refused = remote(http, "jobs", EVOPRUNE_API_KEY=Keys(backends.engine).create("a")[1] + "x")
+    assert (refused.returncode, "EVOPRUNE_API_KEY" in refused.stderr) == (2, True)
+    key = {"EVOPRUNE_API_KEY": Keys(backends.engine).create("b")[1]}
+
+    done = remote(http, "submit", tmp_path / "job.yaml", "--wait", "--out", tmp_path / "out", "--json", **key)
+    assert done.returncode == 0, done.stderr
+    first = json.loads(done.stdout)
+    assert first["report"] == json.loads((tmp_path / "out/report.json").read_text())
+    assert (first["name"], first["progress"]["done"], done.stderr.count("Uploading")) == ("mlp", 1, 3)
+    assert "[verify]" in done.stderr
+
+    (tmp_path / "point.json").write_text(json.dumps(point := first["report"]["frontier"][0]))
+    again = remote(http, "submit", tmp_path / "job.yaml", "--rates", tmp_path / "point.json", "--name=[b]\x1bc", **key)
+    assert (again.stderr.count("already has"), again.stderr.count("Uploading")) == (3, 1)
+    second = again.stdout.strip()
+    pulled = json.loads(remote(http, "pull", second, "--wait", "--out", tmp_path / "point", "--json", **key).stdout)
+    assert pulled["report"]["size"]["pruned"]["nonzero"] == point["nonzero"]
+    taken = remote(http, "pull", second, "--out", tmp_path / "out", **key)
+    assert (taken.returncode, "already holds" in taken.stderr) == (2, True)
+    assert f"{second}  succeeded  [b]?c" in remote(http, "jobs", "--search", "[B]", **key).stdout
+    assert first["message"] in " ".join(remote(http, "status", first["id"], **key).stdout.split())
+
+
+@on_one_backend
+def test_exit_codes_are_those_of_run(http, job, tmp_path):
+    bad = remote(http, "submit", *flags(**job, model_args={"hidden": 9}, out=tmp_path / "out"), "--json")
+    assert (bad.returncode, "the model needs [9, 12]" in json.loads(bad.stdout)["error"]) == (2, True)
+    for arguments, words in (
+        (["submit", *flags(**job | {"data": "missing.npz"})], "'missing.npz' does not exist"),
+        (["status", "job_0"], "There is no job"),
+        (["cancel", "../files"], "is no job's id"),
+        (["jobs", "--server", "ftp://127.0.0.1"], "is no address"),
+    ):
+        done = remote(http, *arguments, "--json")
+        assert (done.returncode, words in json.loads(done.stdout)["error"], "Traceback" in done.stderr) == (
+            2,
+            True,
+            False,
+        )
+    assert not (tmp_path / "out").exists()
+
+
+def test_jobs_are_searched_paged_and_cancelled(serving, job, monkeypatch):
+    monkeypatch.setattr("service.client.client._PAGE", 2)
+    with serving(devices=()) as http, evoprune.Client(str(http.base_url)) as client:
+        made = [client.submit(**job, name=name) for name in ("100% a_b", "100 axb", "Other", "other", "x")]
+        assert len(http.get("/v1/files").json()["data"]) == 3
+        assert [each.id for each in client.jobs()] == [each.id for each in reversed(made)]
+        for search, names in {"% a_": ["100% a_b"], "OTHER": ["other", "Other"], made[4].id[-8:]: ["x"]}.items():
+            assert [each.name for each in client.jobs(search=search)] == names
+        assert client.cancel(made[0]).status == client.wait(made[0].id).status == "cancelled"
+        assert len(client.jobs("queued", limit=3)) == 3
+        with pytest.raises(evoprune.JobError, match="still queued"):
+            client.wait(made[1], timeout=0)
+        with pytest.raises(evoprune.SpecError, match="has no files: its status is queued"):
+            client.pull(made[1], "unused")
+
+
+def test_waiting_rides_out_a_restart(job, tmp_path):
+    (port,) = free_ports(1)
+    arguments = [*COMMAND, "submit", *flags(**job, server=f"127.0.0.1:{port}", out=tmp_path / "out")]
+
+    def server(schedules):
+        return Server(tmp_path / "home", "127.0.0.1", port, True, Settings(), schedules, ["cpu"])
+
+    with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as waiting:
+        with server(schedules=False):
+            eventually(lambda: "Waiting for a scheduler" in waiting.stderr.readline())
+        assert "Trying again" in waiting.stderr.readline()
+        with server(schedules=True) as second:
+            assert waiting.wait(200) == 0
+            assert len(second.backends.jobs("local").page(None, 10).data) == 1
+    assert (tmp_path / "out/packed.safetensors").exists()
+
+
+def test_a_server_that_is_not_there_is_named():
+    (port,) = free_ports(1)
+    with evoprune.Client(f"127.0.0.1:{port}", retry_seconds=0.3) as client, pytest.raises(evoprune.JobError) as caught:
+        client.jobs()
+    assert f"http://127.0.0.1:{port} cannot be reached" in str(caught.value)
+
+
+@on_one_backend
+def test_lost_answers_and_broken_downloads_are_made_good(http, job, tmp_path, monkeypatch):
+    asked, lose, send = [], {"/v1/files", "/v1/jobs"}, httpx.HTTPTransport.handle_request
+
+    class Cut(httpx.SyncByteStream):
+        def __iter__(self):
+            yield whole[:1000]
+            raise httpx.ReadError("cut")
+
+    def faulty(transport, request):
+        response, name = send(transport, request), request.url.path.rpartition("artifacts/")[2]
+        asked.append((name, request.headers.get("range")))
+        if request.method == "POST" and name in lose:
+            lose.remove(name)
+            response.close()
+            raise httpx.ReadError("lost")
+        if asked[-1] == ("packed.safetensors", None) and whole:
+            response.close()
+            return httpx.Response(200, stream=Cut())
+        return response
+
+    whole = b""
+    monkeypatch.setattr(httpx.HTTPTransport, "handle_request", faulty)
+    with evoprune.Client(str(http.base_url)) as client:
+        done = client.wait(client.submit(**job))
+        assert [len(http.get(f"/v1/{kind}").json()["data"]) for kind in ("files", "jobs")] == [3, 1] and not lose
+        whole = http.get(f"/v1/jobs/{done.id}/artifacts/packed.safetensors").content
+        write(tmp_path / "out", {"load.py.part": "left by another job"})
+        client.pull(done, tmp_path / "out")
+        assert ("packed.safetensors", "bytes=1000-") in asked
+        assert (tmp_path / "out/packed.safetensors").read_bytes() == whole
+        assert "def load_pruned" in (tmp_path / "out/load.py").read_text() and not list(tmp_path.rglob("*.part"))
+
+        asked.clear()
+        (tmp_path / "out/load.py").write_text("changed")
+        client.pull(done, tmp_path / "out")
+        assert [name for name, _ in asked[1:]] == ["load.py"]
+
+        (stored,) = (tmp_path / "home").rglob("report.html")
+        stored.write_bytes(stored.read_bytes()[::-1])
+        with pytest.raises(evoprune.JobError, match="report.html does not match its checksum"):
+            client.pull(done, tmp_path / "damaged")
+        assert not (tmp_path / "damaged/packed.safetensors").exists()
+
+        done.artifacts[0].name = "model/../../escaped"
+        monkeypatch.setattr(client, "status", lambda _: done)
+        with pytest.raises(evoprune.JobError, match="does not know"):
+            client.pull(done, tmp_path / "other")
+
+
+def test_only_what_a_file_needs_travels_with_it(tmp_path):
+    files = {"net.py": "import torch, blocks.conv\nfrom util import x", "util.py": "import net", "secret.py": ""}
+    files |= {"blocks/conv.py": "from . import norm", "blocks/norm.py": "", "blocks/unused.py": "", ".env": ""}
+    write(tmp_path, files | {"w.index.json": '{"weight_map": {"a": "1.bin"}}', "1.bin": "", "2.bin": ""})
+    assert sorted(code_bundle(tmp_path / "net.py")) == ["blocks/conv.py", "blocks/norm.py", "net.py", "util.py"]
+    assert list(shards_bundle(tmp_path / "w.index.json")) == ["w.index.json", "1.bin"]
+
+    zips = [tmp_path.with_suffix(f".{number}.zip") for number in (1, 2)]
+    for number, path in enumerate(zips):
+        os.utime(tmp_path / "net.py", (number, number))
+        write_zip(folder_bundle(tmp_path), path)
+    assert zips[0].read_bytes() == zips[1].read_bytes()
+    with zipfile.ZipFile(zips[0]) as archive:
+        assert ".env" not in [Path(name).name for name in archive.namelist()]
+
+
+@on_one_backend
+def test_the_client_imports_nothing_heavy(serving, job):
+    with serving(devices=()) as http:
+        for arguments in (["submit", *flags(**job)], ["jobs"]):
+            done = remote(http, *arguments, PYTHONPROFILEIMPORTTIME="1")
+            imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+            assert done.returncode == 0 and "httpx" in imported
+            assert not imported & {"torch", "numpy", "sqlalchemy", "fastapi", "plotly"}
