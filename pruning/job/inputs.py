@@ -66,7 +66,7 @@ class Inputs:
             if reference and (reference.is_path or reference.kind in ("builtin", "hf"))
             else self.spec.model
         )
-        identity = [settings, self.hashes, model, self.own_score]
+        identity = [settings, self.hashes, model, self.own_score, *filter(None, [reference and reference.inner])]
         return hashlib.sha256(json.dumps(identity, sort_keys=True, default=repr).encode()).hexdigest()
 
 

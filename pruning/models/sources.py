@@ -22,6 +22,7 @@ from pruning.models.projects import python_files
 from pruning.spec.archives import files_under, package_root
 from pruning.spec.references import ModelReference
 
+_ABSENT_FILE = "A server has only what was sent: zip the project, and give PROJECT.zip:FILE.py:callable."
 _OWN_PACKAGES = ("pruning", "workers", "service")
 
 
@@ -111,7 +112,8 @@ class CodeModel:
         try:
             model = builder(**self.arguments)  # type: ignore[operator]
         except (Exception, SystemExit) as error:
-            raise SpecError(f"model: calling '{name}' failed with {describe(error)}. Check model_args.") from error
+            hint = _ABSENT_FILE if isinstance(error, FileNotFoundError) else "Check model_args."
+            raise SpecError(f"model: calling '{name}' failed with {describe(error)}. {hint}") from error
         if not isinstance(model, nn.Module):
             raise SpecError(f"model: '{name}' returned a {type(model).__name__}. It must return a torch.nn.Module.")
         return model

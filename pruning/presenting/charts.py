@@ -2,14 +2,13 @@
 
 from typing import TYPE_CHECKING, Any
 
-from pruning.presenting.tables import best_rule
-from pruning.presenting.wording import Report, lost, measure_for, measure_of, rule_name
+from pruning.presenting.tables import best_rule, result_point, size_of
+from pruning.presenting.wording import GAINS, Report, lost, measure_for, measure_of, rule_name
 from pruning.spec.quantities import Budget
 
 if TYPE_CHECKING:
     from pruning.spec.job import JobSpec
 
-_AXES = {"weights": "fewer weights", "macs": "fewer MACs", "latency": "faster by the latency table"}
 _UNITS = {"pt": " (points)", "%": " (%)", "abs": ""}
 _MOST_CLASSES = 20
 
@@ -30,7 +29,7 @@ def _plan(
     whole, before = sizes.get(minimized, (dense_cost, dense_cost))
     return {
         "groups": groups,
-        "size": {"title": _AXES[minimized], "whole": whole, "fixed": max(before - dense_cost, 0)},
+        "size": {"title": GAINS[minimized], "whole": whole, "fixed": max(before - dense_cost, 0)},
         "loss": {
             "title": f"loss in {measure.metric}{_UNITS[measure.unit]}",
             "budget": measure.amount if budgeted else None,
@@ -40,11 +39,10 @@ def _plan(
 
 def charts_of(report: Report) -> dict[str, Any]:
     spec, rule, names = report["spec"], best_rule(report), [each["name"] for each in report["groups"]]
-    minimized = spec["minimize"] or ("macs" if spec["structure"] == "channels" else "weights")
     dense_cost, dense = report["search"]["dense_cost"], report["size"]["dense"]
     beaten = rule is not None and report["search"]["rates_from"] != rule["name"]
     return {
-        "plan": _plan(minimized, measure_of(report), bool(spec["budget"]), names, dense_cost, dense),
+        "plan": _plan(spec["minimize"], measure_of(report), bool(spec["budget"]), names, dense_cost, dense),
         "history": report["search"]["history"],
         "rates": [each["rate"] for each in report["groups"]],
         "rule": {"name": rule_name(rule["name"]), "rates": list(rule["rates"].values())} if rule and beaten else None,
@@ -54,16 +52,21 @@ def charts_of(report: Report) -> dict[str, Any]:
 
 
 def _points(report: Report, rule: Report | None) -> list[dict[str, Any]]:
-    kept = report["size"]["pruned"]["nonzero"]
-    result = [each for each in report["frontier"] if each["nonzero"] == kept and report["verdict"] != "unchanged"]
+    result = filter(None, [result_point(report)])
     sources = [
         *(("search", each, "search", each["search"]) for each in report["frontier"]),
         *(("holdout", each, "holdout", each["holdout"]) for each in report["ladder"]),
         *(("rule", each, "holdout", each["holdout"]) for each in filter(None, [rule])),
-        *(("result", each, "holdout", report["metrics"]["holdout"]["pruned"]) for each in result[-1:]),
+        *(("result", each, "holdout", report["metrics"]["holdout"]["pruned"]) for each in result),
     ]
     return [
-        {"kind": kind, "cost": point["cost"], "loss": loss}
+        {
+            "kind": kind,
+            "cost": point["cost"],
+            "loss": loss,
+            "misses": kind == "holdout" and point.get("within_budget") is False,
+        }
+        | {"size": size_of(report, point)}
         for kind, point, split, scores in sources
         if (loss := lost(report, split, scores)) is not None
     ]

@@ -13,6 +13,7 @@ from pruning.presenting.wording import (
     duration,
     headline,
     measure_of,
+    rounded,
     rule_name,
     shown_value,
     speed,
@@ -65,7 +66,7 @@ def _figures(report: Report) -> list[Figure]:
     scored = f"was {shown_value(measure.metric, before)}"
     if None not in (interval := holdout["lost"][measure.metric]["interval"]):
         low, high = (measure.in_unit(each, before) for each in interval)
-        scored += f"; loses {low:.2g} to {amount(high, measure)} at 95%"
+        scored += f"; loses {rounded(low)} to {amount(high, measure)} at 95%"
     figures = [
         Figure("non-zero weights", f"{pruned['nonzero']:,}", f"of {dense['parameters']:,}"),
         Figure(f"held-out {measure.metric}", shown_value(measure.metric, after), scored),
@@ -74,17 +75,23 @@ def _figures(report: Report) -> list[Figure]:
     if report["spec"]["structure"] == "channels":
         figures.append(Figure("latency", speed(report["latency"]), f"at a batch of {report['latency']['batch_size']}"))
     candidates = f"{search['evaluations']:,} candidate{'s' * (search['evaluations'] != 1)} scored"
-    return [*figures, Figure("time", duration(report["seconds"]), candidates)]
+    return [
+        *figures[: 1 if report["verdict"] == "unchanged" else None],
+        Figure("time", duration(report["seconds"]), candidates),
+    ]
 
 
 def _bytes(count: float) -> str:
+    count = float(f"{count:.3g}")
     power = min((len(str(int(count))) - 1) // 3, 4)
     return f"{count / 1000**power:.3g} {('bytes', 'kB', 'MB', 'GB', 'TB')[power]}"
 
 
 def _about_the_rule(report: Report) -> list[str]:
     if (rule := best_rule(report)) is None:
-        return []
+        cause = "its rounds would all have to be trained too" if report["rounds"] else "that would have taken too long"
+        absent = report["baselines"] and report["verdict"] != "unchanged"
+        return [f"The best fixed rule was not built beside the result, since {cause}."] if absent else []
     name, metric = rule_name(rule["name"]), measure_of(report).metric
     if report["search"]["rates_from"] == rule["name"]:
         beaten = "" if report["spec"]["search"] == "rules" else ", which the search did not beat"

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 
 from pruning.errors import listing
 from pruning.presenting.wording import (
+    GAINS,
     Report,
     change,
+    lost,
     measure_of,
     milliseconds,
     rule_name,
@@ -14,6 +16,7 @@ from pruning.presenting.wording import (
     speed,
     times,
 )
+from pruning.spec.quantities import parse_budget
 
 _SPLITS = {"holdout": "held-out half", "search": "search half", "test": "test"}
 
@@ -39,6 +42,8 @@ def best_rule(report: Report) -> Report | None:
 
 def comparison(report: Report) -> Table:
     dense, pruned, rule = report["size"]["dense"], report["size"]["pruned"], best_rule(report)
+    if rule and (report["spec"]["structure"], report["spec"]["minimize"]) == ("channels", "macs"):
+        rule = rule | {"macs": round(dense["macs"] / size_of(report, rule))}
     rows = []
     for key, label, word in (
         ("nonzero", "non-zero parameters", "fewer"),
@@ -46,7 +51,8 @@ def comparison(report: Report) -> Table:
         ("bytes", "file bytes, packed", "smaller"),
     ):
         beside = f"{rule[key]:,}" if rule and key in rule else ""
-        rows.append([label, f"{dense[key]:,}", beside, f"{pruned[key]:,}", f"{times(dense[key] / pruned[key])} {word}"])
+        changed = f"{times(dense[key] / pruned[key])} {word}" if dense[key] > pruned[key] else "no gain"
+        rows.append([label, f"{dense[key]:,}", beside, f"{pruned[key]:,}", changed])
     if latency := report["latency"]:
         before, after = (milliseconds(latency[key]) for key in ("dense_ms", "pruned_ms"))
         rows.append([f"latency, batch of {latency['batch_size']}", before, "", after, speed(latency)])
@@ -67,22 +73,50 @@ def comparison(report: Report) -> Table:
 def frontier(report: Report) -> Table:
     """A row for each point of the report's frontier, in its order."""
     metric, dense = measure_of(report).metric, {key: each["dense"] for key, each in report["metrics"].items()}
-    tested = {(each["cost"], each["nonzero"]): each for each in report["ladder"]}
-    rows = []
+    rows, result = [], result_point(report)
     for number, point in enumerate(report["frontier"]):
-        trial = tested.get((point["cost"], point["nonzero"]), {})
-        holdout, outcome = trial.get("holdout"), {True: "within budget", False: "over budget"}
-        status = outcome[trial["within_budget"]] if "within_budget" in trial else "not tested"
-        if is_result(report, point):
+        trial: Report = next((each for each in report["ladder"] if _is_same(each, point)), {})
+        holdout, status = trial.get("holdout"), _outcome(report, trial)
+        if point is result:
             holdout, status = report["metrics"]["holdout"]["pruned"], "the result"
         on_search = change(metric, dense["search"][metric], point["search"].get(metric))
         held_out = change(metric, dense["holdout"][metric], holdout.get(metric)) if holdout else ""
-        rows.append([str(number), times(point["compression"]), on_search, held_out, status])
-    return Table("Frontier", ["point", "fewer weights", f"{metric}, search half", "held-out half", ""], rows)
+        rows.append([str(number), times(size_of(report, point)), on_search, held_out, status])
+    return Table(
+        "Frontier", ["point", GAINS[report["spec"]["minimize"]], f"{metric}, search half", "held-out half", ""], rows
+    )
 
 
-def is_result(report: Report, point: Report) -> bool:
-    return report["verdict"] != "unchanged" and point["nonzero"] == report["size"]["pruned"]["nonzero"]
+def size_of(report: Report, point: Report) -> float:
+    """How many times less than the whole dense model it costs."""
+    if (minimized := report["spec"]["minimize"]) == "weights":
+        return point["compression"]
+    dense_cost = report["search"]["dense_cost"]
+    whole = max(report["size"]["dense"]["macs"], dense_cost) if minimized == "macs" else dense_cost
+    return whole / (whole - dense_cost + point["cost"])
+
+
+def _outcome(report: Report, trial: Report) -> str:
+    """A miss names its cause, which may be a budget or a bound that the row's figures do not show."""
+    if "within_budget" not in trial or trial["within_budget"]:
+        return "within budget" if "within_budget" in trial else "not tested"
+    for budget in map(parse_budget, report["spec"]["budget"]):
+        losses = (lost(report, split, trial[split], budget) for split in ("search", "holdout"))
+        if any(loss is None or loss > budget.amount for loss in losses):
+            return f"over {budget}" if len(report["spec"]["budget"]) > 1 else "over budget"
+    return "bound over budget" if report["spec"]["confidence"] else "over budget"
+
+
+def _is_same(first: Report, second: Report) -> bool:
+    """Two rungs of one size differ in their scores, as when only one was retrained."""
+    return all(first[key] == second[key] for key in ("nonzero", "search"))
+
+
+def result_point(report: Report) -> Report | None:
+    """The point of the frontier that was exported."""
+    fitting = [each for each in report["frontier"] if each["nonzero"] == report["size"]["pruned"]["nonzero"]]
+    passed = [each for each in fitting if any(t.get("within_budget") and _is_same(t, each) for t in report["ladder"])]
+    return next(iter(passed or fitting), None) if report["verdict"] != "unchanged" else None
 
 
 def rounds(report: Report) -> Table:
@@ -136,7 +170,11 @@ def classes(report: Report) -> Table:
         recalls = each["dense"]["recall"], each["pruned"]["recall"]
         figures = *(f"{recall:.1%}" for recall in recalls), change("accuracy", *recalls)
         rows.append([each["name"], f"{each['examples']:,}", *figures])
-    return Table("Classes", ["class", "examples", "dense recall", "result", "change"], rows)
+    return Table(
+        "Classes",
+        ["class", "examples", "dense recall", "result", "change"],
+        rows if report["verdict"] != "unchanged" else [],
+    )
 
 
 def skipped(report: Report) -> Table:

@@ -6,6 +6,7 @@ from pruning.metrics.catalog import BLEU, METRICS
 from pruning.spec.quantities import Budget, parse_budget
 
 Report = dict[str, Any]
+GAINS = {"weights": "fewer weights", "macs": "fewer MACs", "latency": "faster by the latency table"}
 _RULES = {"lamp": "LAMP", "erk": "ERK", "global": "global magnitude"}
 
 
@@ -17,7 +18,7 @@ def whole(report: Report) -> Report:
         {"latency": None, "onnx": None, "rounds": [], "classes": []}
         | report
         | {
-            "spec": {"structure": "weights", "minimize": None} | report["spec"],
+            "spec": {"structure": "weights", "minimize": "weights"} | report["spec"],
             "search": {"dense_cost": prunable, "history": []} | report["search"],
             "groups": [{"unit": "weights", "kept": each["nonzero"]} | each for each in report["groups"]],
             **{
@@ -32,15 +33,13 @@ def headline(report: Report) -> str:
     if report["verdict"] == "unchanged":
         return f"Unchanged: nothing could be pruned within {' and '.join(report['spec']['budget'])}"
     measure, holdout = measure_of(report), report["metrics"]["holdout"]
-    loss = lost(report, "holdout", holdout["pruned"])
+    loss, higher = lost(report, "holdout", holdout["pruned"]), _higher_is_better(report, measure.metric)
     if loss is None:
         price = f"with {measure.metric} not measurable"
     elif loss <= 0:
-        price = (
-            f"with no loss of {measure.metric}" if _higher_is_better(report) else f"with no rise in {measure.metric}"
-        )
+        price = f"with no loss of {measure.metric}" if higher else f"with no rise in {measure.metric}"
     else:
-        price = f"for {amount(loss, measure)} {'of' if _higher_is_better(report) else 'more'} {measure.metric}"
+        price = f"for {amount(loss, measure)} {'of' if higher else 'more'} {measure.metric}"
     return f"{gain(report)} {price} on {holdout['examples']:,} held-out examples"
 
 
@@ -94,24 +93,28 @@ def measure_of(report: Report) -> Budget:
     return measure_for(report["spec"]["budget"], list(report["metrics"]["holdout"]["dense"]))
 
 
+def rounded(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 10 else f"{value:.2g}"
+
+
 def amount(value: float, measure: Budget) -> str:
-    number = f"{value:,.0f}" if abs(value) >= 10 else f"{value:.2g}"
+    number = rounded(value)
     in_points = measure.unit == "pt" and (_is_share(measure.metric) or measure.metric == BLEU)
     return number + ("%" if measure.unit == "%" else f" point{'s' * (number != '1')}" if in_points else "")
 
 
-def lost(report: Report, split: str, scores: dict[str, float | None]) -> float | None:
-    """What these scores lose against the dense model's on that split, in the unit of the first budget."""
-    measure = measure_of(report)
+def lost(report: Report, split: str, scores: dict[str, float | None], budget: Budget | None = None) -> float | None:
+    """What these scores lose against the dense model's on that split, in the unit of that budget or the first."""
+    measure = budget or measure_of(report)
     dense, pruned = report["metrics"][split]["dense"][measure.metric], scores.get(measure.metric)
     if dense is None or pruned is None:
         return None
-    return measure.in_unit(dense - pruned if _higher_is_better(report) else pruned - dense, dense)
+    return measure.in_unit(dense - pruned if _higher_is_better(report, measure.metric) else pruned - dense, dense)
 
 
-def _higher_is_better(report: Report) -> bool:
+def _higher_is_better(report: Report, name: str) -> bool:
     """The sign of a reported loss tells, also for a score of the user's own."""
-    name, holdout = measure_of(report).metric, report["metrics"]["holdout"]
+    holdout = report["metrics"]["holdout"]
     if not (estimate := holdout["lost"][name]["estimate"]) or holdout["pruned"][name] is None:
         return METRICS[name].higher_is_better
     return estimate * (holdout["dense"][name] - holdout["pruned"][name]) > 0

@@ -12,6 +12,8 @@ from pruning.evaluation.candidates import Candidate
 from pruning.evaluation.replica import Replica
 from pruning.evaluation.scoring import probe_divergence
 from pruning.events import Event, plain
+from pruning.metrics.bounds import Judge
+from pruning.metrics.scores import Scores
 from pruning.search.crossing import Crossing
 from pruning.search.loop import Found, SearchContext
 from pruning.search.rules import Rule, Rules
@@ -102,18 +104,9 @@ def _last_within_budget(context: SearchContext, rule: Rule, first: list[int]) ->
         started = time.time()
         points = [rule(space.most_cost * math.exp(-LEVEL_SPACING * position)) for position in positions]
         candidates = [space.candidate(space.snap(point)) for point in points]
-        shares = [judge.spent(each) for each in evaluator.scores(candidates, evaluator.workload.guide)]
+        scores = evaluator.scores(candidates, evaluator.workload.guide)
         seconds = time.time() - started
-        for candidate, share in zip(candidates, shares, strict=True):
-            data = {
-                "round": context.round,
-                "rounds": context.spec.rounds,
-                "cost": candidate.cost,
-                "budget_spent": share,
-            }
-            message = f"{space.gain(candidate.cost)} would spend about {share:.0%} of the budget"
-            context.emit(Event("search", "estimate", message, data=plain(data)))
-        return shares
+        return [_estimated(context, judge, *each) for each in zip(candidates, scores, strict=True)]
 
     crossing = Crossing(1 + math.ceil(math.log(space.most_cost / space.least_cost) / LEVEL_SPACING), LEVEL_SPACING)
 
@@ -122,3 +115,12 @@ def _last_within_budget(context: SearchContext, rule: Rule, first: list[int]) ->
         return crossing.missed - crossing.passed <= width or context.clock.stops(context.deadline, 2 * seconds)
 
     return crossing.run(first, measure, near_enough)
+
+
+def _estimated(context: SearchContext, judge: Judge, candidate: Candidate, scores: Scores) -> float:
+    """The share of the budget that it spends, once that has been announced."""
+    spent, place = judge.spent(scores), {"round": context.round, "rounds": context.spec.rounds}
+    data = place | {"cost": candidate.cost, "budget_spent": spent, "lost": {"search": judge.lost(scores)}}
+    message = f"{context.space.gain(candidate.cost)} would spend about {spent:.0%} of the budget"
+    context.emit(Event("search", "estimate", message, data=plain(data)))
+    return spent

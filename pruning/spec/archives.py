@@ -77,7 +77,11 @@ def _unpack(path: Path, folder: Path, field: str, most_bytes: int) -> None:
                     f"{field}: '{entry.filename}' in '{path}' is a link or points outside its folder. "
                     "Zip the folder itself, with links replaced by their files."
                 )
-            if not entry.filename.endswith(("/", "\\")) and not is_hidden(name.parts):
+            if is_hidden(name.parts):
+                continue
+            if entry.filename.endswith(("/", "\\")):
+                (folder / name).mkdir(parents=True, exist_ok=True)
+            else:
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 with archive.open(entry) as packed, (folder / name).open("wb") as unpacked:
                     shutil.copyfileobj(packed, unpacked)

@@ -18,7 +18,7 @@ def check_goal(spec: JobSpec) -> None:
     if not spec.rates and bool(spec.budget) == bool(spec.target):
         raise SpecError("Give either a budget, as in accuracy:1pt, or a target, as in 10x, and not both.")
     if spec.confidence and not spec.budget:
-        raise SpecError("confidence bounds a budget, and this job has none. Give one, or drop it.")
+        raise SpecError("confidence: it bounds a budget, and this job has none. Give one, or drop it.")
     if spec.target and spec.search == "classic":
         raise SpecError("search: classic needs a budget. Give one in place of the target, or use search: ncs.")
     if spec.bounds and spec.bounds[0] > spec.bounds[1]:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
@@ -41,13 +42,16 @@ def local_file(spec: JobSpec, field: str) -> Path:
     return existing_path(text, field)
 
 
-class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, of which YAML would silently keep the last: a second `budget:` would drop the first."""
+def _each_once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Of a repeated key, parsers would silently keep the last: a second `budget:` would drop the first."""
+    if repeated := [name for name, count in Counter(name for name, _ in pairs).items() if count > 1]:
+        raise ValueError(f"'{repeated[0]}' is given twice; give it once, with a list for several values")
+    return dict(pairs)
 
+
+class _Loader(yaml.SafeLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
-        names = [field_name(key.value) if node.start_mark.column == 0 else key.value for key, _ in node.value]
-        if repeated := [name for index, name in enumerate(names) if name in names[:index]]:
-            raise ValueError(f"'{repeated[0]}' is given twice; give it once, with a list for several values")
+        _each_once([(field_name(k.value) if node.start_mark.column == 0 else str(k.value), v) for k, v in node.value])
         return super().construct_mapping(node, deep)
 
 
@@ -123,6 +127,6 @@ def _encoding(raw: bytes) -> str:
 
 def _parse(content: str) -> Any:
     try:
-        return json.loads(content)  # YAML would not join the escaped halves of an emoji.
-    except ValueError:
+        return json.loads(content, object_pairs_hook=_each_once)  # YAML would not join the halves of an escaped emoji.
+    except json.JSONDecodeError:
         return yaml.load(content.expandtabs(4).replace("\N{NO-BREAK SPACE}", " "), _Loader)

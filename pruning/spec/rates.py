@@ -1,5 +1,6 @@
 """Rates that a user gives, to be built with no search."""
 
+from contextlib import suppress
 from typing import Any
 
 from pruning.errors import SpecError
@@ -13,12 +14,14 @@ def rates_in(document: Any) -> dict[str, float]:
         document = document["rates"]
     elif isinstance(document, dict) and isinstance(groups := document.get("groups"), list):
         document = {str(each.get("name")): each.get("rate") for each in groups if isinstance(each, dict)}
-    if not isinstance(document, dict) or not document:
+    if not isinstance(document, dict) or not document or isinstance(document.get("frontier"), list):
         raise SpecError('needs one point of a report\'s frontier, or a map such as {"fc.weight": 0.9}.')
     return {str(name): _rate(name, rate) for name, rate in document.items()}
 
 
 def _rate(name: Any, rate: Any) -> float:
+    with suppress(ValueError):
+        rate = float(rate) if isinstance(rate, str) else rate
     if type(rate) not in (int, float) or not 0 <= rate < 1:
         raise SpecError(
             f"gives {ascii(rate)[:40]} for '{str(name)[:200]}'. A rate is the fraction removed: from 0 to below 1."

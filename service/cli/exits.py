@@ -22,6 +22,8 @@ def plain_errors(as_json: bool = False) -> Iterator[None]:
     try:
         yield
     except (Exception, KeyboardInterrupt) as error:
+        if isinstance(error, BrokenPipeError):  # As with `| head`. Typer ends quietly on it.
+            raise
         if os.environ.get("EVOPRUNE_DEBUG"):
             traceback.print_exc()
         if isinstance(error, KeyboardInterrupt):

@@ -43,13 +43,15 @@ def with_spec_flags(command: Command) -> Command:
 def given_values(job_file: str | None, flags: dict[str, Any]) -> dict[str, Any]:
     """The job file with the flags on top.
 
-    A budget given as a flag replaces the file's target, and the reverse. Rates given as a flag replace any target.
+    A budget given as a flag replaces the file's target, and the reverse. Rates given as a flag replace its target too.
     """
     given = {name: value for name, value in flags.items() if value not in (None, [])}
     values = read_job_file(job_file) if job_file else {}
     if given.keys() & {"budget", "target"}:
         values = {name: value for name, value in values.items() if name not in ("budget", "target")}
-    return values | given | ({"target": None} if "rates" in given else {})
+    if "rates" in given:
+        values.pop("target", None)
+    return values | given
 
 
 def checked_spec(job_file: str | None, flags: dict[str, Any], needs_goal: bool = True) -> tuple[JobSpec, bool]:

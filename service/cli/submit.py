@@ -5,8 +5,9 @@ from typing import Annotated, Any
 
 import typer
 
-from pruning.errors import EvopruneError
+from pruning.errors import EvopruneError, SpecError
 from pruning.export.folder import check_writable
+from pruning.export.names import REPORT
 from service.cli.flags import given_values, with_spec_flags
 from service.cli.remote import ApiKey, AsJson, Server, connected, end_like, follow, say, show
 
@@ -26,6 +27,8 @@ def submit(
     with connected(server, api_key, as_json) as client:
         if wait := wait or out is not None:
             check_writable(folder)
+            if (folder / REPORT).exists():
+                raise SpecError(f"out: '{folder}' already holds a job's files. Choose another folder, or remove them.")
         job = client.submit(**given_values(job_file, flags))
         say(f"Submitted {job.id}. Watch it at {client.server}/#/jobs/{job.id}")
         if not wait:

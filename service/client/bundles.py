@@ -7,13 +7,15 @@ import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from pruning.spec.archives import files_under, package_root
+from pruning.spec.archives import files_under, is_hidden, package_root
 
 Bundle = dict[str, Path]  # by the name within the zip
 
 
 def folder_bundle(folder: Path) -> Bundle:
-    return {path.relative_to(folder).as_posix(): path for path in files_under(folder)}
+    """With its own sub-folders even if they are empty, since each is a class of images."""
+    classes = (each for each in folder.iterdir() if each.is_dir() and not is_hidden((each.name,)))
+    return {path.relative_to(folder).as_posix(): path for path in (*files_under(folder), *classes)}
 
 
 def shards_bundle(index: Path) -> Bundle:
@@ -59,7 +61,10 @@ def write_zip(bundle: Bundle, path: Path) -> None:
     """Within one folder, which the server takes off again. Weights and images hardly compress, so nothing is."""
     with zipfile.ZipFile(path, "w") as archive:
         for name, source in sorted(bundle.items()):
-            entry = zipfile.ZipInfo(f"content/{name}".encode(errors="replace").decode())
+            entry = zipfile.ZipInfo(f"content/{name}{'/' * source.is_dir()}".encode(errors="replace").decode())
+            if source.is_dir():
+                archive.writestr(entry, b"")
+                continue
             entry.file_size = source.stat().st_size
             with source.open("rb") as read, archive.open(entry, "w") as written:
                 shutil.copyfileobj(read, written, 1 << 20)

@@ -51,6 +51,7 @@ def test_rounds_lead_up_to_the_rates(mlp, data):
         ('{"0.weight": 90}', "fraction removed"),
         ('{"0.weight": 0}', "remove nothing"),
         ("[0.5, 0.5, 0.5]", "one point of a report's frontier"),
+        ('{"0.weight": 0.5, "0.weight": 0.9}', "given twice"),
         ("null", "one point of a report's frontier"),
         ('{"0.weight": 0.', "does not read as"),
     ],

@@ -9,7 +9,7 @@ from pruning.presenting import progress
 from pruning.presenting.history import SearchHistory
 from pruning.presenting.summary import summarize
 from tests import hub
-from tests.support import quick
+from tests.support import blobs, quick
 
 
 def generation(number, most=100, round=1):
@@ -45,6 +45,15 @@ def test_a_score_where_lower_is_better_is_charted_as_a_loss(mlp, data):
     report = quick(mlp, data, target="30x", score=errors, higher_is_better=False).report
     report["spec"]["budget"] = ["score:0.01abs"]
     assert "more score" in summarize(report).headline
+
+
+def test_a_miss_names_the_budget_and_a_retrained_point_its_own_size(mlp, data):
+    report = quick(mlp, data, budget=["accuracy:30pt", "loss:20%"], train=blobs(600, seed=2), epochs=1).report
+    summary = summarize(report)
+    assert "over loss:20%" in [row[-1] for row in summary.tables["frontier"].rows]
+    assert [each["size"] for each in summary.charts["points"] if each["kind"] == "result"] == [
+        report["size"]["compression"]
+    ]
 
 
 def test_a_report_of_the_first_release_is_still_shown(mlp, data):

@@ -1,8 +1,6 @@
 import json
 import os
 import subprocess
-import zipfile
-from pathlib import Path
 
 import httpx
 import pytest
@@ -10,6 +8,7 @@ import yaml
 
 import evoprune
 from benchmarks.backends import free_ports
+from pruning.spec.archives import Unpacker
 from service.client.bundles import code_bundle, folder_bundle, shards_bundle, write_zip
 from service.server import Server
 from service.settings import Settings
@@ -151,7 +150,10 @@ def test_lost_answers_and_broken_downloads_are_made_good(http, job, tmp_path, mo
         client.pull(done, tmp_path / "out")
         assert [name for name, _ in asked[1:]] == ["load.py"]
 
-        (stored,) = (tmp_path / "home").rglob("report.html")
+        with pytest.raises(evoprune.SpecError, match="not from this job"):
+            client.pull(client.wait(client.submit(**job)), tmp_path / "out")
+
+        (stored,) = (tmp_path / "home").rglob(f"{done.id}/*/report.html")
         stored.write_bytes(stored.read_bytes()[::-1])
         with pytest.raises(evoprune.JobError, match="report.html does not match its checksum"):
             client.pull(done, tmp_path / "damaged")
@@ -170,13 +172,15 @@ def test_only_what_a_file_needs_travels_with_it(tmp_path):
     assert sorted(code_bundle(tmp_path / "net.py")) == ["blocks/conv.py", "blocks/norm.py", "net.py", "util.py"]
     assert list(shards_bundle(tmp_path / "w.index.json")) == ["w.index.json", "1.bin"]
 
+    (tmp_path / "empty class").mkdir()
     zips = [tmp_path.with_suffix(f".{number}.zip") for number in (1, 2)]
     for number, path in enumerate(zips):
         os.utime(tmp_path / "net.py", (number, number))
         write_zip(folder_bundle(tmp_path), path)
     assert zips[0].read_bytes() == zips[1].read_bytes()
-    with zipfile.ZipFile(zips[0]) as archive:
-        assert ".env" not in [Path(name).name for name in archive.namelist()]
+    unpacker = Unpacker()
+    unpacked = unpacker.open(zips[0], "data")
+    assert (unpacked / "empty class").is_dir() and b".env" not in zips[0].read_bytes()
 
 
 @on_one_backend

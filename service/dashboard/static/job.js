@@ -85,6 +85,7 @@ export async function jobPage({ root, signal, id }) {
       const parts = resultParts(job, summary, attempt);
       fill(result, parts.top);
       groups.append(...parts.groups);
+      groups.hidden = !summary.tables.groups;
       charts.append(...parts.cards);
       fill(files, parts.files);
       fill(specTitle, "Resolved spec");

@@ -41,7 +41,9 @@ export async function jobsPage({ root, signal, query }) {
     });
     if (!page || turn !== asked) return;
     lastId = page.data.at(-1)?.id;
+    const focused = document.activeElement;
     [newer.disabled, older.disabled] = [!cursors.length, !page.has_more];
+    if (focused.disabled) (focused === older ? newer : older).focus();
     paging.hidden = newer.disabled && older.disabled;
     const columns = ["job", "status", "progress", "best result so far", "submitted"];
     if (page.data.length) fill(list, h("div.card", table("table.list.jobs", columns, page.data.map(row))));

@@ -1,6 +1,6 @@
 // Which page is shown, the key, and the offline notice.
 
-import { signals, storeKey, storedKey } from "./api.js";
+import { get, signals, storeKey, storedKey } from "./api.js";
 import { empty, failure, h, setTitle } from "./dom.js";
 import { jobPage } from "./job.js";
 import { jobsPage } from "./jobs.js";
@@ -43,12 +43,18 @@ function askForKey() {
   if (document.getElementById("key")) return;
   const refused = storedKey() !== null;
   storeKey(null);
-  const { root } = open("key");
+  // A form that is being filled in waits behind the question, with its uploads.
+  const waiting = main.querySelector("form.stack");
+  const root = waiting ? main.appendChild(h("div.stack")) : open("key").root;
+  if (waiting) waiting.hidden = true;
   const input = h("input", { id: "key", type: "password", required: true, autocomplete: "off", pattern: "\\s*[!-~]+\\s*", title: "The key alone, as it was printed" });
   const onsubmit = (event) => {
     event.preventDefault();
     storeKey(input.value.trim());
-    route();
+    if (!waiting) return route();
+    root.remove();
+    [waiting.hidden, forget.hidden] = [false, false];
+    waiting.querySelector("button.primary").focus();
   };
   const help = h("p.muted", "The server's operator makes one with ", h("code", "evoprune keys create NAME"), ". It is kept in this browser until you choose Forget key.");
   const field = h("div.field", h("label", { for: "key" }, "API key"), input);
@@ -58,6 +64,7 @@ function askForKey() {
 }
 
 signals.addEventListener("offline", () => (offline.hidden = false));
+setInterval(() => offline.hidden || get("readyz").catch(() => null), 3000); // for pages that ask for nothing more
 signals.addEventListener("online", () => (offline.hidden = true));
 signals.addEventListener("locked", () => {
   offline.hidden = true;

@@ -14,27 +14,29 @@ const FILES = new Map([
 
 const shown = ({ title, columns, rows, numbers }) => scroll(title, table(numbers ? "table.numbers" : "table", columns, rows));
 
-/** Disables a button until its action has ended. */
+/** Disables a button until its action has ended, in a way that leaves it the focus. */
 function busy(attempt, action) {
   return async ({ currentTarget: button }) => {
-    button.disabled = true;
+    if (button.ariaDisabled) return;
+    button.ariaDisabled = "true";
     await attempt(action);
-    button.disabled = false;
+    button.ariaDisabled = null;
   };
 }
 
 function frontier(job, points, attempt) {
   const rows = points.rows.map((row, index) => {
+    const { rates } = job.report.frontier[index];
     const build = async () => {
-      const name = `${job.name.slice(0, 200)} at ${row[1]}`;
-      const { id } = await post("v1/jobs", { ...job.spec, name, target: null, rates: job.report.frontier[index].rates });
+      const name = `${job.name.slice(0, 200)} at ${job.spec.epochs ? "the rates of " : ""}${row[1]}`;
+      const { id } = await post("v1/jobs", { ...job.spec, name, target: null, rates });
       location.hash = `#/jobs/${id}`;
     };
     const button = h("button", { type: "button", "aria-label": `Build the point at ${row[1]}`, onclick: busy(attempt, build) }, "Build");
-    return [...row.slice(1), row.at(-1) !== "the result" && button];
+    return [...row.slice(1), row.at(-1) !== "the result" && Object.values(rates).some(Boolean) && button];
   });
   const columns = [...points.columns.slice(1), h("span.unseen", "action")];
-  const help = h("p.muted", "A budget must hold on both halves. Build makes another point as a new job, with no search.");
+  const help = h("p.muted", "A budget must hold on both halves. Build makes another point as a new job, with no search.", job.spec.epochs && " It is retrained anew, so its scores and size will differ a little.");
   return card("Frontier", help, shown({ ...points, columns, rows }));
 }
 
