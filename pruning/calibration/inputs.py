@@ -12,6 +12,8 @@ from pruning.models.outputs import ModelInput, forward
 from pruning.models.weights import Weight
 
 WIDEST_GRAM = 8192  # Wider inputs get only the diagonal: the whole matrix would take gigabytes.
+# A convolution has many vectors in each example. Past these counts, more cost time and change nothing.
+_LEAST_ROWS, _ENOUGH_PER_INPUT = 1536, 64
 
 
 def input_statistics(
@@ -25,13 +27,15 @@ def input_statistics(
     layouts = {weight.name: weight.layout for weight in weights}
     statistics: dict[str, dict[str, Tensor]] = defaultdict(dict)
 
+    rows, settled = 0, set[str]()
+
     def add(name: str, key: str, value: Tensor, block: int | None = None) -> None:
         if key not in statistics[name]:
             statistics[name][key] = value.new_zeros((layouts[name].blocks, *value.shape[1:]))
         (statistics[name][key] if block is None else statistics[name][key][block : block + 1]).add_(value)
 
     def record(name: str, use: Use) -> None:
-        if name not in layouts or use.inputs is None:
+        if name not in layouts or use.inputs is None or name in settled:
             return
         layout = layouts[name]
         if use.layout.embeds:
@@ -48,4 +52,11 @@ def input_statistics(
     with Recorder(model, record):
         for part in parts:
             forward(model, part)
+            if (rows := rows + len(part)) >= _LEAST_ROWS:
+                settled |= {name for name, each in statistics.items() if _has_enough(each)}
     return statistics
+
+
+def _has_enough(statistics: dict[str, Tensor]) -> bool:
+    inputs = statistics["energy"].shape[1] if "energy" in statistics else None
+    return inputs is not None and bool(statistics["vectors"].min() >= _ENOUGH_PER_INPUT * inputs)

@@ -88,7 +88,7 @@ def _share(index: int, keep: int, replica: Replica) -> int:
 
 def _scores(candidate: Candidate, split: Split, divergence: bool, replica: Replica) -> Scores:
     replica.swap_in(candidate.keeps)
-    return score(replica, replica.model, split, divergence=divergence)
+    return score(replica, replica.model, split, divergence=divergence, rough=True)
 
 
 def _fitness(candidate: Candidate, objective: Objective, member: int | None, replica: Replica) -> float:

@@ -53,6 +53,7 @@ class Effort:
     rough_levels: bool  # whether the search's levels go without the refit that rungs get
     thrifty: bool  # whether rungs are so slow here that they must be fewer, and made more roughly
     large: bool  # whether refitting is too slow for the search's levels, and for more than a few rungs
+    channels_last: bool = False  # in the passes whose scores are not reported
 
     @property
     def calibrates(self) -> bool:
@@ -83,6 +84,7 @@ def plan_effort(spec: JobSpec, weights: list[Weight], cost: Cost, train_rows: in
     train_batch_size = min(_TARGETS_PER_TRAINING_STEP // positions, affordable(2e10, 4, 128))
     train_batch_size = max(4, min(train_batch_size, max(16, int(spec.epochs * train_rows / _TRAINING_STEPS))))
     cheap = large and method != "magnitude" and method != "wanda"
+    search_macs = 5e10 if spec.structure == "weights" and not large else 3e11  # A survey comes first.
     if channels and large:
         probe_rows = min(3 * probe_rows, 4 * fitting)
     return Effort(
@@ -93,7 +95,7 @@ def plan_effort(spec: JobSpec, weights: list[Weight], cost: Cost, train_rows: in
         calibration_rows=max(statistics_rows, steps * gradient_batch_size if large else 0),
         statistics_rows=statistics_rows,
         probe_rows=probe_rows,
-        generations=min(30 + 10 * len(weights), affordable(3e11 / probe_rows, 10, 100)),
+        generations=min(30 + 10 * len(weights), affordable(search_macs / probe_rows, 10, 100)),
         distill_steps=steps,
         level_methods={w.name: FALLBACK if cheap else _choose(method, w, 3e9 * speed, FALLBACK) for w in weights},
         final_methods={w.name: _choose(method, w, 2e10 * speed, "sparsegpt") for w in weights},

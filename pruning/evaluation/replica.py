@@ -20,6 +20,7 @@ from pruning.evaluation.results import ResultTensor
 from pruning.evaluation.workload import Keeps, Split, Workload
 from pruning.export.load import resize
 from pruning.models.checkpoints import State
+from pruning.models.memory_format import channels_last
 from pruning.models.outputs import ModelInput, forward_in_parts, tensor_at
 from pruning.models.precision import has_bfloat16, native_products
 from pruning.text.running import Carry
@@ -140,20 +141,24 @@ class Replica:
     def own_random_state(self) -> AbstractContextManager[None]:
         return torch.random.fork_rng([self.device] if self.device.type == "cuda" else [])
 
-    def outputs(self, model: nn.Module, split: Split) -> Iterator[Tensor]:
-        """Batch by batch. Through running text, a recurrent model keeps its state."""
-        run = self._runner(model, split)
+    def outputs(self, model: nn.Module, split: Split, rough: bool = False) -> Iterator[Tensor]:
+        """Batch by batch. Through running text, a recurrent model keeps its state.
+
+        If `rough`, and on the splits whose scores are never reported, rounding may differ from a plain pass.
+        """
+        run = self._runner(model, split, rough)
         self.reset(model)
         for index, batch in enumerate(self.batches(split)):
             with self._reuse(index) if model is self.model and split == "probe" else nullcontext():
                 outputs = run(batch.x)
             yield outputs
 
-    def _runner(self, model: nn.Module, split: Split) -> Callable[[ModelInput], Tensor]:
+    def _runner(self, model: nn.Module, split: Split, rough: bool = False) -> Callable[[ModelInput], Tensor]:
         carry = self._carry(model, split)
+        reorders = self.workload.effort.channels_last and (rough or split in ("probe", "calibration"))
 
         def run(x: ModelInput) -> Tensor:
-            with native_products(model):
+            with native_products(model), channels_last(reorders):
                 return carry.in_order(x) if carry else forward_in_parts(model, x, self.notes)
 
         return run

@@ -107,15 +107,8 @@ def _distilled(refitted: State, waiting: Path, lessons: _Lessons, replica: Repli
     for name in parameters:
         del refitted[name]
     try:
-        distil(
-            replica.model,
-            list(parameters.values()),
-            workload.task,
-            lessons,
-            before,
-            workload.effort.large,
-            workload.structure.reshapes,
-        )
+        effort, dense = workload.effort, workload.structure.reshapes
+        distil(replica.model, list(parameters.values()), workload.task, lessons, before, effort, dense)
     except torch.OutOfMemoryError:
         raise
     except RuntimeError as error:

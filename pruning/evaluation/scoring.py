@@ -21,6 +21,7 @@ def score(
     divergence: bool = False,
     decode: bool = False,
     predictions: list[Tensor] | None = None,
+    rough: bool = False,
 ) -> Scores:
     """Rows come in the order of the batches. Observations stay on the device until the last batch is done.
 
@@ -29,7 +30,7 @@ def score(
     workload, batches = replica.workload, replica.batches(split)
     task, own, examples = workload.task, workload.own_score if metrics else None, workload.splits[split]
     observed, kept, sizes, dense = [], [], [], replica.dense_outputs(split)
-    for batch, outputs in zip(batches, replica.outputs(model, split), strict=True):
+    for batch, outputs in zip(batches, replica.outputs(model, split, rough), strict=True):
         observed.append(task.observe(outputs, batch.targets) if metrics else {})
         sizes.append(task.counts(batch.targets))
         if divergence:

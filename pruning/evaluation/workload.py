@@ -47,6 +47,11 @@ class Workload:
         return {name: metric for name, metric in self.metrics.items() if metric.observation in scores.sums}
 
     @property
+    def surveys(self) -> bool:
+        """Whether the search fits a surrogate, for which it needs some scores for each group."""
+        return self.structure.smooth and not self.effort.large
+
+    @property
     def metrics(self) -> dict[str, Metric]:
         return metrics_for(self.task.metrics, self.own_score.metric if self.own_score else None)
 

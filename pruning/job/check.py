@@ -17,6 +17,7 @@ from pruning.job.inputs import Inputs
 from pruning.metrics.catalog import METRICS, OWN_SCORE
 from pruning.models.behaviour import check_behaviour
 from pruning.models.loading import load_model
+from pruning.models.memory_format import takes_channels_last
 from pruning.onnx.runtime import ONNX_MODULES, onnx_module
 from pruning.pretrained.base import Pretrained
 from pruning.retraining.trained import trained_vectors
@@ -68,6 +69,8 @@ def check_job(inputs: Inputs, gpu: bool, bfloat16: bool = False) -> Checked:
     outputs, bfloat16 = survey.outputs[0].numel(), gpu or bfloat16
     cost = Cost(max(macs, size / 8), task.positions(search.targets), outputs, model_bytes, gpu, bfloat16)
     effort = plan_effort(spec, weights, cost, len(sets.get("train", ())))
+
+    effort = replace(effort, channels_last=not gpu and takes_channels_last(model, sample.take([0, 1]).batches(2)[0].x))
 
     most = spec.max_examples or cost.max_examples
     half = most if "holdout" in sets else most // 2

@@ -8,11 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from pruning.data.examples import Batch
+from pruning.evaluation.effort import Effort
+from pruning.models.memory_format import channels_last
 from pruning.models.outputs import differentiable, forward
 from pruning.models.precision import has_bfloat16
 from pruning.tasks.base import Task
 
-_MOMENTUM, _MEMORY = 0.9, 0.99
+_MOMENTUM, _LARGE_MODELS_MOMENTUM, _MEMORY = 0.6, 0.9, 0.99
 _WARM_UP = 0.1
 _LARGEST_STEP = 0.03
 _LARGE_MODELS_SHARE = 0.1  # Their batches are tiny, and a step adds up over wide layers.
@@ -25,7 +27,7 @@ def distil(
     task: Task,
     lessons: Iterable[tuple[float, Batch, Tensor]],
     divergence: float,
-    large: bool,
+    effort: Effort,
     dense: bool,
 ) -> None:
     """Run Adam on the non-zero entries of `parameters`, in place.
@@ -33,27 +35,35 @@ def distil(
     Each lesson is the share of the schedule already done, a batch, and its dense outputs. Steps are
     relative to each tensor's size and to how far the model now is from the dense one, so no scale needs tuning.
     """
+    large, momentum = effort.large, _LARGE_MODELS_MOMENTUM if effort.large else _MOMENTUM
     rate = min(_LARGEST_STEP, 0.08 * math.sqrt(divergence)) * (_LARGE_MODELS_SHARE if large else 1)
     rate *= _DENSE_SHARE if dense else 1
     device = parameters[0].device
     with differentiable(model, parameters), ExitStack() as hooks:
-        optimisers = [_Adam(each, torch.bfloat16 if large else each.dtype) for each in parameters]
+        optimisers = [_Adam(each, torch.bfloat16 if large else each.dtype, momentum) for each in parameters]
         for parameter, optimiser in zip(parameters, optimisers, strict=True):
             hooks.enter_context(parameter.register_post_accumulate_grad_hook(optimiser.step))
         for step, (done, batch, taught) in enumerate(lessons, 1):
-            with torch.autocast(device.type, torch.bfloat16, enabled=large and has_bfloat16(device)):
+            with (
+                torch.autocast(device.type, torch.bfloat16, enabled=large and has_bfloat16(device)),
+                channels_last(effort.channels_last),
+            ):
                 outputs = forward(model, batch.x)
-            size = rate * min(done / _WARM_UP, 1 - done) * math.sqrt(1 - _MEMORY**step) / (1 - _MOMENTUM**step)
+            size = rate * min(done / _WARM_UP, 1 - done) * math.sqrt(1 - _MEMORY**step) / (1 - momentum**step)
             for optimiser in optimisers:
                 optimiser.size = size
-            task.divergence(outputs, taught, batch.y).mean().backward(inputs=parameters)
+            if large:
+                task.divergence(outputs, taught, batch.y).mean().backward(inputs=parameters)
+            else:  # Its softened classes teach more in so few steps.
+                torch.autograd.backward(*task.lesson(outputs, taught, batch.y, labelled=False), inputs=parameters)
             del outputs
 
 
 class _Adam:
     """For one tensor. It steps during the backward pass, so that the gradients of all are never held at once."""
 
-    def __init__(self, parameter: Tensor, dtype: torch.dtype) -> None:
+    def __init__(self, parameter: Tensor, dtype: torch.dtype, momentum: float) -> None:
+        self._momentum = momentum
         self.size = 0.0  # of the next step, over that of the tensor's values
         self._kept = parameter.detach() != 0
         self._reach = float(parameter.detach().norm() / self._kept.sum().clamp(min=1).sqrt())
@@ -62,6 +72,6 @@ class _Adam:
     def step(self, parameter: Tensor) -> None:
         assert parameter.grad is not None
         gradient, parameter.grad = parameter.grad.to_dense().to(self._mean.dtype) * self._kept, None
-        self._mean.lerp_(gradient, 1 - _MOMENTUM)
+        self._mean.lerp_(gradient, 1 - self._momentum)
         self._square.lerp_(gradient.square_(), 1 - _MEMORY)
         parameter.data.addcdiv_(self._mean, self._square.sqrt().add_(1e-15), value=-self.size * self._reach)

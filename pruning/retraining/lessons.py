@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from functools import partial
 from itertools import count
 
 import numpy as np
@@ -11,6 +10,7 @@ from torch import Tensor, nn
 
 from pruning.data.examples import Batch
 from pruning.evaluation.replica import Replica
+from pruning.models.memory_format import channels_last
 from pruning.models.outputs import ModelInput, forward
 from pruning.models.precision import has_bfloat16
 from pruning.text.running import Carry
@@ -42,7 +42,14 @@ class Lessons:
                 yield batch, outputs, dense
 
     def _runner(self, model: nn.Module) -> Callable[[ModelInput], Tensor]:
-        return Carry(model, self._train).step if self._train.running else partial(forward, model)
+        if self._train.running:
+            return Carry(model, self._train).step
+
+        def run(x: ModelInput) -> Tensor:
+            with channels_last(self._replica.workload.effort.channels_last):
+                return forward(model, x)
+
+        return run
 
     def _precision(self, coarse: bool) -> AbstractContextManager[object]:
         return torch.autocast(self._replica.device.type, torch.bfloat16, enabled=coarse)

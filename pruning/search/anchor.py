@@ -20,6 +20,7 @@ from pruning.search.rules import Rule, Rules
 from pruning.search.space import LEVEL_SPACING
 
 _FINISHING_GAIN = 0.85  # Rungs are refitted more thoroughly than levels, so they reach a lower cost.
+_DISTILLING_GAIN = 0.88  # The last distillation and the search lower it again.
 _TYPICAL_SLOPE = 1.7
 
 
@@ -31,9 +32,14 @@ class DivergenceAtCost:
     slope: float = _TYPICAL_SLOPE  # how fast log divergence falls as log cost rises
 
     def fitness(self, replica: Replica, candidate: Candidate) -> float:
-        return math.log(min(probe_divergence(replica), 1e30) + 1e-12) + self.slope * math.log(
-            candidate.cost / self.cost
-        )
+        return math.log(min(probe_divergence(replica), 1e30) + 1e-12) + self.correction(candidate.cost)
+
+    def correction(self, cost: float) -> float:
+        return self.slope * math.log(cost / self.cost)
+
+
+def plausible_slope(measured: float) -> float:
+    return min(max(measured, 0.5), 4.0)
 
 
 def search_rules(context: SearchContext, informed: bool = False) -> Found:
@@ -70,8 +76,13 @@ def _compared(context: SearchContext, rules: Rules, informed: bool) -> dict[str,
         divergences = _divergences(context, points, cost := _cost(context, position))
         best = min(divergences, key=divergences.__getitem__)
         if best != first and not workload.effort.rough_levels and not context.clock.stops(context.deadline):
-            position = _last_within_budget(context, points[best], [position + 1, position + 3])
-            divergences = _divergences(context, points, cost := _cost(context, position))
+            ahead = math.log(divergences[first] / divergences[best]) / (_TYPICAL_SLOPE * LEVEL_SPACING)
+            aimed = position + round(min(ahead, 12))
+            position = _last_within_budget(context, points[best], [aimed, aimed + 2])
+            finalists = sorted(divergences, key=divergences.__getitem__)[:2]
+            cost, before = _cost(context, position), divergences[best]
+            again = _divergences(context, {name: points[name] for name in finalists}, cost)
+            divergences = {name: each * again[best] / before for name, each in divergences.items()} | again
     ranked = sorted(divergences, key=divergences.__getitem__)
     return {"cost": cost, "ranked": ranked, "divergences": divergences, "points": [points[n](cost) for n in ranked]}
 
@@ -83,6 +94,9 @@ def _first_probes(context: SearchContext) -> list[int]:
 
 def _cost(context: SearchContext, position: int) -> float:
     space, share = context.space, math.exp(-LEVEL_SPACING * max(position, 0)) * _FINISHING_GAIN * context.reach
+    workload = context.evaluator.workload
+    if workload.surveys and workload.effort.distill_steps and not context.spec.epochs:
+        share *= _DISTILLING_GAIN
     return max(space.least_cost, space.most_cost * share)
 
 

@@ -7,9 +7,10 @@ from functools import partial
 import numpy as np
 
 from pruning.metrics.scores import Array
-from pruning.search.anchor import DivergenceAtCost, search_rules
+from pruning.search.anchor import DivergenceAtCost, plausible_slope, search_rules
 from pruning.search.loop import Found, SearchContext, evolve
-from pruning.search.ncs import Ncs
+from pruning.search.ncs import Mutation, Ncs
+from pruning.search.screening import Screen
 from pruning.search.space import LEVEL_SPACING, Space
 
 _TIE_BREAK = 1e-6  # Groups of equal density give way in the order that they had at the start.
@@ -24,8 +25,14 @@ def search_ncs(context: SearchContext) -> Found:
     found = search_rules(context, informed=True)
     if not context.snapshots.get(context.step("generations")) and context.clock.stops(context.deadline):
         return found
-    objective = DivergenceAtCost(found.cost, _slope(context, found))
-    points = _starts(context, found)
+    mutate: Mutation = partial(_mutate, space, found.cost)
+    screen = None
+    if evaluator.workload.surveys and len(space.names) > 1 and spec.generations != 0:
+        screen = Screen(context, found)
+        objective, mutate = screen.objective, partial(screen.choose, mutate)
+        points = _starts(context, found, screen.guesses())
+    else:
+        objective, points = DivergenceAtCost(found.cost, _slope(context, found)), _starts(context, found, [])
     fitness = evaluator.fitness([space.candidate(point) for point in points], objective, as_members=True)
     generations, patience = spec.generations, math.inf
     if generations is None:
@@ -33,10 +40,9 @@ def search_ncs(context: SearchContext) -> Found:
         patience = 10 + 2 * len(space.names)
         if context.start is not None:  # The last rates are a good start.
             generations, patience = generations // _LATER_ROUNDS_SHARE, patience / 2
-    mutate = partial(_mutate, space, found.cost)
     step_size = spec.step_size or space.step_size
     ncs = Ncs(points, fitness, step_size, generations, context.seed, mutate, _TOLERANCE)
-    evolve(context, ncs, objective, space.candidate, patience, _restart_stragglers)
+    evolve(context, ncs, objective, space.candidate, patience, _restart_stragglers, screen)
     best, rates = evaluator.pool.results.best()
     point = space.rescale(space.point(rates) + _TIE_BREAK * found.point, found.cost)
     lead = min(found.rule_divergences.values(), default=0.0) / math.exp(best)
@@ -49,12 +55,12 @@ def _slope(context: SearchContext, found: Found) -> float:
     if dearer.cost == cheaper.cost:
         return DivergenceAtCost.slope
     low, high = context.evaluator.fitness([dearer, cheaper], DivergenceAtCost(found.cost, slope=0.0))
-    return min(max((high - low) / math.log(dearer.cost / cheaper.cost), 0.5), 4.0)
+    return plausible_slope((high - low) / math.log(dearer.cost / cheaper.cost))
 
 
-def _starts(context: SearchContext, found: Found) -> Array:
-    """The last round's rates or the user's, then the rules from best to worst, round and round."""
-    space, points = context.space, list(found.starts)
+def _starts(context: SearchContext, found: Found, guesses: list[Array]) -> Array:
+    """The last round's rates or the user's, the guesses, then the rules from best to worst, round and round."""
+    space, points = context.space, [*guesses, *found.starts]
     if context.start is not None:
         points.insert(0, space.rescale(context.start, found.cost))
     elif context.spec.initial_rate is not None:

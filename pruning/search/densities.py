@@ -51,11 +51,15 @@ class DensitySpace(Space):
         return float(self.shares(point).sum())
 
     def rescale(self, point: Array, cost: float) -> Array:
-        low, high = float((self.low - point).min()), float((self.high - point).max())
-        for _ in range(50):
-            middle = (low + high) / 2
-            low, high = (low, middle) if self.cost(point + middle) > cost else (middle, high)
-        return self.clip(point + low)
+        # The cost is linear in the factor between the shifts at which a group meets a bound.
+        shifts = np.sort(np.concatenate([self.low - point, self.high - point]))
+        costs = (self._prices * self.sizes * np.exp(self.clip(point + shifts[:, None]))).sum(1)
+        after = int(costs.searchsorted(cost, side="right"))
+        if after in (0, len(costs)):
+            return self.clip(point + shifts[min(after, len(costs) - 1)])
+        share = (cost - costs[after - 1]) / (costs[after] - costs[after - 1])
+        factor = share + (1 - share) * math.exp(shifts[after - 1] - shifts[after])
+        return self.clip(point + shifts[after] + math.log(max(factor, 1e-300)))
 
     def snap(self, point: Array) -> Array:
         return np.where(point >= self.high, self.high, self.clip(np.round(point / LEVEL_SPACING) * LEVEL_SPACING))

@@ -2,8 +2,9 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 from pruning.evaluation.candidates import Candidate, Evaluator, Objective
 from pruning.evaluation.clock import Clock, Deadline
@@ -64,6 +65,16 @@ class Found:
 Search = Callable[[SearchContext], Found]
 
 
+class Learner(Protocol):
+    """What hears of every child's fitness, and goes into snapshots with the members."""
+
+    def hear(self, points: Array, fitness: Sequence[float]) -> None: ...
+
+    def state(self) -> dict[str, Any]: ...
+
+    def restore(self, state: dict[str, Any]) -> None: ...
+
+
 def evolve(
     context: SearchContext,
     ncs: Ncs,
@@ -71,6 +82,7 @@ def evolve(
     decode: Callable[[Array], Candidate],
     patience: float = math.inf,
     between: Callable[[Ncs], None] = lambda _: None,
+    learner: Learner | None = None,
 ) -> None:
     """Run generations until they are done, `patience` of them gain nothing, or time is up."""
     results = context.evaluator.pool.results
@@ -78,12 +90,15 @@ def evolve(
     if saved := context.snapshots.get(step := context.step("generations")):
         ncs.restore(saved["members"])
         results.restore(saved["results"])
+        if learner and saved.get("learnt"):
+            learner.restore(saved["learnt"])
         mark, marked_at, context.evaluator.evaluations = float(saved["mark"]), saved["marked_at"], saved["evaluations"]
         if saved["ended"]:
             return
 
     def save(ended: bool) -> None:
         state = {"members": ncs.state(), "results": results.rows(), "mark": mark, "marked_at": marked_at}
+        state["learnt"] = learner.state() if learner and not ended else None
         context.snapshots.put(step, state | {"evaluations": context.evaluator.evaluations, "ended": ended}, ended)
 
     while ncs.generation < ncs.generations and ncs.generation - marked_at < patience:
@@ -91,7 +106,10 @@ def evolve(
             break
         started = time.time()
         children = ncs.ask()
-        ncs.tell(children, context.evaluator.fitness([decode(child) for child in children], objective, as_members=True))
+        scores = context.evaluator.fitness([decode(child) for child in children], objective, as_members=True)
+        ncs.tell(children, scores)
+        if learner:
+            learner.hear(children, scores)
         between(ncs)
         seconds = time.time() - started
         fitness, rates = results.best()

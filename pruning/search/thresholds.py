@@ -38,8 +38,11 @@ class WeightRules(Rules):
     def informed(self, context: SearchContext) -> list[Rule]:
         """Optimal Brain Damage (LeCun and others, 1990), with the curvature that calibration found.
 
-        That holds only for small changes, so the first guess goes half way back to LAMP.
+        That holds only for small changes, so the first guess goes half way back to LAMP. Where levels are quick
+        enough for a survey, that guesses better.
         """
+        if self._workload.surveys:
+            return []
         curves = []
         for index, weight in enumerate(self._workload.weights):
             energy, sensitivity = self._stored("inputs", index, "energy"), self._stored("outputs", index, "sensitivity")

@@ -25,6 +25,7 @@ class Structure(ABC):
     """Planned once, when a job is checked. It travels to the members with the workload."""
 
     reshapes: ClassVar[bool] = False  # whether tensors change their shapes
+    smooth: ClassVar[bool] = False  # whether a group can take any rate, and its loss follows that smoothly
     tightens: ClassVar[bool] = False  # whether retraining can get to a candidate's counts gradually, with no refit
 
     @abstractmethod

@@ -25,6 +25,7 @@ from pruning.structures.base import Structure
 
 @dataclass(frozen=True)
 class SingleWeights(Structure):
+    smooth: ClassVar[bool] = True
     tightens: ClassVar[bool] = True
 
     def calibrate(self, pool: Pool, workload: Workload, base: Path | None, deadline: Deadline) -> None:

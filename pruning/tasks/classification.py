@@ -118,8 +118,11 @@ class Classification(Task):
         return sums
 
     def divergence(self, outputs: Tensor, dense: Tensor, y: Tensor | None) -> Tensor:
-        wanted = self.log_probabilities(dense)
-        each = (wanted.exp() * (wanted - self.log_probabilities(outputs))).sum(-1)
+        wanted, said = self.log_probabilities(dense), self.log_probabilities(outputs)
+        if said.requires_grad:
+            each = (wanted.exp() * (wanted - said)).sum(-1)
+        else:  # Over a vocabulary, making new tensors would take longer than the arithmetic.
+            each = said.sub_(wanted).mul_(wanted.exp_()).sum(-1).neg_()
         return (each if y is None else each.where(y.reshape(len(y), -1) != PADDING, 0)).sum(1)
 
     def lesson(self, outputs: Tensor, dense: Tensor, y: Tensor | None, labelled: bool) -> tuple[Tensor, Tensor]:
