@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench bench-all
 
 demo: .venv/.installed
 	$(BIN)/evoprune demo
@@ -18,7 +18,9 @@ lint: .venv/.installed-lint
 
 bench: .venv/.installed-bench
 	$(if $(WORKLOADS),,$(error Give the workloads folder: make bench WORKLOADS=DIR. See docs/benchmarks.md))
-	$(BIN)/python -m benchmarks.compression "$(WORKLOADS)"
+	$(BIN)/python -m benchmarks.peers "$(WORKLOADS)" $(if $(QUICK),--quick)
+
+bench-all: bench
 	$(BIN)/python -m benchmarks.retraining "$(WORKLOADS)"
 	$(BIN)/python -m benchmarks.pretrained "$(WORKLOADS)"
 	$(BIN)/python -m benchmarks.channels "$(WORKLOADS)"

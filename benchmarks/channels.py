@@ -20,7 +20,7 @@ import transformers
 from torch import nn
 
 from benchmarks.jobs import run_job
-from benchmarks.peer import boldest, torch_pruned
+from benchmarks.peers.torch_pruning import boldest, torch_pruned
 from benchmarks.pretrained import DISTILBERT, accuracy_on
 from benchmarks.train import ensure_trained
 from benchmarks.workloads import DEFAULT_CACHE, open_workload

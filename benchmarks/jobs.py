@@ -24,7 +24,6 @@ class Run:
     compression: float
     test_loss: float  # in the budget's unit
     seconds: float
-    packed_ratio: float  # the packed file over the bytes of the non-zero values
     report: dict[str, Any]
 
 
@@ -57,9 +56,8 @@ def run_once(workload: Workload, budget: str, flags: list[str]) -> Run:
             Path(out) / "packed.safetensors",
         )
         pruned = runpy.run_path(f"{out}/load.py")["load_pruned"](workload.build(), packed)
-        packed_bytes = packed.stat().st_size
     test_loss = lost(budget, workload.score(workload.dense(), "test"), workload.score(pruned, "test"))
-    return Run(compression(pruned), test_loss, job.seconds, packed_bytes / (4 * nonzero(pruned)), job.report)
+    return Run(compression(pruned), test_loss, job.seconds, job.report)
 
 
 def nonzero(model: nn.Module) -> int:

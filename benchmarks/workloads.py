@@ -39,6 +39,12 @@ RECIPES = {
     "luong": Recipe("luong", "multi30k", 6, 64, 8e-3),
     "rnnsearch": Recipe("rnnsearch", "multi30k", 6, 64, 5e-3),
 }
+BUDGETS = {  # of the small workloads, with no retraining
+    "lenet300-fashion": "accuracy:1pt",
+    "lenet5-fashion": "accuracy:1pt",
+    "resnet14-fashion": "accuracy:1pt",
+    "wordlstm-captions": "perplexity:5%",
+}
 
 
 class Workload(ABC):

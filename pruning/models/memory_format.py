@@ -3,6 +3,7 @@
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
@@ -30,10 +31,20 @@ def takes_channels_last(model: nn.Module, x: ModelInput) -> bool:
 class _ChannelsLast(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.conv2d and len(args) > 1:
-            args = args[0], args[1].to(memory_format=torch.channels_last), *args[2:]
+            args = (
+                *_laid_out(*args[:2], stride=args[3] if len(args) > 3 else (kwargs or {}).get("stride", 1)),
+                *args[2:],
+            )
         try:
             return func(*args, **kwargs or {})
         except RuntimeError:
             if func not in (Tensor.view, Tensor.view_as):
                 raise
         return func(args[0].contiguous(), *args[1:], **kwargs or {})  # as in x.view(len(x), -1)
+
+
+def _laid_out(x: Tensor, weight: Tensor, stride: Any) -> tuple[Tensor, Tensor]:
+    if weight.shape[2:] == (1, 1) and np.max(stride) > 1:
+        # In torch 2.13 on AVX2, the backward pass of these corrupts memory if they are channels-last and narrow.
+        return x.clone(memory_format=torch.contiguous_format), weight.clone(memory_format=torch.contiguous_format)
+    return x, weight.to(memory_format=torch.channels_last)

@@ -4,6 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from pruning.errors import listing
+from pruning.metrics.catalog import BLEU
 from pruning.presenting.wording import (
     GAINS,
     Report,
@@ -57,12 +58,14 @@ def comparison(report: Report) -> Table:
         before, after = (milliseconds(latency[key]) for key in ("dense_ms", "pruned_ms"))
         rows.append([f"latency, batch of {latency['batch_size']}", before, "", after, speed(latency)])
     budgeted = (each.partition(":")[0] for each in report["spec"]["budget"])
-    for metric in dict.fromkeys([measure_of(report).metric, *budgeted]):
+    for metric in dict.fromkeys(
+        [measure_of(report).metric, *budgeted, *{BLEU} & report["metrics"]["holdout"]["dense"].keys()]
+    ):
         for split, label in _SPLITS.items():
             if scores := report["metrics"].get(split):
                 values = scores["dense"][metric], scores["pruned"][metric]
                 before, after = (shown_value(metric, each) for each in values)
-                beside = shown_value(metric, rule[split].get(metric)) if rule and split in rule else ""
+                beside = shown_value(metric, rule[split][metric]) if rule and metric in rule.get(split, ()) else ""
                 rows.append([f"{metric}, {label}", before, beside, after, change(metric, *values)])
     columns = ["", "dense", f"best rule ({rule_name(rule['name'])})" if rule else "", "result", "change"]
     if not rule:

@@ -90,7 +90,9 @@ def measure_for(budgets: list[str], metrics: list[str]) -> Budget:
 
 
 def measure_of(report: Report) -> Budget:
-    return measure_for(report["spec"]["budget"], list(report["metrics"]["holdout"]["dense"]))
+    """Under a target only the result is decoded, so the points on the way have no BLEU."""
+    scored = report["frontier"][0]["search"] if report["frontier"] else report["metrics"]["holdout"]["dense"]
+    return measure_for(report["spec"]["budget"], list(scored))
 
 
 def rounded(value: float) -> str:

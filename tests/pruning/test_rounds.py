@@ -56,7 +56,7 @@ def test_a_learning_rate_that_wrecks_the_model_leaves_the_result_of_no_retrainin
     assert accuracy(result.model, *data) > accuracy(mlp, *data) - 0.05
 
 
-@pytest.mark.parametrize("goal", [{"budget": "accuracy:5pt", "search": "rules"}, {"target": "30x"}])
+@pytest.mark.parametrize("goal", [{"budget": "accuracy:5pt"}, {"target": "30x"}])
 def test_training_that_diverges_later_keeps_the_last_good_round(mlp, data, monkeypatch, goal):
     step, begin, begun = Optimiser.step, rounds.Rounds._begin, []
     monkeypatch.setattr(rounds.Rounds, "_begin", lambda self, number: begun.append(number) or begin(self, number))

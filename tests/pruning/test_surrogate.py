@@ -61,3 +61,15 @@ def test_channels_last_is_used_only_where_it_changes_no_output(flatten, takes):
     with channels_last(True):
         assert model.convolution(x).is_contiguous(memory_format=torch.channels_last)
     assert model.convolution.weight.is_contiguous()
+
+
+@given(st.integers(1, 9), st.integers(1, 9), st.sampled_from([1, 3]), st.integers(1, 2))
+def test_channels_last_gives_the_plain_gradients(inputs, outputs, kernel, stride):
+    model, x = (
+        nn.Sequential(nn.Conv2d(2, inputs, 3), nn.Conv2d(inputs, outputs, kernel, stride)),
+        torch.randn(16, 2, 10, 10),
+    )
+    plain = torch.autograd.grad(model(x).square().mean(), list(model.parameters()))
+    with channels_last(True):
+        loss = model(x).square().mean()
+    torch.testing.assert_close(torch.autograd.grad(loss, list(model.parameters())), plain)

@@ -1,0 +1,1 @@
+"""evoprune beside its peers, and its own speed. docs/benchmarks.md has the method."""

@@ -1,0 +1,84 @@
+"""What the search earns: it, its ablation and Optuna's optimisers, from one rule, on the same levels and members."""
+
+import copy
+import math
+import time
+from dataclasses import replace
+from unittest.mock import patch
+
+import numpy as np
+import optuna
+
+from benchmarks.peers.curves import fitted
+from benchmarks.peers.session import Finisher, Trial, session
+from pruning.metrics.scores import Array
+from pruning.search import default
+from pruning.search.anchor import DivergenceAtCost, search_rules
+from pruning.search.loop import Found, SearchContext
+from pruning.search.ncs import Ncs
+
+OURS, RULE, GREEDY = "evoprune", "best rule, our refit", "evoprune without diversity"
+_REACH = 1.5  # in log density, either way from the best rule
+_SPREAD = 1.13  # Each method is built this far on either side of the default job's compression.
+
+
+class _Greedy(Ncs):
+    def _accepts(self, member: int, child: Array, fitness: float) -> bool:
+        return bool(fitness < self.fitness[member])
+
+
+def _searched(context: SearchContext) -> tuple[Array, float]:
+    """Our search's point and its seconds, less those of the comparison of rules, which the snapshot has."""
+    context.evaluator.pool.results.clear()
+    started = time.perf_counter()
+    found = default.search_ncs(replace(context, snapshots=copy.deepcopy(context.snapshots)))
+    return found.point, time.perf_counter() - started
+
+
+def _by_optuna(context: SearchContext, found: Found, sampler: optuna.samplers.BaseSampler, seconds: float) -> Array:
+    space, objective, study = context.space, DivergenceAtCost(found.cost), optuna.create_study(sampler=sampler)
+    study.enqueue_trial(dict.fromkeys(space.names, 0.0))
+    ends = time.perf_counter() + seconds
+
+    def point(trial: optuna.Trial | optuna.trial.FrozenTrial) -> Array:
+        moves = [trial.suggest_float(name, -_REACH, _REACH) for name in space.names]
+        return space.snap(space.rescale(found.point + np.array(moves), found.cost))
+
+    while time.perf_counter() < ends:
+        trials = [study.ask() for _ in range(context.population)]
+        scores = context.evaluator.fitness([space.candidate(point(each)) for each in trials], objective)
+        for each, score in zip(trials, scores, strict=True):
+            study.tell(each, score)
+    return point(study.best_trial)
+
+
+def compare_searches(trial: Trial, processes: int, compression: float) -> dict[str, dict[str, float]]:
+    """`compression` is the default job's. The divergence of levels is on the search half, over the best rule's."""
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    with session(trial.spec(), processes) as context:
+        space, found = context.space, search_rules(context)
+        points = {RULE: found.point}
+        points[OURS], seconds = _searched(context)
+        with patch.object(default, "Ncs", _Greedy):
+            points[GREEDY], _ = _searched(context)
+        tpe = optuna.samplers.TPESampler(seed=trial.seed, multivariate=True, constant_liar=True)
+        cma = optuna.samplers.CmaEsSampler(seed=trial.seed)
+        for name, sampler in {"TPE, our refit": tpe, "CMA-ES, our refit": cma}.items():
+            points[name] = _by_optuna(context, found, sampler, seconds)
+        candidates = [space.candidate_at(point, found.cost) for point in points.values()]
+        divergences = [each.divergence for each in context.evaluator.scores(candidates, "search", divergence=True)]
+        finisher = Finisher(trial, context)
+        costs = [finisher.cost_at(compression * _SPREAD**side) for side in (-1, 1)]
+        curves = {
+            name: finisher.measure([(found.rule_point(cost) if name == RULE else point, cost) for cost in costs])
+            for name, point in points.items()
+            if name != GREEDY
+        }
+    return {
+        "compression": fitted(curves, trial.allowed),
+        "divergence": {name: each / divergences[0] for name, each in zip(points, divergences, strict=True)},
+    }
+
+
+def geometric_mean(values: list[float]) -> float:
+    return math.exp(sum(map(math.log, values)) / len(values))
