@@ -40,10 +40,6 @@ class Clock:
         self.intervened = False
         self.reserve_seconds = 0.0  # what export will need
 
-    @property
-    def limited(self) -> bool:
-        return math.isfinite(self.limit_seconds)
-
     def elapsed(self) -> float:
         return time.time() - self.started
 
