@@ -31,10 +31,8 @@ def takes_channels_last(model: nn.Module, x: ModelInput) -> bool:
 class _ChannelsLast(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.conv2d and len(args) > 1:
-            args = (
-                *_laid_out(*args[:2], stride=args[3] if len(args) > 3 else (kwargs or {}).get("stride", 1)),
-                *args[2:],
-            )
+            stride = args[3] if len(args) > 3 else (kwargs or {}).get("stride", 1)
+            args = *_laid_out(args[0], args[1], stride), *args[2:]
         try:
             return func(*args, **kwargs or {})
         except RuntimeError:
