@@ -15,7 +15,7 @@ two_processes = pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs
 
 
 def test_the_public_surface():
-    assert evoprune.__all__ == ["EvopruneError", "JobError", "JobSpec", "Result", "SpecError", "prune"]
+    assert evoprune.__all__ == ["Client", "EvopruneError", "Job", "JobError", "JobSpec", "Result", "SpecError", "prune"]
     assert all(getattr(evoprune, name).__name__ == name for name in evoprune.__all__)
 
 
