@@ -67,6 +67,7 @@ def main() -> None:
     parser.add_argument("workloads", type=Path)
     parser.add_argument("--quick", action="store_true", help="one seed, no LSTM, and a tenth of classic's generations")
     parser.add_argument("--only", nargs="+", choices=BUDGETS)
+    parser.add_argument("--seeds", type=int, choices=(1, 2, 3), default=3, help="how many")
     parser.add_argument("--classic-seeds", type=int, choices=(1, 2, 3), default=1, help="it takes the longest")
     parser.add_argument("--page", type=Path, help="default: docs/benchmarks.md, or for a part of it build/peers.md")
     parser.add_argument("--resume", action="store_true", help="keep what the last run measured")
@@ -76,7 +77,7 @@ def main() -> None:
     for folder in (page.parent, options.cache):
         folder.mkdir(parents=True, exist_ok=True)
     measured, results = _Measured(options.cache / "peers.json", options.resume), {}
-    seeds, generations = (range(1), _QUICK_GENERATIONS) if options.quick else (range(3), _GENERATIONS)
+    seeds, generations = (range(1), _QUICK_GENERATIONS) if options.quick else (range(options.seeds), _GENERATIONS)
     for name in options.only or (_QUICK_WORKLOADS if options.quick else BUDGETS):
         ensure_trained((opened := partial(open_workload, name, options.workloads, options.cache))())
         results[name] = _workload(

@@ -16,7 +16,7 @@ _MOST_CLASSES = 20
 def plan_of(
     spec: "JobSpec", groups: list[str], dense_cost: float, dense: dict[str, float], metrics: list[str]
 ) -> Report:
-    """`dense` has the model's parameters, nonzero and macs."""
+    """`dense` has the model's `parameters`, `nonzero` and `macs`."""
     measure = measure_for(spec.budget, metrics)
     return _plan(spec.minimized, measure, bool(spec.budget), groups, dense_cost, dense)
 
