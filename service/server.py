@@ -9,9 +9,9 @@ from typing import Self
 import uvicorn
 
 from pruning.errors import JobError, SpecError
+from service.addresses import is_loopback
 from service.api.app import create_app
 from service.api.context import Context
-from service.api.guard import is_loopback
 from service.scheduler.loop import Scheduler
 from service.settings import Settings
 from service.storage.backends import backends_at

@@ -16,6 +16,7 @@ from pruning.export.packing import as_bytes
 from pruning.metrics.own import OwnScore
 from pruning.spec.archives import Unpacker, files_under
 from pruning.spec.files import existing_path, read_rates
+from pruning.spec.hashes import sha256_of
 from pruning.spec.job import JobSpec
 from pruning.spec.limits import InputLimits
 from pruning.spec.references import parse_model
@@ -75,8 +76,7 @@ def _hash_path(path: Path, field: str) -> str:
         listing = [(each.relative_to(path).as_posix(), _hash_path(each, field)) for each in files_under(path)]
         return hashlib.sha256(json.dumps(listing).encode()).hexdigest()
     try:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+        return sha256_of(path)
     except OSError as error:
         raise SpecError(f"{field}: '{path}' cannot be read ({error.strerror}). Replace or remove it.") from None
 

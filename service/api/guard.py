@@ -1,6 +1,5 @@
 """Who may ask. With keys, whoever has one. Without, only this machine, and no web page in a browser on it."""
 
-import ipaddress
 from urllib.parse import urlsplit
 
 from fastapi import Response
@@ -9,18 +8,12 @@ from sqlalchemy.exc import SQLAlchemyError
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from service.addresses import is_loopback
 from service.api.problems import database_failed, problem
 from service.storage.keys import Keys
 from service.storage.tables import LOCAL_OWNER
 
 _OPEN = ("/", "/healthz", "/readyz", "/docs", "/openapi.json")
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return host.lower() == "localhost" or ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return False
 
 
 def _is_local(host: str, origin: str | None) -> bool:

@@ -1,6 +1,5 @@
 """Requests that ride out a server's restart."""
 
-import ipaddress
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,6 +8,7 @@ from typing import Any, TypeVar
 import httpx
 
 from pruning.errors import JobError, SpecError
+from service.addresses import is_loopback
 
 T = TypeVar("T")
 Log = Callable[[str], None]
@@ -32,7 +32,7 @@ class Connection:
             base_url=url,
             headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
             timeout=httpx.Timeout(60, connect=10),
-            trust_env=not _is_local(url.host),
+            trust_env=not is_loopback(url.host),
             verify=url.scheme == "https",  # Loading the certificates takes time, and redirects are never followed.
         )
 
@@ -109,10 +109,3 @@ def _parse(server: str) -> httpx.URL:
     except (httpx.InvalidURL, UnicodeError):
         pass
     raise SpecError(f"server: '{server}' is no address. Write it as http://HOST:PORT.")
-
-
-def _is_local(host: str) -> bool:
-    try:
-        return host == "localhost" or ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return False

@@ -6,8 +6,8 @@ from urllib.parse import quote
 from pruning.errors import JobError, SpecError
 from pruning.export.folder import claim_folder
 from pruning.export.names import ARTIFACTS, EXTRAS, MODEL, REPORT
+from pruning.spec.hashes import sha256_of
 from service.client.connection import Connection
-from service.client.uploads import sha256_of
 from service.records import ArtifactRecord, Job
 
 

@@ -1,6 +1,5 @@
 """Sending files and folders, unless the server has them."""
 
-import hashlib
 import tempfile
 from pathlib import Path
 
@@ -8,17 +7,13 @@ import httpx
 
 from pruning.errors import JobError, SpecError
 from pruning.spec.files import local_file
+from pruning.spec.hashes import sha256_of
 from pruning.spec.job import JobSpec
 from pruning.spec.references import is_file_id, parse_model
 from service.client.bundles import Bundle, code_bundle, folder_bundle, shards_bundle, write_zip
 from service.client.connection import Connection
 
 _STORING = httpx.Timeout(60, connect=10, read=3600)  # The answer comes once the store has all of the file.
-
-
-def sha256_of(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def with_uploads(connection: Connection, spec: JobSpec) -> JobSpec:
