@@ -1,12 +1,13 @@
 """Scoring candidates that are made of levels."""
 
+import operator
 import shutil
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from pruning.evaluation.levels import levels_folder
 from pruning.evaluation.pool import Call, Pool, T
@@ -22,6 +23,10 @@ class Candidate:
     rates: tuple[float, ...]  # by group
     keeps: Keeps
     cost: float = 0.0
+
+    def lies_within(self, other: "Candidate") -> bool:
+        """Whether it can be cut from the other."""
+        return self.cost < other.cost and all(map(operator.le, self.keeps, other.keeps))
 
 
 class Objective(Protocol):
@@ -47,7 +52,7 @@ class Evaluator:
         return self._run(candidates, [partial(_scores, candidate, split, divergence) for candidate in candidates], None)
 
     def fitness(self, candidates: Sequence[Candidate], objective: Objective, as_members: bool = False) -> list[float]:
-        """With `as_members`, candidate i is member i's: it is scored on that member's device and offered to its row."""
+        """With `as_members`, candidate i is member i's, and is offered to its row."""
         if objective is not self._objective:
             self._objective, self._known = objective, {}
         keys = [(i if as_members else None, each.keeps) for i, each in enumerate(candidates)]
@@ -58,22 +63,31 @@ class Evaluator:
         return [self._known[key] for key in keys]
 
     def _run(self, candidates: Sequence[Candidate], calls: Sequence[Call[T]], members: list[int] | None) -> list[T]:
-        started = time.time()
-        self._share_levels(candidates)
-        answers = self.pool.run([partial(_on, self.base, call) for call in calls], members)
+        started, calls = time.time(), [partial(_on, self.base, call) for call in calls]
+        lacking = [self._unshared(each) for each in candidates]
+        levels = sorted(set().union(*lacking), key=lambda level: (-self.workload.weights[level[0]].size, level))
+        # Members that share devices take any that is free, unless theirs holds costly passes that they can reuse.
+        if len(self.pool.results.fitness) > len(self.pool.devices) and not self.workload.effort.large:
+            members = None
+        # Candidates that lack nothing fill the time until the last level is there.
+        early = [index for index, each in enumerate(lacking) if not each and members is None]
+        late = [index for index in range(len(calls)) if index not in early]
+        first: list[Call[Any]] = [partial(_on, self.base, partial(_share, *level)) for level in levels]
+        answers = self.pool.run([*first, *(calls[index] for index in early)])
+        self._disk_bytes -= sum(answers[: len(levels)])
+        self._shared.update(levels)
+        answers = answers[len(levels) :] + self.pool.run([calls[index] for index in late], members)
         self.evaluations += len(calls)
         self.slowest_seconds = max(self.slowest_seconds, (time.time() - started) * 2 / max(len(calls), 2))
-        return answers
+        return [answer for _, answer in sorted(zip([*early, *late], answers, strict=True), key=operator.itemgetter(0))]
 
-    def _share_levels(self, candidates: Sequence[Candidate]) -> None:
+    def _unshared(self, candidate: Candidate) -> set[tuple[int, int]]:
+        """Those of its levels that should first be computed for all members."""
         cheap = self.workload.structure.reshapes or not self.workload.effort.calibrates
         if len(self.pool.devices) == 1 or self._disk_bytes <= 0 or cheap:
-            return
+            return set()
         weights = self.workload.weights
-        needed = {(i, keep) for each in candidates for i, keep in enumerate(each.keeps) if keep < weights[i].nonzero}
-        missing = sorted(needed - self._shared, key=lambda level: (-weights[level[0]].size, level))
-        self._disk_bytes -= sum(self.pool.run([partial(_on, self.base, partial(_share, *level)) for level in missing]))
-        self._shared |= needed
+        return {(i, keep) for i, keep in enumerate(candidate.keeps) if keep < weights[i].nonzero} - self._shared
 
 
 def _on(base: Path | None, call: Call[T], replica: Replica) -> T:

@@ -9,7 +9,7 @@ from pruning.spec.job import JobSpec
 
 _GPU_SPEED = 100  # against one core; cautious
 _TARGETS_PER_STEP = 512
-_LEAST_USEFUL_STEPS, _MOST_STEPS = 20, 120
+_LEAST_USEFUL_STEPS, _MOST_STEPS, _MOST_STEPS_IF_LARGE, _MOST_STEPS_FOR_CHANNELS = 20, 240, 120, 360
 _TARGETS_PER_TRAINING_STEP = 640
 _TRAINING_STEPS = 500  # Batches shrink so that a round has this many.
 _LARGE_FROM_MACS = 1.5e10  # for one step of ADMM over all weights
@@ -68,14 +68,15 @@ def plan_effort(spec: JobSpec, weights: list[Weight], cost: Cost, train_rows: in
     fitting = max(1, _BATCH_OUTPUTS * (8 if cost.gpu else 1) // cost.outputs)  # rows whose outputs are held at once
     gradient_batch_size = min(fitting, max(4, min(64, _TARGETS_PER_STEP // positions, affordable(4e9, 4, 64))))
     channels = spec.structure == "channels"
-    longer = 3 if channels else 1  # A narrow model's steps are cheap, and only they can change its filters.
-    steps = affordable(longer * 5e10 / gradient_batch_size, 0, longer * _MOST_STEPS)
+    # A narrow model's steps are cheap, and only they can change its filters.
+    work, most = (1.5e11, _MOST_STEPS_FOR_CHANNELS) if channels else (5e10, _MOST_STEPS)
+    steps = affordable(work / gradient_batch_size, 0, most)
     statistics_rows = affordable(6e10, max(128, 1024 // positions), 8192)
     probe_rows = min(affordable(3e9, max(16, 128 // positions), 2048), 4 * fitting)
     if large:
         gradient_batch_size = min(fitting, affordable(2e10, 1, 32))
         work = 1.1e12 if thrifty else 2e12
-        steps = affordable(work / gradient_batch_size, 0, _MOST_STEPS) if _room_to_distil(weights, cost) else 0
+        steps = affordable(work / gradient_batch_size, 0, _MOST_STEPS_IF_LARGE) if _room_to_distil(weights, cost) else 0
         statistics_rows = affordable(1.5e12, 16, max(_rows_to_refit(weights), 32))
         probe_rows = min(probe_rows, affordable(8e10, 2, 2048))
     if method != "auto" or steps < _LEAST_USEFUL_STEPS:

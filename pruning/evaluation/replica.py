@@ -23,9 +23,10 @@ from pruning.models.checkpoints import State
 from pruning.models.memory_format import channels_last
 from pruning.models.outputs import ModelInput, forward_in_parts, tensor_at
 from pruning.models.precision import has_bfloat16, native_products
+from pruning.tasks.base import Reference
 from pruning.text.running import Carry
 
-_DENSE_OUTPUT_BYTES = 1 << 29
+_KEPT_BYTES = 1 << 29
 _TIDY_EVERY, _PULSE_SECONDS = 4, 5.0
 _ONE_AT_A_TIME = threading.RLock()
 
@@ -78,8 +79,8 @@ class Replica:
         self._moved_buffers: State = {}
         self._held: list[Hashable] | None = None
         self._batches: dict[Split, Batches] = {}
-        self._dense_outputs: dict[Split, list[Tensor]] = {}
-        self._dense_output_bytes = 0
+        self._kept: dict[tuple[Split, bool], list[Reference]] = {}  # of the dense model's outputs
+        self._kept_bytes = 0
         self._batches_seen, self._pulsed_at = count(), time.monotonic()
         self.pulse: Callable[[], None] = lambda: None  # says that a long call is still moving
 
@@ -191,25 +192,33 @@ class Replica:
             release_freed()
 
     def dense_outputs(self, split: Split) -> Iterator[Tensor]:
-        """Those of the first batches are kept, as far as there is room."""
-        kept, run = self._dense_outputs.setdefault(split, []), self._runner(self.dense, split)
-        room_bytes = (
-            _DENSE_OUTPUT_BYTES
-            if not self.workload.effort.large
-            else _DENSE_OUTPUT_BYTES // (2 if split == "probe" else 16)
-        )
+        return (outputs for (outputs,) in self._dense_pass(split, _as_they_are))
+
+    def references(self, split: Split) -> Iterator[Reference]:
+        return self._dense_pass(split, self.workload.task.reference)
+
+    def _dense_pass(self, split: Split, convert: Callable[[Tensor], Reference]) -> Iterator[Reference]:
+        """What the first batches give is kept, as far as there is room."""
+        kept, large = self._kept.setdefault((split, convert is _as_they_are), []), self.workload.effort.large
         if len(kept) == len(self.batches(split)):
             yield from kept
             return
+        run, carries = self._runner(self.dense, split), self._carry(self.dense, split) is not None
+        room_bytes = _KEPT_BYTES // (1 if not large else 2 if split == "probe" else 16)
+        coarse = split == "calibration" and large and has_bfloat16(self.device)
         for index, batch in enumerate(self.batches(split)):
-            if index < len(kept) and not self._carry(self.dense, split):
+            if index < len(kept) and not carries:
                 yield kept[index]
                 continue
-            coarse = split == "calibration" and self.workload.effort.large and has_bfloat16(self.device)
             with torch.no_grad(), self.own_random_state(), torch.autocast(self.device.type, torch.bfloat16, coarse):
                 self.reset(self.dense)
-                outputs = run(batch.x)
-            if index == len(kept) and self._dense_output_bytes + outputs.nbytes <= room_bytes:
-                kept.append(outputs)
-                self._dense_output_bytes += outputs.nbytes
-            yield outputs
+                found = convert(run(batch.x))
+            size_bytes = sum(each.nbytes for each in found)
+            if index == len(kept) and self._kept_bytes + size_bytes <= room_bytes:
+                kept.append(found)
+                self._kept_bytes += size_bytes
+            yield found
+
+
+def _as_they_are(outputs: Tensor) -> Reference:
+    return (outputs,)

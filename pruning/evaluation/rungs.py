@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, count
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from pruning.data.examples import Batch
 from pruning.errors import describe
 from pruning.evaluation.candidates import Candidate
 from pruning.evaluation.clock import Deadline, paced
-from pruning.evaluation.levels import to_stored, write_tensors
+from pruning.evaluation.levels import levels_folder, to_stored, write_tensors
 from pruning.evaluation.replica import Replica
 from pruning.evaluation.scoring import probe_divergence, score
 from pruning.evaluation.workload import Split
@@ -23,6 +23,8 @@ from pruning.methods.distillation import distil
 from pruning.metrics.scores import Scores
 from pruning.models.checkpoints import State
 from pruning.models.outputs import tensor_at
+
+_LEAST_BRANCH_SHARE = 0.3  # of the distillation's steps. The log of the cut in cost is added to it.
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,7 @@ class Rung:
     hurried: bool  # whether the time limit cut its making short
     fixed_seconds: float  # what it took beside distillation or retraining
     epochs: float = 0.0  # for which it was retrained
+    trunk: Candidate | None = None  # the rung that it was cut from, if it is a branch
 
 
 def build_rung(
@@ -46,14 +49,31 @@ def build_rung(
     started = time.time()
     replica.make_room()
     tensors = replica.levels.final(candidate.keeps, lambda: not thorough or deadline.passed())
-    hurried = not thorough or deadline.passed()
+    lessons = _Lessons(replica, replica.workload.effort.distill_steps, deadline, not thorough or deadline.passed())
+    return _polished(candidate, tensors, path, lessons, started, replica)
+
+
+def build_branch(trunk: Rung, candidate: Candidate, path: Path, deadline: Deadline, replica: Replica) -> Rung:
+    """Cut a rung from a more cautious one. It inherits that one's distillation, so it is both quicker and better."""
+    replica.start_from(None)
+    started, tensors, effort = time.time(), load_file(trunk.path), replica.workload.effort
+    workload = replace(replica.workload.after(tensors), effort=replace(effort, level_methods=effort.final_methods))
+    levels = workload.structure.levels(workload, replica.device, levels_folder(replica.scratch, None), replica.notes)
+    tensors |= levels.final(candidate.keeps, hurried=lambda: True)  # So near to the trunk, quick refits are as good.
+    share = min(1.0, _LEAST_BRANCH_SHARE + math.log(trunk.candidate.cost / candidate.cost))
+    lessons = _Lessons(replica, math.ceil(share * effort.distill_steps), deadline, trunk.hurried)
+    return replace(_polished(candidate, tensors, path, lessons, started, replica), trunk=trunk.candidate)
+
+
+def _polished(
+    candidate: Candidate, tensors: State, path: Path, lessons: "_Lessons", started: float, replica: Replica
+) -> Rung:
     replica.put(replica.base | tensors)
-    if tensors and replica.workload.effort.distill_steps:
-        lessons, paused = _Lessons(replica, deadline), time.time()
+    if tensors and lessons.steps:
+        paused = time.time()
         tensors = _distilled(tensors, path, lessons, replica)
         started += time.time() - paused
-        hurried |= lessons.hurried
-    return finish_rung(candidate, replica.base | tensors, path, hurried, started, replica)
+    return finish_rung(candidate, replica.base | tensors, path, lessons.hurried, started, replica)
 
 
 def finish_rung(
@@ -78,16 +98,16 @@ def score_rung(path: Path, split: Split, replica: Replica) -> Scores:
 class _Lessons:
     """Calibration batches, round and round, for the planned steps or until the deadline."""
 
-    def __init__(self, replica: Replica, deadline: Deadline) -> None:
+    def __init__(self, replica: Replica, steps: int, deadline: Deadline, hurried: bool) -> None:
         self._replica, self._deadline = replica, deadline
-        self.hurried = False
+        self.steps, self.hurried = steps, hurried
 
     def __iter__(self) -> Iterator[tuple[float, Batch, Tensor]]:
         replica = self._replica
         passes = (
             zip(replica.batches("calibration"), replica.dense_outputs("calibration"), strict=True) for _ in count()
         )
-        steps = paced(replica.workload.effort.distill_steps, self._deadline)
+        steps = paced(self.steps, self._deadline)
         for (done, late), (batch, dense) in zip(steps, chain.from_iterable(passes), strict=False):
             self.hurried |= late
             replica.tidy()

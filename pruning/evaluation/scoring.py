@@ -29,7 +29,7 @@ def score(
     """
     workload, batches = replica.workload, replica.batches(split)
     task, own, examples = workload.task, workload.own_score if metrics else None, workload.splits[split]
-    observed, kept, sizes, dense = [], [], [], replica.dense_outputs(split)
+    observed, kept, sizes, dense = [], [], [], replica.references(split)
     for batch, outputs in zip(batches, replica.outputs(model, split, rough), strict=True):
         observed.append(task.observe(outputs, batch.targets) if metrics else {})
         sizes.append(task.counts(batch.targets))

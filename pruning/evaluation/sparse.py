@@ -167,13 +167,12 @@ class SparseLevels(Levels):
                     statistics |= found
         dense = self.workload.dense.state[weight.name].to(self._device, torch.float32)
         layer = Layer(weight.layout.matrices(dense).contiguous(), **statistics)  # type: ignore[arg-type]
-        layer = replace(layer, pattern=self._patterns[index]) if self._patterns else layer
-        if not (effort := self.workload.effort).large:
-            return layer
-        return replace(layer, large=True, thrifty=effort.thrifty, remember=partial(self._remember, index))
+        effort, pattern = self.workload.effort, self._patterns[index] if self._patterns else None
+        remember = partial(self._remember, index)
+        return replace(layer, pattern=pattern, large=effort.large, thrifty=effort.thrifty, remember=remember)
 
     def _remember(self, index: int, name: str, compute: Callable[[], Factors]) -> Factors:
         if not (path := statistics_path(self.folder, name, index)).exists():
             write_tensors(dict(zip("ab", compute(), strict=True)), path)
         found = load_file(path, device=str(self._device))
-        return found["a"], found["b"]
+        return found["a"].clone(), found["b"].clone()  # Products with a mapped file's unaligned values are slower.

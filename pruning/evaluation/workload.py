@@ -52,6 +52,11 @@ class Workload:
         return self.structure.smooth and not self.effort.large
 
     @property
+    def branches(self) -> bool:
+        """Whether bolder rungs are cut from the first that is built."""
+        return self.surveys and self.effort.distill_steps > 0
+
+    @property
     def metrics(self) -> dict[str, Metric]:
         return metrics_for(self.task.metrics, self.own_score.metric if self.own_score else None)
 

@@ -14,6 +14,7 @@ from pruning.data.reading import read_arrays
 from pruning.errors import SpecError
 from pruning.export.packing import as_bytes
 from pruning.metrics.own import OwnScore
+from pruning.search.given import Given
 from pruning.spec.archives import Unpacker, files_under
 from pruning.spec.files import existing_path, read_rates
 from pruning.spec.hashes import sha256_of
@@ -52,9 +53,12 @@ class Inputs:
         """The file or folder of that name. A zipped folder is unpacked, for as long as these inputs live."""
         return self._unpacker.open(existing_path(text, field), field)
 
-    @property
-    def rates(self) -> dict[str, float] | None:
-        return read_rates(self.spec.rates) if isinstance(self.spec.rates, str) else self.spec.rates
+    @cached_property
+    def given(self) -> Given | None:
+        if not self.spec.rates:
+            return None
+        rates, trunk = read_rates(self.spec.rates) if isinstance(self.spec.rates, str) else (self.spec.rates, None)
+        return Given(rates, self.spec.trunk or trunk)
 
     @property
     def fingerprint(self) -> str:

@@ -35,7 +35,6 @@ from pruning.retraining.rounds import Rounds
 from pruning.search.anchor import search_rules
 from pruning.search.classic import search_classic
 from pruning.search.default import search_ncs
-from pruning.search.given import check_rates, given_point, search_given
 from pruning.search.loop import Search, SearchContext
 from pruning.spec.job import LEAST_POPULATION
 from pruning.spec.quantities import parse_duration, parse_target
@@ -106,7 +105,7 @@ class _Job:
         checked = check_job(self._inputs, self._fixed["gpu"], self._fixed["bfloat16"])
         workload, threads = checked.workload, self._fixed["latency_threads"]
         (space := workload.structure.space(workload, spec)).check(spec)
-        self._warn(checked.notes + (check_rates(space, rates) if (rates := self._inputs.rates) else []))
+        self._warn(checked.notes + (given.check(space) if (given := self._inputs.given) else []))
         pool.load(workload, self._population)
         dense_search, judge = self._baseline(workload)
         if spec.export:
@@ -123,9 +122,8 @@ class _Job:
             spec, space, evaluator, judge, self._population, clock, deadline, self._relay, self._snapshots
         )
         search, cost = SEARCHES[spec.search], space.dense_cost * parse_target(spec.target) if spec.target else None
-        if rates:
-            point = given_point(space, rates)
-            search, cost = partial(search_given, point), space.candidate(point).cost
+        if given:
+            search, cost = given.search, space.candidate(given.point(space)).cost
         self._plan = plan_of(spec, space.names, space.dense_cost, checked.dense_size, list(workload.metrics))
         prune = self._in_rounds if spec.epochs else self._at_once
         verifier, pruning = prune(replace(context, cost=cost), search, dense_search)
@@ -173,7 +171,8 @@ class _Job:
         seconds = time.time() - began
         self._begin("verify", "Building final weights and testing them on the held-out half")
         verifier = Verifier(context, dense_search)
-        verified = verifier.verify_given(found) if spec.rates else verifier.verify(found)
+        given = self._inputs.given
+        verified = verifier.verify_given(found, given.trunk(context.space)) if given else verifier.verify(found)
         evaluations = context.evaluator.evaluations + len(verifier.builder.built)
         return verifier, Pruning(found, verified, found.generations, evaluations, seconds)
 

@@ -18,7 +18,6 @@ from pruning.job.check import Checked, check_job
 from pruning.job.inputs import Inputs
 from pruning.metrics.bounds import resolution
 from pruning.models.precision import has_bfloat16
-from pruning.search.given import check_rates
 from pruning.sets.selection import capped
 from pruning.spec.job import LEAST_POPULATION, JobSpec
 from pruning.spec.quantities import Budget
@@ -34,7 +33,7 @@ def preview_job(inputs: Inputs, devices: list[str]) -> dict[str, Any]:
         spec, checked = inputs.spec, check_job(inputs, devices[0] != "cpu", has_bfloat16(torch.device("cpu")))
         whole = checked.workload
         (space := whole.structure.space(whole, spec)).check(spec)
-        checked.notes.extend(check_rates(space, rates) if (rates := inputs.rates) else [])
+        checked.notes.extend(inputs.given.check(space) if inputs.given else [])
         sample, _ = capped(
             whole.splits["search"], checked.cost.affordable(_SCORED_MACS, 4, 10_000), whole.task, spec.seed
         )
@@ -90,7 +89,7 @@ def _seconds(spec: JobSpec, checked: Checked, seconds_per_row: float, processes:
         140 if not effort.large else 20 if checked.cost.bfloat16 else 50 if effort.thrifty else 90
     ) * refit + 2.5 * effort.distill_steps * effort.gradient_batch_size
     rung += 2 * rows["search"] + rows["holdout"]
-    rungs = 1 if spec.rates else 2 if spec.target else 4 if effort.thrifty else 6 if effort.large else 8
+    rungs = 1 if spec.rates else 2 if spec.target else 4 if effort.thrifty else 6 if effort.large or workload.branches else 8
     calibration = 2 * min(effort.statistics_rows, rows["calibration"]) * effort.calibrates
     shared = (
         (search + calibration) * (1 + (spec.rounds - 1) / 2)

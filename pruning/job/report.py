@@ -7,6 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from pruning.evaluation.candidates import Candidate
 from pruning.evaluation.clock import Clock
 from pruning.evaluation.rungs import Rung
 from pruning.evaluation.workload import Split
@@ -81,6 +82,7 @@ class _Report:
             "latency": outcome.latency | {"table": workload.structure.timings()},
             "onnx": outcome.onnx,
             "groups": self._groups(),
+            "trunk": self._rates(verified.chosen and verified.chosen.rung.trunk),
             "skipped": [{"name": name, "reason": reason} for name, reason in outcome.checked.skipped.items()],
             "baselines": self._baselines(),
             "frontier": self._frontier(),
@@ -228,8 +230,12 @@ class _Report:
             "cost": rung.candidate.cost,
             "search": self._values(rung.search),
             "divergence": rung.guide.divergence,
-            "rates": {each.name: rate for each, rate in zip(self._workload.groups, rung.candidate.rates, strict=True)},
+            "rates": self._rates(rung.candidate),
+            "trunk": self._rates(rung.trunk),
         }
+
+    def _rates(self, candidate: Candidate | None) -> dict[str, float] | None:
+        return candidate and dict(zip((each.name for each in self._workload.groups), candidate.rates, strict=True))
 
     def _frontier(self) -> list[dict[str, Any]]:
         rounds = self._outcome.pruning.rounds

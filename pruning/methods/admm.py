@@ -8,7 +8,7 @@ In the eigenvectors of F and G the problem is diagonal, so one factorisation ser
 import torch
 from torch import Tensor
 
-from pruning.methods.base import IllConditionedError, Layer, Method, relative
+from pruning.methods.base import Factors, IllConditionedError, Layer, Method, relative
 from pruning.methods.masks import threshold
 from pruning.models.precision import has_bfloat16
 
@@ -24,6 +24,8 @@ _TIGHTENED_BY, _FROZEN_FROM = 0.8, 0.9  # shares of the steps
 _INPUT_DAMPING = 0.003
 # F holds only for small changes: a saturated gate looks harmless until it is pruned. So it is mixed with the identity.
 _OUTPUT_DAMPING = 0.5
+# In a tall layer, such as a recurrent one's gates, rotating by all of F would take most of the time and gain nothing.
+_TALL_DIRECTIONS = 64
 
 
 class Admm(Method):
@@ -39,9 +41,7 @@ class Admm(Method):
         if layer.sensitivity is not None and layer.common is not None and layer.sensitivity.sum() > 0:
             rows = (relative(layer.sensitivity) + _OUTPUT_DAMPING).sqrt().unsqueeze(2)
             if layer.fisher is not None:
-                fisher = layer.fisher / layer.sensitivity.mean() / rows / rows.mT
-                fisher.diagonal(dim1=1, dim2=2).fill_(1)
-                values, self._left = _eigen(fisher)
+                values, self._left = layer.remember("left", lambda: _output_factors(layer, rows))
                 self._curvature = values.unsqueeze(2) * self._curvature
             elif layer.common.sum() < 1e-4 * layer.sensitivity.sum() and layer.allowed.all():
                 # A softmax ignores what all rows share, so no kept weight need be spent on it.
@@ -58,8 +58,15 @@ class Admm(Method):
     def _filtered(self, change: Tensor, factors: Tensor) -> Tensor:
         """The change with each of its components along the eigenvectors multiplied by a factor."""
         change, left, right = change.to(self._dtype), self._left, self._right
-        rotated = _product(change if left is None else _product(left.mT, change), right).mul_(factors)
-        return _product(rotated if left is None else _product(left, rotated), right.mT).float()
+        if left is None:
+            rotated = _product(change, right).mul_(factors)
+        elif left.shape[1] == left.shape[2]:
+            rotated = _product(left, _product(_product(left.mT, change), right).mul_(factors))
+        else:  # The first row of factors is for all the directions that were left out.
+            rotated = _product(change, right)
+            along = _product(left.mT, rotated).mul_(factors[:, 1:] - factors[:, :1])
+            rotated.mul_(factors[:, :1]).add_(_product(left, along))
+        return _product(rotated, right.mT).float()
 
     def prune(self, keep: int, thorough: bool) -> Tensor:
         best = _THRIFTY if self.layer.thrifty else _THOROUGH_IF_LARGE if self.layer.large else _THOROUGH
@@ -104,7 +111,20 @@ def _product(first: Tensor, second: Tensor) -> Tensor:
     return (first[0] @ second[0])[None] if len(first) == 1 else first @ second
 
 
-def _eigen(matrix: Tensor) -> tuple[Tensor, Tensor]:
+def _output_factors(layer: Layer, rows: Tensor) -> Factors:
+    """F's eigenvalues and vectors. Of a tall layer only the strong ones, after the mean of the other values."""
+    assert layer.fisher is not None
+    assert layer.sensitivity is not None
+    fisher = layer.fisher / layer.sensitivity.mean() / rows / rows.mT
+    fisher.diagonal(dim1=1, dim2=2).fill_(1)
+    (values, vectors), (_, outputs, inputs) = _eigen(fisher), layer.weight.shape
+    if outputs <= 2 * max(inputs, _TALL_DIRECTIONS):
+        return values, vectors
+    weak = outputs - _TALL_DIRECTIONS
+    return torch.cat([values[:, :weak].mean(1, keepdim=True), values[:, weak:]], 1), vectors[..., weak:].contiguous()
+
+
+def _eigen(matrix: Tensor) -> Factors:
     for precise in (matrix, matrix.double()):
         try:
             values, vectors = torch.linalg.eigh(precise)

@@ -53,7 +53,7 @@ def distil(
             for optimiser in optimisers:
                 optimiser.size = size
             if large:
-                task.divergence(outputs, taught, batch.y).mean().backward(inputs=parameters)
+                task.divergence(outputs, task.reference(taught), batch.y).mean().backward(inputs=parameters)
             else:  # Its softened classes teach more in so few steps.
                 torch.autograd.backward(*task.lesson(outputs, taught, batch.y, labelled=False), inputs=parameters)
             del outputs
@@ -74,4 +74,4 @@ class _Adam:
         gradient, parameter.grad = parameter.grad.to_dense().to(self._mean.dtype) * self._kept, None
         self._mean.lerp_(gradient, 1 - self._momentum)
         self._square.lerp_(gradient.square_(), 1 - _MEMORY)
-        parameter.data.addcdiv_(self._mean, self._square.sqrt().add_(1e-15), value=-self.size * self._reach)
+        parameter.data.addcdiv_(self._mean, (self._square + 1e-30).sqrt_(), value=-self.size * self._reach)

@@ -64,7 +64,7 @@ class Lessons:
         except RuntimeError:
             return float("inf")
         task = replica.workload.task
-        return float(task.divergence(rounded, exact, batch.y).sum() / task.counts(batch.targets).sum())
+        return float(task.divergence(rounded, task.reference(exact), batch.y).sum() / task.counts(batch.targets).sum())
 
     @torch.no_grad()
     def _taught_once(self) -> Tensor | None:

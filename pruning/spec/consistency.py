@@ -15,6 +15,8 @@ _OF_RETRAINING = ("optimizer", "learning_rate", "clip_norm", "train_batch_size")
 def check_goal(spec: JobSpec) -> None:
     if spec.rates and spec.target:
         raise SpecError("target: the rates already set the size. Drop one of the two.")
+    if spec.trunk and not spec.rates:
+        raise SpecError("trunk: applies to given rates. Give rates, or drop it.")
     if not spec.rates and bool(spec.budget) == bool(spec.target):
         raise SpecError("Give either a budget, as in accuracy:1pt, or a target, as in 10x, and not both.")
     if spec.confidence and not spec.budget:

@@ -11,7 +11,7 @@ import yaml
 
 from pruning.errors import SpecError
 from pruning.spec.job import FILE_FIELDS, JobSpec, field_name
-from pruning.spec.rates import rates_in
+from pruning.spec.rates import rates_in, trunk_in
 from pruning.spec.references import is_file_id, parse_model, unclear_model
 
 
@@ -72,10 +72,11 @@ def read_document(text: str | Path, field: str) -> Any:
         raise SpecError(f"{field}: '{text}' does not read as YAML or JSON: {reason}.{hint}") from None
 
 
-def read_rates(text: str | Path) -> dict[str, float]:
+def read_rates(text: str | Path) -> tuple[dict[str, float], dict[str, float] | None]:
+    """Also those of their trunk."""
     document = read_document(text, "rates")
     try:
-        return rates_in(document)
+        return rates_in(document), trunk_in(document)
     except SpecError as error:
         raise SpecError(f"rates: '{text}' {error}") from None
 

@@ -4,6 +4,7 @@ import json
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import PurePath
 from typing import Annotated, Any, Literal, Self
 
@@ -21,7 +22,7 @@ from pydantic import (
 from pruning.errors import SpecError, suggest
 from pruning.spec.consistency import check_files, check_goal, check_retraining, check_structure
 from pruning.spec.quantities import Budget, parse_budget, parse_duration, parse_pattern, parse_target
-from pruning.spec.rates import rates_in
+from pruning.spec.rates import rates_in, trunk_in
 from pruning.spec.references import parse_model
 
 DATA_FIELDS = ("data", "holdout", "train", "test")
@@ -104,6 +105,9 @@ class JobSpec(BaseModel):
     rates: Text | dict[Text, Rate] | None = Field(
         None, description="Build these, with no search: a file with a point of a report's frontier, or a JSON map."
     )
+    trunk: dict[Text, Rate] | None = Field(
+        None, description="With rates: those of the rung that they are cut from. Default: the point's own, or none."
+    )
     confidence: float | None = Field(
         None, ge=0.5, lt=1, description="Hold the one-sided bound at this level within budget, e.g. 0.95."
     )
@@ -180,7 +184,14 @@ class JobSpec(BaseModel):
             if key not in cls.model_fields:
                 hint = suggest(key, cls.model_fields) or f" Known: {', '.join(cls.model_fields)}."
                 raise SpecError(f"Unknown field '{key}'.{hint}")
+        if tidy.get("trunk") is None:
+            with suppress(SpecError):  # The field's own check will say what is wrong.
+                tidy["trunk"] = trunk_in(cls._point(tidy.get("rates")))
         return {key: _plain_path(value) for key, value in tidy.items() if value is not None}
+
+    @classmethod
+    def _point(cls, value: Any) -> Any:
+        return cls._json_text(value) if isinstance(value, str) and value.lstrip().startswith("{") else value
 
     @field_validator("task", "minimize", "method", "search", "optimizer", mode="before")
     @classmethod
@@ -251,7 +262,7 @@ class JobSpec(BaseModel):
         pairs = [[f"{k}:{v}" for k, v in each.items()] if isinstance(each, dict) else [each] for each in many]
         return [each for pair in pairs for each in pair]
 
-    @field_validator("model_args", "initial_rate", mode="before")
+    @field_validator("model_args", "initial_rate", "trunk", mode="before")
     @classmethod
     def _json_text(cls, value: Any) -> Any:
         try:
@@ -262,7 +273,7 @@ class JobSpec(BaseModel):
     @field_validator("rates", mode="before")
     @classmethod
     def _file_or_map(cls, value: Any) -> Any:
-        value = cls._json_text(value) if isinstance(value, str) and value.lstrip().startswith("{") else value
+        value = cls._point(value)
         return value if isinstance(value, str) else rates_in(value)
 
     @field_validator("bounds", mode="before")

@@ -19,6 +19,14 @@ def rates_in(document: Any) -> dict[str, float]:
     return {str(name): _rate(name, rate) for name, rate in document.items()}
 
 
+def trunk_in(document: Any) -> dict[str, float] | None:
+    """The rates of the rung that a point, or a report's result, was cut from."""
+    if isinstance(document, list) and len(document) == 1:
+        document = document[0]
+    trunk = document.get("trunk") if isinstance(document, dict) else None
+    return rates_in({"rates": trunk}) if isinstance(trunk, dict) else None
+
+
 def _rate(name: Any, rate: Any) -> float:
     with suppress(ValueError):
         rate = float(rate) if isinstance(rate, str) else rate

@@ -25,6 +25,7 @@ from pruning.structures.weights import SingleWeights
 
 @dataclass(frozen=True)
 class Patterned(SingleWeights):
+    smooth: ClassVar[bool] = False
     tightens: ClassVar[bool] = False
 
     keep: int

@@ -9,6 +9,7 @@ from torch import Tensor
 from pruning.metrics.scores import Array
 
 LABEL_SHARE = 0.3  # of the retraining loss, where there are labels
+Reference = tuple[Tensor, ...]
 
 
 class Task(ABC):
@@ -41,7 +42,7 @@ class Task(ABC):
         """The same for the best answer that ignores the input."""
 
     @abstractmethod
-    def divergence(self, outputs: Tensor, dense: Tensor, y: Tensor | None) -> Tensor:
+    def divergence(self, outputs: Tensor, dense: Reference, y: Tensor | None) -> Tensor:
         """[rows]: the distance from the dense outputs, in nats or their like. `y` only marks what is padding."""
 
     @abstractmethod
@@ -62,6 +63,10 @@ class Task(ABC):
     @abstractmethod
     def near_chance(self, predictions: Tensor, y: Tensor) -> str | None:
         """How the predictions score, if that is about what guessing would. Both are flattened."""
+
+    def reference(self, dense: Tensor) -> Reference:
+        """The dense outputs as `divergence` takes them, with the work done that all candidates share."""
+        return (dense,)
 
     def derive(self, sums: dict[str, Array]) -> dict[str, Array]:
         """The observations that need those of all rows."""

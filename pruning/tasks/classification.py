@@ -13,7 +13,7 @@ from pruning.errors import SpecError
 from pruning.metrics.catalog import LABEL, MACRO_F1, PREDICTION, TOP_5, WORST_RECALL
 from pruning.metrics.classes import observe_classes
 from pruning.metrics.scores import Array
-from pruning.tasks.base import LABEL_SHARE, Task, random_signs
+from pruning.tasks.base import LABEL_SHARE, Reference, Task, random_signs
 
 
 def is_whole(y: Tensor) -> bool:
@@ -117,12 +117,14 @@ class Classification(Task):
             sums |= {TOP_5: torch.isin(y[:, 0], common), LABEL: y[:, 0], PREDICTION: common[0].expand(len(y))}
         return sums
 
-    def divergence(self, outputs: Tensor, dense: Tensor, y: Tensor | None) -> Tensor:
-        wanted, said = self.log_probabilities(dense), self.log_probabilities(outputs)
-        if said.requires_grad:
-            each = (wanted.exp() * (wanted - said)).sum(-1)
-        else:  # Over a vocabulary, making new tensors would take longer than the arithmetic.
-            each = said.sub_(wanted).mul_(wanted.exp_()).sum(-1).neg_()
+    def reference(self, dense: Tensor) -> Reference:
+        """The probabilities, and minus their entropy."""
+        logs = self.log_probabilities(dense)
+        return (wanted := logs.exp()), logs.mul_(wanted).sum(-1)
+
+    def divergence(self, outputs: Tensor, dense: Reference, y: Tensor | None) -> Tensor:
+        (wanted, own), said = dense, self.log_probabilities(outputs)
+        each = own - (said * wanted if said.requires_grad else said.mul_(wanted)).sum(-1)
         return (each if y is None else each.where(y.reshape(len(y), -1) != PADDING, 0)).sum(1)
 
     def lesson(self, outputs: Tensor, dense: Tensor, y: Tensor | None, labelled: bool) -> tuple[Tensor, Tensor]:

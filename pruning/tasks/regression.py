@@ -6,7 +6,7 @@ from typing import ClassVar, Self
 import torch
 from torch import Tensor
 
-from pruning.tasks.base import LABEL_SHARE, Task, random_signs
+from pruning.tasks.base import LABEL_SHARE, Reference, Task, random_signs
 
 
 def _long_axes(tensor: Tensor) -> list[int]:
@@ -42,8 +42,8 @@ class Regression(Task):
     def observe_constant(self, y: Tensor) -> dict[str, Tensor]:
         return self.observe(y.double().mean(0).expand_as(y), y)
 
-    def divergence(self, outputs: Tensor, dense: Tensor, y: Tensor | None) -> Tensor:
-        return self.predict(outputs - dense).square().mean(1) / (2 * self.variance)
+    def divergence(self, outputs: Tensor, dense: Reference, y: Tensor | None) -> Tensor:
+        return self.predict(outputs - dense[0]).square().mean(1) / (2 * self.variance)
 
     def lesson(self, outputs: Tensor, dense: Tensor, y: Tensor | None, labelled: bool) -> tuple[Tensor, Tensor]:
         said, wanted = self.predict(outputs), self.predict(dense)

@@ -12,7 +12,7 @@ from pruning.evaluation.candidates import Candidate
 from pruning.evaluation.clock import Clock, Deadline
 from pruning.evaluation.pool import Pool
 from pruning.evaluation.replica import Replica
-from pruning.evaluation.rungs import Rung, build_rung
+from pruning.evaluation.rungs import Rung, build_branch, build_rung
 from pruning.evaluation.workload import Keeps
 from pruning.metrics.scores import Array
 from pruning.search.space import Space
@@ -58,6 +58,11 @@ class Builder:
         self.rung_seconds = 1e-3  # of wall time for each rung of a wave, with it
         # Thorough refits take about three times as long as levels, and several waves of them must fit.
         self.thorough = not clock.stops(clock.share(_TIME_SHARE), 3 * level_seconds)
+
+    def branch(self, trunk: Candidate, candidates: Sequence[Candidate]) -> None:
+        """Have those of the candidates that allow it cut from the trunk, if that has been built."""
+        if (rung := self.built.get(trunk.keeps)) and rung.sound and not rung.trunk:
+            self.recipes |= {each.keeps: partial(build_branch, rung) for each in candidates if each.lies_within(trunk)}
 
     def build(self, candidates: Sequence[Candidate]) -> list[Rung]:
         new = list({each.keeps: each for each in candidates if each.keeps not in self.built}.values())

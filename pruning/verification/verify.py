@@ -18,6 +18,7 @@ from pruning.verification.ladder import RUNG_SPACING, Builder, ladder_through, t
 _WAVE = 2
 _WAVE_MARGIN = 1.8  # for scoring on the held-out half, and a share for distilling
 _SAFE_DISTANCE = 8  # rungs
+_TRUNK_MARGIN = 1.08  # in cost. Only bolder rungs can be cut from the first, so it is aimed inside the budget.
 # For a large model, whose levels are not refitted and whose rungs take minutes:
 _REFITTING_GAIN = 0.6  # the cost at which a rung spends the budget, over that at which levels do
 _FEW_WAVES = 3
@@ -53,11 +54,12 @@ class Verifier:
         space, judge = self._context.space, self._context.judge
         if self._few_rungs and judge:
             found = replace(found, cost=max(found.cost * _REFITTING_GAIN, space.least_cost))
+        elif judge and self._context.evaluator.workload.branches and not found.boldest:
+            found = replace(found, cost=min(found.cost * _TRUNK_MARGIN, math.sqrt(found.cost * space.most_cost)))
         found = self._never_worse_than_the_rule(found)
-        if judge is None:
-            ladder, start = [space.candidate_at(found.point, found.cost)], 0
-        else:
-            ladder, start = ladder_through(space, found.point, found.cost, found.boldest)
+        first = space.candidate_at(found.point, found.cost)
+        ladder, start = ladder_through(space, found.point, found.cost, found.boldest) if judge else ([first], 0)
+        self._branch(first, ladder)
         if judge is None:
             chosen: Trial | None = self._test(ladder)[0]
         elif judge.confidence:
@@ -72,9 +74,12 @@ class Verifier:
         rule = chosen and self._rule_beside(found, chosen)
         return Verified(found.origin, self.dense_holdout, chosen, rule, frontier, self._trials)
 
-    def verify_given(self, found: Found) -> Verified:
+    def verify_given(self, found: Found, trunk: Candidate | None) -> Verified:
         """The user's own rates are returned even if they miss the budget."""
         candidates = [self._context.space.candidate(found.point)]
+        if trunk:
+            self.builder.build([trunk])
+            self._branch(trunk, candidates)
         (trial,) = (self._test_in_order if self._context.judge else self._test)(candidates)
         return Verified(found.origin, self.dense_holdout, trial, None, [trial.rung], self._trials)
 
@@ -105,6 +110,10 @@ class Verifier:
             options.append(replace(found, point=found.rule_point(found.cost), origin=found.rule))
         rungs = self.builder.build([self._context.space.candidate_at(each.point, each.cost) for each in options])
         return min(zip(options, rungs, strict=True), key=lambda pair: pair[1].guide.divergence)[0]
+
+    def _branch(self, trunk: Candidate, candidates: list[Candidate]) -> None:
+        if self._context.evaluator.workload.branches:
+            self.builder.branch(trunk, candidates)
 
     def _expected_crossing(self, ladder: list[Candidate], start: int, judge: Judge) -> int:
         crossing, deadline = Crossing(len(ladder), RUNG_SPACING), self._clock.share(0.2)
@@ -178,7 +187,10 @@ class Verifier:
     def _rule_beside(self, found: Found, chosen: Trial) -> Trial | None:
         if found.origin == found.rule:
             return chosen
-        cost = chosen.rung.candidate.cost
-        candidate = self._context.space.candidate_at(found.rule_point(cost), cost)
+        candidate, trunk = (
+            self._context.space.candidate_at(found.rule_point(cost), cost)
+            for cost in (chosen.rung.candidate.cost, found.cost)
+        )
+        self._branch(trunk, [candidate])
         affordable = candidate.keeps in self.builder.built or not (self._few_rungs or self._out_of_time())
         return self._test([candidate])[0] if affordable else None

@@ -43,14 +43,14 @@ def with_spec_flags(command: Command) -> Command:
 def given_values(job_file: str | None, flags: dict[str, Any]) -> dict[str, Any]:
     """The job file with the flags on top.
 
-    A budget given as a flag replaces the file's target, and the reverse. Rates given as a flag replace its target too.
+    A budget given as a flag replaces the file's target, and the reverse. Rates given as a flag replace its target and trunk.
     """
     given = {name: value for name, value in flags.items() if value not in (None, [])}
     values = read_job_file(job_file) if job_file else {}
     if given.keys() & {"budget", "target"}:
         values = {name: value for name, value in values.items() if name not in ("budget", "target")}
     if "rates" in given:
-        values.pop("target", None)
+        values = {name: value for name, value in values.items() if name not in ("target", "trunk")}
     return values | given
 
 

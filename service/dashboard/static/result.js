@@ -26,10 +26,10 @@ function busy(attempt, action) {
 
 function frontier(job, points, attempt) {
   const rows = points.rows.map((row, index) => {
-    const { rates } = job.report.frontier[index];
+    const { rates, trunk = null } = job.report.frontier[index];
     const build = async () => {
       const name = `${job.name.slice(0, 200)} at ${job.spec.epochs ? "the rates of " : ""}${row[1]}`;
-      const { id } = await post("v1/jobs", { ...job.spec, name, target: null, rates });
+      const { id } = await post("v1/jobs", { ...job.spec, name, target: null, rates, trunk });
       location.hash = `#/jobs/${id}`;
     };
     const button = h("button", { type: "button", "aria-label": `Build the point at ${row[1]}`, onclick: busy(attempt, build) }, "Build");

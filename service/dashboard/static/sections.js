@@ -86,6 +86,7 @@ export function goalSection(given) {
     budget: { ...budget, value: () => (budget.element.hidden ? null : [budget.value(), further.value()].filter(Boolean)) },
     target: { ...target, value: () => (target.element.hidden ? null : target.value()) },
     rates: { ...goal, value: () => (goal.value() === "rates" ? given.rates : null) },
+    trunk: { ...goal, value: () => (goal.value() === "rates" ? given.trunk : null) },
     structure,
     time_limit: time,
   };
