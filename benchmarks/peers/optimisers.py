@@ -10,7 +10,7 @@ import numpy as np
 import optuna
 
 from benchmarks.peers.curves import fitted
-from benchmarks.peers.session import Finisher, Trial, session
+from benchmarks.peers.session import Finisher, Point, Trial, session
 from pruning.metrics.scores import Array
 from pruning.search import default
 from pruning.search.anchor import DivergenceAtCost, search_rules
@@ -19,7 +19,7 @@ from pruning.search.ncs import Ncs
 
 OURS, RULE, GREEDY = "evoprune", "best rule, our refit", "evoprune without diversity"
 _REACH = 1.5  # in log density, either way from the best rule
-_SPREAD = 1.13  # Each method is built this far on either side of the default job's compression.
+_SIZES = (0.8, 0.88, 1.0, 1.13)  # each method's trunk and rungs, over the default job's compression
 
 
 class _Greedy(Ncs):
@@ -52,6 +52,24 @@ def _by_optuna(context: SearchContext, found: Found, sampler: optuna.samplers.Ba
     return point(study.best_trial)
 
 
+def _curves(
+    finisher: Finisher, context: SearchContext, found: Found, points: dict[str, Array], compression: float
+) -> dict[str, list[Point]]:
+    """As in a job: a trunk each, the rule's wherever that is closer to the dense model, and rungs cut from it."""
+    costs = [finisher.cost_at(compression * each) for each in _SIZES]
+    ladders = {
+        name: [context.space.candidate_at(found.rule_point(cost) if name == RULE else point, cost) for cost in costs]
+        for name, point in points.items()
+    }
+    trunks = dict(zip(ladders, finisher.builder.build([each[0] for each in ladders.values()]), strict=True))
+    taken = {name: min(name, RULE, key=lambda each: trunks[each].guide.divergence) for name in ladders}
+    for trunk, *branches in ladders.values():
+        finisher.builder.branch(trunk, branches)
+    finisher.builder.build([each for name in taken.values() for each in ladders[name][1:]])
+    curves = {name: finisher.measure(ladders[name][1:]) for name in dict.fromkeys(taken.values())}
+    return {name: curves[taken[name]] for name in ladders}
+
+
 def compare_searches(trial: Trial, processes: int, compression: float) -> dict[str, dict[str, float]]:
     """`compression` is the default job's. The divergence of levels is on the search half, over the best rule's."""
     optuna.logging.set_verbosity(optuna.logging.ERROR)
@@ -67,13 +85,8 @@ def compare_searches(trial: Trial, processes: int, compression: float) -> dict[s
             points[name] = _by_optuna(context, found, sampler, seconds)
         candidates = [space.candidate_at(point, found.cost) for point in points.values()]
         divergences = [each.divergence for each in context.evaluator.scores(candidates, "search", divergence=True)]
-        finisher = Finisher(trial, context)
-        costs = [finisher.cost_at(compression * _SPREAD**side) for side in (-1, 1)]
-        curves = {
-            name: finisher.measure([(found.rule_point(cost) if name == RULE else point, cost) for cost in costs])
-            for name, point in points.items()
-            if name != GREEDY
-        }
+        finalists = {name: point for name, point in points.items() if name != GREEDY}
+        curves = _curves(Finisher(trial, context), context, found, finalists, compression)
     return {
         "compression": fitted(curves, trial.allowed),
         "divergence": {name: each / divergences[0] for name, each in zip(points, divergences, strict=True)},

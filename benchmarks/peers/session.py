@@ -15,14 +15,13 @@ from torch import nn
 
 from benchmarks.workloads import BUDGETS, Workload, lost
 from pruning.evaluation.calibrating import calibrate
-from pruning.evaluation.candidates import Evaluator
+from pruning.evaluation.candidates import Candidate, Evaluator
 from pruning.evaluation.clock import Clock, Deadline
 from pruning.evaluation.replica import Replica, isolated
 from pruning.job.baseline import score_baseline
 from pruning.job.check import check_job
 from pruning.job.inputs import Inputs
 from pruning.metrics.bounds import Judge
-from pruning.metrics.scores import Array
 from pruning.models.precision import has_bfloat16
 from pruning.resuming.snapshots import Snapshots
 from pruning.search.loop import SearchContext
@@ -82,15 +81,14 @@ class Finisher:
 
     def __init__(self, trial: Trial, context: SearchContext) -> None:
         self._trial, self._context = trial, context
-        self._builder = Builder(context.evaluator.pool, context.clock, level_seconds=0)
+        self.builder = Builder(context.evaluator.pool, context.clock, level_seconds=0)
         self._parameters = sum(each.numel() for each in trial.workload.dense().parameters())
 
     def cost_at(self, compression: float) -> float:
         return self._parameters / compression - (self._parameters - self._context.space.dense_cost)
 
-    def measure(self, points: Sequence[tuple[Array, float]]) -> list[Point]:
-        """Of each point at its cost."""
-        rungs = self._builder.build([self._context.space.candidate_at(point, cost) for point, cost in points])
+    def measure(self, candidates: Sequence[Candidate]) -> list[Point]:
+        rungs = self.builder.build(candidates)
         losses = self._context.evaluator.pool.run([partial(_test_loss, self._trial, rung.path) for rung in rungs])
         return [(self._parameters / rung.nonzero, loss) for rung, loss in zip(rungs, losses, strict=True)]
 

@@ -1,6 +1,6 @@
 """Statistics of each weight's inputs."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 import torch
@@ -27,7 +27,7 @@ def input_statistics(
     layouts = {weight.name: weight.layout for weight in weights}
     statistics: dict[str, dict[str, Tensor]] = defaultdict(dict)
 
-    rows, settled = 0, set[str]()
+    rows, settled, vectors = 0, set[str](), Counter[tuple[str, int | None]]()  # Counted here, no device is waited for.
 
     def add(name: str, key: str, value: Tensor, block: int | None = None) -> None:
         if key not in statistics[name]:
@@ -44,6 +44,7 @@ def input_statistics(
             usage.index_add_(0, ids, torch.ones(len(ids), device=ids.device))
         elif (use.layout.blocks, use.layout.transposed) == (layout.blocks, layout.transposed):
             x = use.inputs().float()
+            vectors[name, use.block] += x.shape[1]
             add(name, "energy", x.square().sum(1), use.block)
             add(name, "vectors", x.new_full((len(x),), x.shape[1]), use.block)
             if x.shape[2] <= WIDEST_GRAM:
@@ -53,10 +54,6 @@ def input_statistics(
         for part in parts:
             forward(model, part)
             if (rows := rows + len(part)) >= _LEAST_ROWS:
-                settled |= {name for name, each in statistics.items() if _has_enough(each)}
+                wanted = {name: _ENOUGH_PER_INPUT * statistics[name]["energy"].shape[1] for name, _ in vectors}
+                settled |= wanted.keys() - {name for (name, _), count in vectors.items() if count < wanted[name]}
     return statistics
-
-
-def _has_enough(statistics: dict[str, Tensor]) -> bool:
-    inputs = statistics["energy"].shape[1] if "energy" in statistics else None
-    return inputs is not None and bool(statistics["vectors"].min() >= _ENOUGH_PER_INPUT * inputs)

@@ -73,7 +73,8 @@ class Evaluator:
         early = [index for index, each in enumerate(lacking) if not each and members is None]
         late = [index for index in range(len(calls)) if index not in early]
         first: list[Call[Any]] = [partial(_on, self.base, partial(_share, *level)) for level in levels]
-        answers = self.pool.run([*first, *(calls[index] for index in early)])
+        first += [calls[index] for index in early]
+        answers = self.pool.run(first)
         self._disk_bytes -= sum(answers[: len(levels)])
         self._shared.update(levels)
         answers = answers[len(levels) :] + self.pool.run([calls[index] for index in late], members)

@@ -46,6 +46,9 @@ class Workload:
         """The metrics that these scores hold: BLEU only where they come from decoding."""
         return {name: metric for name, metric in self.metrics.items() if metric.observation in scores.sums}
 
+    def values(self, scores: Scores) -> dict[str, float]:
+        return {name: metric.value(scores) for name, metric in self.observed(scores).items()}
+
     @property
     def surveys(self) -> bool:
         """Whether the search fits a surrogate, for which it needs some scores for each group."""

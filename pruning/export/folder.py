@@ -21,10 +21,10 @@ def check_writable(folder: Path) -> None:
         raise SpecError(f"out: cannot write to '{folder}' ({error.strerror}). Choose another folder.") from None
 
 
-def claim_folder(folder: Path, fingerprint: str, own: Container[str] = ()) -> None:
+def claim_folder(folder: Path, fingerprint: str | None, own: Container[str] = ()) -> None:
     """Make sure that the job's files can go into `folder` without overwriting any but its own earlier ones.
 
-    Those are known by the report beside them, or by being named in `own`.
+    Those are known by the report beside them, or with no `fingerprint` only by being named in `own`.
     """
     check_writable(folder)
     taken = [name for name in (*ARTIFACTS, *EXTRAS) if name not in own and (folder / name).exists()]
@@ -33,7 +33,7 @@ def claim_folder(folder: Path, fingerprint: str, own: Container[str] = ()) -> No
             f"out: '{folder}' already holds a different job, which has not finished. Run that one again to resume it, "
             f"choose another folder, or remove {folder / RESUME}."
         )
-    if taken and _fingerprint_in(folder) != fingerprint:
+    if taken and (fingerprint is None or _fingerprint_in(folder) != fingerprint):
         raise SpecError(
             f"out: '{folder}' already holds {', '.join(taken)}, and not from this job. "
             "Choose another folder, or remove those files."

@@ -46,7 +46,9 @@ def metadata(header: dict[str, Any], reshaping: dict[str, Any] | None) -> dict[s
 def _encode(places: NDArray[np.int64], size: int) -> tuple[int, NDArray[np.uint8]]:
     """The shorter of a bitmask and Rice-coded gaps, which come within a few percent of the entropy at any density."""
     gaps = np.diff(places, prepend=-1) - 1
-    lengths = [len(gaps) * (low + 1) + int((gaps >> low).sum()) for low in range(size.bit_length())]
+    lengths: list[int] = []
+    while len(lengths) < 2 or lengths[-1] < lengths[-2]:  # They fall and then rise.
+        lengths.append(len(gaps) * (len(lengths) + 1) + int((gaps >> len(lengths)).sum()))
     low_bits = int(np.argmin(lengths))
     if size <= lengths[low_bits]:
         bits = np.zeros(size, np.uint8)

@@ -22,7 +22,8 @@ from pruning.export.names import MODEL, PAGE
 from pruning.job.baseline import broken_holdout, budget_warnings, score_baseline, trusts_training_labels
 from pruning.job.check import check_job
 from pruning.job.inputs import Inputs
-from pruning.job.report import Outcome, Pruning, write_report
+from pruning.job.outcome import Outcome, Pruning
+from pruning.job.report import write_report
 from pruning.metrics.bounds import Judge, without_decoding
 from pruning.metrics.scores import Scores
 from pruning.models.precision import has_bfloat16
@@ -149,6 +150,7 @@ class _Job:
             spec=spec.model_copy(update=checked.settled | {"population": self._population, "latency_threads": threads}),
             fingerprint=self._inputs.fingerprint,
             checked=replace(checked, workload=workload),
+            dense_cost=space.dense_cost,
             pruning=pruning,
             state=state,
             dense={"search": dense_search, "holdout": verified.dense_holdout, **dense},

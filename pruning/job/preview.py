@@ -89,7 +89,17 @@ def _seconds(spec: JobSpec, checked: Checked, seconds_per_row: float, processes:
         140 if not effort.large else 20 if checked.cost.bfloat16 else 50 if effort.thrifty else 90
     ) * refit + 2.5 * effort.distill_steps * effort.gradient_batch_size
     rung += 2 * rows["search"] + rows["holdout"]
-    rungs = 1 if spec.rates else 2 if spec.target else 4 if effort.thrifty else 6 if effort.large or workload.branches else 8
+    rungs = (
+        1
+        if spec.rates
+        else 2
+        if spec.target
+        else 4
+        if effort.thrifty
+        else 6
+        if effort.large or workload.branches
+        else 8
+    )
     calibration = 2 * min(effort.statistics_rows, rows["calibration"]) * effort.calibrates
     shared = (
         (search + calibration) * (1 + (spec.rounds - 1) / 2)

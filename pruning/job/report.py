@@ -2,59 +2,20 @@
 
 import json
 import platform
-from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from pruning.evaluation.candidates import Candidate
-from pruning.evaluation.clock import Clock
-from pruning.evaluation.rungs import Rung
 from pruning.evaluation.workload import Split
 from pruning.events import plain
 from pruning.export.names import MODEL, PACKED, REPORT
-from pruning.job.check import Checked
+from pruning.job.outcome import Outcome
+from pruning.job.points import Points
 from pruning.metrics.bounds import Loss
 from pruning.metrics.catalog import LABEL, PREDICTION
 from pruning.metrics.classes import class_counts, class_figures
-from pruning.metrics.scores import Scores
-from pruning.models.checkpoints import State
-from pruning.retraining.history import Round
-from pruning.search.loop import Found
-from pruning.spec.job import JobSpec
-from pruning.verification.verify import Trial, Verified
 
 REPORT_FORMAT = 1
-
-
-@dataclass(frozen=True)
-class Pruning:
-    """What the search, the rounds and verification came to."""
-
-    found: Found  # on the dense model
-    verified: Verified
-    generations: int  # this and the next two: over all rounds
-    evaluations: int
-    search_seconds: float
-    rounds: list[Round] = field(default_factory=list)
-    epochs: float = 0.0  # of all training, the ladder's too
-
-
-@dataclass(frozen=True)
-class Outcome:
-    spec: JobSpec
-    fingerprint: str
-    checked: Checked
-    pruning: Pruning
-    state: State  # as read back from the packed file
-    dense: dict[Split, Scores]
-    pruned: dict[Split, Scores]  # of the reloaded model
-    latency: dict[str, Any]
-    onnx: dict[str, Any] | None
-    devices: list[str]
-    clock: Clock
-    notes: list[str]
-    history: list[dict[str, Any]]
 
 
 def write_report(outcome: Outcome, folder: Path) -> dict[str, Any]:
@@ -71,7 +32,7 @@ class _Report:
         self._found, self._verified = outcome.pruning.found, outcome.pruning.verified
 
     def build(self) -> dict[str, Any]:
-        outcome, workload, verified = self._outcome, self._workload, self._verified
+        outcome, workload, verified, points = self._outcome, self._workload, self._verified, Points(self._outcome)
         return {
             "format": REPORT_FORMAT,
             "verdict": self._verdict(),
@@ -82,16 +43,16 @@ class _Report:
             "latency": outcome.latency | {"table": workload.structure.timings()},
             "onnx": outcome.onnx,
             "groups": self._groups(),
-            "trunk": self._rates(verified.chosen and verified.chosen.rung.trunk),
+            "trunk": points.rates(verified.chosen.rung.trunk if verified.chosen else None),
             "skipped": [{"name": name, "reason": reason} for name, reason in outcome.checked.skipped.items()],
-            "baselines": self._baselines(),
-            "frontier": self._frontier(),
-            "rounds": [self._round(each) for each in outcome.pruning.rounds],
+            "baselines": points.baselines(),
+            "frontier": points.frontier(),
+            "rounds": [points.round(each) for each in outcome.pruning.rounds],
             "epochs_trained": outcome.pruning.epochs,
-            "ladder": [self._trial(trial) for trial in verified.trials],
+            "ladder": [points.trial(trial) for trial in verified.trials],
             "search": {
                 "rates_from": verified.origin,
-                "dense_cost": workload.structure.space(workload, outcome.spec).dense_cost,
+                "dense_cost": outcome.dense_cost,
                 "generations": outcome.pruning.generations,
                 "evaluations": outcome.pruning.evaluations,
                 "seconds": outcome.pruning.search_seconds,
@@ -141,9 +102,6 @@ class _Report:
             }
         )
 
-    def _values(self, scores: Scores) -> dict[str, float]:
-        return {name: metric.value(scores) for name, metric in self._workload.observed(scores).items()}
-
     def _metrics(self, split: Split) -> dict[str, Any]:
         dense, pruned, confidence = (
             self._outcome.dense[split],
@@ -158,8 +116,8 @@ class _Report:
                 losses[name]["bound"] = loss.upper(confidence)
         return {
             "examples": len(dense.counts),
-            "dense": self._values(dense),
-            "pruned": self._values(pruned),
+            "dense": self._workload.values(dense),
+            "pruned": self._workload.values(pruned),
             "lost": losses,
         }
 
@@ -179,40 +137,34 @@ class _Report:
             if counts["dense"][0, index]
         ]
 
-    def _nonzero(self, state: State) -> int:
-        return sum(int(state[name].count_nonzero()) for name in self._outcome.checked.parameters)
-
     def _size(self) -> dict[str, Any]:
         outcome, dense = self._outcome, self._workload.dense
         copies = sum(dense.state[name].nbytes for _, *aliases in dense.tied for name in aliases)
         copies *= not dense.by_keywords  # Such a model's file has them once.
         once = [names[:1] if dense.by_keywords else names for names in dense.tied]
         cut = sum(dense.state[name].nbytes - outcome.state[name].nbytes for names in once for name in names)
-        sizes = {}
-        for side, state, size_bytes in (
-            ("dense", dense.state, (self._folder / MODEL).stat().st_size + cut - copies),
-            ("pruned", outcome.state, (self._folder / PACKED).stat().st_size),
+        sizes, dense_size, dense_weights = {}, outcome.checked.dense_size, self._workload.weights
+        pruned_weights = [weight.holding(outcome.state[weight.name]) for weight in dense_weights]
+        nonzero = sum(int(outcome.state[name].count_nonzero()) for name in outcome.checked.parameters)
+        dense_bytes, packed_bytes = ((self._folder / name).stat().st_size for name in (MODEL, PACKED))
+        for side, state, weights, count, size_bytes in (
+            ("dense", dense.state, dense_weights, dense_size["nonzero"], dense_bytes + cut - copies),
+            ("pruned", outcome.state, pruned_weights, nonzero, packed_bytes),
         ):
-            weights = [weight.holding(state[weight.name]) for weight in self._workload.weights]
-            macs = (
-                outcome.checked.dense_size["macs"]
-                - sum(w.macs for w in self._workload.weights)
-                + sum(w.macs for w in weights)
-            )
+            macs = dense_size["macs"] - sum(w.macs for w in dense_weights) + sum(w.macs for w in weights)
             sizes[side] = {
                 "parameters": sum(state[name].numel() for name in outcome.checked.parameters),
-                "nonzero": self._nonzero(state),
+                "nonzero": count,
                 "bytes": size_bytes,
                 "macs": round(macs),
                 "nonzero_macs": round(macs - sum(w.macs * (1 - w.nonzero / w.size) for w in weights)),
                 "latency_ms": outcome.latency[f"{side}_ms"]["median"],
             }
-        nonzero = self._nonzero(outcome.state)
-        prunable = sum(weight.size for weight in self._workload.weights)
+        prunable = sum(weight.size for weight in dense_weights)
         return sizes | {
             "compression": self._parameters / nonzero,
             "sparsity": 1 - nonzero / self._parameters,
-            "prunable": {"parameters": prunable, "nonzero": sum(weight.nonzero for weight in weights)},
+            "prunable": {"parameters": prunable, "nonzero": sum(weight.nonzero for weight in pruned_weights)},
         }
 
     def _groups(self) -> list[dict[str, Any]]:
@@ -222,59 +174,6 @@ class _Report:
             | {"nonzero": sum(int(state[name].count_nonzero()) for name in each["weights"])}
             for group, each in zip(workload.groups, workload.structure.figures(workload, state), strict=True)
         ]
-
-    def _point(self, rung: Rung) -> dict[str, Any]:
-        return {
-            "nonzero": rung.nonzero,
-            "compression": self._parameters / max(rung.nonzero, 1),
-            "cost": rung.candidate.cost,
-            "search": self._values(rung.search),
-            "divergence": rung.guide.divergence,
-            "rates": self._rates(rung.candidate),
-            "trunk": self._rates(rung.trunk),
-        }
-
-    def _rates(self, candidate: Candidate | None) -> dict[str, float] | None:
-        return candidate and dict(zip((each.name for each in self._workload.groups), candidate.rates, strict=True))
-
-    def _frontier(self) -> list[dict[str, Any]]:
-        rounds = self._outcome.pruning.rounds
-        labels = {each.rung.path: {"round": each.number, "status": each.status} for each in rounds}
-        rungs = {rung.path: rung for rung in [*self._verified.frontier, *(each.rung for each in rounds)]}
-        ordered = sorted(rungs.values(), key=lambda rung: -rung.candidate.cost)
-        return [self._point(rung) | labels.get(rung.path, {}) for rung in ordered]
-
-    def _round(self, each: Round) -> dict[str, Any]:
-        chosen = self._verified.chosen
-        return {
-            "round": each.number,
-            "status": each.status,
-            "returned": chosen is not None and chosen.rung.path == each.rung.path,
-            **self._point(each.rung),
-            "budget_spent": each.spent,
-            "rates_from": each.origin,
-            "epochs": each.rung.epochs,
-            "used_labels": each.training.labelled,
-        }
-
-    def _trial(self, trial: Trial) -> dict[str, Any]:
-        point = self._point(trial.rung)
-        tested = {key: point[key] for key in ("nonzero", "compression", "cost", "search")} | {
-            "holdout": self._values(trial.holdout)
-        }
-        if not self._outcome.spec.budget:
-            return tested
-        return tested | {"budget_spent": trial.spent, "within_budget": trial.spent <= 1}
-
-    def _baselines(self) -> list[dict[str, Any]]:
-        """The best rule first, finished like the result and as small. The others only as the search compared them."""
-        found, rule = self._found, self._verified.rule
-        names = sorted(found.rule_divergences, key=found.rule_divergences.__getitem__) or filter(None, [found.rule])
-        rows = [
-            {"name": name, "best": name == found.rule, "probe_divergence": found.rule_divergences.get(name)}
-            for name in names
-        ]
-        return [row | self._point(rule.rung) | self._trial(rule) if rule and row["best"] else row for row in rows]
 
     def _notes(self) -> list[str]:
         spec, chosen = self._outcome.spec, self._verified.chosen

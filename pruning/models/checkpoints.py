@@ -1,7 +1,6 @@
 """Reading checkpoints without running anything in them."""
 
 import argparse
-import json
 import pickle
 import re
 import warnings
@@ -16,6 +15,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from pruning.errors import SpecError, listing
+from pruning.spec.shards import shard_names
 
 State = dict[str, Tensor]
 _CONVERT = "torch.save(torch.load(PATH, weights_only=False).state_dict(), 'weights.pt')"
@@ -50,12 +50,8 @@ def _read_shards(path: Path) -> Any:
     """The files that an index names, or else a folder's only checkpoint or all its safetensors files."""
     folder, indices = (path, sorted(path.glob("*.index.json"))) if path.is_dir() else (path.parent, [path])
     try:
-        names = (
-            sorted({Path(name).name for name in json.loads(indices[0].read_bytes())["weight_map"].values()})
-            if indices
-            else []
-        )
-    except (ValueError, KeyError, TypeError, AttributeError):
+        names = sorted({Path(name).name for name in shard_names(indices[0])}) if indices else []
+    except ValueError:
         raise SpecError(f"weights: '{indices[0].name}' has no weight_map. Write or copy it again.") from None
     others = [each for each in folder.iterdir() if each.suffix in (".pt", ".pth", ".bin", ".ckpt")]
     files = [folder / name for name in names] or sorted(folder.glob("*.safetensors")) or sorted(others)

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pruning.models.precision import widened
+
 
 @dataclass(frozen=True)
 class Convention:
@@ -127,21 +129,15 @@ def main_output(output: Any) -> Tensor:
 @contextmanager
 def differentiable(model: nn.Module, parameters: list[Tensor], frugal: bool = False) -> Iterator[None]:
     """Let gradients reach `parameters` while the model stays in eval mode: in fp32 or, if `frugal`, in its bfloat16."""
-    widened = (torch.half,) if frugal else (torch.half, torch.bfloat16)
-    halves = [(t, t.data) for t in (*model.parameters(), *model.buffers()) if t.dtype in widened]
     cudnn = torch.backends.cudnn.enabled
-    try:
-        # cuDNN differentiates a recurrent layer only in training mode.
-        torch.backends.cudnn.enabled = cudnn and not any(isinstance(each, nn.RNNBase) for each in model.modules())
-        for tensor, half in halves:
-            tensor.data = half.float()
-        for parameter in parameters:
-            parameter.requires_grad_(True)
-        with torch.enable_grad():
+    with widened(model, spare_bfloat16=frugal, write_back=True), torch.enable_grad():
+        try:
+            # cuDNN differentiates a recurrent layer only in training mode.
+            torch.backends.cudnn.enabled = cudnn and not any(isinstance(each, nn.RNNBase) for each in model.modules())
+            for parameter in parameters:
+                parameter.requires_grad_(True)
             yield
-    finally:
-        torch.backends.cudnn.enabled = cudnn
-        for parameter in parameters:
-            parameter.requires_grad_(False)
-        for tensor, half in halves:
-            tensor.data = half.copy_(tensor.data)
+        finally:
+            torch.backends.cudnn.enabled = cudnn
+            for parameter in parameters:
+                parameter.requires_grad_(False)

@@ -20,16 +20,17 @@ def has_bfloat16(device: torch.device) -> bool:
 
 
 @contextmanager
-def widened(model: nn.Module) -> Iterator[None]:
-    """The model in fp32 or better. What is written to it meanwhile is lost."""
-    halves = [(each, each.data) for each in (*model.parameters(), *model.buffers()) if each.dtype in _HALVES]
+def widened(model: nn.Module, spare_bfloat16: bool = False, write_back: bool = False) -> Iterator[None]:
+    """The model in fp32 or better. Without `write_back`, what is written to it meanwhile is lost."""
+    dtypes = (torch.half,) if spare_bfloat16 else _HALVES
+    halves = [(each, each.data) for each in (*model.parameters(), *model.buffers()) if each.dtype in dtypes]
     try:
         for tensor, half in halves:
             tensor.data = half.float()
         yield
     finally:
         for tensor, half in halves:
-            tensor.data = half
+            tensor.data = half.copy_(tensor.data) if write_back else half
 
 
 def native_products(model: nn.Module) -> AbstractContextManager[object]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from pruning.errors import SpecError, describe
+from pruning.spec.shards import shard_names
 
 # Kernels on the hub are code, and the others make transformers or timm open further files or models.
 _IMPLEMENTATION = re.compile(r"_?(attn|experts)_implementation(_internal)?")
@@ -24,9 +25,8 @@ _PATHS = re.compile(r".*_files?|vocab|merges|init_inputs")
 def checked_config(folder: Path, shown: str) -> dict[str, Any]:
     try:
         settings = dict(json.loads((folder / "config.json").read_text(encoding="utf-8")))
-        indices = [json.loads(index.read_text(encoding="utf-8")) for index in folder.glob("*.index.json")]
-        shards = {str(shard) for index in indices for shard in index["weight_map"].values()}
-    except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
+        shards = [shard for index in folder.glob("*.index.json") for shard in shard_names(index)]
+    except (OSError, ValueError, TypeError) as error:
         raise SpecError(
             f"model: '{shown}' is no whole Hugging Face folder ({describe(error)}). Give one with config.json, as "
             "save_pretrained writes it. For your own code, write FILE.py:callable or PROJECT.zip:FILE.py:callable."

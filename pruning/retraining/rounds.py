@@ -123,7 +123,7 @@ class Rounds:
                 break
             if not self._context.snapshots.get(self._training_step(self._number)) and self._clock.stops(self._deadline):
                 break
-        scores = {name: metric.value(rung.search) for name, metric in self._workload.observed(rung.search).items()}
+        scores = self._workload.values(rung.search)
         data = {"status": status, "factor": self._dense_cost / candidate.cost, "budget_spent": spent, "search": scores}
         lost = {"search": self._judge.lost(rung.search)} if self._judge else {}
         self._say("retrain", "round", f"{size} {_VERBS[status]}", **data, cost=candidate.cost, gain=size, lost=lost)

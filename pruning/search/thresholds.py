@@ -11,11 +11,12 @@ from torch import Tensor
 from pruning.evaluation.levels import statistics_path
 from pruning.evaluation.workload import Workload
 from pruning.metrics.scores import Array
+from pruning.models.weights import Weight
 from pruning.search.densities import DensitySpace
 from pruning.search.loop import SearchContext
 from pruning.search.rules import Rule, Rules
 
-_CURVE_POINTS = 512
+_CURVE_POINTS, _SAMPLED_FROM, _SAMPLE = 512, 1 << 22, 1 << 20
 _DAMPING = 0.3  # of the mean, added to each input's and each output's share
 Curve = tuple[Array, Array]  # log count against the log score of the last weight kept, in rising order of score
 
@@ -51,8 +52,8 @@ class WeightRules(Rules):
             # The sensitivities already hold the inputs' total energy.
             inputs, outputs = (each + _DAMPING * each.mean() for each in (energy / energy.sum(), sensitivity))
             squares = weight.layout.matrices(self._workload.dense.state[weight.name]).float().square()
-            saliences = _falling(squares * inputs.unsqueeze(1) * outputs.unsqueeze(2), weight.nonzero)
-            curves.append(_curve(saliences / weight.price(self._space.minimized)))
+            saliences = _falling(squares * inputs.unsqueeze(1) * outputs.unsqueeze(2), weight)
+            curves.append(_curve(saliences / weight.price(self._space.minimized), weight))
         damage = partial(self._above_one_threshold, curves)
         return [lambda cost: self._space.rescale((damage(cost) + self.point("lamp", cost)) / 2, cost), damage]
 
@@ -67,10 +68,10 @@ class WeightRules(Rules):
     def _curves(self) -> dict[str, list[Curve]]:
         curves: dict[str, list[Curve]] = {"global": [], "lamp": []}
         for weight in self._workload.weights:
-            squares = _falling(self._workload.dense.state[weight.name].float().abs(), weight.nonzero) ** 2 + 1e-300
-            curves["global"].append(_curve(squares))
+            squares = _falling(self._workload.dense.state[weight.name], weight) ** 2 + 1e-300
+            curves["global"].append(_curve(squares, weight))
             # LAMP (Lee and others, 2021) divides each square by the sum of those that are at least as large.
-            curves["lamp"].append(_curve(squares / squares.cumsum()))
+            curves["lamp"].append(_curve(squares / squares.cumsum() * (len(squares) / weight.nonzero), weight))
         return curves
 
     def _above_one_threshold(self, curves: list[Curve], cost: float) -> Array:
@@ -85,10 +86,15 @@ class WeightRules(Rules):
         return self._space.rescale(point(low), cost)
 
 
-def _falling(scores: Tensor, count: int) -> Array:
-    return np.sort(scores.flatten().numpy())[::-1][:count].astype(np.float64)
+def _falling(scores: Tensor, weight: Weight) -> Array:
+    """The sizes of the scores of the non-zero values. Of billions, sorting all would take longer than the search."""
+    flat = scores.flatten()
+    if weight.nonzero > _SAMPLED_FROM:
+        flat = flat[np.sort(np.random.default_rng(0).integers(0, len(flat), _SAMPLE))]
+    count = max(1, round(weight.nonzero * len(flat) / weight.size))
+    return np.sort(flat.float().abs().numpy())[::-1][:count].astype(np.float64)
 
 
-def _curve(falling: Array) -> Curve:
+def _curve(falling: Array, weight: Weight) -> Curve:
     keeps = np.unique(np.geomspace(1, len(falling), _CURVE_POINTS).round().astype(np.int64))[::-1]
-    return np.log(falling[keeps - 1] + 1e-300), np.log(keeps)
+    return np.log(falling[keeps - 1] + 1e-300), np.log(keeps * (weight.nonzero / len(falling)))

@@ -1,9 +1,7 @@
 """The job spec: one model for job files, flags, HTTP and keywords."""
 
-import json
-import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import PurePath
 from typing import Annotated, Any, Literal, Self
@@ -14,21 +12,20 @@ from pydantic import (
     ConfigDict,
     Field,
     ValidationError,
-    ValidationInfo,
     field_validator,
     model_validator,
 )
 
 from pruning.errors import SpecError, suggest
+from pruning.spec import lenient
 from pruning.spec.consistency import check_files, check_goal, check_retraining, check_structure
-from pruning.spec.quantities import Budget, parse_budget, parse_duration, parse_pattern, parse_target
-from pruning.spec.rates import rates_in, trunk_in
+from pruning.spec.quantities import Budget, parse_budget, parse_duration, parse_target
+from pruning.spec.rates import trunk_in
 from pruning.spec.references import parse_model
 
 DATA_FIELDS = ("data", "holdout", "train", "test")
 PAIRED_FIELDS = (*DATA_FIELDS, "vocabulary")  # Parallel text has two files for each.
 FILE_FIELDS = ("weights", *PAIRED_FIELDS, "rates")
-GROUPINGS = ("tensor", "layer", "role", "single")
 LEAST_POPULATION = 4
 
 
@@ -36,8 +33,8 @@ def field_name(key: object) -> str:
     return "_".join(str(key).lower().replace("-", " ").split())
 
 
-def _plain_path(value: Any) -> Any:
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
+def _reading(read: Callable[..., Any], *fields: str) -> Any:
+    return field_validator(*fields, mode="before")(read)
 
 
 def _printable(text: str) -> str:
@@ -186,104 +183,19 @@ class JobSpec(BaseModel):
                 raise SpecError(f"Unknown field '{key}'.{hint}")
         if tidy.get("trunk") is None:
             with suppress(SpecError):  # The field's own check will say what is wrong.
-                tidy["trunk"] = trunk_in(cls._point(tidy.get("rates")))
-        return {key: _plain_path(value) for key, value in tidy.items() if value is not None}
+                tidy["trunk"] = trunk_in(lenient.text_or_map(tidy.get("rates")))
+        return {key: lenient.plain_path(value) for key, value in tidy.items() if value is not None}
 
-    @classmethod
-    def _point(cls, value: Any) -> Any:
-        return cls._json_text(value) if isinstance(value, str) and value.lstrip().startswith("{") else value
-
-    @field_validator("task", "minimize", "method", "search", "optimizer", mode="before")
-    @classmethod
-    def _any_case(cls, value: Any) -> Any:
-        return "-".join(value.lower().replace("_", " ").split()) if isinstance(value, str) else value
-
-    @field_validator("structure", mode="before")
-    @classmethod
-    def _structure(cls, value: Any) -> str:
-        # YAML reads 2:4 as a number in base 60.
-        text = "{}:{}".format(*divmod(value, 60)) if type(value) is int and value > 60 else str(value)
-        text = "".join(text.lower().split())
-        return text if text in ("weights", "channels") else "{}:{}".format(*parse_pattern(text))
-
-    @field_validator("export", mode="before")
-    @classmethod
-    def _formats(cls, value: Any) -> Any:
-        many = value if isinstance(value, list | tuple) else [value]
-        return sorted({str(each).strip().lower() for each in many})
-
-    @field_validator(*PAIRED_FIELDS, mode="before")
-    @classmethod
-    def _one_or_two(cls, value: Any) -> Any:
-        if not isinstance(value, list | tuple):
-            return value
-        if len(value) not in (1, 2):
-            raise SpecError(f"has {len(value)} files. Give one, or for parallel text the source and then the target.")
-        paths = [_plain_path(each) for each in value]
-        if not all(isinstance(path, str) for path in paths):
-            raise SpecError("must be a path, or a list of two.")
-        return paths[0] if len(paths) == 1 else paths
-
-    @field_validator("groups", mode="before")
-    @classmethod
-    def _grouping(cls, value: Any) -> Any:
-        if isinstance(value, str) and value.lstrip().startswith("{"):
-            value = cls._json_text(value)
-        if isinstance(value, str) and value.strip().lower() in GROUPINGS:
-            return value.strip().lower()
-        if not isinstance(value, dict) or not value:
-            raise SpecError(
-                f"{ascii(value)[:80]} is no grouping.{suggest(str(value), GROUPINGS)} Give {', '.join(GROUPINGS)}, "
-                'or a map such as {"stem": ["conv1.*", "conv2.*"]}.'
-            )
-        groups = {str(name): [globs] if isinstance(globs, str) else globs for name, globs in value.items()}
-        for name, globs in groups.items():
-            if not (
-                name and globs and isinstance(globs, list | tuple) and all(g and isinstance(g, str) for g in globs)
-            ):
-                raise SpecError(f"'{name}' needs a name and a glob, or a list of globs, as in \"rnn.*\".")
-        return groups
-
-    @field_validator("text_column", "classes", "image_size", "mean", "std", mode="before")
-    @classmethod
-    def _listed(cls, value: Any, info: ValidationInfo) -> Any:
-        """One text with commas stands for a list."""
-        many = list(value) if isinstance(value, list | tuple) else [value]
-        if len(many) == 1 and isinstance(many[0], str) and info.field_name != "text_column":
-            parts = many[0].strip("[]() ").replace("x", ",") if info.field_name == "image_size" else many[0].strip("[]")
-            many = [part.strip() for part in parts.split(",")]
-        return [str(each) if isinstance(each, bool) else each for each in many]
-
-    @field_validator("budget", "include", "exclude", mode="before")
-    @classmethod
-    def _one_or_many(cls, value: Any) -> Any:
-        many = value if isinstance(value, list | tuple) else [value]
-        # YAML reads `accuracy: 1pt`, with a space, as a map.
-        pairs = [[f"{k}:{v}" for k, v in each.items()] if isinstance(each, dict) else [each] for each in many]
-        return [each for pair in pairs for each in pair]
-
-    @field_validator("model_args", "initial_rate", "trunk", mode="before")
-    @classmethod
-    def _json_text(cls, value: Any) -> Any:
-        try:
-            return json.loads(value) if isinstance(value, str) else value
-        except (ValueError, RecursionError):
-            raise SpecError(f"'{value[:200]}' is not JSON. Write a map as {{\"name\": 1}}.") from None
-
-    @field_validator("rates", mode="before")
-    @classmethod
-    def _file_or_map(cls, value: Any) -> Any:
-        value = cls._point(value)
-        return value if isinstance(value, str) else rates_in(value)
-
-    @field_validator("bounds", mode="before")
-    @classmethod
-    def _two_bounds(cls, value: Any) -> Any:
-        many = value if isinstance(value, list | tuple) else [value]
-        rates = [rate.strip("[] ") for each in many for rate in str(each).split(",")]
-        if len(rates) != 2:
-            raise SpecError("needs the lowest and the highest rate, as in 0,0.99.")
-        return rates
+    _words = _reading(lenient.word, "task", "minimize", "method", "search", "optimizer")
+    _paths = _reading(lenient.one_or_two_paths, *PAIRED_FIELDS)
+    _lists = _reading(lenient.one_or_many, "budget", "include", "exclude")
+    _commas = _reading(lenient.listed, "text_column", "classes", "image_size", "mean", "std")
+    _maps = _reading(lenient.json_text, "model_args", "initial_rate", "trunk")
+    _structure = _reading(lenient.structure, "structure")
+    _formats = _reading(lenient.formats, "export")
+    _grouping = _reading(lenient.grouping, "groups")
+    _rates = _reading(lenient.file_or_rates, "rates")
+    _bounds = _reading(lenient.bounds, "bounds")
 
     @field_validator("budget")
     @classmethod

@@ -43,7 +43,7 @@ def with_spec_flags(command: Command) -> Command:
 def given_values(job_file: str | None, flags: dict[str, Any]) -> dict[str, Any]:
     """The job file with the flags on top.
 
-    A budget given as a flag replaces the file's target, and the reverse. Rates given as a flag replace its target and trunk.
+    As a flag, a budget replaces the file's target, and the reverse. Rates replace its target and its trunk.
     """
     given = {name: value for name, value in flags.items() if value not in (None, [])}
     values = read_job_file(job_file) if job_file else {}

@@ -1,13 +1,13 @@
 """What has to travel with a file, and zips that are the same whenever their content is."""
 
 import ast
-import json
 import shutil
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 
 from pruning.spec.archives import files_under, is_hidden, package_root
+from pruning.spec.shards import shard_names
 
 Bundle = dict[str, Path]  # by the name within the zip
 
@@ -21,8 +21,8 @@ def folder_bundle(folder: Path) -> Bundle:
 def shards_bundle(index: Path) -> Bundle:
     """An index of shards with those that it names. The job says what is wrong with either."""
     try:
-        names = {Path(name).name for name in json.loads(index.read_bytes())["weight_map"].values()}
-    except (ValueError, KeyError, TypeError, AttributeError):
+        names = {Path(name).name for name in shard_names(index)}
+    except ValueError:
         names = set()
     return {name: path for name in (index.name, *sorted(names)) if (path := index.with_name(name)).is_file()}
 

@@ -21,7 +21,7 @@ def download(connection: Connection, job: Job, folder: Path) -> None:
     try:
         whole = {each.name for each in artifacts if _matches(folder / each.name, each)}
         # Only this very report vouches for the files beside it: the same spec may have had another result.
-        claim_folder(folder, job.report["fingerprint"] if REPORT in whole else "another", whole)
+        claim_folder(folder, job.report["fingerprint"] if REPORT in whole else None, whole)
         partials = {each.name: folder / f"{each.name}.part" for each in artifacts if each.name not in whole}
         for each in artifacts:
             if each.name in partials:

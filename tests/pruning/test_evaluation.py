@@ -12,6 +12,8 @@ from pruning.job.check import check_job
 from pruning.job.inputs import Inputs
 from pruning.methods.admm import Admm
 from pruning.methods.base import IllConditionedError
+from pruning.search import thresholds
+from pruning.tasks.classification import Classification
 from tests import models
 from tests.support import blobs, chains, quick
 
@@ -39,6 +41,28 @@ def test_a_score_does_not_depend_on_what_was_scored_before(evaluator):
     a, b = Candidate((), (40, 200, 512)), Candidate((), (72, 30, 100))
     first, other, again = (scores.mean("loss") for scores in evaluator.scores([a, b, a], "search"))
     assert first == again != other
+
+
+def test_the_divergence_is_kullback_leiblers_even_with_classes_ruled_out():
+    task, dense, outputs = Classification(5), torch.randn(50, 5), torch.randn(50, 5)
+    expected = torch.nn.functional.kl_div(outputs[:, 1:].log_softmax(1), dense[:, 1:].softmax(1), reduction="none")
+    dense[:, 0] = outputs[:, 0] = -torch.inf
+    torch.testing.assert_close(task.divergence(outputs, task.reference(dense), None), expected.sum(1))
+    assert not task.divergence(dense, task.reference(dense), None).any()
+
+
+@pytest.mark.parametrize("rule", ["lamp", "global"])
+def test_rules_from_a_sample_of_the_weights_are_near_those_from_all(evaluator_for, monkeypatch, rule):
+    model = torch.nn.Sequential(torch.nn.Linear(12, 3000), torch.nn.Linear(3000, 40), torch.nn.Linear(40, 4))
+    model[1].weight.data[::2] = 0
+    workload = (evaluator := evaluator_for(model, blobs(100, seed=0))).workload
+    space = workload.structure.space(workload, JobSpec(model="live", data="live", target="2x"))
+    exact = thresholds.WeightRules(workload, space, evaluator.folder).point(rule, 60_000)
+    monkeypatch.setattr(thresholds, "_SAMPLED_FROM", 20_000)
+    monkeypatch.setattr(thresholds, "_SAMPLE", 10_000)
+    sampled = thresholds.WeightRules(workload, space, evaluator.folder).point(rule, 60_000)
+    assert sampled == pytest.approx(exact, abs=0.05)
+    assert (sampled != exact).any()
 
 
 def test_a_rate_of_zero_changes_no_bit(evaluator):

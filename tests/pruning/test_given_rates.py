@@ -28,6 +28,34 @@ def test_a_whole_report_gives_its_result_again(mlp, data, tmp_path):
     torch.testing.assert_close(again.model.state_dict(), first.model.state_dict(), rtol=0, atol=0)
 
 
+def test_a_rung_that_was_cut_from_a_trunk_is_built_through_it_again(mlp, data, tmp_path):
+    def weights(**options):
+        return quick(mlp, data, budget="accuracy:5pt", distill_steps=30, **options).model.state_dict()
+
+    first = quick(mlp, data, budget="accuracy:5pt", distill_steps=30)
+    point = next(each for each in first.report["frontier"] if each["trunk"])
+    whole = first.save(tmp_path / "first") / "report.json"
+    torch.testing.assert_close(weights(rates=whole), first.model.state_dict(), rtol=0, atol=0)
+
+    branch, trunk, direct = (weights(rates=each) for each in (point, point["trunk"], point["rates"]))
+    torch.testing.assert_close(weights(rates=point["rates"], trunk=point["trunk"]), branch, rtol=0, atol=0)
+    for name in point["rates"]:
+        assert not branch[name][trunk[name] == 0].any()
+        assert branch[name].count_nonzero() == direct[name].count_nonzero()
+    assert not branch["0.weight"].equal(direct["0.weight"])
+
+
+def test_a_trunk_that_does_not_fit_is_named(mlp, data):
+    wanted = {"0.weight": 0.5, "2.weight": 0.5, "4.weight": 0.5}
+    report = quick(mlp, data, rates=wanted, trunk=wanted | {"0.weight": 0.9}, distill_steps=5).report
+    assert report["trunk"] is None
+    assert any("cannot be cut from it" in each for each in report["warnings"])
+    with pytest.raises(SpecError, match=r"trunk: .* Did you mean '0\.weight'"):
+        quick(mlp, data, rates=wanted, trunk={"0.wieght": 0.1})
+    with pytest.raises(SpecError, match="trunk: applies to given rates"):
+        quick(mlp, data, trunk=wanted)
+
+
 def test_rates_that_miss_the_budget_are_built_but_not_called_verified(mlp, data):
     report = quick(mlp, data, rates={"0.weight": 0.99, "2.weight": 0.99}).report
     assert report["verdict"] == "measured"

@@ -79,6 +79,14 @@ def test_admm_spends_its_weights_on_the_outputs_that_matter():
     assert kept[:4].sum() > 2 * kept[4:].sum()
 
 
+def test_in_a_tall_layer_errors_avoid_the_few_directions_that_matter():
+    weight, x, strong = torch.randn(300, 20), torch.randn(2000, 20), torch.randn(300, 5)
+    fisher = (strong @ strong.T + 0.1 * torch.eye(300))[None]
+    known = {"sensitivity": fisher.diagonal(dim1=1, dim2=2), "common": fisher.sum((1, 2))}
+    blind, told = (prune("admm", layer_of(weight, x, **known, **more), 3000) for more in ({}, {"fisher": fisher}))
+    assert (strong.T @ (told - weight)).norm() < 0.2 * (strong.T @ (blind - weight)).norm()
+
+
 def test_wanda_weighs_by_input_norm_within_each_output():
     weight, x = torch.randn(5, 12), torch.randn(4000, 12) * torch.logspace(-1, 1, 12)
     expected = torch.zeros(5, 12, dtype=torch.bool).scatter(1, (weight.abs() * x.norm(dim=0)).topk(4).indices, True)

@@ -1,0 +1,45 @@
+"""What a finished job knows, from which its report is written."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from pruning.evaluation.clock import Clock
+from pruning.evaluation.workload import Split
+from pruning.job.check import Checked
+from pruning.metrics.scores import Scores
+from pruning.models.checkpoints import State
+from pruning.retraining.history import Round
+from pruning.search.loop import Found
+from pruning.spec.job import JobSpec
+from pruning.verification.verify import Verified
+
+
+@dataclass(frozen=True)
+class Pruning:
+    """What the search, the rounds and verification came to."""
+
+    found: Found  # on the dense model
+    verified: Verified
+    generations: int  # this and the next two: over all rounds
+    evaluations: int
+    search_seconds: float
+    rounds: list[Round] = field(default_factory=list)
+    epochs: float = 0.0  # of all training, the ladder's too
+
+
+@dataclass(frozen=True)
+class Outcome:
+    spec: JobSpec
+    fingerprint: str
+    checked: Checked
+    dense_cost: float
+    pruning: Pruning
+    state: State  # as read back from the packed file
+    dense: dict[Split, Scores]
+    pruned: dict[Split, Scores]  # of the reloaded model
+    latency: dict[str, Any]
+    onnx: dict[str, Any] | None
+    devices: list[str]
+    clock: Clock
+    notes: list[str]
+    history: list[dict[str, Any]]

@@ -1,0 +1,101 @@
+"""The forms in which people, shells and YAML write a spec's values, each brought to the one that its field takes."""
+
+import json
+import os
+from typing import Any
+
+from pydantic import ValidationInfo
+
+from pruning.errors import SpecError, suggest
+from pruning.spec.quantities import parse_pattern
+from pruning.spec.rates import rates_in
+
+_GROUPINGS = ("tensor", "layer", "role", "single")
+
+
+def plain_path(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def word(value: Any) -> Any:
+    return "-".join(value.lower().replace("_", " ").split()) if isinstance(value, str) else value
+
+
+def json_text(value: Any) -> Any:
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        raise SpecError(f"'{value[:200]}' is not JSON. Write a map as {{\"name\": 1}}.") from None
+
+
+def text_or_map(value: Any) -> Any:
+    return json_text(value) if isinstance(value, str) and value.lstrip().startswith("{") else value
+
+
+def one_or_many(value: Any) -> list[Any]:
+    # YAML reads `accuracy: 1pt`, with a space, as a map.
+    pairs = [[f"{k}:{v}" for k, v in each.items()] if isinstance(each, dict) else [each] for each in _many(value)]
+    return [each for pair in pairs for each in pair]
+
+
+def listed(value: Any, info: ValidationInfo) -> list[Any]:
+    """One text with commas stands for a list."""
+    many = _many(value)
+    if len(many) == 1 and isinstance(many[0], str) and info.field_name != "text_column":
+        parts = many[0].strip("[]() ").replace("x", ",") if info.field_name == "image_size" else many[0].strip("[]")
+        many = [part.strip() for part in parts.split(",")]
+    return [str(each) if isinstance(each, bool) else each for each in many]
+
+
+def one_or_two_paths(value: Any) -> Any:
+    if not isinstance(value, list | tuple):
+        return value
+    if len(value) not in (1, 2):
+        raise SpecError(f"has {len(value)} files. Give one, or for parallel text the source and then the target.")
+    paths = [plain_path(each) for each in value]
+    if not all(isinstance(path, str) for path in paths):
+        raise SpecError("must be a path, or a list of two.")
+    return paths[0] if len(paths) == 1 else paths
+
+
+def structure(value: Any) -> str:
+    # YAML reads 2:4 as a number in base 60.
+    text = "{}:{}".format(*divmod(value, 60)) if type(value) is int and value > 60 else str(value)
+    text = "".join(text.lower().split())
+    return text if text in ("weights", "channels") else "{}:{}".format(*parse_pattern(text))
+
+
+def formats(value: Any) -> list[str]:
+    return sorted({str(each).strip().lower() for each in _many(value)})
+
+
+def grouping(value: Any) -> Any:
+    value = text_or_map(value)
+    if isinstance(value, str) and value.strip().lower() in _GROUPINGS:
+        return value.strip().lower()
+    if not isinstance(value, dict) or not value:
+        raise SpecError(
+            f"{ascii(value)[:80]} is no grouping.{suggest(str(value), _GROUPINGS)} Give {', '.join(_GROUPINGS)}, "
+            'or a map such as {"stem": ["conv1.*", "conv2.*"]}.'
+        )
+    groups = {str(name): [globs] if isinstance(globs, str) else globs for name, globs in value.items()}
+    for name, globs in groups.items():
+        if not (name and globs and isinstance(globs, list | tuple) and all(g and isinstance(g, str) for g in globs)):
+            raise SpecError(f"'{name}' needs a name and a glob, or a list of globs, as in \"rnn.*\".")
+    return groups
+
+
+def file_or_rates(value: Any) -> Any:
+    value = text_or_map(value)
+    return value if isinstance(value, str) else rates_in(value)
+
+
+def bounds(value: Any) -> list[str]:
+    rates = [rate.strip("[] ") for each in _many(value) for rate in str(each).split(",")]
+    if len(rates) != 2:
+        raise SpecError("needs the lowest and the highest rate, as in 0,0.99.")
+    return rates
+
+
+def _many(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
