@@ -30,9 +30,10 @@ def test_a_whole_report_gives_its_result_again(mlp, data, tmp_path):
 
 def test_a_rung_that_was_cut_from_a_trunk_is_built_through_it_again(mlp, data, tmp_path):
     def weights(**options):
-        return quick(mlp, data, budget="accuracy:5pt", distill_steps=30, **options).model.state_dict()
+        return quick(mlp, data, distill_steps=30, seed=first.report["spec"]["seed"], **options).model.state_dict()
 
-    first = quick(mlp, data, budget="accuracy:5pt", distill_steps=30)
+    jobs = (quick(mlp, data, distill_steps=30, seed=seed) for seed in range(8))
+    first = next(each for each in jobs if each.report["trunk"])
     point = next(each for each in first.report["frontier"] if each["trunk"])
     whole = first.save(tmp_path / "first") / "report.json"
     torch.testing.assert_close(weights(rates=whole), first.model.state_dict(), rtol=0, atol=0)
