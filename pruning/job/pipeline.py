@@ -22,6 +22,7 @@ from pruning.export.names import MODEL, PAGE
 from pruning.job.baseline import broken_holdout, budget_warnings, score_baseline, trusts_training_labels
 from pruning.job.check import check_job
 from pruning.job.inputs import Inputs
+from pruning.job.journal import Journal
 from pruning.job.outcome import Outcome, Pruning
 from pruning.job.report import write_report
 from pruning.metrics.bounds import Judge, without_decoding
@@ -29,7 +30,6 @@ from pruning.metrics.scores import Scores
 from pruning.models.precision import has_bfloat16
 from pruning.onnx.comparing import export_dense, export_pruned
 from pruning.presenting.charts import plan_of
-from pruning.presenting.history import SearchHistory
 from pruning.presenting.page import write_page
 from pruning.resuming.snapshots import Snapshots
 from pruning.retraining.rounds import Rounds
@@ -74,7 +74,7 @@ class _Job:
     def __init__(
         self, inputs: Inputs, pool: Pool, emit: Listener, started: float, cores: int, snapshots: Snapshots
     ) -> None:
-        self._inputs, self._spec, self._pool, self._emit, self._snapshots = inputs, inputs.spec, pool, emit, snapshots
+        self._inputs, self._spec, self._pool, self._snapshots = inputs, inputs.spec, pool, snapshots
         earlier = snapshots.open(lambda: inputs.fingerprint)
         limit_seconds = parse_duration(self._spec.time_limit) if self._spec.time_limit else math.inf
         self._clock = Clock(started - earlier.get("seconds", 0), limit_seconds)
@@ -89,15 +89,12 @@ class _Job:
             "timings": None,
         }
         self._population = self._fixed["population"]
-        self._phase: Phase = "check"
-        self._notes: list[str] = earlier.get("warnings", [])
-        self._history, self._plan = SearchHistory(earlier.get("history", [])), dict[str, Any]()
+        self._journal = Journal(emit, earlier)
         snapshots.about_job = lambda: {
             "fixed": self._fixed,
             "seconds": self._clock.elapsed(),
             "time_limit_reached": self._clock.intervened,
-            "warnings": self._notes,
-            "history": self._history.rows,
+            **self._journal.state(),
         }
 
     def run(self, folder: Path) -> Finished:
@@ -106,7 +103,7 @@ class _Job:
         checked = check_job(self._inputs, self._fixed["gpu"], self._fixed["bfloat16"])
         workload, threads = checked.workload, self._fixed["latency_threads"]
         (space := workload.structure.space(workload, spec)).check(spec)
-        self._warn(checked.notes + (given.check(space) if (given := self._inputs.given) else []))
+        self._journal.warn(checked.notes + (given.check(space) if (given := self._inputs.given) else []))
         pool.load(workload, self._population)
         dense_search, judge = self._baseline(workload)
         if spec.export:
@@ -120,17 +117,17 @@ class _Job:
 
         evaluator, deadline = Evaluator(pool, workload), clock.share(_SEARCH_SHARE)
         context = SearchContext(
-            spec, space, evaluator, judge, self._population, clock, deadline, self._relay, self._snapshots
+            spec, space, evaluator, judge, self._population, clock, deadline, self._journal.tell, self._snapshots
         )
         search, cost = SEARCHES[spec.search], space.dense_cost * parse_target(spec.target) if spec.target else None
         if given:
             search, cost = given.search, space.candidate(given.point(space)).cost
-        self._plan = plan_of(spec, space.names, space.dense_cost, checked.dense_size, list(workload.metrics))
+        self._journal.plan = plan_of(spec, space.names, space.dense_cost, checked.dense_size, list(workload.metrics))
         prune = self._in_rounds if spec.epochs else self._at_once
         verifier, pruning = prune(replace(context, cost=cost), search, dense_search)
         verified = pruning.verified
         missed = verified.chosen is not None and verified.chosen.spent > 1
-        self._warn(broken_holdout(spec, workload, pool) + [_MISSED.format(" and ".join(spec.budget))] * missed)
+        self._journal.warn(broken_holdout(spec, workload, pool) + [_MISSED.format(" and ".join(spec.budget))] * missed)
 
         self._begin("export", "Writing the checkpoint, and scoring it as reloaded")
         state = write_checkpoint(workload, verified.chosen.rung.path if verified.chosen else None, folder)
@@ -145,7 +142,7 @@ class _Job:
         if spec.export:
             self._begin("export", "Writing ONNX, and comparing it with int8 in onnxruntime")
         onnx = export_pruned(pool, folder, threads) if spec.export else None
-        self._warn([*pool.notes, *([_SLOWER] if latency["slower"] and verified.chosen else [])])
+        self._journal.warn([*pool.notes, *([_SLOWER] if latency["slower"] and verified.chosen else [])])
         outcome = Outcome(
             spec=spec.model_copy(update=checked.settled | {"population": self._population, "latency_threads": threads}),
             fingerprint=self._inputs.fingerprint,
@@ -159,8 +156,8 @@ class _Job:
             onnx=onnx,
             devices=pool.devices,
             clock=clock,
-            notes=self._notes,
-            history=self._history.rows,
+            notes=self._journal.warnings,
+            history=self._journal.history.rows,
         )
         write_page(report := write_report(outcome, folder), folder / PAGE)
         return Finished(report, workload)
@@ -180,10 +177,10 @@ class _Job:
 
     def _in_rounds(self, context: SearchContext, search: Search, dense_search: Scores) -> tuple[Verifier, Pruning]:
         labelled, warnings = trusts_training_labels(context.evaluator.workload, self._pool)
-        self._warn(warnings)
+        self._journal.warn(warnings)
         steering = replace(context, judge=None) if self._spec.rates else context  # They are reached at any loss.
         judge = steering.judge and replace(steering.judge, budgets=self._spec.budgets, dense=dense_search)
-        rounds = Rounds(steering, search, judge, labelled, lambda note: self._warn([note]))
+        rounds = Rounds(steering, search, judge, labelled, lambda note: self._journal.warn([note]))
         history = rounds.run()
         self._begin("verify", "Testing the rounds, and steps between them, on the held-out half")
         verifier = RoundsVerifier(context, dense_search)
@@ -192,22 +189,9 @@ class _Job:
         counts = rounds.generations, evaluations, rounds.search_seconds
         return verifier, Pruning(history.first, verified, *counts, history.rounds, rounds.epochs + verifier.step_epochs)
 
-    def _relay(self, event: Event) -> None:
-        """The first event of the search carries the plan, by which the later ones can be charted."""
-        if event.phase == "search" and self._plan:
-            event, self._plan = replace(event, data=event.data | {"plan": self._plan}), {}
-        self._phase = event.phase
-        self._history.add(event)
-        self._emit(event)
-
     def _begin(self, phase: Phase, message: str) -> None:
-        self._warn(self._pool.notes)
-        self._relay(Event(phase, "phase", message))
-
-    def _warn(self, notes: list[str]) -> None:
-        for note in sorted(set(notes) - set(self._notes)):
-            self._notes.append(note)
-            self._emit(Event(self._phase, "warning", note))
+        self._journal.warn(self._pool.notes)
+        self._journal.tell(Event(phase, "phase", message))
 
     def _baseline(self, workload: Workload) -> tuple[Scores, Judge | None]:
         spec, began = self._spec, time.time()
@@ -221,7 +205,7 @@ class _Job:
             + 10 * len(spec.export)
             + (time.time() - began) * rows / len(workload.splits["search"]) / 2
         )
-        self._warn(budget_warnings(spec, workload, search))
+        self._journal.warn(budget_warnings(spec, workload, search))
         if not spec.budget:
             return search, None
         budgets = without_decoding(spec.budgets, workload.metrics, search)

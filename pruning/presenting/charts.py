@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from pruning.presenting.tables import best_rule, result_point, size_of
+from pruning.presenting.tables import best_rule, result_point, size_of, size_scale
 from pruning.presenting.wording import GAINS, Report, lost, measure_for, measure_of, rule_name
 from pruning.spec.quantities import Budget
 
@@ -24,12 +24,10 @@ def plan_of(
 def _plan(
     minimized: str, measure: Budget, budgeted: bool, groups: list[str], dense_cost: float, dense: dict[str, float]
 ) -> Report:
-    """A candidate's size is `whole / (fixed + cost)`: a factor over the whole model, with what cannot be pruned."""
-    sizes = {"weights": (dense["parameters"], dense["nonzero"]), "macs": (dense["macs"], dense["macs"])}
-    whole, before = sizes.get(minimized, (dense_cost, dense_cost))
+    whole, fixed = size_scale(minimized, dense_cost, dense)
     return {
         "groups": groups,
-        "size": {"title": GAINS[minimized], "whole": whole, "fixed": max(before - dense_cost, 0)},
+        "size": {"title": GAINS[minimized], "whole": whole, "fixed": fixed},
         "loss": {
             "title": f"loss in {measure.metric}{_UNITS[measure.unit]}",
             "budget": measure.amount if budgeted else None,

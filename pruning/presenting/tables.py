@@ -90,13 +90,19 @@ def frontier(report: Report) -> Table:
     )
 
 
+def size_scale(minimized: str, dense_cost: float, dense: dict[str, float]) -> tuple[float, float]:
+    """A cost's size is `whole / (fixed + cost)`: a factor over the whole model, with what cannot be pruned."""
+    sizes = {"weights": (dense["parameters"], dense["nonzero"]), "macs": (dense["macs"], dense["macs"])}
+    whole, before = sizes.get(minimized, (dense_cost, dense_cost))
+    return max(whole, dense_cost), max(before - dense_cost, 0)
+
+
 def size_of(report: Report, point: Report) -> float:
     """How many times less than the whole dense model it costs."""
     if (minimized := report["spec"]["minimize"]) == "weights":
         return point["compression"]
-    dense_cost = report["search"]["dense_cost"]
-    whole = max(report["size"]["dense"]["macs"], dense_cost) if minimized == "macs" else dense_cost
-    return whole / (whole - dense_cost + point["cost"])
+    whole, fixed = size_scale(minimized, report["search"]["dense_cost"], report["size"]["dense"])
+    return whole / (fixed + point["cost"])
 
 
 def _outcome(report: Report, trial: Report) -> str:
