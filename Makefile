@@ -25,6 +25,7 @@ bench-all: bench
 	$(BIN)/python -m benchmarks.pretrained "$(WORKLOADS)"
 	$(BIN)/python -m benchmarks.channels "$(WORKLOADS)"
 	$(BIN)/python -m benchmarks.service
+	$(BIN)/python -m benchmarks.projection
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

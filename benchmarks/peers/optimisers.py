@@ -13,9 +13,10 @@ from benchmarks.peers.curves import fitted
 from benchmarks.peers.session import Finisher, Point, Trial, session
 from pruning.metrics.scores import Array
 from pruning.search import default
-from pruning.search.anchor import DivergenceAtCost, search_rules
+from pruning.search.anchor import search_rules
 from pruning.search.loop import Found, SearchContext
 from pruning.search.ncs import Ncs
+from pruning.search.objective import DivergenceAtCost
 
 OURS, RULE, GREEDY = "evoprune", "best rule, our refit", "evoprune without diversity"
 _REACH = 1.5  # in log density, either way from the best rule

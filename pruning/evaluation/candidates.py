@@ -17,6 +17,8 @@ from pruning.evaluation.sparse import SparseLevels
 from pruning.evaluation.workload import Keeps, Split, Workload
 from pruning.metrics.scores import Scores
 
+_LONGEST_BRANCH = 2.5  # in cost. Further from its trunk, a rung does better to start from the dense model.
+
 
 @dataclass(frozen=True)
 class Candidate:
@@ -24,9 +26,8 @@ class Candidate:
     keeps: Keeps
     cost: float = 0.0
 
-    def lies_within(self, other: "Candidate") -> bool:
-        """Whether it can be cut from the other."""
-        return self.cost < other.cost and all(map(operator.le, self.keeps, other.keeps))
+    def can_branch_from(self, trunk: "Candidate") -> bool:
+        return self.cost < trunk.cost < _LONGEST_BRANCH * self.cost and all(map(operator.le, self.keeps, trunk.keeps))
 
 
 class Objective(Protocol):

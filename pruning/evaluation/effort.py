@@ -15,6 +15,7 @@ _TRAINING_STEPS = 500  # Batches shrink so that a round has this many.
 _LARGE_FROM_MACS = 1.5e10  # for one step of ADMM over all weights
 _BATCH_OUTPUTS = 1 << 24
 _VECTORS_PER_INPUT = 5
+_REFIT_MACS_PER_SECOND = 2e8  # counted as one step, for a whole thorough refit on a core
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,7 @@ class Effort:
     rough_levels: bool  # whether the search's levels go without the refit that rungs get
     thrifty: bool  # whether rungs are so slow here that they must be fewer, and made more roughly
     large: bool  # whether refitting is too slow for the search's levels, and for more than a few rungs
+    unmeasured_seconds: float  # about what a small model's rung spends on the layers that levels do not refit
     channels_last: bool = False  # in the passes whose scores are not reported
 
     @property
@@ -88,6 +90,9 @@ def plan_effort(spec: JobSpec, weights: list[Weight], cost: Cost, train_rows: in
     search_macs = 5e10 if spec.structure == "weights" and not large else 3e11  # A survey comes first.
     if channels and large:
         probe_rows = min(3 * probe_rows, 4 * fitting)
+    level_methods = {w.name: FALLBACK if cheap else _choose(method, w, 3e9 * speed, FALLBACK) for w in weights}
+    final_methods = {w.name: _choose(method, w, 2e10 * speed, "sparsegpt") for w in weights}
+    unmeasured = [w for w in weights if level_methods[w.name] != final_methods[w.name] and not (large or channels)]
     return Effort(
         batch_size=min(fitting, affordable(2e10, 1, 64) if large else affordable(6e8, 4, 256)),
         gradient_batch_size=gradient_batch_size,
@@ -98,11 +103,12 @@ def plan_effort(spec: JobSpec, weights: list[Weight], cost: Cost, train_rows: in
         probe_rows=probe_rows,
         generations=min(30 + 10 * len(weights), affordable(search_macs / probe_rows, 10, 100)),
         distill_steps=steps,
-        level_methods={w.name: FALLBACK if cheap else _choose(method, w, 3e9 * speed, FALLBACK) for w in weights},
-        final_methods={w.name: _choose(method, w, 2e10 * speed, "sparsegpt") for w in weights},
+        level_methods=level_methods,
+        final_methods=final_methods,
         rough_levels=cheap and not channels,
         thrifty=thrifty,
         large=large,
+        unmeasured_seconds=sum(map(refit_macs, unmeasured)) / (_REFIT_MACS_PER_SECOND * speed),
     )
 
 

@@ -38,6 +38,7 @@ class Rung:
     hurried: bool  # whether the time limit cut its making short
     fixed_seconds: float  # what it took beside distillation or retraining
     epochs: float = 0.0  # for which it was retrained
+    distilled: bool = False  # whether that was tried and helped
     trunk: Candidate | None = None  # the rung that it was cut from, if it is a branch
 
 
@@ -61,7 +62,7 @@ def build_branch(trunk: Rung, candidate: Candidate, path: Path, deadline: Deadli
     levels = workload.structure.levels(workload, replica.device, levels_folder(replica.scratch, None), replica.notes)
     tensors |= levels.final(candidate.keeps, hurried=lambda: True)  # So near to the trunk, quick refits are as good.
     share = min(1.0, _LEAST_BRANCH_SHARE + math.log(trunk.candidate.cost / candidate.cost))
-    lessons = _Lessons(replica, math.ceil(share * effort.distill_steps), deadline, trunk.hurried)
+    lessons = _Lessons(replica, math.ceil(share * effort.distill_steps), deadline, hurried=False)
     return replace(_polished(candidate, tensors, path, lessons, started, replica), trunk=trunk.candidate)
 
 
@@ -69,11 +70,13 @@ def _polished(
     candidate: Candidate, tensors: State, path: Path, lessons: "_Lessons", started: float, replica: Replica
 ) -> Rung:
     replica.put(replica.base | tensors)
+    distilled = None
     if tensors and lessons.steps:
         paused = time.time()
-        tensors = _distilled(tensors, path, lessons, replica)
+        tensors = (distilled := _distilled(tensors, path, lessons, replica)) or load_file(path)
         started += time.time() - paused
-    return finish_rung(candidate, replica.base | tensors, path, lessons.hurried, started, replica)
+    rung = finish_rung(candidate, replica.base | tensors, path, lessons.hurried, started, replica)
+    return replace(rung, distilled=distilled is not None)
 
 
 def finish_rung(
@@ -114,10 +117,10 @@ class _Lessons:
             yield done, batch, dense
 
 
-def _distilled(refitted: State, waiting: Path, lessons: _Lessons, replica: Replica) -> State:
-    """The distilled weights if they are closer to the dense model on the probe, else those given.
+def _distilled(refitted: State, waiting: Path, lessons: _Lessons, replica: Replica) -> State | None:
+    """The distilled weights, if they are closer to the dense model on the probe.
 
-    Meanwhile those wait in a file, and are taken out of `refitted`.
+    Those given are taken out of `refitted`, and wait in a file.
     """
     before = probe_divergence(replica)
     workload = replica.workload
@@ -142,4 +145,4 @@ def _distilled(refitted: State, waiting: Path, lessons: _Lessons, replica: Repli
         replica.put(replica.base | distilled)
         if probe_divergence(replica) < before and all(tensor.isfinite().all() for tensor in distilled.values()):
             return distilled
-    return load_file(waiting)
+    return None

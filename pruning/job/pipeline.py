@@ -103,7 +103,7 @@ class _Job:
         checked = check_job(self._inputs, self._fixed["gpu"], self._fixed["bfloat16"])
         workload, threads = checked.workload, self._fixed["latency_threads"]
         (space := workload.structure.space(workload, spec)).check(spec)
-        self._journal.warn(checked.notes + (given.check(space) if (given := self._inputs.given) else []))
+        self._journal.warn(checked.notes + (given.check(space, workload) if (given := self._inputs.given) else []))
         pool.load(workload, self._population)
         dense_search, judge = self._baseline(workload)
         if spec.export:
@@ -171,7 +171,8 @@ class _Job:
         self._begin("verify", "Building final weights and testing them on the held-out half")
         verifier = Verifier(context, dense_search)
         given = self._inputs.given
-        verified = verifier.verify_given(found, given.trunk(context.space)) if given else verifier.verify(found)
+        trunk = given.trunk(context.space, context.evaluator.workload) if given else None
+        verified = verifier.verify_given(found, trunk) if given else verifier.verify(found)
         evaluations = context.evaluator.evaluations + len(verifier.builder.built)
         return verifier, Pruning(found, verified, found.generations, evaluations, seconds)
 

@@ -33,7 +33,7 @@ def preview_job(inputs: Inputs, devices: list[str]) -> dict[str, Any]:
         spec, checked = inputs.spec, check_job(inputs, devices[0] != "cpu", has_bfloat16(torch.device("cpu")))
         whole = checked.workload
         (space := whole.structure.space(whole, spec)).check(spec)
-        checked.notes.extend(inputs.given.check(space) if inputs.given else [])
+        checked.notes.extend(inputs.given.check(space, checked.workload) if inputs.given else [])
         sample, _ = capped(
             whole.splits["search"], checked.cost.affordable(_SCORED_MACS, 4, 10_000), whole.task, spec.seed
         )
@@ -85,21 +85,12 @@ def _seconds(spec: JobSpec, checked: Checked, seconds_per_row: float, processes:
     generations = effort.generations if spec.generations is None else spec.generations
     candidates = 8 + (spec.population or LEAST_POPULATION) * generations * (spec.search != "rules")
     search = candidates * (rows["probe"] + (0 if effort.large else 8 * refit)) + 8 * rows["search"] * bool(spec.budget)
-    rung = (
-        140 if not effort.large else 20 if checked.cost.bfloat16 else 50 if effort.thrifty else 90
-    ) * refit + 2.5 * effort.distill_steps * effort.gradient_batch_size
+    refit_steps, rungs = 140, 6 if workload.branches else 8
+    if effort.large:
+        refit_steps, rungs = (50, 4) if effort.thrifty else (20 if checked.cost.bfloat16 else 90, 6)
+    rungs = 2 if spec.rates or spec.target else rungs
+    rung = refit_steps * refit + 2.5 * effort.distill_steps * effort.gradient_batch_size
     rung += 2 * rows["search"] + rows["holdout"]
-    rungs = (
-        1
-        if spec.rates
-        else 2
-        if spec.target
-        else 4
-        if effort.thrifty
-        else 6
-        if effort.large or workload.branches
-        else 8
-    )
     calibration = 2 * min(effort.statistics_rows, rows["calibration"]) * effort.calibrates
     shared = (
         (search + calibration) * (1 + (spec.rounds - 1) / 2)

@@ -85,10 +85,7 @@ def _scored(variant: _Variant, replica: Replica) -> dict[str, Any] | None:
         return None
     return {
         "bytes": sum(each.stat().st_size for each in variant.path.parent.glob(f"{variant.path.name}*")),
-        "metrics": {
-            split: {name: metric.value(each) for name, metric in workload.observed(each).items()}
-            for split, each in scores.items()
-        },
+        "metrics": {split: workload.values(each) for split, each in scores.items()},
     }
 
 

@@ -2,44 +2,23 @@
 
 import math
 import time
-from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
 from pruning.evaluation.candidates import Candidate
-from pruning.evaluation.replica import Replica
-from pruning.evaluation.scoring import probe_divergence
 from pruning.events import Event, plain
 from pruning.metrics.bounds import Judge
 from pruning.metrics.scores import Scores
 from pruning.search.crossing import Crossing
 from pruning.search.loop import Found, SearchContext
+from pruning.search.objective import TYPICAL_SLOPE, DivergenceAtCost
 from pruning.search.rules import Rule, Rules
 from pruning.search.space import LEVEL_SPACING
 
 _FINISHING_GAIN = 0.85  # Rungs are refitted more thoroughly than levels, so they reach a lower cost.
 _DISTILLING_GAIN = 0.88  # The last distillation and the search lower it again.
-_TYPICAL_SLOPE = 1.7
-
-
-@dataclass(frozen=True)
-class DivergenceAtCost:
-    """The log divergence from the dense model, corrected to `cost`, which levels can only come near."""
-
-    cost: float
-    slope: float = _TYPICAL_SLOPE  # how fast log divergence falls as log cost rises
-
-    def fitness(self, replica: Replica, candidate: Candidate) -> float:
-        return math.log(min(probe_divergence(replica), 1e30) + 1e-12) + self.correction(candidate.cost)
-
-    def correction(self, cost: float) -> float:
-        return self.slope * math.log(cost / self.cost)
-
-
-def plausible_slope(measured: float) -> float:
-    return min(max(measured, 0.5), 4.0)
 
 
 def search_rules(context: SearchContext, informed: bool = False) -> Found:
@@ -76,7 +55,7 @@ def _compared(context: SearchContext, rules: Rules, informed: bool) -> dict[str,
         divergences = _divergences(context, points, cost := _cost(context, position))
         best = min(divergences, key=divergences.__getitem__)
         if best != first and not workload.effort.rough_levels and not context.clock.stops(context.deadline):
-            ahead = math.log(divergences[first] / divergences[best]) / (_TYPICAL_SLOPE * LEVEL_SPACING)
+            ahead = math.log(divergences[first] / divergences[best]) / (TYPICAL_SLOPE * LEVEL_SPACING)
             aimed = position + round(min(ahead, 12))
             position = _last_within_budget(context, points[best], [aimed, aimed + 2])
             finalists = sorted(divergences, key=divergences.__getitem__)[:2]

@@ -7,9 +7,10 @@ from functools import partial
 import numpy as np
 
 from pruning.metrics.scores import Array
-from pruning.search.anchor import DivergenceAtCost, plausible_slope, search_rules
+from pruning.search.anchor import search_rules
 from pruning.search.loop import Found, SearchContext, evolve
 from pruning.search.ncs import Mutation, Ncs
+from pruning.search.objective import DivergenceAtCost, plausible_slope
 from pruning.search.screening import Screen
 from pruning.search.space import LEVEL_SPACING, Space
 

@@ -6,12 +6,13 @@ import numpy as np
 
 from pruning.errors import SpecError, listing
 from pruning.evaluation.candidates import Candidate
+from pruning.evaluation.workload import Workload
 from pruning.metrics.scores import Array
 from pruning.search.loop import Found, SearchContext
 from pruning.search.space import Space
 
 _NEAR = 0.005
-_NO_TRUNK = "trunk: the rates cannot be cut from it, so they are built from the dense model."
+_NO_TRUNK = "trunk: in this job the rates cannot be cut from it, so they are built from the dense model."
 
 
 @dataclass(frozen=True)
@@ -22,12 +23,13 @@ class Given:
     def point(self, space: Space) -> Array:
         return _point(space, self.rates, "rates")
 
-    def trunk(self, space: Space) -> Candidate | None:
-        """If one was given that the rates can be cut from."""
+    def trunk(self, space: Space, workload: Workload) -> Candidate | None:
+        """If one was given that this job can cut the rates from."""
         trunk = space.candidate(_point(space, self.trunk_rates, "trunk")) if self.trunk_rates else None
-        return trunk if trunk and space.candidate(self.point(space)).lies_within(trunk) else None
+        branches = workload.branches and "train" not in workload.splits
+        return trunk if trunk and branches and space.candidate(self.point(space)).can_branch_from(trunk) else None
 
-    def check(self, space: Space) -> list[str]:
+    def check(self, space: Space, workload: Workload) -> list[str]:
         """Warnings about the rates. Raises SpecError if they are not for these groups, or remove nothing."""
         candidate = space.candidate(self.point(space))
         if candidate.cost >= space.dense_cost:
@@ -38,7 +40,7 @@ class Given:
         return [
             *[f"rates: none is given for {listing(absent)}, so those are pruned as little as can be."] * bool(absent),
             *[f"rates: the nearest that the bounds and shapes allow are {listing(moved)}."] * bool(moved),
-            *[_NO_TRUNK] * bool(self.trunk_rates and not self.trunk(space)),
+            *[_NO_TRUNK] * bool(self.trunk_rates and not self.trunk(space, workload)),
         ]
 
     def search(self, context: SearchContext) -> Found:

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from pruning.metrics.scores import Array
-from pruning.search.anchor import DivergenceAtCost, plausible_slope
 from pruning.search.loop import Found, SearchContext
 from pruning.search.ncs import Mutation
+from pruning.search.objective import DivergenceAtCost, plausible_slope
 from pruning.search.space import LEVEL_SPACING
 from pruning.search.surrogate import Surrogate
 

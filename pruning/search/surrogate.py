@@ -10,9 +10,10 @@ import numpy as np
 from scipy.special import logsumexp
 
 from pruning.metrics.scores import Array
+from pruning.search.objective import TYPICAL_SLOPE
 
 _NOISE = 0.04  # in log divergence: what no smooth model of the levels explains
-_SLOPE, _FLOOR_SHARE = 1.7, 0.02
+_FLOOR_SHARE = 0.02
 _GROUP_SPREAD, _FLOOR_SPREAD, _SLOPE_SPREAD = 1.0, 2.0, 0.3  # of the priors, in logs
 _STEPS, _LONGEST_STEP = 10, 1.0
 _MOST_SEEN = 600
@@ -24,7 +25,10 @@ class Surrogate:
         """`shares` is how much of the cost lies with each group at the centre."""
         self._centre, self._log_shares = centre, np.log(shares / shares.sum())
         self._points, self._values = list[Array](), list[float]()
-        self._logs, self._slope = np.append(self._log_shares, np.log(_FLOOR_SHARE)), _SLOPE  # log a_g, and log D_0
+        self._logs, self._slope = (
+            np.append(self._log_shares, np.log(_FLOOR_SHARE)),
+            TYPICAL_SLOPE,
+        )  # log a_g, and log D_0
 
     def state(self) -> dict[str, Any]:
         return {"points": self._points, "values": self._values}
@@ -55,8 +59,10 @@ class Surrogate:
 
     def _fit(self, moves: Array, values: Array) -> None:
         """Gauss-Newton on the logs of all parameters."""
-        level = np.median(values - logsumexp(_terms(np.append(self._log_shares, -np.inf), _SLOPE, moves), axis=1))
-        prior = np.append(level + self._log_shares, [level + np.log(_FLOOR_SHARE), np.log(_SLOPE)])
+        level = np.median(
+            values - logsumexp(_terms(np.append(self._log_shares, -np.inf), TYPICAL_SLOPE, moves), axis=1)
+        )
+        prior = np.append(level + self._log_shares, [level + np.log(_FLOOR_SHARE), np.log(TYPICAL_SLOPE)])
         precision = np.append(np.full(len(self._centre), _GROUP_SPREAD), [_FLOOR_SPREAD, _SLOPE_SPREAD]) ** -2.0
         fitted = prior.copy()
         for _ in range(_STEPS):

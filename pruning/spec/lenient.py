@@ -8,7 +8,7 @@ from pydantic import ValidationInfo
 
 from pruning.errors import SpecError, suggest
 from pruning.spec.quantities import parse_pattern
-from pruning.spec.rates import rates_in
+from pruning.spec.rates import rates_in, trunk_in
 
 _GROUPINGS = ("tensor", "layer", "role", "single")
 
@@ -87,6 +87,7 @@ def grouping(value: Any) -> Any:
 
 def file_or_rates(value: Any) -> Any:
     value = text_or_map(value)
+    trunk_in(value)  # A wrong one is refused here.
     return value if isinstance(value, str) else rates_in(value)
 
 

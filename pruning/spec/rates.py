@@ -8,8 +8,7 @@ from pruning.errors import SpecError
 
 def rates_in(document: Any) -> dict[str, float]:
     """Each group's rate, from a map of them, a point of a report's frontier, or a whole report's result."""
-    if isinstance(document, list) and len(document) == 1:
-        document = document[0]
+    document = _unwrapped(document)
     if isinstance(document, dict) and isinstance(document.get("rates"), dict):
         document = document["rates"]
     elif isinstance(document, dict) and isinstance(groups := document.get("groups"), list):
@@ -21,10 +20,12 @@ def rates_in(document: Any) -> dict[str, float]:
 
 def trunk_in(document: Any) -> dict[str, float] | None:
     """The rates of the rung that a point, or a report's result, was cut from."""
-    if isinstance(document, list) and len(document) == 1:
-        document = document[0]
-    trunk = document.get("trunk") if isinstance(document, dict) else None
+    trunk = document.get("trunk") if isinstance(document := _unwrapped(document), dict) else None
     return rates_in({"rates": trunk}) if isinstance(trunk, dict) else None
+
+
+def _unwrapped(document: Any) -> Any:
+    return document[0] if isinstance(document, list) and len(document) == 1 else document
 
 
 def _rate(name: Any, rate: Any) -> float:

@@ -50,19 +50,23 @@ def thinned(count: int, centre: int, most: float = math.inf) -> list[int]:
 class Builder:
     """Builds a rung when it is first needed. Its weights follow from its rates and its recipe, whenever that is."""
 
-    def __init__(self, pool: Pool, clock: Clock, level_seconds: float) -> None:
+    def __init__(self, pool: Pool, clock: Clock, refit_seconds: float) -> None:
         self._pool, self._clock = pool, clock
         self.built: dict[Keeps, Rung] = {}
         self.recipes: dict[Keeps, Recipe] = {}  # for the rungs that are not refitted from the dense model
         self.wave_seconds = 0.0  # for two rungs, without their distillation
         self.rung_seconds = 1e-3  # of wall time for each rung of a wave, with it
-        # Thorough refits take about three times as long as levels, and several waves of them must fit.
-        self.thorough = not clock.stops(clock.share(_TIME_SHARE), 3 * level_seconds)
+        # Several waves of thorough refits must fit.
+        self.thorough = not clock.stops(clock.share(_TIME_SHARE), refit_seconds)
 
     def branch(self, trunk: Candidate, candidates: Sequence[Candidate]) -> None:
-        """Have those of the candidates that allow it cut from the trunk, if that has been built."""
-        if (rung := self.built.get(trunk.keeps)) and rung.sound and not rung.trunk:
-            self.recipes |= {each.keeps: partial(build_branch, rung) for each in candidates if each.lies_within(trunk)}
+        """Have those of the candidates that allow it cut from the trunk, if it has something to hand down.
+
+        A hurried one may have skipped refits, which its branches would have no time for either.
+        """
+        rung = self.built.get(trunk.keeps)
+        if rung and rung.sound and rung.distilled and not (rung.hurried or rung.trunk):
+            self.recipes |= {c.keeps: partial(build_branch, rung) for c in candidates if c.can_branch_from(trunk)}
 
     def build(self, candidates: Sequence[Candidate]) -> list[Rung]:
         new = list({each.keeps: each for each in candidates if each.keeps not in self.built}.values())

@@ -46,7 +46,9 @@ class Verifier:
     def __init__(self, context: SearchContext, dense_search: Scores) -> None:
         self._context, self._dense_search = context, dense_search
         self._pool, self._clock = context.evaluator.pool, context.clock
-        self.builder = Builder(self._pool, self._clock, context.evaluator.slowest_seconds)
+        # Thorough refits take about three times as long as levels, where those are refitted at all.
+        refit_seconds = 3 * context.evaluator.slowest_seconds + context.evaluator.workload.effort.unmeasured_seconds
+        self.builder = Builder(self._pool, self._clock, refit_seconds)
         self._trials: list[Trial] = []
         self._few_rungs = context.evaluator.workload.effort.rough_levels
 

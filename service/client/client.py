@@ -65,7 +65,8 @@ class Client:
         from pruning.spec.job import JobSpec
         from service.client.uploads import with_uploads
 
-        spec = JobSpec(**(read_job_file(os.fspath(job_file)) if job_file else {}) | fields)
+        values = read_job_file(os.fspath(job_file)) if job_file else {}
+        spec = JobSpec(**values | ({"trunk": None} if "rates" in fields else {}) | fields)
         try:
             spec.model_dump_json()
         except ValueError:

@@ -46,6 +46,15 @@ def test_a_rung_that_was_cut_from_a_trunk_is_built_through_it_again(mlp, data, t
     assert not branch["0.weight"].equal(direct["0.weight"])
 
 
+def test_no_rung_is_cut_from_a_trunk_that_was_hurried(mlp, data, monkeypatch):
+    point = {"rates": {"0.weight": 0.93, "2.weight": 0.96}, "trunk": {"0.weight": 0.92, "2.weight": 0.95}}
+    assert quick(mlp, data, rates=point, distill_steps=100).report["trunk"]
+    monkeypatch.setattr("pruning.evaluation.effort._REFIT_MACS_PER_SECOND", 1e-3)
+    monkeypatch.setattr("pruning.evaluation.effort._choose", lambda _, __, ___, cheaper: cheaper)
+    report = quick(mlp, data, rates=point, distill_steps=100, time_limit="1h").report
+    assert (report["trunk"], report["time_limit_reached"]) == (None, True)
+
+
 def test_a_trunk_that_does_not_fit_is_named(mlp, data):
     wanted = {"0.weight": 0.5, "2.weight": 0.5, "4.weight": 0.5}
     report = quick(mlp, data, rates=wanted, trunk=wanted | {"0.weight": 0.9}, distill_steps=5).report
@@ -53,6 +62,10 @@ def test_a_trunk_that_does_not_fit_is_named(mlp, data):
     assert any("cannot be cut from it" in each for each in report["warnings"])
     with pytest.raises(SpecError, match=r"trunk: .* Did you mean '0\.weight'"):
         quick(mlp, data, rates=wanted, trunk={"0.wieght": 0.1})
+    undistilled = quick(mlp, data, rates=wanted, trunk=dict.fromkeys(wanted, 0.4)).report
+    assert any("cannot be cut from it" in each for each in undistilled["warnings"])
+    with pytest.raises(SpecError, match="fraction removed"):
+        quick(mlp, data, rates={"rates": wanted, "trunk": {"0.weight": 4}})
     with pytest.raises(SpecError, match="trunk: applies to given rates"):
         quick(mlp, data, trunk=wanted)
 
