@@ -4,6 +4,7 @@ import math
 
 FIRST_STEP = math.log(2)
 LEAST_STEP = 0.025
+NEAR_MISS = 1.6  # budgets
 _SHORTEST_PLANNED = 0.08
 _BUDGETS_PER_STEP = 1.8  # Near its end, a budget is spent about this fast by a step of 1.
 

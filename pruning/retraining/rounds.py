@@ -53,6 +53,9 @@ class Rounds:
         rounds, spent_before = list[Round](), 0.5
         while (candidate := context.space.candidate_at(found.point, found.cost)).cost < self._dense_cost:
             rounds.append(last := self._round(base, candidate, found.origin, context))
+            if self._deserves_more(last) and self._goes_on(last, step):
+                self._begin(2, "going on from the last, which came close")
+                rounds.append(last := self._round(last.rung, candidate, found.origin, self._context_on(last.rung)))
             if last.status == "recovered":
                 base, spent_before = last.rung, self._steadied(last)
                 step = pace.step_after_recovery(spent_before, self._spec.rounds - last.number)
@@ -72,9 +75,13 @@ class Rounds:
         message = f"Round {self._number} of {self._spec.rounds}: {message}"
         self._context.emit(Event(phase, kind, message, data=plain(place | data)))
 
-    def _begin(self, number: int) -> None:
+    def _deserves_more(self, last: Round) -> bool:
+        """Later rounds build on earlier training. A gentler first round would start over, and be as short of it."""
+        return last.number == 1 and last.status == "missed" and last.spent <= pace.NEAR_MISS
+
+    def _begin(self, number: int, doing: str = "searching the rates") -> None:
         self._number, self._deadline = number, self._end.share(1 / (self._spec.rounds - number + 1))
-        self._say("search", "phase", "searching the rates")
+        self._say("search", "phase", doing)
 
     def _next_cost(self, cost: float, step: float | None) -> float | None:
         if self._target:

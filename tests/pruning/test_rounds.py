@@ -36,7 +36,20 @@ def test_rounds_prune_further_within_the_same_budget(mlp, data, train):
     assert report["size"]["pruned"]["nonzero"] in [trial["nonzero"] for trial in report["ladder"]]
 
 
-def test_a_round_that_misses_is_tried_more_gently_and_never_returned(mlp, data):
+@pytest.mark.parametrize("structure", ["weights", "channels", "2:4"])
+def test_a_first_round_that_comes_close_is_trained_further(mlp, data, monkeypatch, structure):
+    starts, train = [], rounds.Rounds._train
+    monkeypatch.setattr(rounds.Rounds, "_train", lambda *each: starts.append(each[1].path.stem) or train(*each))
+    monkeypatch.setattr(rounds.Rounds, "_status", lambda self, *_: "missed" if self._number == 1 else "recovered")
+    monkeypatch.setattr(rounds.pace, "NEAR_MISS", float("inf"))
+    report = retrained(mlp, data, structure=structure, rounds=2, epochs=1).report
+    first, second = report["rounds"]
+    assert (starts, first["rates"], first["returned"]) == (["start", "round-1"], second["rates"], False)
+    assert report["verdict"] == "verified"
+
+
+def test_a_round_that_misses_is_tried_more_gently_and_never_returned(mlp, data, monkeypatch):
+    monkeypatch.setattr(rounds.pace, "NEAR_MISS", 1)
     report = retrained(mlp, data, "loss:10%", rounds=6, epochs=0.3).report
     assert "missed" in statuses(report)
     for before, after in itertools.pairwise(report["rounds"]):
@@ -59,7 +72,7 @@ def test_a_learning_rate_that_wrecks_the_model_leaves_the_result_of_no_retrainin
 @pytest.mark.parametrize("goal", [{"budget": "accuracy:5pt"}, {"target": "30x"}])
 def test_training_that_diverges_later_keeps_the_last_good_round(mlp, data, monkeypatch, goal):
     step, begin, begun = Optimiser.step, rounds.Rounds._begin, []
-    monkeypatch.setattr(rounds.Rounds, "_begin", lambda self, number: begun.append(number) or begin(self, number))
+    monkeypatch.setattr(rounds.Rounds, "_begin", lambda *each: begun.append(each[1]) or begin(*each))
     monkeypatch.setattr(Optimiser, "step", lambda self, g, share: step(self, g, share if len(begun) < 2 else torch.nan))
     result = retrained(mlp, data, **goal)
     assert statuses(result.report) == ["recovered", "diverged"]
