@@ -25,10 +25,8 @@ class Surrogate:
         """`shares` is how much of the cost lies with each group at the centre."""
         self._centre, self._log_shares = centre, np.log(shares / shares.sum())
         self._points, self._values = list[Array](), list[float]()
-        self._logs, self._slope = (
-            np.append(self._log_shares, np.log(_FLOOR_SHARE)),
-            TYPICAL_SLOPE,
-        )  # log a_g, and log D_0
+        self._logs = np.append(self._log_shares, np.log(_FLOOR_SHARE))  # log a_g, and log D_0
+        self._slope = TYPICAL_SLOPE
 
     def state(self) -> dict[str, Any]:
         return {"points": self._points, "values": self._values}
