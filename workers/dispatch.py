@@ -1,13 +1,12 @@
 """What pools of other processes share: dealing out calls, and handing over the workload."""
 
 from abc import ABC, abstractmethod
-from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from pruning.errors import EvopruneError, JobError
-from pruning.evaluation.pool import Call, Progress, T
+from pruning.evaluation.pool import Call, Members, Needs, Progress, T
 from workers.devices import process_of
 from workers.messages import Partway, Reply
 
@@ -37,36 +36,35 @@ class RemotePool(ABC):
         """Wait for one or more."""
 
     def run(
-        self, calls: Sequence[Call[T]], members: Sequence[int] | None = None, progress: Progress | None = None
+        self, calls: Sequence[Call[T]], members: Members = (), progress: Progress | None = None, needs: Needs = ()
     ) -> list[T]:
-        return self._exchange(calls, members, progress)
+        return self._exchange(calls, members, progress, needs)
 
     def _exchange(
-        self, requests: Sequence[Any], members: Sequence[int] | None, progress: Progress | None = None
+        self, requests: Sequence[Any], members: Members, progress: Progress | None = None, needs: Needs = ()
     ) -> list[Any]:
-        anyone = deque(range(len(requests)) if members is None else ())
-        own: list[deque[int]] = [deque() for _ in self.devices]
-        for index, member in enumerate(members or ()):
-            own[process_of(member, len(self.devices))].append(index)
-        answers: list[Any] = [None] * len(requests)
+        workers, places = range(len(self.devices)), range(len(requests))
+        owners = {i: process_of(member, len(workers)) for i, member in enumerate(members) if member is not None}
+        waiting = sorted(places, key=lambda index: index not in owners)  # First what no other worker may take.
+        answers: dict[int, Any] = {}
         busy: dict[int, int] = {}  # worker -> request
 
-        def hand_next(worker: int) -> None:
-            if queue := own[worker] or anyone:
-                busy[worker] = queue.popleft()
-                self._send(worker, requests[busy[worker]])
+        def can_start(index: int, worker: int) -> bool:
+            return owners.get(index, worker) == worker and not (needs and set(needs[index]) - answers.keys())
 
-        for worker in range(len(self.devices)):
-            hand_next(worker)
-        while busy:
+        while waiting or busy:
+            for worker in (each for each in workers if each not in busy):
+                if (index := next((each for each in waiting if can_start(each, worker)), None)) is not None:
+                    waiting.remove(index)
+                    busy[worker] = index
+                    self._send(worker, requests[index])
             for worker, reply in self._replies(list(busy)):
                 self._pulse()
                 if not isinstance(answer := self._accepted(reply), Partway):
                     answers[busy.pop(worker)] = answer
-                    hand_next(worker)
                 elif progress and answer.done is not None:
                     progress(answer.done)
-        return answers
+        return [answers[index] for index in places]
 
     def _accepted(self, reply: Reply) -> Any:
         if reply.failure:

@@ -81,7 +81,7 @@ class Finisher:
 
     def __init__(self, trial: Trial, context: SearchContext) -> None:
         self._trial, self._context = trial, context
-        self.builder = Builder(context.evaluator.pool, context.clock, refit_seconds=0)
+        self.builder = Builder(context.evaluator, context.clock, refit_seconds=0)
         self._parameters = sum(each.numel() for each in trial.workload.dense().parameters())
 
     def cost_at(self, compression: float) -> float:

@@ -46,7 +46,6 @@ def input_statistics(
             x = use.inputs().float()
             vectors[name, use.block] += x.shape[1]
             add(name, "energy", x.square().sum(1), use.block)
-            add(name, "vectors", x.new_full((len(x),), x.shape[1]), use.block)
             if x.shape[2] <= WIDEST_GRAM:
                 add(name, "gram", x.mT @ x, use.block)
 
@@ -56,4 +55,7 @@ def input_statistics(
             if (rows := rows + len(part)) >= _LEAST_ROWS:
                 wanted = {name: _ENOUGH_PER_INPUT * statistics[name]["energy"].shape[1] for name, _ in vectors}
                 settled |= wanted.keys() - {name for (name, _), count in vectors.items() if count < wanted[name]}
+    for (name, block), count in vectors.items():
+        blocks = layouts[name].blocks if block is None else 1
+        add(name, "vectors", statistics[name]["energy"].new_full((blocks,), count), block)
     return statistics

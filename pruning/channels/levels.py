@@ -47,7 +47,7 @@ class ChannelLevels(Levels):
     def quick(self, keeps: Keeps, stale: list[int]) -> Iterable[tuple[str, Tensor]]:
         return self.final(keeps).items() if stale else ()
 
-    def final(self, keeps: Keeps, hurried: Callable[[], bool] = lambda: False) -> State:
+    def final(self, keeps: Keeps, hurried: Callable[[], bool] = lambda: False, near: bool = False) -> State:
         state, kept = self.workload.dense.state, [ranks < keep for ranks, keep in zip(self._ranks, keeps, strict=True)]
         masks, tensors = axis_masks(self.plan.sets, kept, state), {name: state[name] for name in self.plan.tensors}
         for index, consumer in enumerate(self.plan.consumers):

@@ -33,8 +33,11 @@ class Levels(ABC):
         """The candidate's tensors for the search: at least those of the weights at the places `stale`."""
 
     @abstractmethod
-    def final(self, keeps: Keeps, hurried: Callable[[], bool] = lambda: False) -> State:
-        """The tensors that the candidate changes, made as well as the time allows."""
+    def final(self, keeps: Keeps, hurried: Callable[[], bool] = lambda: False, near: bool = False) -> State:
+        """The tensors that the candidate changes, made as well as the time allows.
+
+        If the weights are `near` to it already, a quick refit is as good as a thorough one.
+        """
 
     @abstractmethod
     def clear(self) -> None:

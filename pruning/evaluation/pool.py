@@ -1,6 +1,6 @@
 """The protocol by which work reaches the members, and its in-process implementation."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Protocol, TypeVar
 
@@ -14,6 +14,8 @@ from pruning.evaluation.workload import Workload
 T = TypeVar("T")
 Progress = Callable[[float], None]
 Call = Callable[[Replica], T]  # a module-level function, or a partial of one, so that it can travel
+Members = Sequence[int | None]
+Needs = Sequence[Collection[int]]
 
 
 class Pool(Protocol):
@@ -28,11 +30,12 @@ class Pool(Protocol):
         """Give each device its replica, and make an empty result tensor."""
 
     def run(
-        self, calls: Sequence[Call[T]], members: Sequence[int] | None = None, progress: Progress | None = None
+        self, calls: Sequence[Call[T]], members: Members = (), progress: Progress | None = None, needs: Needs = ()
     ) -> list[T]:
-        """The answers, in order. With `members`, each call runs on its member's device; else on any that is free.
+        """The answers, in order. A call that has a member runs on its device, and others on any that is free.
 
-        `progress` hears what the calls tell their replica's `report`.
+        `progress` hears what the calls tell their replica's `report`. `needs` has, for each call, the places of the
+        earlier ones that must have ended before it starts.
         """
 
 
@@ -56,7 +59,7 @@ class InProcessPool:
         self._replica.pulse = self._pulse
 
     def run(
-        self, calls: Sequence[Call[T]], members: Sequence[int] | None = None, progress: Progress | None = None
+        self, calls: Sequence[Call[T]], members: Members = (), progress: Progress | None = None, needs: Needs = ()
     ) -> list[T]:
         self._replica.report = progress or (lambda _: None)
         try:

@@ -192,14 +192,14 @@ class Replica:
             release_freed()
 
     def dense_outputs(self, split: Split) -> Iterator[Tensor]:
-        return (outputs for (outputs,) in self._dense_pass(split, _as_they_are))
+        return (outputs for (outputs,) in self._dense_pass(split, as_references=False))
 
     def references(self, split: Split) -> Iterator[Reference]:
-        return self._dense_pass(split, self.workload.task.reference)
+        return self._dense_pass(split, as_references=True)
 
-    def _dense_pass(self, split: Split, convert: Callable[[Tensor], Reference]) -> Iterator[Reference]:
+    def _dense_pass(self, split: Split, as_references: bool) -> Iterator[Reference]:
         """What the first batches give is kept, as far as there is room."""
-        kept, large = self._kept.setdefault((split, convert is _as_they_are), []), self.workload.effort.large
+        kept, large = self._kept.setdefault((split, as_references), []), self.workload.effort.large
         if len(kept) == len(self.batches(split)):
             yield from kept
             return
@@ -212,13 +212,9 @@ class Replica:
                 continue
             with torch.no_grad(), self.own_random_state(), torch.autocast(self.device.type, torch.bfloat16, coarse):
                 self.reset(self.dense)
-                found = convert(run(batch.x))
+                found = self.workload.task.reference(run(batch.x)) if as_references else (run(batch.x),)
             size_bytes = sum(each.nbytes for each in found)
             if index == len(kept) and self._kept_bytes + size_bytes <= room_bytes:
                 kept.append(found)
                 self._kept_bytes += size_bytes
             yield found
-
-
-def _as_they_are(outputs: Tensor) -> Reference:
-    return (outputs,)

@@ -55,12 +55,12 @@ def build_rung(
 
 
 def build_branch(trunk: Rung, candidate: Candidate, path: Path, deadline: Deadline, replica: Replica) -> Rung:
-    """Cut a rung from a more cautious one. It inherits that one's distillation, so it is both quicker and better."""
+    """Cut a rung from a more cautious one. It inherits that one's distillation, so it is quicker and often better."""
     replica.start_from(None)
     started, tensors, effort = time.time(), load_file(trunk.path), replica.workload.effort
-    workload = replace(replica.workload.after(tensors), effort=replace(effort, level_methods=effort.final_methods))
+    workload = replica.workload.after(tensors)
     levels = workload.structure.levels(workload, replica.device, levels_folder(replica.scratch, None), replica.notes)
-    tensors |= levels.final(candidate.keeps, hurried=lambda: True)  # So near to the trunk, quick refits are as good.
+    tensors |= levels.final(candidate.keeps, near=True)
     share = min(1.0, _LEAST_BRANCH_SHARE + math.log(trunk.candidate.cost / candidate.cost))
     lessons = _Lessons(replica, math.ceil(share * effort.distill_steps), deadline, hurried=False)
     return replace(_polished(candidate, tensors, path, lessons, started, replica), trunk=trunk.candidate)

@@ -71,12 +71,12 @@ class SparseLevels(Levels):
             else:
                 yield weight.name, self.workload.dense.state[weight.name]
 
-    def final(self, keeps: Keeps, hurried: Callable[[], bool] = lambda: False) -> State:
+    def final(self, keeps: Keeps, hurried: Callable[[], bool] = lambda: False, near: bool = False) -> State:
         weights = self.workload.weights
         pruned = [index for index, keep in enumerate(keeps) if keep < weights[index].nonzero]
         # Each rung in an order of its own, so that members which work side by side find each other's factorisations.
         order = Random(hash(keeps)).sample(pruned, len(pruned))
-        tensors = {index: self.prune(index, keeps[index], final=not hurried()) for index in order}
+        tensors = {index: self.prune(index, keeps[index], final=not hurried(), near=near) for index in order}
         return {weights[index].name: tensors[index] for index in pruned}
 
     def get(self, index: int, keep: int) -> Level:
@@ -107,19 +107,20 @@ class SparseLevels(Levels):
         write_tensors(vars(level), self._path(index, keep))
         return level.size_bytes
 
-    def prune(self, index: int, keep: int, final: bool) -> Tensor:
+    def prune(self, index: int, keep: int, final: bool, near: bool = False) -> Tensor:
         """The weight with exactly `keep` non-zero values, in its stored shape and dtype."""
         weight, effort = self.workload.weights[index], self.workload.effort
         dense = self.workload.dense.state[weight.name].to(self._device)
         name = (effort.final_methods if final else effort.level_methods)[weight.name]
-        method = self._method(index, name)
-        pruned = weight.layout.stored(method.prune(keep, thorough=final), weight.shape)
+        method, thorough = self._method(index, name), final and not near
+        pruned = weight.layout.stored(method.prune(keep, thorough), weight.shape)
         if not method.refits:
             return dense.where(pruned != 0, 0)
         if (stored := to_stored(pruned, dense.dtype)).isfinite().all():
             return stored
         self._notes.append(f"{weight.name}: its refit overflowed {dense.dtype}, so it was pruned by {FALLBACK}.")
-        return dense.where(weight.layout.stored(self._method(index, FALLBACK).prune(keep, final), weight.shape) != 0, 0)
+        pruned = weight.layout.stored(self._method(index, FALLBACK).prune(keep, thorough), weight.shape)
+        return dense.where(pruned != 0, 0)
 
     def _path(self, index: int, keep: int) -> Path:
         return self.folder / f"level-{index}-{keep}.safetensors"

@@ -56,8 +56,8 @@ class Workload:
 
     @property
     def branches(self) -> bool:
-        """Whether bolder rungs are cut from the first that is built."""
-        return self.surveys and self.effort.distill_steps > 0
+        """Whether bolder rungs are cut from the first that is built. Rounds of retraining have steps instead."""
+        return self.surveys and self.effort.distill_steps > 0 and "train" not in self.splits
 
     @property
     def metrics(self) -> dict[str, Metric]:

@@ -36,6 +36,7 @@ from pruning.retraining.rounds import Rounds
 from pruning.search.anchor import search_rules
 from pruning.search.classic import search_classic
 from pruning.search.default import search_ncs
+from pruning.search.given import NO_TRUNK
 from pruning.search.loop import Search, SearchContext
 from pruning.spec.job import LEAST_POPULATION
 from pruning.spec.quantities import parse_duration, parse_target
@@ -173,6 +174,8 @@ class _Job:
         given = self._inputs.given
         trunk = given.trunk(context.space, context.evaluator.workload) if given else None
         verified = verifier.verify_given(found, trunk) if given else verifier.verify(found)
+        if trunk and verified.chosen and not verified.chosen.rung.trunk:  # It was hurried, or not distilled.
+            self._journal.warn([NO_TRUNK])
         evaluations = context.evaluator.evaluations + len(verifier.builder.built)
         return verifier, Pruning(found, verified, found.generations, evaluations, seconds)
 

@@ -12,7 +12,7 @@ from pruning.search.loop import Found, SearchContext
 from pruning.search.space import Space
 
 _NEAR = 0.005
-_NO_TRUNK = "trunk: in this job the rates cannot be cut from it, so they are built from the dense model."
+NO_TRUNK = "trunk: in this job the rates cannot be cut from it, so they are built from the dense model."
 
 
 @dataclass(frozen=True)
@@ -26,8 +26,8 @@ class Given:
     def trunk(self, space: Space, workload: Workload) -> Candidate | None:
         """If one was given that this job can cut the rates from."""
         trunk = space.candidate(_point(space, self.trunk_rates, "trunk")) if self.trunk_rates else None
-        branches = workload.branches and "train" not in workload.splits
-        return trunk if trunk and branches and space.candidate(self.point(space)).can_branch_from(trunk) else None
+        fits = trunk and workload.branches and space.candidate(self.point(space)).can_branch_from(trunk)
+        return trunk if fits else None
 
     def check(self, space: Space, workload: Workload) -> list[str]:
         """Warnings about the rates. Raises SpecError if they are not for these groups, or remove nothing."""
@@ -40,7 +40,7 @@ class Given:
         return [
             *[f"rates: none is given for {listing(absent)}, so those are pruned as little as can be."] * bool(absent),
             *[f"rates: the nearest that the bounds and shapes allow are {listing(moved)}."] * bool(moved),
-            *[_NO_TRUNK] * bool(self.trunk_rates and not self.trunk(space, workload)),
+            *[NO_TRUNK] * bool(self.trunk_rates and not self.trunk(space, workload)),
         ]
 
     def search(self, context: SearchContext) -> Found:

@@ -7,7 +7,6 @@ The prior is that the centre is the best point at its cost, which makes each a_g
 from typing import Any
 
 import numpy as np
-from scipy.special import logsumexp
 
 from pruning.metrics.scores import Array
 from pruning.search.objective import TYPICAL_SLOPE
@@ -37,18 +36,20 @@ class Surrogate:
 
     def learn(self, points: Array, log_divergences: Array) -> None:
         """The fit depends only on all that was seen, and not on earlier fits."""
+        seen, count = {tuple(each.tolist()) for each in self._points}, len(self._points)
         for point, value in zip(points, log_divergences, strict=True):
-            if np.isfinite(value) and not any(np.array_equal(point, seen) for seen in self._points):
+            if np.isfinite(value) and (key := tuple(point.tolist())) not in seen:
+                seen.add(key)
                 self._points.append(point)
                 self._values.append(float(value))
-        del self._points[:-_MOST_SEEN], self._values[:-_MOST_SEEN]
-        if self._values:
+        if len(self._points) > count:
+            del self._points[:-_MOST_SEEN], self._values[:-_MOST_SEEN]
             near = np.array(self._values) < min(self._values) + _FAR
             self._fit(np.array(self._points)[near] - self._centre, np.array(self._values)[near])
 
     def predict(self, points: Array) -> Array:
         """The log divergence of each row."""
-        return logsumexp(_terms(self._logs, self._slope, points - self._centre), axis=1)
+        return _log_sum(_terms(self._logs, self._slope, points - self._centre))
 
     def best(self, stride: float = 1.0) -> Array:
         """Where every group's last weight is worth the same, up to a common shift. `stride` scales the way there."""
@@ -57,15 +58,13 @@ class Surrogate:
 
     def _fit(self, moves: Array, values: Array) -> None:
         """Gauss-Newton on the logs of all parameters."""
-        level = np.median(
-            values - logsumexp(_terms(np.append(self._log_shares, -np.inf), TYPICAL_SLOPE, moves), axis=1)
-        )
+        level = np.median(values - _log_sum(_terms(np.append(self._log_shares, -np.inf), TYPICAL_SLOPE, moves)))
         prior = np.append(level + self._log_shares, [level + np.log(_FLOOR_SHARE), np.log(TYPICAL_SLOPE)])
         precision = np.append(np.full(len(self._centre), _GROUP_SPREAD), [_FLOOR_SPREAD, _SLOPE_SPREAD]) ** -2.0
         fitted = prior.copy()
         for _ in range(_STEPS):
             terms = _terms(fitted[:-1], slope := np.exp(fitted[-1]), moves)
-            weights = np.exp(terms - (predicted := logsumexp(terms, axis=1))[:, None])
+            weights = np.exp(terms - (predicted := _log_sum(terms))[:, None])
             jacobian = np.column_stack([weights, -slope * (weights[:, :-1] * moves).sum(1)]) / _NOISE
             pull = jacobian.T @ (values - predicted) / _NOISE + precision * (prior - fitted)
             step = np.linalg.solve(jacobian.T @ jacobian + np.diag(precision), pull)
@@ -75,4 +74,9 @@ class Surrogate:
 
 def _terms(logs: Array, slope: float, moves: Array) -> Array:
     """[candidates, groups + 1]: the log of what each group adds, and of the floor."""
-    return logs - slope * np.pad(moves, ((0, 0), (0, 1)))
+    return logs - slope * np.column_stack([moves, np.zeros(len(moves))])
+
+
+def _log_sum(terms: Array) -> Array:
+    """Of each row. On so few numbers, SciPy's takes ten times as long, and the members wait for it."""
+    return np.logaddexp.reduce(terms, axis=1)

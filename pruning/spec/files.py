@@ -100,6 +100,18 @@ def read_job_file(text: str | Path) -> dict[str, Any]:
     return values
 
 
+def over_job_file(text: str | Path | None, given: dict[str, Any]) -> dict[str, Any]:
+    """The job file's fields with those `given` on top.
+
+    A given budget replaces the file's target, and the reverse. Rates replace its target and its trunk.
+    """
+    replaces = {"budget": ["target"], "target": ["budget"], "rates": ["target"]}
+    replaced = {each for name, value in given.items() if value for each in replaces.get(name, ())}
+    replaced |= {"trunk"} if "rates" in given else set()
+    values = read_job_file(text) if text else {}
+    return {name: value for name, value in values.items() if name not in replaced} | given
+
+
 def _is_path(model: str) -> bool:
     try:
         return parse_model(model).is_path

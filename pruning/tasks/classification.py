@@ -15,6 +15,9 @@ from pruning.metrics.classes import observe_classes
 from pruning.metrics.scores import Array
 from pruning.tasks.base import LABEL_SHARE, Reference, Task, random_signs
 
+_LEAST_LOG = -1e30  # This floor keeps -inf from making 0 * inf.
+_PIECE = 1 << 21  # numbers
+
 
 def is_whole(y: Tensor) -> bool:
     return not y.is_floating_point() or torch.equal(y, y.round())
@@ -28,6 +31,14 @@ def _are_probabilities(outputs: Tensor) -> bool:
 
 def _is_one_hot(y: Tensor, classes: int) -> bool:
     return classes > 1 and y.shape[1:] == (classes,) and bool(((y == 0) | (y == 1)).all() and (y.sum(1) == 1).all())
+
+
+def _expected_log(logits: Tensor, wanted: Tensor) -> Tensor:
+    """On a CPU in pieces, since fresh memory for a whole vocabulary's outputs costs more than the arithmetic."""
+    positions = max(1, _PIECE // logits[:, 0].numel()) if logits.is_cpu else logits.shape[1]
+    pieces = zip(logits.split(positions, 1), wanted.split(positions, 1), strict=True)
+    sums = [each.log_softmax(-1).clamp_(min=_LEAST_LOG).mul_(odds).sum(-1) for each, odds in pieces]
+    return torch.cat(sums, 1)
 
 
 @dataclass(frozen=True)
@@ -83,7 +94,7 @@ class Classification(Task):
 
     def log_probabilities(self, outputs: Tensor) -> Tensor:
         """[rows, positions, classes]"""
-        return self._logits(outputs).clamp(min=-1e30).log_softmax(-1)  # The floor keeps -inf from making 0 * inf.
+        return self._logits(outputs).clamp(min=_LEAST_LOG).log_softmax(-1)
 
     def counts(self, y: Tensor) -> Tensor:
         return (y.reshape(len(y), -1) != PADDING).sum(1)
@@ -123,8 +134,11 @@ class Classification(Task):
         return (wanted := logs.exp()), logs.mul_(wanted).sum(-1)
 
     def divergence(self, outputs: Tensor, dense: Reference, y: Tensor | None) -> Tensor:
-        (wanted, own), said = dense, self.log_probabilities(outputs)
-        each = own - (said * wanted if said.requires_grad else said.mul_(wanted)).sum(-1)
+        wanted, own = dense
+        if outputs.requires_grad:
+            each = own - (self.log_probabilities(outputs) * wanted).sum(-1)
+        else:
+            each = own - _expected_log(self._logits(outputs), wanted)
         return (each if y is None else each.where(y.reshape(len(y), -1) != PADDING, 0)).sum(1)
 
     def lesson(self, outputs: Tensor, dense: Tensor, y: Tensor | None, labelled: bool) -> tuple[Tensor, Tensor]:

@@ -8,9 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from pruning.evaluation.candidates import Candidate
+from pruning.evaluation.candidates import Candidate, Evaluator
 from pruning.evaluation.clock import Clock, Deadline
-from pruning.evaluation.pool import Pool
 from pruning.evaluation.replica import Replica
 from pruning.evaluation.rungs import Rung, build_branch, build_rung
 from pruning.evaluation.workload import Keeps
@@ -50,8 +49,8 @@ def thinned(count: int, centre: int, most: float = math.inf) -> list[int]:
 class Builder:
     """Builds a rung when it is first needed. Its weights follow from its rates and its recipe, whenever that is."""
 
-    def __init__(self, pool: Pool, clock: Clock, refit_seconds: float) -> None:
-        self._pool, self._clock = pool, clock
+    def __init__(self, evaluator: Evaluator, clock: Clock, refit_seconds: float) -> None:
+        self._pool, self._clock, self._branches = evaluator.pool, clock, evaluator.workload.branches
         self.built: dict[Keeps, Rung] = {}
         self.recipes: dict[Keeps, Recipe] = {}  # for the rungs that are not refitted from the dense model
         self.wave_seconds = 0.0  # for two rungs, without their distillation
@@ -65,7 +64,7 @@ class Builder:
         A hurried one may have skipped refits, which its branches would have no time for either.
         """
         rung = self.built.get(trunk.keeps)
-        if rung and rung.sound and rung.distilled and not (rung.hurried or rung.trunk):
+        if self._branches and rung and rung.sound and rung.distilled and not (rung.hurried or rung.trunk):
             self.recipes |= {c.keeps: partial(build_branch, rung) for c in candidates if c.can_branch_from(trunk)}
 
     def build(self, candidates: Sequence[Candidate]) -> list[Rung]:

@@ -48,7 +48,7 @@ class Verifier:
         self._pool, self._clock = context.evaluator.pool, context.clock
         # Thorough refits take about three times as long as levels, where those are refitted at all.
         refit_seconds = 3 * context.evaluator.slowest_seconds + context.evaluator.workload.effort.unmeasured_seconds
-        self.builder = Builder(self._pool, self._clock, refit_seconds)
+        self.builder = Builder(context.evaluator, self._clock, refit_seconds)
         self._trials: list[Trial] = []
         self._few_rungs = context.evaluator.workload.effort.rough_levels
 
@@ -61,7 +61,7 @@ class Verifier:
         found = self._never_worse_than_the_rule(found)
         first = space.candidate_at(found.point, found.cost)
         ladder, start = ladder_through(space, found.point, found.cost, found.boldest) if judge else ([first], 0)
-        self._branch(first, ladder)
+        self.builder.branch(first, ladder)
         if judge is None:
             chosen: Trial | None = self._test(ladder)[0]
         elif judge.confidence:
@@ -81,7 +81,7 @@ class Verifier:
         candidates = [self._context.space.candidate(found.point)]
         if trunk:
             self.builder.build([trunk])
-            self._branch(trunk, candidates)
+            self.builder.branch(trunk, candidates)
         (trial,) = (self._test_in_order if self._context.judge else self._test)(candidates)
         return Verified(found.origin, self.dense_holdout, trial, None, [trial.rung], self._trials)
 
@@ -112,10 +112,6 @@ class Verifier:
             options.append(replace(found, point=found.rule_point(found.cost), origin=found.rule))
         rungs = self.builder.build([self._context.space.candidate_at(each.point, each.cost) for each in options])
         return min(zip(options, rungs, strict=True), key=lambda pair: pair[1].guide.divergence)[0]
-
-    def _branch(self, trunk: Candidate, candidates: list[Candidate]) -> None:
-        if self._context.evaluator.workload.branches:
-            self.builder.branch(trunk, candidates)
 
     def _expected_crossing(self, ladder: list[Candidate], start: int, judge: Judge) -> int:
         crossing, deadline = Crossing(len(ladder), RUNG_SPACING), self._clock.share(0.2)
@@ -193,6 +189,6 @@ class Verifier:
             self._context.space.candidate_at(found.rule_point(cost), cost)
             for cost in (chosen.rung.candidate.cost, found.cost)
         )
-        self._branch(trunk, [candidate])
+        self.builder.branch(trunk, [candidate])
         affordable = candidate.keeps in self.builder.built or not (self._few_rungs or self._out_of_time())
         return self._test([candidate])[0] if affordable else None

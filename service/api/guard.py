@@ -49,5 +49,5 @@ class Guard:
         scheme, _, secret = headers.get("authorization", "").partition(" ")
         state["owner"] = self._keys.owner_of(secret.strip()) if scheme.lower() == "bearer" else None
         fault = "The API key is unknown or revoked." if secret else "This server needs an API key."
-        detail = f"{fault} Send one from `evoprune keys create` as Authorization: Bearer KEY."
+        detail = f"{fault} Send one from `evoprune keys create` as Authorization: Bearer KEY, or set EVOPRUNE_API_KEY."
         return None if state["owner"] else problem(401, detail, {"WWW-Authenticate": "Bearer"})

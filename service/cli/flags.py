@@ -6,7 +6,7 @@ from typing import Annotated, Any, TypeVar
 
 import typer
 
-from pruning.spec.files import local_file, read_job_file
+from pruning.spec.files import local_file, over_job_file
 from pruning.spec.job import PAIRED_FIELDS, JobSpec
 
 Command = TypeVar("Command", bound=Callable[..., None])
@@ -41,17 +41,7 @@ def with_spec_flags(command: Command) -> Command:
 
 
 def given_values(job_file: str | None, flags: dict[str, Any]) -> dict[str, Any]:
-    """The job file with the flags on top.
-
-    As a flag, a budget replaces the file's target, and the reverse. Rates replace its target and its trunk.
-    """
-    given = {name: value for name, value in flags.items() if value not in (None, [])}
-    values = read_job_file(job_file) if job_file else {}
-    if given.keys() & {"budget", "target"}:
-        values = {name: value for name, value in values.items() if name not in ("budget", "target")}
-    if "rates" in given:
-        values = {name: value for name, value in values.items() if name not in ("target", "trunk")}
-    return values | given
+    return over_job_file(job_file, {name: value for name, value in flags.items() if value not in (None, [])})
 
 
 def checked_spec(job_file: str | None, flags: dict[str, Any], needs_goal: bool = True) -> tuple[JobSpec, bool]:

@@ -61,12 +61,11 @@ class Client:
 
     def submit(self, job_file: str | os.PathLike[str] | None = None, /, **fields: Any) -> Job:
         """Queue a job. `fields` are those of JobSpec, on top of the job file's. Local files are uploaded."""
-        from pruning.spec.files import read_job_file
+        from pruning.spec.files import over_job_file
         from pruning.spec.job import JobSpec
         from service.client.uploads import with_uploads
 
-        values = read_job_file(os.fspath(job_file)) if job_file else {}
-        spec = JobSpec(**values | ({"trunk": None} if "rates" in fields else {}) | fields)
+        spec = JobSpec(**over_job_file(os.fspath(job_file) if job_file else None, fields))
         try:
             spec.model_dump_json()
         except ValueError:
@@ -117,7 +116,8 @@ class Client:
         """Download its files and check their hashes. It resumes, and refuses a folder that holds another job's."""
         from service.client.downloads import download
 
-        download(self._connection, self.status(job), path := Path(folder).expanduser())
+        job = job if isinstance(job, Job) and job.report else self.status(job)  # With a report, it is final.
+        download(self._connection, job, path := Path(folder).expanduser())
         return path
 
     def _ask(self, kind: type[Record], method: str, path: str, **options: Any) -> Record:

@@ -95,9 +95,6 @@ class Connection:
             detail = f"{self.server} answered {response.status_code} {response.reason_phrase}. Check the address."
         if response.status_code in _PASSING:
             return _UnavailableError(detail)
-        detail = detail.replace("GET /v1/jobs lists", "`evoprune jobs` lists")
-        if response.status_code == 401:
-            detail = f"{detail.partition(' Send one')[0]} Set EVOPRUNE_API_KEY to one from `evoprune keys create`."
         return JobError(detail) if response.is_server_error or response.status_code == 429 else SpecError(detail)
 
 

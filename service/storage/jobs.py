@@ -149,7 +149,7 @@ def _stored(spec: JobSpec) -> dict[str, Any]:
 
 
 def _no_job(job_id: str) -> NotFoundError:
-    return NotFoundError(f"There is no job '{job_id}'. GET /v1/jobs lists them.")
+    return NotFoundError(f"There is no job '{job_id}'. `evoprune jobs` lists them, as does GET /v1/jobs.")
 
 
 def _records(connection: Connection, rows: Sequence[Row[Any]]) -> list[Job]:

@@ -53,6 +53,7 @@ def test_no_rung_is_cut_from_a_trunk_that_was_hurried(mlp, data, monkeypatch):
     monkeypatch.setattr("pruning.evaluation.effort._choose", lambda _, __, ___, cheaper: cheaper)
     report = quick(mlp, data, rates=point, distill_steps=100, time_limit="1h").report
     assert (report["trunk"], report["time_limit_reached"]) == (None, True)
+    assert any("cannot be cut from it" in each for each in report["warnings"])
 
 
 def test_a_trunk_that_does_not_fit_is_named(mlp, data):

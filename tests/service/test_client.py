@@ -88,6 +88,20 @@ def test_jobs_are_searched_paged_and_cancelled(serving, job, monkeypatch):
             client.pull(made[1], "unused")
 
 
+def test_keywords_replace_a_job_files_goal_as_flags_do(serving, job, tmp_path):
+    def goal(in_file, **fields):
+        (tmp_path / "job.yaml").write_text(yaml.safe_dump(job | {"budget": None} | in_file))
+        spec = client.submit(tmp_path / "job.yaml", **fields).spec
+        return {name for name in ("budget", "target", "rates", "trunk") if spec.get(name)}
+
+    budget, point = {"budget": "accuracy:1pt"}, {"rates": {"0.weight": 0.6}, "trunk": {"0.weight": 0.5}}
+    with serving(devices=()) as http, evoprune.Client(str(http.base_url)) as client:
+        assert goal(budget, target="2x") == {"target"}
+        assert goal(budget, target=None) == goal({"target": "2x"}, **budget) == {"budget"}
+        assert goal({"target": "2x"}, rates=point["rates"]) == goal(point, rates=point["rates"]) == {"rates"}
+        assert goal(point | budget, rates=None) == {"budget"}
+
+
 def test_waiting_rides_out_a_restart(job, tmp_path):
     (port,) = free_ports(1)
     arguments = [*COMMAND, "submit", *flags(**job, server=f"127.0.0.1:{port}", out=tmp_path / "out")]

@@ -10,7 +10,7 @@ import torch
 
 from pruning.data.images import Images
 from pruning.errors import JobError, MemberLostError, describe
-from pruning.evaluation.pool import Progress
+from pruning.evaluation.pool import Members, Needs, Progress
 from pruning.evaluation.results import ResultTensor
 from pruning.evaluation.workload import Workload
 from pruning.models.sources import CodeModel, CopiedModel
@@ -78,12 +78,12 @@ class RayPool(RemotePool):
         self._exchange([None] * len(self.actors), range(len(self.actors)))
 
     def _exchange(
-        self, requests: Sequence[Any], members: Sequence[int] | None, progress: Progress | None = None
+        self, requests: Sequence[Any], members: Members, progress: Progress | None = None, needs: Needs = ()
     ) -> list[Any]:
-        # Once for all, since the calls of one exchange do not need each other's files.
+        # Once for all. What the calls write is stamped as it is fetched.
         self._stamps = self._mirror.stamps(inputs=not any(self._held))
         with self._alive():
-            return super()._exchange(requests, members, progress)
+            return super()._exchange(requests, members, progress, needs)
 
     def _send(self, worker: int, request: Any) -> None:
         actor, held, mirror = self.actors[worker], self._held[worker], self._mirror
