@@ -18,6 +18,7 @@ _MOMENTUM, _LARGE_MODELS_MOMENTUM, _MEMORY = 0.6, 0.9, 0.99
 _WARM_UP = 0.1
 _LARGEST_STEP = 0.03
 _LARGE_MODELS_SHARE = 0.1  # Their batches are tiny, and a step adds up over wide layers.
+_GATHERED_BELOW = 0.25  # In sparser tensors, picking out the kept weights is quicker than stepping all.
 _DENSE_SHARE = 0.6  # Where no weight is zero, more of them move each output.
 
 
@@ -67,11 +68,22 @@ class _Adam:
         self.size = 0.0  # of the next step, over that of the tensor's values
         self._kept = parameter.detach() != 0
         self._reach = float(parameter.detach().norm() / self._kept.sum().clamp(min=1).sqrt())
-        self._mean, self._square = (torch.zeros_like(parameter, dtype=dtype) for _ in range(2))
+        few = parameter.is_contiguous() and self._kept.sum() < _GATHERED_BELOW * parameter.numel()
+        self._places = self._kept.flatten().nonzero().flatten() if few else None
+        like = parameter if self._places is None else self._places
+        self._mean, self._square = (torch.zeros_like(like, dtype=dtype) for _ in range(2))
 
     def step(self, parameter: Tensor) -> None:
         assert parameter.grad is not None
-        gradient, parameter.grad = parameter.grad.to_dense().to(self._mean.dtype) * self._kept, None
+        gradient, parameter.grad, places = parameter.grad.to_dense(), None, self._places
+        if places is None:
+            self._move(parameter.data, gradient.to(self._mean.dtype) * self._kept)
+        else:
+            values = parameter.data.view(-1).index_select(0, places)
+            self._move(values, gradient.flatten().index_select(0, places).to(self._mean.dtype))
+            parameter.data.view(-1).index_copy_(0, places, values)
+
+    def _move(self, values: Tensor, gradient: Tensor) -> None:
         self._mean.lerp_(gradient, 1 - self._momentum)
         self._square.lerp_(gradient.square_(), 1 - _MEMORY)
-        parameter.data.addcdiv_(self._mean, (self._square + 1e-30).sqrt_(), value=-self.size * self._reach)
+        values.addcdiv_(self._mean, (self._square + 1e-30).sqrt_(), value=-self.size * self._reach)

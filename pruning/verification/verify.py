@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from itertools import count
 
 from pruning.evaluation.calibrating import score_dense
@@ -50,6 +50,7 @@ class Verifier:
         refit_seconds = 3 * context.evaluator.slowest_seconds + context.evaluator.workload.effort.unmeasured_seconds
         self.builder = Builder(context.evaluator, self._clock, refit_seconds)
         self._trials: list[Trial] = []
+        self._dense_holdout: Scores | None = None
         self._few_rungs = context.evaluator.workload.effort.rough_levels
 
     def verify(self, found: Found) -> Verified:
@@ -85,10 +86,20 @@ class Verifier:
         (trial,) = (self._test_in_order if self._context.judge else self._test)(candidates)
         return Verified(found.origin, self.dense_holdout, trial, None, [trial.rung], self._trials)
 
-    @cached_property
+    @property
     def dense_holdout(self) -> Scores:
-        """First asked for by the first test, and so only once the ladder is fixed."""
-        return self._pool.run([partial(score_dense, "holdout")])[0]
+        if self._dense_holdout is None:
+            self._on_holdout([])
+        assert self._dense_holdout is not None
+        return self._dense_holdout
+
+    def _on_holdout(self, rungs: list[Rung]) -> list[Scores]:
+        """The dense model is scored beside the first of them, and so only once the ladder is fixed."""
+        calls = [partial(score_rung, rung.path, "holdout") for rung in rungs]
+        if self._dense_holdout is not None:
+            return self._pool.run(calls)
+        self._dense_holdout, *scores = self._pool.run([partial(score_dense, "holdout"), *calls])
+        return scores
 
     def spent(self, search: Scores, holdout: Scores) -> float:
         """The search half must agree: the boldest rung that one sample lets through overshoots on average."""
@@ -131,7 +142,7 @@ class Verifier:
 
     def _test(self, candidates: list[Candidate]) -> list[Trial]:
         rungs = self.builder.build(candidates)
-        scores = self._pool.run([partial(score_rung, rung.path, "holdout") for rung in rungs])
+        scores = self._on_holdout(rungs)
         return [Trial(rung, each, self.spent(rung.search, each)) for rung, each in zip(rungs, scores, strict=True)]
 
     def _test_in_order(self, candidates: list[Candidate]) -> list[Trial]:
