@@ -5,10 +5,13 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from pruning.errors import EvopruneError, JobError
+import torch
+
+from pruning.errors import EvopruneError, JobError, describe
 from pruning.evaluation.pool import Call, Members, Needs, Progress, T
+from pruning.evaluation.workload import Workload
 from workers.devices import process_of
-from workers.messages import Partway, Reply
+from workers.messages import WORKLOAD_FILE, Partway, Reply
 
 
 class MemberTraceback(Exception):
@@ -40,6 +43,12 @@ class RemotePool(ABC):
     ) -> list[T]:
         return self._exchange(calls, members, progress, needs)
 
+    def _write_workload(self, workload: Workload, pickling: Any) -> None:
+        try:
+            torch.save(workload, self.scratch / WORKLOAD_FILE, pickle_module=pickling)
+        except Exception as error:
+            raise CannotTravelError(f"The job could not be handed to its members: {describe(error)}.") from error
+
     def _exchange(
         self, requests: Sequence[Any], members: Members, progress: Progress | None = None, needs: Needs = ()
     ) -> list[Any]:
@@ -50,7 +59,7 @@ class RemotePool(ABC):
         busy: dict[int, int] = {}  # worker -> request
 
         def can_start(index: int, worker: int) -> bool:
-            return owners.get(index, worker) == worker and not (needs and set(needs[index]) - answers.keys())
+            return owners.get(index, worker) == worker and (not needs or all(each in answers for each in needs[index]))
 
         while waiting or busy:
             for worker in (each for each in workers if each not in busy):

@@ -14,8 +14,8 @@ ENVIRONMENT = {
     # glibc would hand each freed activation back to the system and fault it in again for the next batch.
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(512 << 20),
-    # Where the kernel offers them, huge pages make the faults that remain far fewer. The user's own tunables win.
-    "GLIBC_TUNABLES": f"glibc.malloc.hugetlb=1:{os.environ.get('GLIBC_TUNABLES', '')}".rstrip(":"),
+    # Where the kernel offers them, huge pages make the faults that remain far fewer.
+    "GLIBC_TUNABLES": os.environ.get("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1"),
     # Batches of text come in ever new shapes, and oneDNN would keep a thousand kernels with their buffers, twice.
     **dict.fromkeys(("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"), "192"),
 }

@@ -11,13 +11,12 @@ from pathlib import Path
 from typing import Any, Self
 
 import cloudpickle
-import torch
 
-from pruning.errors import JobError, MemberLostError, describe
+from pruning.errors import JobError, MemberLostError
 from pruning.evaluation.workload import Workload
 from workers.dispatch import CannotTravelError, RemotePool
 from workers.lifeline import describe_exit, start_child, stop_child
-from workers.messages import ENVIRONMENT, WORKLOAD_FILE, Reply
+from workers.messages import ENVIRONMENT, Reply
 from workers.shared import create_memory, map_results
 
 
@@ -55,10 +54,7 @@ class ProcessPool(RemotePool):
     def load(self, workload: Workload, population: int) -> None:
         self.results = map_results(self._memory, population, len(workload.groups))
         self.results.clear()
-        try:
-            torch.save(workload, self.scratch / WORKLOAD_FILE, pickle_module=cloudpickle)
-        except Exception as error:
-            raise CannotTravelError(f"The job could not be handed to its members: {describe(error)}.") from error
+        self._write_workload(workload, cloudpickle)
         everyone = range(len(self.devices))
         try:
             self._exchange(

@@ -7,7 +7,7 @@ from itertools import chain
 import torch
 from torch import nn
 
-from pruning.calibration.survey import Survey
+from pruning.calibration.inspection import Inspection
 from pruning.channels.consumers import Consumer
 from pruning.channels.labels import Axis
 from pruning.channels.plan import Plan, allowed_widths
@@ -35,7 +35,7 @@ def find_channels(
     spec: JobSpec,
     dense: DenseModel,
     model: nn.Module,
-    survey: Survey,
+    inspection: Inspection,
     spared: set[str],
     sample: Examples,
     notes: list[str],
@@ -44,8 +44,8 @@ def find_channels(
     check_globs("include", spec.include, list(dense.state))
     # `include` picks layers for their outputs. The layers that read those must follow, whatever their names.
     anything = spec.model_copy(update={"include": []})
-    weights, skipped = select_weights(anything, dense, model, survey, set() if spec.include else spared, [])
-    tracer, parts = _traced(model, sample, set(survey.layouts))
+    weights, skipped = select_weights(anything, dense, model, inspection, set() if spec.include else spared, [])
+    tracer, parts = _traced(model, sample, set(inspection.layouts))
     sets, whole = form_sets(tracer)
     fixed = _fixed(spec, dense, model, skipped)
     fixed |= {
@@ -74,13 +74,13 @@ def find_channels(
     ]
     settings = [setting for family in families for setting in family.settings]
     plan = Plan(sets, [widths[id(each)] for each in sets], consumers, trials.attributes(sets), settings)
-    layers = [each for each in weights if each.name in plan.tensors and each.name in survey.layouts]
+    layers = [each for each in weights if each.name in plan.tensors and each.name in inspection.layouts]
     if spec.uniform_widths:
         places = {id(each): index for index, each in enumerate(sets)}
         groups = [Group(each.settings[0].name, tuple(places[id(one)] for one in each.sets)) for each in families]
     else:
-        groups = form_groups(spec, _stand_ins(sets, weights), model, list(survey.layouts)) if sets else []
-    if sets and any(each.dim() > 1 and name not in survey.used for name, each in model.named_parameters()):
+        groups = form_groups(spec, _stand_ins(sets, weights), model, list(inspection.layouts)) if sets else []
+    if sets and any(each.dim() > 1 and name not in inspection.used for name, each in model.named_parameters()):
         notes.append("Some layers did not run on the data. They keep their shapes, and may not fit the narrower ones.")
     return plan, layers, groups, skipped | _left_whole(weights, plan, whole, fixed)
 

@@ -35,7 +35,7 @@ class Objective(Protocol):
 
 
 class Evaluator:
-    """Hands candidates to a pool and counts them. No level is computed twice, and no member scores a point twice."""
+    """Hands candidates to a pool and counts them. Members share costly levels, and none scores a point twice."""
 
     def __init__(self, pool: Pool, workload: Workload, base: Path | None = None) -> None:
         """`workload` has the weights of `base`, the rung that levels are cut from."""
@@ -64,7 +64,7 @@ class Evaluator:
         return [self._known[key] for key in keys]
 
     def _run(self, candidates: Sequence[Candidate], calls: Sequence[Call[T]], members: Members = ()) -> list[T]:
-        """The levels that are lacking come first. Each candidate is scored as soon as its own are there."""
+        """The levels that are lacking come first. A candidate waits only for its own."""
         started = time.time()
         levels, needs = self._shared.plan([each.keeps for each in candidates])
         everything: list[Call[Any]] = [*(partial(share, *level) for level in levels), *calls]

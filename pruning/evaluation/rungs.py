@@ -55,7 +55,7 @@ def build_rung(
 
 
 def build_branch(trunk: Rung, candidate: Candidate, path: Path, deadline: Deadline, replica: Replica) -> Rung:
-    """Cut a rung from a more cautious one. It inherits that one's distillation, so it is quicker and often better."""
+    """Cut a rung from a more cautious one. It inherits that one's distillation, so it is quicker and usually better."""
     replica.start_from(None)
     started, tensors, effort = time.time(), load_file(trunk.path), replica.workload.effort
     workload = replica.workload.after(tensors)

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from pruning.calibration.survey import Survey, survey_model
+from pruning.calibration.inspection import Inspection, inspect_model
 from pruning.data.examples import Examples
 from pruning.data.images import Images
 from pruning.data.labels import ClassMap
@@ -25,8 +25,8 @@ from pruning.sets import selection
 from pruning.sets.fitting import read_sets
 from pruning.structures.planning import plan_structure
 
-_SURVEY_ROWS, _SURVEY_BATCH_SIZE = 32, 8
-_MOST_SURVEY_ROWS, _SURVEY_MACS, _FIRST_SURVEY_MACS = 2048, 1e10, 3e10
+_INSPECTION_ROWS, _INSPECTION_BATCH_SIZE = 32, 8
+_MOST_INSPECTION_ROWS, _INSPECTION_MACS, _FIRST_INSPECTION_MACS = 2048, 1e10, 3e10
 
 
 @dataclass(frozen=True)
@@ -57,16 +57,16 @@ def check_job(inputs: Inputs, gpu: bool, bfloat16: bool = False) -> Checked:
     read = read_sets(inputs, model, pretrained, notes)
     task, sets = read.task, read.examples
     search, holdout, held = selection.split_data(sets, task, spec.seed, notes)
-    survey = _survey(model, search, spec.seed, pretrained.keywords, notes)
-    task = task.tuned(survey.outputs)
+    inspection = _inspected(model, search, spec.seed, pretrained.keywords, notes)
+    task = task.tuned(inspection.outputs)
     if spec.model == "builtin:mlp" and "final_activation" not in spec.model_args and task.name == "regression":
-        notes += _final_relu(survey.outputs, search.targets)
-    sample = search.take(draw(search, _MOST_SURVEY_ROWS, set(), spec.seed)[0])
-    planned = plan_structure(spec, dense, model, survey, pretrained.spared(model), sample, notes)
+        notes += _final_relu(inspection.outputs, search.targets)
+    sample = search.take(draw(search, _MOST_INSPECTION_ROWS, set(), spec.seed)[0])
+    planned = plan_structure(spec, dense, model, inspection, pretrained.spared(model), sample, notes)
     structure, weights, groups, skipped = planned.structure, planned.weights, planned.groups, planned.skipped
-    macs, size = sum(survey.macs.values()), sum(weight.size for weight in weights)
+    macs, size = sum(inspection.macs.values()), sum(weight.size for weight in weights)
     model_bytes = sum(parameter.nbytes for parameter in model.parameters())
-    outputs, bfloat16 = survey.outputs[0].numel(), gpu or bfloat16
+    outputs, bfloat16 = inspection.outputs[0].numel(), gpu or bfloat16
     cost = Cost(max(macs, size / 8), task.positions(search.targets), outputs, model_bytes, gpu, bfloat16)
     effort = plan_effort(spec, weights, cost, len(sets.get("train", ())))
 
@@ -115,26 +115,26 @@ def check_job(inputs: Inputs, gpu: bool, bfloat16: bool = False) -> Checked:
     )
 
 
-def _survey(model: nn.Module, search: Examples, seed: int, well_behaved: bool, notes: list[str]) -> Survey:
-    order, _ = draw(search, _MOST_SURVEY_ROWS, set(), seed)
+def _inspected(model: nn.Module, search: Examples, seed: int, well_behaved: bool, notes: list[str]) -> Inspection:
+    order, _ = draw(search, _MOST_INSPECTION_ROWS, set(), seed)
     try:
-        survey = survey_model(model, search.take(order[:2]).batches(2))
-        macs = max(sum(survey.macs.values()), 1)
-        sample = search.take(order[: (rows := min(_SURVEY_ROWS, max(2, int(_FIRST_SURVEY_MACS / macs))))])
+        inspection = inspect_model(model, search.take(order[:2]).batches(2))
+        macs = max(sum(inspection.macs.values()), 1)
+        sample = search.take(order[: (rows := min(_INSPECTION_ROWS, max(2, int(_FIRST_INSPECTION_MACS / macs))))])
         if not well_behaved:
             notes += check_behaviour(model, max((each.x for each in sample.batches(rows)), key=len), sample.source)
-        survey = survey_model(model, sample.batches(_SURVEY_BATCH_SIZE)) if rows > 2 else survey
-        unused = any(each.dim() > 1 and name not in survey.used for name, each in model.named_parameters())
-        if unused and _SURVEY_MACS / macs > rows:  # A branch that few examples take needs more of them.
-            more = search.take(order[: int(_SURVEY_MACS / macs)])
-            survey = replace(survey_model(model, more.batches(_SURVEY_BATCH_SIZE)), outputs=survey.outputs)
+        inspection = inspect_model(model, sample.batches(_INSPECTION_BATCH_SIZE)) if rows > 2 else inspection
+        unused = any(each.dim() > 1 and name not in inspection.used for name, each in model.named_parameters())
+        if unused and _INSPECTION_MACS / macs > rows:  # A branch that few examples take needs more of them.
+            more = search.take(order[: int(_INSPECTION_MACS / macs)])
+            inspection = replace(inspect_model(model, more.batches(_INSPECTION_BATCH_SIZE)), outputs=inspection.outputs)
     except SpecError:
         raise
     except Exception as error:
         raise SpecError(f"{search.source}: on its rows the model raised {describe(error)}. Check both.") from error
-    if survey.outputs.isnan().any():
+    if inspection.outputs.isnan().any():
         raise SpecError(f"{search.source}: the dense model's outputs for it are NaN. Check its scale and the weights.")
-    return survey
+    return inspection
 
 
 def _final_relu(outputs: Tensor, y: Tensor) -> list[str]:

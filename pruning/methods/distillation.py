@@ -66,22 +66,21 @@ class _Adam:
     def __init__(self, parameter: Tensor, dtype: torch.dtype, momentum: float) -> None:
         self._momentum = momentum
         self.size = 0.0  # of the next step, over that of the tensor's values
-        self._kept = parameter.detach() != 0
-        self._reach = float(parameter.detach().norm() / self._kept.sum().clamp(min=1).sqrt())
-        few = parameter.is_contiguous() and self._kept.sum() < _GATHERED_BELOW * parameter.numel()
-        self._places = self._kept.flatten().nonzero().flatten() if few else None
-        like = parameter if self._places is None else self._places
-        self._mean, self._square = (torch.zeros_like(like, dtype=dtype) for _ in range(2))
+        kept = parameter.detach() != 0
+        self._reach = float(parameter.detach().norm() / kept.sum().clamp(min=1).sqrt())
+        self._gathers = parameter.is_contiguous() and bool(kept.sum() < _GATHERED_BELOW * kept.numel())
+        self._kept = kept.flatten().nonzero().flatten() if self._gathers else kept  # flat places, or a mask
+        self._mean, self._square = (torch.zeros_like(self._kept, dtype=dtype) for _ in range(2))
 
     def step(self, parameter: Tensor) -> None:
         assert parameter.grad is not None
-        gradient, parameter.grad, places = parameter.grad.to_dense(), None, self._places
-        if places is None:
-            self._move(parameter.data, gradient.to(self._mean.dtype) * self._kept)
+        gradient, parameter.grad = parameter.grad.to_dense().to(self._mean.dtype), None
+        if self._gathers:
+            values = parameter.data.view(-1).index_select(0, self._kept)
+            self._move(values, gradient.flatten().index_select(0, self._kept))
+            parameter.data.view(-1).index_copy_(0, self._kept, values)
         else:
-            values = parameter.data.view(-1).index_select(0, places)
-            self._move(values, gradient.flatten().index_select(0, places).to(self._mean.dtype))
-            parameter.data.view(-1).index_copy_(0, places, values)
+            self._move(parameter.data, gradient * self._kept)
 
     def _move(self, values: Tensor, gradient: Tensor) -> None:
         self._mean.lerp_(gradient, 1 - self._momentum)

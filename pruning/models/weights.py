@@ -7,8 +7,8 @@ from typing import Self
 
 from torch import Tensor, nn
 
+from pruning.calibration.inspection import Inspection
 from pruning.calibration.layout import Layout
-from pruning.calibration.survey import Survey
 from pruning.errors import SpecError, listing, suggest
 from pruning.models.loading import DenseModel
 from pruning.spec.job import JobSpec
@@ -38,7 +38,7 @@ class Weight:
 
 
 def select_weights(
-    spec: JobSpec, dense: DenseModel, model: nn.Module, survey: Survey, spared: set[str], notes: list[str]
+    spec: JobSpec, dense: DenseModel, model: nn.Module, inspection: Inspection, spared: set[str], notes: list[str]
 ) -> tuple[list[Weight], dict[str, str]]:
     """The weights to prune, and the reason for each tensor of two or more dimensions that is left as it is."""
     parameters = dict(model.named_parameters(remove_duplicate=False))
@@ -48,14 +48,14 @@ def select_weights(
     weights, skipped = [], {}
     for names in matrices:
         name, tensor = names[0], dense.state[names[0]]
-        if reason := _unwanted(spec, names, spared) or _unsuitable(model, name, survey):
+        if reason := _unwanted(spec, names, spared) or _unsuitable(model, name, inspection):
             skipped[name] = reason
         elif name in dense.overlapping:
             skipped[name] = "it shares memory with a tensor of another shape or order; use one parameter for both"
         elif (nonzero := int(tensor.count_nonzero())) < 2:
             skipped[name] = "it has fewer than two non-zero values"
         else:
-            layout, macs = survey.layouts.get(name, Layout()), survey.macs.get(name, 0.0)
+            layout, macs = inspection.layouts.get(name, Layout()), inspection.macs.get(name, 0.0)
             weights.append(Weight(name, tuple(names), tuple(tensor.shape), tensor.numel(), nonzero, layout, macs))
     if not weights:
         reasons = listing([f"{name} ({reason})" for name, reason in skipped.items()])
@@ -91,7 +91,7 @@ def _unwanted(spec: JobSpec, names: list[str], spared: set[str]) -> str | None:
     return "it does not match include" if spec.include and not matches(names, spec.include) else None
 
 
-def _unsuitable(model: nn.Module, name: str, survey: Survey) -> str | None:
+def _unsuitable(model: nn.Module, name: str, inspection: Inspection) -> str | None:
     path, _, leaf = name.rpartition(".")
     module = dict(model.named_modules(remove_duplicate=False))[path]
     if "parametrizations" in path.split(".") or (leaf.endswith(("_g", "_v", "_orig")) and module._forward_pre_hooks):
@@ -100,6 +100,6 @@ def _unsuitable(model: nn.Module, name: str, survey: Survey) -> str | None:
         return "it is a bias or the scale of a normalisation"
     if not getattr(module, leaf).is_floating_point():
         return "it is not a real floating-point tensor"
-    if name not in survey.used:
+    if name not in inspection.used:
         return "the model did not use it on the data, so its loss cannot be measured"
     return None

@@ -73,8 +73,7 @@ def _first_probes(context: SearchContext) -> list[int]:
 
 def _cost(context: SearchContext, position: int) -> float:
     space, share = context.space, math.exp(-LEVEL_SPACING * max(position, 0)) * _FINISHING_GAIN * context.reach
-    workload = context.evaluator.workload
-    if workload.surveys and workload.effort.distill_steps and not context.spec.epochs:
+    if context.evaluator.workload.branches:
         share *= _DISTILLING_GAIN
     return max(space.least_cost, space.most_cost * share)
 

@@ -78,5 +78,6 @@ def _terms(logs: Array, slope: float, moves: Array) -> Array:
 
 
 def _log_sum(terms: Array) -> Array:
-    """Of each row. On so few numbers, SciPy's takes ten times as long, and the members wait for it."""
-    return np.logaddexp.reduce(terms, axis=1)
+    """Of each row. On a few groups, SciPy's checks take ten times as long as this, and the members wait for it."""
+    largest = terms.max(1)
+    return largest + np.log(np.exp(terms - largest[:, None]).sum(1))

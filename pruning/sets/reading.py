@@ -15,7 +15,7 @@ from pruning.job.inputs import Inputs
 from pruning.pretrained import texts
 from pruning.pretrained.base import Pretrained
 from pruning.spec.archives import files_under
-from pruning.spec.files import text_encoding
+from pruning.spec.encoding import text_encoding
 from pruning.tables import columns
 from pruning.tables.reading import is_surely_table, read_table
 from pruning.tables.table import Table

@@ -10,6 +10,7 @@ from typing import Any
 import yaml
 
 from pruning.errors import SpecError
+from pruning.spec.encoding import decode_text
 from pruning.spec.job import FILE_FIELDS, JobSpec, field_name
 from pruning.spec.rates import rates_in, trunk_in
 from pruning.spec.references import is_file_id, parse_model, unclear_model
@@ -106,10 +107,14 @@ def over_job_file(text: str | Path | None, given: dict[str, Any]) -> dict[str, A
     A given budget replaces the file's target, and the reverse. Rates replace its target and its trunk.
     """
     replaces = {"budget": ["target"], "target": ["budget"], "rates": ["target"]}
-    replaced = {each for name, value in given.items() if value for each in replaces.get(name, ())}
+    replaced = {each for name, others in replaces.items() if _is_set(given.get(name)) for each in others}
     replaced |= {"trunk"} if "rates" in given else set()
     values = read_job_file(text) if text else {}
     return {name: value for name, value in values.items() if name not in replaced} | given
+
+
+def _is_set(value: Any) -> bool:
+    return value is not None and not (isinstance(value, list | tuple) and not value)
 
 
 def _is_path(model: str) -> bool:
@@ -117,25 +122,6 @@ def _is_path(model: str) -> bool:
         return parse_model(model).is_path
     except SpecError:
         return False
-
-
-def decode_text(raw: bytes) -> str:
-    return raw.decode(_encoding(raw), errors="replace")
-
-
-def text_encoding(path: Path) -> str:
-    with path.open("rb") as file:
-        return _encoding(file.read(1 << 24))
-
-
-def _encoding(raw: bytes) -> str:
-    """UTF-16 by its mark; UTF-8, even with a few broken characters; else Windows' Western encoding."""
-    if raw[:2] in (b"\xff\xfe", b"\xfe\xff"):
-        return "utf-16"
-    text = raw.decode("utf-8-sig", errors="replace")
-    broken = text.count("\N{REPLACEMENT CHARACTER}")
-    beyond_ascii = len(text) - len(text.encode("ascii", errors="ignore"))
-    return "utf-8-sig" if 2 * broken <= beyond_ascii else "cp1252"
 
 
 def _parse(content: str) -> Any:

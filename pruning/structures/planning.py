@@ -1,10 +1,10 @@
-"""From the spec and a survey of the model to what will be pruned."""
+"""From the spec and an inspection of the model to what will be pruned."""
 
 from dataclasses import dataclass
 
 from torch import nn
 
-from pruning.calibration.survey import Survey
+from pruning.calibration.inspection import Inspection
 from pruning.channels.costs import Prices
 from pruning.channels.finding import find_channels
 from pruning.data.examples import Examples
@@ -32,16 +32,16 @@ def plan_structure(
     spec: JobSpec,
     dense: DenseModel,
     model: nn.Module,
-    survey: Survey,
+    inspection: Inspection,
     spared: set[str],
     sample: Examples,
     notes: list[str],
 ) -> Planned:
     if spec.structure == "channels":
-        plan, weights, groups, skipped = find_channels(spec, dense, model, survey, spared, sample, notes)
+        plan, weights, groups, skipped = find_channels(spec, dense, model, inspection, spared, sample, notes)
         _something_in(groups, skipped, "No channel can be removed", "Try structure: weights, or check include")
         return Planned(Channels(plan, Prices.for_weights(plan.sets, weights)), weights, groups, skipped)
-    weights, skipped = select_weights(spec, dense, model, survey, spared, notes)
+    weights, skipped = select_weights(spec, dense, model, inspection, spared, notes)
     structure = SingleWeights() if spec.structure == "weights" else Patterned(*parse_pattern(spec.structure))
     for weight in weights:
         if isinstance(structure, Patterned) and (reason := structure.unfit(weight)):
@@ -49,7 +49,7 @@ def plan_structure(
         elif not weight.price(spec.minimized):
             skipped[weight.name] = "it takes no multiplications, so minimize: macs gains nothing from it"
     weights = [weight for weight in weights if weight.name not in skipped]
-    groups = form_groups(spec, weights, model, list(survey.layouts)) if weights else []
+    groups = form_groups(spec, weights, model, list(inspection.layouts)) if weights else []
     _something_in(groups, skipped, "There is nothing to prune", "Try structure: weights and minimize: weights")
     return Planned(structure, weights, groups, skipped)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from pruning.errors import SpecError
-from pruning.spec.files import text_encoding
+from pruning.spec.encoding import text_encoding
 
 _SEPARATORS = "\t;,|"
 _SAMPLE_ROWS = 300

@@ -9,7 +9,7 @@ from typing import Any
 
 from pruning.errors import SpecError, describe
 from pruning.optional import require
-from pruning.spec.files import text_encoding
+from pruning.spec.encoding import text_encoding
 from pruning.tables.columns import is_known_name, number
 from pruning.tables.delimited import Row, read_delimited
 from pruning.tables.table import Table

@@ -15,7 +15,6 @@ from pruning.metrics.classes import observe_classes
 from pruning.metrics.scores import Array
 from pruning.tasks.base import LABEL_SHARE, Reference, Task, random_signs
 
-_LEAST_LOG = -1e30  # This floor keeps -inf from making 0 * inf.
 _PIECE = 1 << 21  # numbers
 
 
@@ -33,12 +32,15 @@ def _is_one_hot(y: Tensor, classes: int) -> bool:
     return classes > 1 and y.shape[1:] == (classes,) and bool(((y == 0) | (y == 1)).all() and (y.sum(1) == 1).all())
 
 
+def _logs(logits: Tensor) -> Tensor:
+    return logits.clamp(min=-1e30).log_softmax(-1)  # The floor keeps -inf from making 0 * inf.
+
+
 def _expected_log(logits: Tensor, wanted: Tensor) -> Tensor:
     """On a CPU in pieces, since fresh memory for a whole vocabulary's outputs costs more than the arithmetic."""
     positions = max(1, _PIECE // logits[:, 0].numel()) if logits.is_cpu else logits.shape[1]
     pieces = zip(logits.split(positions, 1), wanted.split(positions, 1), strict=True)
-    sums = [each.log_softmax(-1).clamp_(min=_LEAST_LOG).mul_(odds).sum(-1) for each, odds in pieces]
-    return torch.cat(sums, 1)
+    return torch.cat([_logs(each).mul_(odds).sum(-1) for each, odds in pieces], 1)
 
 
 @dataclass(frozen=True)
@@ -94,7 +96,7 @@ class Classification(Task):
 
     def log_probabilities(self, outputs: Tensor) -> Tensor:
         """[rows, positions, classes]"""
-        return self._logits(outputs).clamp(min=_LEAST_LOG).log_softmax(-1)
+        return _logs(self._logits(outputs))
 
     def counts(self, y: Tensor) -> Tensor:
         return (y.reshape(len(y), -1) != PADDING).sum(1)

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pruning.errors import SpecError
-from pruning.spec.files import decode_text, existing_file
+from pruning.spec.encoding import decode_text
+from pruning.spec.files import existing_file
 
 _LINE_END = re.compile(r"\r\n|\n|\r")  # str.splitlines also breaks at characters that occur inside sentences.
 _CONTROLS = re.compile(r"[\x00-\x08\x0e-\x19]")

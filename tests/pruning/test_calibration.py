@@ -5,7 +5,10 @@ import torch
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
+from pruning.calibration.inputs import input_statistics
+from pruning.calibration.layout import Layout
 from pruning.calibration.recorder import Recorder
+from pruning.models.weights import Weight
 
 
 def record(model, *inputs):
@@ -77,6 +80,24 @@ def test_cross_attention_records_each_projection_with_its_own_inputs():
     uses, (output, _) = record(attention, query, memory, memory)
     assert [(use.block, use.inputs().shape[1]) for use in uses["in_proj_weight"]] == [(0, 6), (1, 10), (2, 10)]
     torch.testing.assert_close(applied(uses["out_proj.weight"][0]).view(3, 2, 8), output)
+
+
+class Attends(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.grouped, self.attention = nn.Conv1d(4, 4, 1, groups=2), nn.MultiheadAttention(8, 2, batch_first=True)
+
+    def forward(self, x):
+        memory = self.grouped(x)
+        return self.attention(memory[:, :1], memory, memory)[0]
+
+
+def test_vectors_are_counted_for_each_block():
+    blocks = {"grouped.weight": 2, "attention.in_proj_weight": 3}
+    weights = [Weight(name, (name,), (), 1, 1, Layout(True, blocks=count), 0) for name, count in blocks.items()]
+    with torch.no_grad():
+        statistics = input_statistics(Attends().eval(), weights, torch.randn(5, 4, 8).split(3))
+    assert [statistics[name]["vectors"].tolist() for name in blocks] == [[40, 40], [5, 20, 20]]
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from pruning.methods.admm import Admm
 from pruning.methods.base import IllConditionedError
 from pruning.search import thresholds
 from pruning.tasks.classification import Classification
+from pruning.tasks.language import LanguageModel
 from tests import models
 from tests.support import blobs, chains, quick
 
@@ -63,6 +64,24 @@ def test_rules_from_a_sample_of_the_weights_are_near_those_from_all(evaluator_fo
     sampled = thresholds.WeightRules(workload, space, evaluator.folder).point(rule, 60_000)
     assert sampled == pytest.approx(exact, abs=0.05)
     assert (sampled != exact).any()
+
+
+def test_the_divergence_is_the_same_in_pieces_and_with_gradients(monkeypatch):
+    task, (dense, outputs) = LanguageModel(7), torch.randn(2, 3, 5, 7, generator=torch.Generator().manual_seed(0))
+    dense[0, 0] = outputs[0, 0] = -torch.inf
+    monkeypatch.setattr("pruning.tasks.classification._PIECE", 2 * 3 * 7)
+    in_pieces = task.divergence(outputs, task.reference(dense), None)
+    assert (in_pieces > 0).all()
+    torch.testing.assert_close(in_pieces, task.divergence(outputs.requires_grad_(), task.reference(dense), None))
+
+
+def test_distilling_only_the_kept_weights_gives_what_stepping_all_does(mlp, data, monkeypatch):
+    def weights(share, steps):
+        monkeypatch.setattr("pruning.methods.distillation._GATHERED_BELOW", share)
+        return quick(mlp, data, rates={"0.weight": 0.92, "2.weight": 0.95}, distill_steps=steps).model.state_dict()
+
+    torch.testing.assert_close(gathered := weights(1, 100), weights(0, 100))
+    assert not gathered["0.weight"].equal(weights(1, 0)["0.weight"])
 
 
 def test_a_rate_of_zero_changes_no_bit(evaluator):

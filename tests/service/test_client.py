@@ -3,6 +3,7 @@ import os
 import subprocess
 
 import httpx
+import numpy as np
 import pytest
 import yaml
 
@@ -100,6 +101,9 @@ def test_keywords_replace_a_job_files_goal_as_flags_do(serving, job, tmp_path):
         assert goal(budget, target=None) == goal({"target": "2x"}, **budget) == {"budget"}
         assert goal({"target": "2x"}, rates=point["rates"]) == goal(point, rates=point["rates"]) == {"rates"}
         assert goal(point | budget, rates=None) == {"budget"}
+        for field in ("mean", "budget"):
+            with pytest.raises(evoprune.SpecError, match=f"^{field}"):
+                goal(budget, **{field: np.ones(3)})
 
 
 def test_waiting_rides_out_a_restart(job, tmp_path):
@@ -162,7 +166,7 @@ def test_lost_answers_and_broken_downloads_are_made_good(http, job, tmp_path, mo
         asked.clear()
         (tmp_path / "out/load.py").write_text("changed")
         client.pull(done, tmp_path / "out")
-        assert [name for name, _ in asked[1:]] == ["load.py"]
+        assert [name for name, _ in asked] == ["load.py"]
 
         with pytest.raises(evoprune.SpecError, match="not from this job"):
             client.pull(client.wait(client.submit(**job)), tmp_path / "out")

@@ -6,8 +6,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-import torch
-
 from pruning.data.images import Images
 from pruning.errors import JobError, MemberLostError, describe
 from pruning.evaluation.pool import Members, Needs, Progress
@@ -17,8 +15,8 @@ from pruning.models.sources import CodeModel, CopiedModel
 from workers.cluster.actor import Worker
 from workers.cluster.connecting import capacity, connect
 from workers.cluster.mirror import Mirror, Stamps, pieces
-from workers.dispatch import CannotTravelError, RemotePool
-from workers.messages import ENVIRONMENT, WORKLOAD_FILE, Reply
+from workers.dispatch import RemotePool
+from workers.messages import ENVIRONMENT, Reply
 
 _FIRST_SECONDS, _OTHERS_SECONDS = 600, 30  # to wait for actors
 _POLL_SECONDS = 1.0
@@ -71,10 +69,7 @@ class RayPool(RemotePool):
         for examples in workload.splits.values():
             if isinstance(form := examples.form, Images):
                 self._mirror.attach(form.folder, [form.folder / form.names[row] for row in examples.x.tolist()])
-        try:
-            torch.save(workload, self.scratch / WORKLOAD_FILE, pickle_module=self._mirror.pickling())
-        except Exception as error:
-            raise CannotTravelError(f"The job could not be handed to its members: {describe(error)}.") from error
+        self._write_workload(workload, self._mirror.pickling())
         self._exchange([None] * len(self.actors), range(len(self.actors)))
 
     def _exchange(

@@ -15,14 +15,14 @@ _OUTPUT_BYTES = 32 << 20
 
 
 @dataclass(frozen=True)
-class Survey:
+class Inspection:
     used: set[str]
     layouts: dict[str, Layout]  # in the order of their last use
     macs: dict[str, float]  # per example
     outputs: Tensor
 
 
-def survey_model(model: nn.Module, batches: Batches) -> Survey:
+def inspect_model(model: nn.Module, batches: Batches) -> Inspection:
     layouts: dict[str, Layout] = {}
     macs: dict[str, float] = defaultdict(float)
     rows = sum(len(batch.x) for batch in batches)
@@ -46,4 +46,4 @@ def survey_model(model: nn.Module, batches: Batches) -> Survey:
         if isinstance(module, torch.jit.ScriptModule)
         for name, _ in module.named_parameters(prefix)
     }
-    return Survey(recorder.touched | scripted, layouts, dict(macs), outputs)
+    return Inspection(recorder.touched | scripted, layouts, dict(macs), outputs)
