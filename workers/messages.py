@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pruning.errors import EvopruneError
+from pruning.evaluation.memory import HUGE_PAGES
 
 WORKLOAD_FILE = "workload.pt"
 ENVIRONMENT = {
@@ -15,7 +16,7 @@ ENVIRONMENT = {
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(512 << 20),
     # Where the kernel offers them, huge pages make the faults that remain far fewer.
-    "GLIBC_TUNABLES": os.environ.get("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1"),
+    "GLIBC_TUNABLES": os.environ.get("GLIBC_TUNABLES", HUGE_PAGES),
     # Batches of text come in ever new shapes, and oneDNN would keep a thousand kernels with their buffers, twice.
     **dict.fromkeys(("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"), "192"),
 }

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from pruning.data.examples import Batches
 from pruning.evaluation.levels import levels_folder
-from pruning.evaluation.memory import release_freed
+from pruning.evaluation.memory import forgo_huge_pages, release_freed
 from pruning.evaluation.prefixes import Prefixes
 from pruning.evaluation.results import ResultTensor
 from pruning.evaluation.workload import Keeps, Split, Workload
@@ -62,6 +62,8 @@ class Replica:
 
     def __init__(self, workload: Workload, device: torch.device, scratch: Path, results: ResultTensor) -> None:
         self.workload, self.device, self.scratch, self.results = workload, device, scratch, results
+        if workload.effort.large:
+            forgo_huge_pages()
         self.notes: list[str] = []
         self.report: Callable[[float], None] = lambda _: None  # how much of a long call is done
         self._changing = {
