@@ -58,7 +58,7 @@ def _workload(trials: list[Trial], classic_seeds: int, generations: int, measure
             for each, job in zip(trials, jobs, strict=True)
         ],
         "fixed": once("the fixed rules", fixed_rules, trials[0], _PROCESSES),
-        "speed": [once(f"the search on {count} processes", search_speed, trials[0], count) for count in (1, 2)],
+        "speed": [[once(f"the search on {n} processes", search_speed, each, n) for n in (1, 2)] for each in trials],
     }
 
 

@@ -79,7 +79,8 @@ def _earnings(workloads: Results) -> str:
 def _speed(workloads: Results) -> str:
     columns = []
     for found in workloads.values():
-        classic, (one, two) = found["classic"], found["speed"]
+        classic, pairs = found["classic"], found["speed"]
+        throughputs = [two["per_second"] / one["per_second"] for one, two in pairs]
         seconds, cost = (statistics.median(each[key] for each in classic) for key in ("seconds", "cost"))
         matched = [min((at for at, own in j["held"] if own <= cost), default=float("inf")) for j in found["jobs"]]
         columns.append(
@@ -87,9 +88,9 @@ def _speed(workloads: Results) -> str:
                 "classic, seconds": spread([each["seconds"] for each in classic], "{:.0f}"),
                 "our whole job is shorter by": spread([seconds / j["seconds"] for j in found["jobs"]], "{:.1f}x"),
                 "we hold as small a result sooner by": spread([seconds / each for each in matched], "{:.0f}x"),
-                "search throughput, two processes over one": f"{two['per_second'] / one['per_second']:.2f}x",
-                "outside passes and refits, one process": f"{one['outside']:.0%}",
-                "the same on two, with their waiting": f"{two['outside']:.0%}",
+                "search throughput, two processes over one": spread(throughputs, "{:.2f}x"),
+                "outside passes and refits, one process": spread([one["outside"] for one, _ in pairs], "{:.0%}"),
+                "the same on two, with their waiting": spread([two["outside"] for _, two in pairs], "{:.0%}"),
             }
         )
     return _table(["", *workloads], [[name, *(column[name] for column in columns)] for name in columns[0]])

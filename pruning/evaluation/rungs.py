@@ -17,12 +17,14 @@ from pruning.evaluation.candidates import Candidate
 from pruning.evaluation.clock import Deadline, paced
 from pruning.evaluation.levels import levels_folder, to_stored, write_tensors
 from pruning.evaluation.replica import Replica
+from pruning.evaluation.rounding import bfloat16_will_do
 from pruning.evaluation.scoring import probe_divergence, score
 from pruning.evaluation.workload import Split
 from pruning.methods.distillation import distil
 from pruning.metrics.scores import Scores
 from pruning.models.checkpoints import State
 from pruning.models.outputs import tensor_at
+from pruning.models.precision import has_bfloat16
 
 _LEAST_BRANCH_SHARE = 0.3  # of the distillation's steps. The log of the cut in cost is added to it.
 
@@ -131,7 +133,8 @@ def _distilled(refitted: State, waiting: Path, lessons: _Lessons, replica: Repli
         del refitted[name]
     try:
         effort, dense = workload.effort, workload.structure.reshapes
-        distil(replica.model, list(parameters.values()), workload.task, lessons, before, effort, dense)
+        coarse = has_bfloat16(replica.device) if effort.large else bfloat16_will_do(replica, before)
+        distil(replica.model, list(parameters.values()), workload.task, lessons, before, effort, dense, coarse)
     except torch.OutOfMemoryError:
         raise
     except RuntimeError as error:

@@ -26,6 +26,7 @@ _INPUT_DAMPING = 0.003
 _OUTPUT_DAMPING = 0.5
 # In a tall layer, such as a recurrent one's gates, rotating by all of F would take most of the time and gain nothing.
 _TALL_DIRECTIONS = 64
+_COARSE_FROM_MACS = 1e7  # of one rotation. Below, converting to bfloat16 takes the time that it saves.
 
 
 class Admm(Method):
@@ -49,7 +50,8 @@ class Admm(Method):
         self._scale = rows * layer.input_scale()
         self._dense = dense * self._scale
         # Only the change in the weights is rotated, so bfloat16 rounds that and not the weights.
-        self._dtype = torch.bfloat16 if layer.large and has_bfloat16(dense.device) else torch.float32
+        worthwhile = layer.large or dense[0].numel() * dense.shape[2] >= _COARSE_FROM_MACS
+        self._dtype = torch.bfloat16 if worthwhile and has_bfloat16(dense.device) else torch.float32
         self._right = self._right.to(self._dtype)
         self._left = None if self._left is None else self._left.to(self._dtype)
         self._nonzero = int(layer.allowed.sum())

@@ -11,7 +11,6 @@ from pruning.data.examples import Batch
 from pruning.evaluation.effort import Effort
 from pruning.models.memory_format import channels_last
 from pruning.models.outputs import differentiable, forward
-from pruning.models.precision import has_bfloat16
 from pruning.tasks.base import Task
 
 _MOMENTUM, _LARGE_MODELS_MOMENTUM, _MEMORY = 0.6, 0.9, 0.99
@@ -30,11 +29,13 @@ def distil(
     divergence: float,
     effort: Effort,
     dense: bool,
+    coarse: bool,
 ) -> None:
     """Run Adam on the non-zero entries of `parameters`, in place.
 
     Each lesson is the share of the schedule already done, a batch, and its dense outputs. Steps are
     relative to each tensor's size and to how far the model now is from the dense one, so no scale needs tuning.
+    If `coarse`, the passes are in bfloat16.
     """
     large, momentum = effort.large, _LARGE_MODELS_MOMENTUM if effort.large else _MOMENTUM
     rate = min(_LARGEST_STEP, 0.08 * math.sqrt(divergence)) * (_LARGE_MODELS_SHARE if large else 1)
@@ -46,7 +47,7 @@ def distil(
             hooks.enter_context(parameter.register_post_accumulate_grad_hook(optimiser.step))
         for step, (done, batch, taught) in enumerate(lessons, 1):
             with (
-                torch.autocast(device.type, torch.bfloat16, enabled=large and has_bfloat16(device)),
+                torch.autocast(device.type, torch.bfloat16, coarse),
                 channels_last(effort.channels_last),
             ):
                 outputs = forward(model, batch.x)

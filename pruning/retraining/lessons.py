@@ -1,7 +1,6 @@
 """Training batches, each with the model's outputs and the dense model's."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
 from itertools import count
 
 import numpy as np
@@ -10,13 +9,12 @@ from torch import Tensor, nn
 
 from pruning.data.examples import Batch
 from pruning.evaluation.replica import Replica
+from pruning.evaluation.rounding import bfloat16_will_do
 from pruning.models.memory_format import channels_last
 from pruning.models.outputs import ModelInput, forward
-from pruning.models.precision import has_bfloat16
 from pruning.text.running import Carry
 
 _TAUGHT_BYTES = 1 << 28
-_ROUNDING_SHARE = 0.01  # of the damage that training is to repair: what bfloat16 may add to the divergence
 
 
 class Lessons:
@@ -25,7 +23,7 @@ class Lessons:
     def __init__(self, replica: Replica, batch_size: int, round_number: int, damage: float) -> None:
         self._replica, self._train, self._batch_size = replica, replica.workload.splits["train"], batch_size
         self._seed = [replica.workload.seed, round_number]
-        self._coarse = has_bfloat16(replica.device) and self._rounding() < _ROUNDING_SHARE * damage
+        self._coarse = bfloat16_will_do(replica, damage)
         self.steps_per_epoch = len(self._train.form.epoch(self._train, batch_size, torch.Generator()))
 
     def __iter__(self) -> Iterator[tuple[Batch, Tensor, Tensor]]:
@@ -35,7 +33,7 @@ class Lessons:
             pupil, teacher = self._runner(replica.model), self._runner(replica.dense)
             for rows in train.form.epoch(train, self._batch_size, generator):
                 batch = train.form.batch(train, rows).to(replica.device)
-                with self._precision(self._coarse):
+                with torch.autocast(replica.device.type, torch.bfloat16, self._coarse):
                     with torch.no_grad():
                         dense = teacher(batch.x) if taught is None else taught[rows]
                     outputs = pupil(batch.x)
@@ -50,21 +48,6 @@ class Lessons:
                 return forward(model, x)
 
         return run
-
-    def _precision(self, coarse: bool) -> AbstractContextManager[object]:
-        return torch.autocast(self._replica.device.type, torch.bfloat16, enabled=coarse)
-
-    def _rounding(self) -> float:
-        """The divergence that bfloat16 alone causes in the dense model."""
-        replica = self._replica
-        batch, exact = replica.batches("probe")[0], next(replica.dense_outputs("probe"))
-        try:
-            with self._precision(True):
-                rounded = forward(replica.dense, batch.x)
-        except RuntimeError:
-            return float("inf")
-        task = replica.workload.task
-        return float(task.divergence(rounded, task.reference(exact), batch.y).sum() / task.counts(batch.targets).sum())
 
     @torch.no_grad()
     def _taught_once(self) -> Tensor | None:

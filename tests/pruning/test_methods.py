@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pruning.methods import METHODS
+from pruning.methods import METHODS, admm
 from pruning.methods.base import IllConditionedError, Layer
 from pruning.methods.masks import keep_best
 
@@ -70,6 +70,17 @@ def test_admm_comes_near_the_least_squares_solution_for_its_mask():
     for row, kept in zip(weight, pruned != 0, strict=True):
         best += (x[:, kept] @ torch.linalg.lstsq(x[:, kept], x @ row).solution - x @ row).square().sum()
     assert ((pruned - weight) @ x.T).square().sum() < 1.01 * best
+
+
+@pytest.mark.parametrize("offset", [0, 30])
+@pytest.mark.parametrize("keep", [4000, 50_000])
+def test_admm_in_bfloat16_is_as_good_as_in_fp32(monkeypatch, offset, keep):
+    weight, x = torch.randn(160, 320), correlated(3000, 320) + offset
+    errors = []
+    for coarse in (False, True):
+        monkeypatch.setattr(admm, "has_bfloat16", lambda _, coarse=coarse: coarse)
+        errors.append(float(((prune("admm", layer_of(weight, x), keep) - weight) @ x.T).square().sum()))
+    assert errors[0] != errors[1] < 1.05 * errors[0]
 
 
 def test_admm_spends_its_weights_on_the_outputs_that_matter():

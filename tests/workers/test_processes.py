@@ -1,6 +1,8 @@
+import ctypes
 import os
 import signal
 import subprocess
+from dataclasses import replace
 from functools import partial
 
 import psutil
@@ -29,6 +31,20 @@ def test_members_keep_their_process_and_write_their_own_rows(job, tmp_path):
         assert pool.results.fitness == [5, 6, 5, 3]
         assert pool.results.best() == (3, [0.3] * 3)
     assert all(process.poll() is not None for process in pool.processes)
+
+
+def may_use_huge_pages(_):
+    return ctypes.CDLL(None).prctl(42, *[ctypes.c_ulong(0)] * 4) == 0  # PR_GET_THP_DISABLE
+
+
+@pytest.mark.skipif("GLIBC_TUNABLES" in os.environ or not may_use_huge_pages(None), reason="the caller's choice stands")
+@pytest.mark.parametrize("large", [False, True])
+def test_a_large_models_members_go_without_huge_pages(job, tmp_path, large):
+    workload = check_job(Inputs(JobSpec(**job)), gpu=False).workload
+    with ProcessPool(["cpu"], tmp_path) as pool:
+        pool.load(replace(workload, effort=replace(workload.effort, large=large)), population=4)
+        assert pool.run([may_use_huge_pages]) == [not large]
+    assert may_use_huge_pages(None)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="on GPUs, workers cannot outnumber the devices")
