@@ -1,4 +1,4 @@
-"""Handing freed memory back to the system."""
+"""Keeping a member's resident memory low."""
 
 import ctypes
 import os
