@@ -1,6 +1,5 @@
 """What passes between a pool and its workers, beside calls."""
 
-import os
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -16,7 +15,7 @@ ENVIRONMENT = {
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(512 << 20),
     # Where the kernel offers them, huge pages make the faults that remain far fewer.
-    "GLIBC_TUNABLES": os.environ.get("GLIBC_TUNABLES", HUGE_PAGES),
+    **HUGE_PAGES,
     # Batches of text come in ever new shapes, and oneDNN would keep a thousand kernels with their buffers, twice.
     **dict.fromkeys(("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"), "192"),
 }

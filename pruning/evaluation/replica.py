@@ -22,7 +22,7 @@ from pruning.export.load import resize
 from pruning.models.checkpoints import State
 from pruning.models.memory_format import channels_last
 from pruning.models.outputs import ModelInput, forward_in_parts, tensor_at
-from pruning.models.precision import has_bfloat16, native_products
+from pruning.models.precision import in_bfloat16, native_products
 from pruning.tasks.base import Reference
 from pruning.text.running import Carry
 
@@ -81,7 +81,7 @@ class Replica:
         self._moved_buffers: State = {}
         self._held: list[Hashable] | None = None
         self._batches: dict[Split, Batches] = {}
-        self._kept: dict[tuple[Split, bool], list[Reference]] = {}  # of the dense model's outputs
+        self._kept: dict[tuple[Split, bool, bool], list[Reference]] = {}  # of the dense model's outputs
         self._kept_bytes = 0
         self._batches_seen, self._pulsed_at = count(), time.monotonic()
         self.pulse: Callable[[], None] = lambda: None  # says that a long call is still moving
@@ -193,26 +193,26 @@ class Replica:
         if self.workload.effort.large and not next(self._batches_seen) % _TIDY_EVERY:
             release_freed()
 
-    def dense_outputs(self, split: Split) -> Iterator[Tensor]:
-        return (outputs for (outputs,) in self._dense_pass(split, as_references=False))
+    def dense_outputs(self, split: Split, coarse: bool = False) -> Iterator[Tensor]:
+        """If `coarse`, computed in bfloat16."""
+        return (outputs for (outputs,) in self._dense_pass(split, as_references=False, coarse=coarse))
 
     def references(self, split: Split) -> Iterator[Reference]:
-        return self._dense_pass(split, as_references=True)
+        return self._dense_pass(split, as_references=True, coarse=False)
 
-    def _dense_pass(self, split: Split, as_references: bool) -> Iterator[Reference]:
+    def _dense_pass(self, split: Split, as_references: bool, coarse: bool) -> Iterator[Reference]:
         """What the first batches give is kept, as far as there is room."""
-        kept, large = self._kept.setdefault((split, as_references), []), self.workload.effort.large
+        kept, large = self._kept.setdefault((split, as_references, coarse), []), self.workload.effort.large
         if len(kept) == len(self.batches(split)):
             yield from kept
             return
         run, carries = self._runner(self.dense, split), self._carry(self.dense, split) is not None
         room_bytes = _KEPT_BYTES // (1 if not large else 2 if split == "probe" else 16)
-        coarse = split == "calibration" and large and has_bfloat16(self.device)
         for index, batch in enumerate(self.batches(split)):
             if index < len(kept) and not carries:
                 yield kept[index]
                 continue
-            with torch.no_grad(), self.own_random_state(), torch.autocast(self.device.type, torch.bfloat16, coarse):
+            with torch.no_grad(), self.own_random_state(), in_bfloat16(self.device, coarse):
                 self.reset(self.dense)
                 found = self.workload.task.reference(run(batch.x)) if as_references else (run(batch.x),)
             size_bytes = sum(each.nbytes for each in found)

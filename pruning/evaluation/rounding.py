@@ -1,31 +1,34 @@
 """Whether a pruned model may be trained in bfloat16."""
 
-import math
+from contextlib import nullcontext
 
-import torch
+from torch import Tensor
 
 from pruning.evaluation.replica import Replica
-from pruning.models.outputs import forward
-from pruning.models.precision import has_bfloat16
+from pruning.models.outputs import forward_in_parts
+from pruning.models.precision import has_bfloat16, in_bfloat16, is_half, widened
 
-_ROUNDING_SHARE = 0.01  # of the damage that training is to repair: what bfloat16 may add to the divergence
+# Of the damage that training is to repair: what bfloat16 may add to the divergence. In a hurry, it may add more.
+_ROUNDING_SHARE, _HURRIED_SHARE = 0.01, 0.5
 
 
-def bfloat16_will_do(replica: Replica, damage: float) -> bool:
+def bfloat16_will_do(replica: Replica, damage: float, hurry: bool = False) -> bool:
     """`damage` is the pruned model's divergence from the dense one."""
-    return has_bfloat16(replica.device) and _rounding(replica) < _ROUNDING_SHARE * damage
+    if not has_bfloat16(replica.device):
+        return False
+    dense, batch, task = replica.dense, replica.batches("probe")[0], replica.workload.task
+    most = (_HURRIED_SHARE if hurry else _ROUNDING_SHARE) * damage * float(task.counts(batch.targets).sum())
 
+    def outputs(wide: bool, coarse: bool) -> Tensor:
+        with replica.own_random_state():
+            replica.reset(dense)
+            with widened(dense) if wide else nullcontext(), in_bfloat16(replica.device, coarse):
+                return forward_in_parts(dense, batch.x, replica.notes)
 
-def _rounding(replica: Replica) -> float:
-    """The divergence that bfloat16 alone causes in the dense model."""
-    batch, task = replica.batches("probe")[0], replica.workload.task
-    outputs = []
-    for coarse in (False, True):
-        with replica.own_random_state(), torch.autocast(replica.device.type, torch.bfloat16, coarse):
-            replica.reset(replica.dense)
-            try:
-                outputs.append(forward(replica.dense, batch.x))
-            except Exception:  # The model's own code may refuse the dtype in any way.
-                return math.inf
-    exact, rounded = outputs
-    return float(task.divergence(rounded, task.reference(exact), batch.y).sum() / task.counts(batch.targets).sum())
+    # A model in half precision learns widened, and teaches as it is.
+    ways = (True, False) if any(map(is_half, dense.parameters())) else (True,)
+    try:
+        exact = task.reference(outputs(wide=True, coarse=False))
+        return all(float(task.divergence(outputs(wide, coarse=True), exact, batch.y).sum()) < most for wide in ways)
+    except Exception:  # The model's own code may refuse a dtype in any way.
+        return False

@@ -24,7 +24,6 @@ from pruning.methods.distillation import distil
 from pruning.metrics.scores import Scores
 from pruning.models.checkpoints import State
 from pruning.models.outputs import tensor_at
-from pruning.models.precision import has_bfloat16
 
 _LEAST_BRANCH_SHARE = 0.3  # of the distillation's steps. The log of the cut in cost is added to it.
 
@@ -107,11 +106,10 @@ class _Lessons:
         self._replica, self._deadline = replica, deadline
         self.steps, self.hurried = steps, hurried
 
-    def __iter__(self) -> Iterator[tuple[float, Batch, Tensor]]:
-        replica = self._replica
-        passes = (
-            zip(replica.batches("calibration"), replica.dense_outputs("calibration"), strict=True) for _ in count()
-        )
+    def taught(self, coarse: bool) -> Iterator[tuple[float, Batch, Tensor]]:
+        """With the share of the steps that is done, and the dense outputs: if `coarse`, from bfloat16."""
+        replica, batches = self._replica, self._replica.batches("calibration")
+        passes = (zip(batches, replica.dense_outputs("calibration", coarse), strict=True) for _ in count())
         steps = paced(self.steps, self._deadline)
         for (done, late), (batch, dense) in zip(steps, chain.from_iterable(passes), strict=False):
             self.hurried |= late
@@ -132,9 +130,7 @@ def _distilled(refitted: State, waiting: Path, lessons: _Lessons, replica: Repli
     for name in parameters:
         del refitted[name]
     try:
-        effort, dense = workload.effort, workload.structure.reshapes
-        coarse = has_bfloat16(replica.device) if effort.large else bfloat16_will_do(replica, before)
-        distil(replica.model, list(parameters.values()), workload.task, lessons, before, effort, dense, coarse)
+        _teach(list(parameters.values()), waiting, lessons, before, replica)
     except torch.OutOfMemoryError:
         raise
     except RuntimeError as error:
@@ -149,3 +145,17 @@ def _distilled(refitted: State, waiting: Path, lessons: _Lessons, replica: Repli
         if probe_divergence(replica) < before and all(tensor.isfinite().all() for tensor in distilled.values()):
             return distilled
     return None
+
+
+def _teach(parameters: list[Tensor], untaught: Path, lessons: _Lessons, damage: float, replica: Replica) -> None:
+    """In bfloat16 if a trial allows it. The trial is one forward pass, so fp32 takes over if training fails in it."""
+    task, effort, dense = replica.workload.task, replica.workload.effort, replica.workload.structure.reshapes
+    if bfloat16_will_do(replica, damage, hurry=effort.large):
+        try:
+            return distil(replica.model, parameters, task, lessons.taught(effort.large), damage, effort, dense, True)
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError:
+            replica.model.zero_grad()
+            replica.put(replica.base | load_file(untaught))
+    return distil(replica.model, parameters, task, lessons.taught(False), damage, effort, dense, False)

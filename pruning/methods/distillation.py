@@ -11,6 +11,7 @@ from pruning.data.examples import Batch
 from pruning.evaluation.effort import Effort
 from pruning.models.memory_format import channels_last
 from pruning.models.outputs import differentiable, forward
+from pruning.models.precision import in_bfloat16
 from pruning.tasks.base import Task
 
 _MOMENTUM, _LARGE_MODELS_MOMENTUM, _MEMORY = 0.6, 0.9, 0.99
@@ -46,10 +47,7 @@ def distil(
         for parameter, optimiser in zip(parameters, optimisers, strict=True):
             hooks.enter_context(parameter.register_post_accumulate_grad_hook(optimiser.step))
         for step, (done, batch, taught) in enumerate(lessons, 1):
-            with (
-                torch.autocast(device.type, torch.bfloat16, coarse),
-                channels_last(effort.channels_last),
-            ):
+            with in_bfloat16(device, coarse), channels_last(effort.channels_last):
                 outputs = forward(model, batch.x)
             size = rate * min(done / _WARM_UP, 1 - done) * math.sqrt(1 - _MEMORY**step) / (1 - momentum**step)
             for optimiser in optimisers:

@@ -20,6 +20,16 @@ def has_bfloat16(device: torch.device) -> bool:
 
 
 @contextmanager
+def in_bfloat16(device: torch.device, enabled: bool) -> Iterator[None]:
+    """Autocast for one pass. Inside a caller's own autocast, torch would keep the rounded weights for the next."""
+    try:
+        with torch.autocast(device.type, torch.bfloat16, enabled):
+            yield
+    finally:
+        torch.clear_autocast_cache()
+
+
+@contextmanager
 def widened(model: nn.Module, spare_bfloat16: bool = False, write_back: bool = False) -> Iterator[None]:
     """The model in fp32 or better. Without `write_back`, what is written to it meanwhile is lost."""
     dtypes = (torch.half,) if spare_bfloat16 else _HALVES
@@ -44,9 +54,9 @@ def native_products(model: nn.Module) -> AbstractContextManager[object]:
 class _Widened(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _PRODUCTS and not kwargs and len(dtypes := {a.dtype for a in args if isinstance(a, Tensor)}) == 1:
-            return func(*(a.float() if _is_half(a) else a for a in args)).to(dtypes.pop())
+            return func(*(a.float() if is_half(a) else a for a in args)).to(dtypes.pop())
         return func(*args, **kwargs or {})
 
 
-def _is_half(value: Any) -> bool:
+def is_half(value: Any) -> bool:
     return isinstance(value, Tensor) and value.dtype in _HALVES

@@ -12,6 +12,7 @@ from pruning.evaluation.replica import Replica
 from pruning.evaluation.rounding import bfloat16_will_do
 from pruning.models.memory_format import channels_last
 from pruning.models.outputs import ModelInput, forward
+from pruning.models.precision import in_bfloat16
 from pruning.text.running import Carry
 
 _TAUGHT_BYTES = 1 << 28
@@ -33,7 +34,7 @@ class Lessons:
             pupil, teacher = self._runner(replica.model), self._runner(replica.dense)
             for rows in train.form.epoch(train, self._batch_size, generator):
                 batch = train.form.batch(train, rows).to(replica.device)
-                with torch.autocast(replica.device.type, torch.bfloat16, self._coarse):
+                with in_bfloat16(replica.device, self._coarse):
                     with torch.no_grad():
                         dense = teacher(batch.x) if taught is None else taught[rows]
                     outputs = pupil(batch.x)

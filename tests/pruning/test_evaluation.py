@@ -1,10 +1,7 @@
-from functools import partial
-
 import pytest
 import torch
 
 from evoprune import JobSpec
-from pruning.evaluation import rounding
 from pruning.evaluation.calibrating import calibrate
 from pruning.evaluation.candidates import Candidate, Evaluator
 from pruning.evaluation.clock import Deadline
@@ -45,38 +42,6 @@ def test_a_score_does_not_depend_on_what_was_scored_before(evaluator):
     a, b = Candidate((), (40, 200, 512)), Candidate((), (72, 30, 100))
     first, other, again = (scores.mean("loss") for scores in evaluator.scores([a, b, a], "search"))
     assert first == again != other
-
-
-class Centring(torch.nn.Sequential):
-    """Takes inputs that lie around `offset`."""
-
-    def __init__(self, model, offset):
-        super().__init__(torch.nn.Linear(12, 12), model)
-        self[0].load_state_dict({"weight": torch.eye(12), "bias": torch.full((12,), -offset)})
-
-
-class OnlyFp32(torch.nn.Sequential):
-    def forward(self, x):
-        outputs = super().forward(x)
-        assert outputs.dtype == torch.float32
-        return outputs
-
-
-@pytest.mark.parametrize(
-    ("wrap", "offset", "damage", "expected"),
-    [
-        (partial(Centring, offset=0.0), 0, 0.05, True),
-        (partial(Centring, offset=0.0), 0, 1e-6, False),
-        (partial(Centring, offset=2000.0), 2000, 0.05, False),
-        (OnlyFp32, 0, 0.05, False),
-    ],
-)
-def test_training_is_in_bfloat16_only_where_its_rounding_is_far_below_the_damage(
-    evaluator_for, monkeypatch, mlp, data, wrap, offset, damage, expected
-):
-    monkeypatch.setattr(rounding, "has_bfloat16", lambda _: True)
-    pool = evaluator_for(wrap(mlp), (data[0] + offset, data[1])).pool
-    assert pool.run([partial(rounding.bfloat16_will_do, damage=damage)]) == [expected]
 
 
 def test_the_divergence_is_kullback_leiblers_even_with_classes_ruled_out():

@@ -62,10 +62,13 @@ def test_the_users_own_score_gets_y_as_it_was_given():
     assert pruned["score"] == pytest.approx(pruned["mse"], rel=1e-4)
 
 
-def test_the_callers_autocast_does_not_reach_the_job(mlp, data):
+@pytest.mark.parametrize("options", [{}, {"target": "12x", "distill_steps": 30}, {"target": "12x", "epochs": 1}])
+def test_the_callers_autocast_does_not_reach_the_job(mlp, data, monkeypatch, options):
+    monkeypatch.setattr("pruning.evaluation.rounding.has_bfloat16", lambda _: True)
+    options = options | ({"train": blobs(300, seed=5), "rounds": 1} if "epochs" in options else {})
     with torch.autocast("cpu"):
-        inside = quick(mlp, data).report
-    assert inside["metrics"] == quick(mlp, data).report["metrics"]
+        inside = quick(mlp, data, **options).report
+    assert inside["metrics"] == quick(mlp, data, **options).report["metrics"]
 
 
 def test_warnings_reach_the_caller(mlp):

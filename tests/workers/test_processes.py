@@ -2,6 +2,7 @@ import ctypes
 import os
 import signal
 import subprocess
+import sys
 from dataclasses import replace
 from functools import partial
 
@@ -45,6 +46,13 @@ def test_a_large_models_members_go_without_huge_pages(job, tmp_path, large):
         pool.load(replace(workload, effort=replace(workload.effort, large=large)), population=4)
         assert pool.run([may_use_huge_pages]) == [not large]
     assert may_use_huge_pages(None)
+
+
+@pytest.mark.skipif(not may_use_huge_pages(None), reason="they are off already")
+def test_a_user_who_asked_for_huge_pages_keeps_them():
+    code = "import pruning.evaluation.memory as m; m.forgo_huge_pages(); print(m._LIBC.prctl(42, 0, 0, 0, 0))"
+    own = os.environ | {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+    assert subprocess.check_output([sys.executable, "-c", code], env=own) == b"0\n"
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="on GPUs, workers cannot outnumber the devices")
