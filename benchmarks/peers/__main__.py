@@ -68,7 +68,7 @@ def main() -> None:
     parser.add_argument("--quick", action="store_true", help="one seed, no LSTM, and a tenth of classic's generations")
     parser.add_argument("--only", nargs="+", choices=BUDGETS)
     parser.add_argument("--seeds", type=int, choices=(1, 2, 3), default=3, help="how many")
-    parser.add_argument("--classic-seeds", type=int, choices=(1, 2, 3), default=1, help="it takes the longest")
+    parser.add_argument("--classic-seeds", type=int, choices=(1, 2, 3), default=3, help="it takes the longest")
     parser.add_argument("--page", type=Path, help="default: docs/benchmarks.md, or for a part of it build/peers.md")
     parser.add_argument("--resume", action="store_true", help="keep what the last run measured")
     parser.add_argument("--cache", type=Path, default=DEFAULT_CACHE, help="where array files and models are kept")
