@@ -3,7 +3,7 @@
 import ctypes
 import os
 
-_TUNABLES, _OUR_CHOICE = "GLIBC_TUNABLES", "_EVOPRUNE_HUGE_PAGES"
+_TUNABLES, _OUR_CHOICE = "GLIBC_TUNABLES", "_HUGE_PAGES_BY_DEFAULT"
 HUGE_PAGES = {  # for a new process's environment. The user's own tunables stand.
     _TUNABLES: os.environ.get(_TUNABLES, "glibc.malloc.hugetlb=1"),
     _OUR_CHOICE: os.environ.get(_OUR_CHOICE, "no" if _TUNABLES in os.environ else "yes"),
