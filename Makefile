@@ -10,11 +10,16 @@ demo: .venv/.installed
 test: .venv/.installed-test
 	$(BIN)/python -m pytest --numprocesses 2
 
-lint: .venv/.installed-lint
+lint: .venv/.installed-lint build/linked
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/lint-imports
+	cd build/linked && ../../$(BIN)/lint-imports --config ../../pyproject.toml
+
+# mypy and import-linter read folders, not the build's mapping of them, so they get the installed layout as links.
+build/linked:
+	mkdir -p $@/evoprune
+	cd $@/evoprune && ln -s ../../../evoprune/*.py $(addprefix ../../../,service workers pruning migrations) .
 
 bench: .venv/.installed-bench
 	$(if $(WORKLOADS),,$(error Give the workloads folder: make bench WORKLOADS=DIR. See docs/benchmarks.md))

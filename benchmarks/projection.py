@@ -16,18 +16,18 @@ import torch
 from safetensors.torch import load_file
 from torch import nn
 
-from pruning.calibration.inputs import WIDEST_GRAM
-from pruning.calibration.layout import Layout
-from pruning.evaluation.effort import Cost, Effort, plan_effort
-from pruning.evaluation.levels import write_tensors
-from pruning.evaluation.replica import isolated
-from pruning.evaluation.sparse import Level
-from pruning.export.checkpoint import reload, write_checkpoint
-from pruning.job.check import check_job
-from pruning.job.inputs import Inputs
-from pruning.models.weights import Weight
-from pruning.pretrained.texts import DEFAULT_WINDOW
-from pruning.spec.job import JobSpec
+from evoprune.pruning.calibration.inputs import WIDEST_GRAM
+from evoprune.pruning.data.text.tokenized import DEFAULT_WINDOW
+from evoprune.pruning.evaluation.effort import Cost, Effort, plan_effort
+from evoprune.pruning.evaluation.levels import write_tensors
+from evoprune.pruning.evaluation.sparse import Level
+from evoprune.pruning.export.checkpoint import reload, write_checkpoint
+from evoprune.pruning.job.check import check_job
+from evoprune.pruning.job.inputs import Inputs
+from evoprune.pruning.models.recording.layout import Layout
+from evoprune.pruning.models.weights import Weight
+from evoprune.pruning.runtime.replica import isolated
+from evoprune.pruning.spec.job import JobSpec
 
 T = TypeVar("T")
 _WIDTH, _INNER, _BLOCKS, _VOCABULARY, _GPUS = 4096, 11008, 32, 32000, 8

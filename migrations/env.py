@@ -1,4 +1,4 @@
-"""Run by Alembic, on the connection that `service.storage.database` hands it."""
+"""Run by Alembic, on the connection that `evoprune.service.storage.database` hands it."""
 
 from alembic import context
 

@@ -14,20 +14,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pruning.data.reading import read_arrays
-from pruning.errors import SpecError
-from pruning.evaluation.replica import isolated
-from pruning.events import Event
-from pruning.export.checkpoint import reload
-from pruning.export.folder import claim_folder, copy_artifacts
-from pruning.job.inputs import Inputs
-from pruning.job.pipeline import Finished
-from pruning.metrics.own import OwnScore
-from pruning.spec.job import DATA_FIELDS, JobSpec
-from service.cli.progress import show_progress
-from workers.devices import RAY, devices_for
-from workers.dispatch import CannotTravelError
-from workers.launch import launch
+from evoprune.pruning.data.arrays import read_arrays
+from evoprune.pruning.export.checkpoint import reload
+from evoprune.pruning.export.folder import claim_folder, copy_artifacts
+from evoprune.pruning.job.inputs import Inputs
+from evoprune.pruning.job.pipeline import Finished
+from evoprune.pruning.runtime.events import Event
+from evoprune.pruning.runtime.replica import isolated
+from evoprune.pruning.spec.errors import SpecError
+from evoprune.pruning.spec.job import DATA_FIELDS, JobSpec
+from evoprune.pruning.tasks.own_score import OwnScore
+from evoprune.service.cli.progress import show_progress
+from evoprune.workers.devices import RAY, devices_for
+from evoprune.workers.dispatch import CannotTravelError
+from evoprune.workers.launch import launch
 
 _IN_MEMORY = "(in memory)"
 

@@ -33,4 +33,4 @@ def start_logging(form: str | None) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_Text() if (form or ("text" if sys.stderr.isatty() else "json")) == "text" else _Json())
     logging.basicConfig(handlers=[handler])
-    logging.getLogger("service").setLevel(logging.INFO)
+    logging.getLogger("evoprune").setLevel(logging.INFO)

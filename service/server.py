@@ -8,14 +8,14 @@ from typing import Self
 
 import uvicorn
 
-from pruning.errors import JobError, SpecError
-from service.addresses import is_loopback
-from service.api.app import create_app
-from service.api.context import Context
-from service.scheduler.loop import Scheduler
-from service.settings import Settings
-from service.storage.backends import backends_at
-from service.storage.keys import Keys
+from evoprune.pruning.spec.errors import JobError, SpecError
+from evoprune.service.addresses import is_loopback
+from evoprune.service.api.app import create_app
+from evoprune.service.api.context import Context
+from evoprune.service.scheduler.loop import Scheduler
+from evoprune.service.settings import Settings
+from evoprune.service.storage.backends import backends_at
+from evoprune.service.storage.keys import Keys
 
 
 class Server:

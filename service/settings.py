@@ -6,7 +6,7 @@ import psutil
 from pydantic import ByteSize, Field, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
-from pruning.errors import SpecError
+from evoprune.pruning.spec.errors import SpecError
 
 _GIB, _HOUR = 1 << 30, 3600.0
 

@@ -2,14 +2,14 @@
 
 import re
 
-from pruning.errors import EvopruneError, SpecError
-from pruning.spec.job import JobSpec
-from pruning.spec.quantities import parse_duration
-from pruning.spec.references import BUILTINS, parse_model, unclear_model
-from service.records import FileRecord
-from service.settings import Settings
-from service.storage.files import Files
-from service.storage.rows import NotFoundError
+from evoprune.pruning.spec.errors import EvopruneError, SpecError
+from evoprune.pruning.spec.job import JobSpec
+from evoprune.pruning.spec.quantities import parse_duration
+from evoprune.pruning.spec.references import BUILTINS, parse_model, unclear_model
+from evoprune.service.records import FileRecord
+from evoprune.service.settings import Settings
+from evoprune.service.storage.files import Files
+from evoprune.service.storage.rows import NotFoundError
 
 # Others can name files or addresses, as timm's checkpoint_path does.
 SAFE_ARGUMENTS = ("num_classes", "in_chans", "img_size", "image_size", "global_pool", "width_mult", "aux_logits")

@@ -6,9 +6,9 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from pruning.errors import JobError, SpecError
-from pruning.spec.job import LEAST_POPULATION, JobSpec
-from workers.cluster.connecting import cluster_size, ray_address
+from evoprune.pruning.spec.errors import JobError, SpecError
+from evoprune.pruning.spec.job import LEAST_POPULATION, JobSpec
+from evoprune.workers.cluster.connecting import cluster_size, ray_address
 
 CPU, RAY = "cpu", "ray"
 # By UUID, since containers number the same GPU differently.

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from pruning.errors import EvopruneError, JobError, describe
-from pruning.evaluation.pool import Call, Members, Needs, Progress, T
-from pruning.evaluation.workload import Workload
-from workers.devices import process_of
-from workers.messages import WORKLOAD_FILE, Partway, Reply
+from evoprune.pruning.runtime.pool import Call, Members, Needs, Progress, T
+from evoprune.pruning.runtime.workload import Workload
+from evoprune.pruning.spec.errors import EvopruneError, JobError, describe
+from evoprune.workers.devices import process_of
+from evoprune.workers.messages import WORKLOAD_FILE, Partway, Reply
 
 
 class MemberTraceback(Exception):

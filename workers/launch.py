@@ -5,15 +5,15 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
-from pruning.evaluation.pool import InProcessPool, Pool
-from pruning.events import Listener
-from pruning.job.inputs import Inputs
-from pruning.job.pipeline import Finished, run_job
-from pruning.resuming.snapshots import Snapshots
-from workers.cluster.connecting import ray_address
-from workers.devices import CPU, RAY, core_count
-from workers.folders import scratch_folder
-from workers.processes import ProcessPool
+from evoprune.pruning.job.inputs import Inputs
+from evoprune.pruning.job.pipeline import Finished, run_job
+from evoprune.pruning.runtime.events import Listener
+from evoprune.pruning.runtime.pool import InProcessPool, Pool
+from evoprune.pruning.runtime.snapshots import Snapshots
+from evoprune.workers.cluster.connecting import ray_address
+from evoprune.workers.devices import CPU, RAY, core_count
+from evoprune.workers.folders import scratch_folder
+from evoprune.workers.processes import ProcessPool
 
 
 def launch(
@@ -43,7 +43,7 @@ def _pool(
     devices: list[str], scratch: Path, in_process: bool, pulse: Callable[[], None]
 ) -> AbstractContextManager[Pool]:
     if devices[0] == RAY and (address := ray_address()):
-        from workers.cluster.pool import RayPool
+        from evoprune.workers.cluster.pool import RayPool
 
         return RayPool(address, len(devices), scratch, pulse)
     return (

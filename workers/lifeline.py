@@ -11,16 +11,12 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
-
-_ROOT = str(Path(__file__).resolve().parent.parent)
 
 
 def child_command(module: str, arguments: Sequence[str]) -> list[str]:
-    # -P keeps the working directory, where a user may have a `workers.py`, off the import path.
-    code = f"import sys; sys.path.append({_ROOT!r}); from {module} import main; main()"
-    return [sys.executable, "-P", "-c", code, *arguments]
+    # -P keeps the working directory off the import path: a job's holds the user's files, which could hide a library.
+    return [sys.executable, "-P", "-c", f"from {module} import main; main()", *arguments]
 
 
 def start_child(module: str, arguments: Sequence[str], **options: Any) -> "subprocess.Popen[bytes]":

@@ -8,8 +8,8 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from workers.lifeline import end_with_parent
-from workers.messages import WORKLOAD_FILE, Partway, Reply, reply_to
+from evoprune.workers.lifeline import end_with_parent
+from evoprune.workers.messages import WORKLOAD_FILE, Partway, Reply, reply_to
 
 
 def main() -> None:
@@ -26,8 +26,8 @@ def _serve(connection: Connection, device: str, scratch: Path, memory: int) -> N
     # Imported only now that the lifeline is watched, because it takes seconds.
     import torch
 
-    from pruning.evaluation.replica import Replica, isolated
-    from workers.shared import map_results
+    from evoprune.pruning.runtime.replica import Replica, isolated
+    from evoprune.workers.shared import map_results
 
     def load(import_path: list[str], population: int) -> Replica:
         sys.path += [entry for entry in import_path if entry not in sys.path]

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from pruning.errors import EvopruneError
-from pruning.evaluation.memory import HUGE_PAGES
+from evoprune.pruning.runtime.memory import HUGE_PAGES
+from evoprune.pruning.spec.errors import EvopruneError
 
 WORKLOAD_FILE = "workload.pt"
 ENVIRONMENT = {
@@ -37,7 +37,7 @@ class Reply:
 
 def reply_to(work: Callable[[], tuple[Any, list[str]]], device: str) -> Reply:
     """`work` gives the answer, and the notes that have gathered. Those are emptied."""
-    from pruning.evaluation.pool import member_failure
+    from evoprune.pruning.runtime.pool import member_failure
 
     try:
         answer, notes = work()

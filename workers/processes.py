@@ -12,12 +12,12 @@ from typing import Any, Self
 
 import cloudpickle
 
-from pruning.errors import JobError, MemberLostError
-from pruning.evaluation.workload import Workload
-from workers.dispatch import CannotTravelError, RemotePool
-from workers.lifeline import describe_exit, start_child, stop_child
-from workers.messages import ENVIRONMENT, Reply
-from workers.shared import create_memory, map_results
+from evoprune.pruning.runtime.workload import Workload
+from evoprune.pruning.spec.errors import JobError, MemberLostError
+from evoprune.workers.dispatch import CannotTravelError, RemotePool
+from evoprune.workers.lifeline import describe_exit, start_child, stop_child
+from evoprune.workers.messages import ENVIRONMENT, Reply
+from evoprune.workers.shared import create_memory, map_results
 
 
 class ProcessPool(RemotePool):
@@ -41,7 +41,7 @@ class ProcessPool(RemotePool):
                     arguments = [device, str(self.scratch), *map(str, inherited)]
                     # A model's prints must not end up in the command's JSON, so they go to standard error.
                     process = start_child(
-                        "workers.member", arguments, pass_fds=inherited, stdout=2, env=os.environ | ENVIRONMENT
+                        "evoprune.workers.member", arguments, pass_fds=inherited, stdout=2, env=os.environ | ENVIRONMENT
                     )
                 self.processes.append(process)
                 stack.callback(stop_child, process)

@@ -9,7 +9,7 @@ import tempfile
 
 import torch
 
-from pruning.evaluation.results import ResultTensor
+from evoprune.pruning.runtime.results import ResultTensor
 
 
 def create_memory() -> int:

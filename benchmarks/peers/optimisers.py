@@ -11,12 +11,12 @@ import optuna
 
 from benchmarks.peers.curves import fitted
 from benchmarks.peers.session import Finisher, Point, Trial, session
-from pruning.metrics.scores import Array
-from pruning.search import default
-from pruning.search.anchor import search_rules
-from pruning.search.loop import Found, SearchContext
-from pruning.search.ncs import Ncs
-from pruning.search.objective import DivergenceAtCost
+from evoprune.pruning.search import default
+from evoprune.pruning.search.anchor import search_rules
+from evoprune.pruning.search.loop import Found, SearchContext
+from evoprune.pruning.search.ncs import Ncs
+from evoprune.pruning.search.objective import DivergenceAtCost
+from evoprune.pruning.tasks.scores import Array
 
 OURS, RULE, GREEDY = "evoprune", "best rule, our refit", "evoprune without diversity"
 _REACH = 1.5  # in log density, either way from the best rule

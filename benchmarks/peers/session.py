@@ -14,21 +14,21 @@ from safetensors.torch import load_file
 from torch import nn
 
 from benchmarks.workloads import BUDGETS, Workload, lost
-from pruning.evaluation.calibrating import calibrate
-from pruning.evaluation.candidates import Candidate, Evaluator
-from pruning.evaluation.clock import Clock, Deadline
-from pruning.evaluation.replica import Replica, isolated
-from pruning.job.baseline import score_baseline
-from pruning.job.check import check_job
-from pruning.job.inputs import Inputs
-from pruning.metrics.bounds import Judge
-from pruning.models.precision import has_bfloat16
-from pruning.resuming.snapshots import Snapshots
-from pruning.search.loop import SearchContext
-from pruning.spec.job import LEAST_POPULATION, JobSpec
-from pruning.spec.quantities import parse_budget
-from pruning.verification.ladder import Builder
-from workers.processes import ProcessPool
+from evoprune.pruning.evaluation.calibrating import calibrate
+from evoprune.pruning.evaluation.candidates import Candidate, Evaluator
+from evoprune.pruning.job.baseline import score_baseline
+from evoprune.pruning.job.check import check_job
+from evoprune.pruning.job.inputs import Inputs
+from evoprune.pruning.models.precision import has_bfloat16
+from evoprune.pruning.runtime.clock import Clock, Deadline
+from evoprune.pruning.runtime.replica import Replica, isolated
+from evoprune.pruning.runtime.snapshots import Snapshots
+from evoprune.pruning.search.loop import SearchContext
+from evoprune.pruning.spec.job import LEAST_POPULATION, JobSpec
+from evoprune.pruning.spec.quantities import parse_budget
+from evoprune.pruning.tasks.budgets import Judge
+from evoprune.pruning.verification.ladder import Builder
+from evoprune.workers.processes import ProcessPool
 
 Point = tuple[float, float]  # compression, and the loss on the test file in the budget's unit
 

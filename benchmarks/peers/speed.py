@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.peers.session import Trial, session
-from pruning.evaluation import replica as replicas
-from pruning.evaluation.sparse import SparseLevels
-from pruning.events import Event
-from pruning.job.inputs import Inputs
-from pruning.search.default import search_ncs
-from workers.launch import launch
+from evoprune.pruning.evaluation.sparse import SparseLevels
+from evoprune.pruning.job.inputs import Inputs
+from evoprune.pruning.runtime import replica as replicas
+from evoprune.pruning.runtime.events import Event
+from evoprune.pruning.search.default import search_ncs
+from evoprune.workers.launch import launch
 
 _USEFUL_SECONDS = [0.0]  # in a member's process
 

@@ -18,8 +18,8 @@ from sqlalchemy import insert, select
 
 from benchmarks.service.cluster import Cluster, cluster
 from benchmarks.service.requests import Api
-from service.storage.database import open_database
-from service.storage.tables import jobs
+from evoprune.service.storage.database import open_database
+from evoprune.service.storage.tables import jobs
 
 _CLIENTS, _STREAMED_MEGABYTES = 50, 2000
 

@@ -6,10 +6,10 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-from pruning.calibration.layout import Use
-from pruning.calibration.recorder import Recorder
-from pruning.models.outputs import ModelInput, forward
-from pruning.models.weights import Weight
+from evoprune.pruning.models.outputs import ModelInput, forward
+from evoprune.pruning.models.recording.layout import Use
+from evoprune.pruning.models.recording.recorder import Recorder
+from evoprune.pruning.models.weights import Weight
 
 WIDEST_GRAM = 8192  # Wider inputs get only the diagonal: the whole matrix would take gigabytes.
 # A convolution has many vectors in each example. Past these counts, more cost time and change nothing.

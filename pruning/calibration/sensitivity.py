@@ -12,9 +12,9 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from pruning.models.outputs import ModelInput, differentiable, forward, tensor_at
-from pruning.models.weights import Weight
-from pruning.tasks.base import Task
+from evoprune.pruning.models.outputs import ModelInput, differentiable, forward, tensor_at
+from evoprune.pruning.models.weights import Weight
+from evoprune.pruning.tasks.base import Task
 
 TALLEST_FISHER = 1024  # With more outputs, their coupling costs more in each refit than it earns.
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from pruning.models.outputs import ModelInput
+from evoprune.pruning.models.outputs import ModelInput
 
 PADDING = -100  # PyTorch's ignore_index
 Rows = Tensor | slice
@@ -87,6 +87,9 @@ class Examples:
         running = self.running and bool((index.diff() > 0).all())
         references = tuple(self.references[row] for row in rows) if self.references else ()
         return replace(self, x=self.x[index], y=y, given=given, running=running, references=references)
+
+    def inputs(self, batch_size: int) -> list[ModelInput]:
+        return [batch.x for batch in self.batches(batch_size)]
 
     def batches(self, batch_size: int, device: torch.device | None = None) -> "Batches":
         return Batches(self, self.form.divide(self, batch_size), device)

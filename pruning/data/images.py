@@ -10,10 +10,10 @@ import torch
 from PIL import Image, UnidentifiedImageError
 from torch import Tensor, nn
 
-from pruning.data.examples import Batch, Examples, Form, Rows
-from pruning.errors import SpecError, listing
-from pruning.spec.archives import files_under, is_hidden
-from pruning.spec.job import JobSpec
+from evoprune.pruning.data.examples import Batch, Examples, Form, Rows
+from evoprune.pruning.spec.archives import files_under, is_hidden
+from evoprune.pruning.spec.errors import SpecError, listing
+from evoprune.pruning.spec.job import JobSpec
 
 _SUFFIXES = {".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm", ".avif"}
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")  # Pillow runs other programs for some others.

@@ -8,8 +8,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from pruning.errors import SpecError, listing, suggest
-from pruning.tables.columns import number
+from evoprune.pruning.data.tables.columns import number
+from evoprune.pruning.spec.errors import SpecError, listing, suggest
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from itertools import islice
 
 import numpy as np
 
-from pruning.data.examples import Examples
-from pruning.errors import SpecError
+from evoprune.pruning.data.examples import Examples
+from evoprune.pruning.spec.errors import SpecError
 
 LEAST_ROWS = 2
 

@@ -7,9 +7,9 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from pruning.data.examples import PADDING, Batch, Examples, Form, Rows, by_length, row_bytes
-from pruning.errors import SpecError
-from pruning.models.outputs import Named
+from evoprune.pruning.data.examples import PADDING, Batch, Examples, Form, Rows, by_length, row_bytes
+from evoprune.pruning.models.outputs import Named
+from evoprune.pruning.spec.errors import SpecError
 
 MASK = "attention_mask"
 

@@ -6,19 +6,19 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from pruning.calibration.inputs import input_statistics
-from pruning.calibration.sensitivity import output_statistics
-from pruning.data.examples import Batch, Examples
-from pruning.errors import describe
-from pruning.evaluation.clock import Deadline
-from pruning.evaluation.levels import levels_folder, statistics_path, write_tensors
-from pruning.evaluation.pool import Pool
-from pruning.evaluation.replica import Replica
-from pruning.evaluation.scoring import score
-from pruning.evaluation.workload import Split, Workload
-from pruning.metrics.scores import Scores
-from pruning.models.outputs import ModelInput
-from pruning.models.precision import has_bfloat16, native_products
+from evoprune.pruning.calibration.inputs import input_statistics
+from evoprune.pruning.calibration.sensitivity import output_statistics
+from evoprune.pruning.data.examples import Batch, Examples
+from evoprune.pruning.evaluation.levels import levels_folder, statistics_path, write_tensors
+from evoprune.pruning.models.outputs import ModelInput
+from evoprune.pruning.models.precision import has_bfloat16, native_products
+from evoprune.pruning.runtime.clock import Deadline
+from evoprune.pruning.runtime.pool import Pool
+from evoprune.pruning.runtime.replica import Replica
+from evoprune.pruning.runtime.scoring import score
+from evoprune.pruning.runtime.workload import Split, Workload
+from evoprune.pruning.spec.errors import describe
+from evoprune.pruning.tasks.scores import Scores
 
 _SENSITIVITY_SHARE = 3  # A backward pass costs about this many forward ones, so it gets that much less data.
 _LEAST_GRADIENTS = 64  # Each batch is one random draw, and a few draws would give a noisy Fisher matrix.

@@ -8,13 +8,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
-from pruning.evaluation.levels import levels_folder
-from pruning.evaluation.pool import Call, Members, Pool, T
-from pruning.evaluation.replica import Replica
-from pruning.evaluation.scoring import score
-from pruning.evaluation.shared_levels import SharedLevels, share
-from pruning.evaluation.workload import Keeps, Split, Workload
-from pruning.metrics.scores import Scores
+from evoprune.pruning.evaluation.levels import levels_folder
+from evoprune.pruning.evaluation.shared_levels import SharedLevels, share
+from evoprune.pruning.runtime.pool import Call, Members, Pool, T
+from evoprune.pruning.runtime.replica import Replica
+from evoprune.pruning.runtime.scoring import score
+from evoprune.pruning.runtime.workload import Keeps, Split, Workload
+from evoprune.pruning.tasks.scores import Scores
 
 _LONGEST_BRANCH = 2.5  # in cost. Further from its trunk, a rung does better to start from the dense model.
 

@@ -3,9 +3,9 @@
 import math
 from dataclasses import dataclass
 
-from pruning.methods import FALLBACK
-from pruning.models.weights import Weight
-from pruning.spec.job import JobSpec
+from evoprune.pruning.compression.sparsity import FALLBACK
+from evoprune.pruning.models.weights import Weight
+from evoprune.pruning.spec.job import JobSpec
 
 _GPU_SPEED = 100  # against one core; cautious
 _TARGETS_PER_STEP = 512

@@ -9,8 +9,8 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from pruning.evaluation.workload import Keeps, Workload
-from pruning.models.checkpoints import State
+from evoprune.pruning.models.checkpoints import State
+from evoprune.pruning.runtime.workload import Keeps, Workload
 
 _CACHE_BYTES, _LARGE_CACHE_BYTES = 1 << 30, 256 << 20
 

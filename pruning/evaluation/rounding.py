@@ -4,9 +4,9 @@ from contextlib import nullcontext
 
 from torch import Tensor
 
-from pruning.evaluation.replica import Replica
-from pruning.models.outputs import forward_in_parts
-from pruning.models.precision import has_bfloat16, in_bfloat16, is_half, widened
+from evoprune.pruning.models.outputs import forward_in_parts
+from evoprune.pruning.models.precision import has_bfloat16, in_bfloat16, is_half, widened
+from evoprune.pruning.runtime.replica import Replica
 
 # Of the damage that training is to repair: what bfloat16 may add to the divergence. In a hurry, it may add more.
 _ROUNDING_SHARE, _HURRIED_SHARE = 0.01, 0.5

@@ -11,19 +11,19 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from pruning.data.examples import Batch
-from pruning.errors import describe
-from pruning.evaluation.candidates import Candidate
-from pruning.evaluation.clock import Deadline, paced
-from pruning.evaluation.levels import levels_folder, to_stored, write_tensors
-from pruning.evaluation.replica import Replica
-from pruning.evaluation.rounding import bfloat16_will_do
-from pruning.evaluation.scoring import probe_divergence, score
-from pruning.evaluation.workload import Split
-from pruning.methods.distillation import distil
-from pruning.metrics.scores import Scores
-from pruning.models.checkpoints import State
-from pruning.models.outputs import tensor_at
+from evoprune.pruning.compression.sparsity.distillation import distil
+from evoprune.pruning.data.examples import Batch
+from evoprune.pruning.evaluation.candidates import Candidate
+from evoprune.pruning.evaluation.levels import levels_folder, to_stored, write_tensors
+from evoprune.pruning.evaluation.rounding import bfloat16_will_do
+from evoprune.pruning.models.checkpoints import State
+from evoprune.pruning.models.outputs import tensor_at
+from evoprune.pruning.runtime.clock import Deadline, paced
+from evoprune.pruning.runtime.replica import Replica
+from evoprune.pruning.runtime.scoring import probe_divergence, score
+from evoprune.pruning.runtime.workload import Split
+from evoprune.pruning.spec.errors import describe
+from evoprune.pruning.tasks.scores import Scores
 
 _LEAST_BRANCH_SHARE = 0.3  # of the distillation's steps. The log of the cut in cost is added to it.
 

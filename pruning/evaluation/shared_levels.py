@@ -4,9 +4,9 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from pruning.evaluation.replica import Replica
-from pruning.evaluation.sparse import SparseLevels
-from pruning.evaluation.workload import Keeps, Workload
+from evoprune.pruning.evaluation.sparse import SparseLevels
+from evoprune.pruning.runtime.replica import Replica
+from evoprune.pruning.runtime.workload import Keeps, Workload
 
 LevelKey = tuple[int, int]  # a weight's place, and how many of its values are kept
 _MOST_BYTES = 16 << 30

@@ -12,12 +12,12 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from pruning.evaluation.levels import Levels, statistics_path, to_stored, write_tensors
-from pruning.evaluation.workload import Keeps, Workload
-from pruning.methods import FALLBACK, METHODS
-from pruning.methods.base import Factors, IllConditionedError, Layer, Method
-from pruning.methods.masks import Pattern
-from pruning.models.checkpoints import State
+from evoprune.pruning.compression.sparsity import FALLBACK, METHODS
+from evoprune.pruning.compression.sparsity.base import Factors, IllConditionedError, Layer, Method
+from evoprune.pruning.compression.sparsity.masks import Pattern
+from evoprune.pruning.evaluation.levels import Levels, statistics_path, to_stored, write_tensors
+from evoprune.pruning.models.checkpoints import State
+from evoprune.pruning.runtime.workload import Keeps, Workload
 
 _LEAST_FREE_BYTES = 2 << 30
 STATISTICS = ("inputs", "outputs")

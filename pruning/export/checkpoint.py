@@ -9,18 +9,18 @@ import numpy as np
 from safetensors.torch import load_file, save_file
 from torch import nn
 
-from pruning.errors import JobError
-from pruning.evaluation.latency import hardware, in_turns, latency_batch, spread, using_threads
-from pruning.evaluation.replica import Replica
-from pruning.evaluation.scoring import score
-from pruning.evaluation.workload import Split, Workload
-from pruning.export import load
-from pruning.export.names import LOADER, MODEL, PACKED
-from pruning.export.packing import as_bytes, metadata, write_packed
-from pruning.metrics.scores import Scores
-from pruning.models.checkpoints import State
-from pruning.models.outputs import forward
-from pruning.models.ties import tie
+from evoprune.pruning.export import load
+from evoprune.pruning.export.names import LOADER, MODEL, PACKED
+from evoprune.pruning.export.packing import as_bytes, metadata, write_packed
+from evoprune.pruning.models.checkpoints import State
+from evoprune.pruning.models.outputs import forward
+from evoprune.pruning.models.ties import tie
+from evoprune.pruning.runtime.replica import Replica
+from evoprune.pruning.runtime.scoring import score
+from evoprune.pruning.runtime.timing import hardware, in_turns, latency_batch, spread, using_threads
+from evoprune.pruning.runtime.workload import Split, Workload
+from evoprune.pruning.spec.errors import JobError
+from evoprune.pruning.tasks.scores import Scores
 
 _SECONDS = {False: 0.3, True: 1.5}  # of timing, by whether shapes have changed
 _LEAST_CHANGE = 0.05

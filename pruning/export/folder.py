@@ -6,9 +6,9 @@ import tempfile
 from collections.abc import Container
 from pathlib import Path
 
-from pruning.errors import JobError, SpecError
-from pruning.export.names import ARTIFACTS, EXTRAS, REPORT, artifacts_in
-from pruning.resuming.snapshots import read_snapshot
+from evoprune.pruning.export.names import ARTIFACTS, EXTRAS, REPORT, artifacts_in
+from evoprune.pruning.runtime.snapshots import read_snapshot
+from evoprune.pruning.spec.errors import JobError, SpecError
 
 RESUME = ".resume"  # the folder of an unfinished job's snapshot
 

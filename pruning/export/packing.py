@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from safetensors.torch import save_file
 from torch import Tensor
 
-from pruning.models.checkpoints import State
+from evoprune.pruning.models.checkpoints import State
 
 _BITMASK = -1
 _ENTRY_BYTES = 96  # about what one more tensor costs in the file's header

@@ -5,16 +5,16 @@ from functools import partial
 
 import numpy as np
 
-from pruning.errors import SpecError
-from pruning.evaluation.calibrating import examine_dense, near_chance
-from pruning.evaluation.pool import Pool
-from pruning.evaluation.workload import Workload
-from pruning.metrics.bounds import Judge, resolution
-from pruning.metrics.catalog import BLEU, OWN_SCORE
-from pruning.metrics.scores import Scores
-from pruning.spec.job import JobSpec
-from pruning.text.parallel import Pairs
-from pruning.text.running import Windows
+from evoprune.pruning.data.text.parallel import Pairs
+from evoprune.pruning.data.text.running import Windows
+from evoprune.pruning.evaluation.calibrating import examine_dense, near_chance
+from evoprune.pruning.runtime.pool import Pool
+from evoprune.pruning.runtime.workload import Workload
+from evoprune.pruning.spec.errors import SpecError
+from evoprune.pruning.spec.job import JobSpec
+from evoprune.pruning.spec.metrics import BLEU, OWN_SCORE
+from evoprune.pruning.tasks.budgets import Judge, resolution
+from evoprune.pruning.tasks.scores import Scores
 
 _ROOMY = 4  # Under this many times the finest budget, a confidence bound takes up most of a budget.
 _CAUSES = (

@@ -5,25 +5,25 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from pruning.calibration.inspection import Inspection, inspect_model
-from pruning.data.examples import Examples
-from pruning.data.images import Images
-from pruning.data.labels import ClassMap
-from pruning.data.splits import draw
-from pruning.errors import SpecError, describe
-from pruning.evaluation.effort import Cost, plan_effort
-from pruning.evaluation.workload import Split, Workload
-from pruning.job.inputs import Inputs
-from pruning.metrics.catalog import METRICS, OWN_SCORE
-from pruning.models.behaviour import check_behaviour
-from pruning.models.loading import load_model
-from pruning.models.memory_format import takes_channels_last
-from pruning.onnx.runtime import ONNX_MODULES, onnx_module
-from pruning.pretrained.base import Pretrained
-from pruning.retraining.trained import trained_vectors
-from pruning.sets import selection
-from pruning.sets.fitting import read_sets
-from pruning.structures.planning import plan_structure
+from evoprune.pruning.data.examples import Examples
+from evoprune.pruning.data.images import Images
+from evoprune.pruning.data.labels import ClassMap
+from evoprune.pruning.data.splits import draw
+from evoprune.pruning.evaluation.effort import Cost, plan_effort
+from evoprune.pruning.export.onnx.runtime import ONNX_MODULES, onnx_module
+from evoprune.pruning.job import splits as selection
+from evoprune.pruning.job.inputs import Inputs
+from evoprune.pruning.models.behaviour import check_behaviour
+from evoprune.pruning.models.loading import load_model
+from evoprune.pruning.models.memory_format import takes_channels_last
+from evoprune.pruning.models.pretrained.base import Pretrained
+from evoprune.pruning.models.recording.inspection import Inspection, inspect_model
+from evoprune.pruning.retraining.trained import trained_vectors
+from evoprune.pruning.runtime.workload import Split, Workload
+from evoprune.pruning.spec.errors import SpecError, describe
+from evoprune.pruning.spec.metrics import METRICS, OWN_SCORE
+from evoprune.pruning.structures.planning import plan_structure
+from evoprune.pruning.tasks.datasets import read_sets
 
 _INSPECTION_ROWS, _INSPECTION_BATCH_SIZE = 32, 8
 _MOST_INSPECTION_ROWS, _INSPECTION_MACS, _FIRST_INSPECTION_MACS = 2048, 1e10, 3e10
@@ -118,16 +118,16 @@ def check_job(inputs: Inputs, gpu: bool, bfloat16: bool = False) -> Checked:
 def _inspected(model: nn.Module, search: Examples, seed: int, well_behaved: bool, notes: list[str]) -> Inspection:
     order, _ = draw(search, _MOST_INSPECTION_ROWS, set(), seed)
     try:
-        inspection = inspect_model(model, search.take(order[:2]).batches(2))
+        inspection = inspect_model(model, search.take(order[:2]).inputs(2))
         macs = max(sum(inspection.macs.values()), 1)
         sample = search.take(order[: (rows := min(_INSPECTION_ROWS, max(2, int(_FIRST_INSPECTION_MACS / macs))))])
         if not well_behaved:
             notes += check_behaviour(model, max((each.x for each in sample.batches(rows)), key=len), sample.source)
-        inspection = inspect_model(model, sample.batches(_INSPECTION_BATCH_SIZE)) if rows > 2 else inspection
+        inspection = inspect_model(model, sample.inputs(_INSPECTION_BATCH_SIZE)) if rows > 2 else inspection
         unused = any(each.dim() > 1 and name not in inspection.used for name, each in model.named_parameters())
         if unused and _INSPECTION_MACS / macs > rows:  # A branch that few examples take needs more of them.
             more = search.take(order[: int(_INSPECTION_MACS / macs)])
-            inspection = replace(inspect_model(model, more.batches(_INSPECTION_BATCH_SIZE)), outputs=inspection.outputs)
+            inspection = replace(inspect_model(model, more.inputs(_INSPECTION_BATCH_SIZE)), outputs=inspection.outputs)
     except SpecError:
         raise
     except Exception as error:

@@ -10,17 +10,17 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from pruning.data.reading import read_arrays
-from pruning.errors import SpecError
-from pruning.export.packing import as_bytes
-from pruning.metrics.own import OwnScore
-from pruning.search.given import Given
-from pruning.spec.archives import Unpacker, files_under
-from pruning.spec.files import existing_path, read_rates
-from pruning.spec.hashes import sha256_of
-from pruning.spec.job import JobSpec
-from pruning.spec.limits import InputLimits
-from pruning.spec.references import parse_model
+from evoprune.pruning.data.arrays import read_arrays
+from evoprune.pruning.export.packing import as_bytes
+from evoprune.pruning.search.given import Given
+from evoprune.pruning.spec.archives import Unpacker, files_under
+from evoprune.pruning.spec.errors import SpecError
+from evoprune.pruning.spec.files import existing_path, read_rates
+from evoprune.pruning.spec.hashes import sha256_of
+from evoprune.pruning.spec.job import JobSpec
+from evoprune.pruning.spec.limits import InputLimits
+from evoprune.pruning.spec.references import parse_model
+from evoprune.pruning.tasks.own_score import OwnScore
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
-from pruning.events import Event, Listener, Phase
-from pruning.presenting.history import SearchHistory
+from evoprune.pruning.report.history import SearchHistory
+from evoprune.pruning.runtime.events import Event, Listener, Phase
 
 
 class Journal:

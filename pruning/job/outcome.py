@@ -3,15 +3,15 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from pruning.evaluation.clock import Clock
-from pruning.evaluation.workload import Split
-from pruning.job.check import Checked
-from pruning.metrics.scores import Scores
-from pruning.models.checkpoints import State
-from pruning.retraining.history import Round
-from pruning.search.loop import Found
-from pruning.spec.job import JobSpec
-from pruning.verification.verify import Verified
+from evoprune.pruning.job.check import Checked
+from evoprune.pruning.models.checkpoints import State
+from evoprune.pruning.retraining.history import Round
+from evoprune.pruning.runtime.clock import Clock
+from evoprune.pruning.runtime.workload import Split
+from evoprune.pruning.search.loop import Found
+from evoprune.pruning.spec.job import JobSpec
+from evoprune.pruning.tasks.scores import Scores
+from evoprune.pruning.verification.verify import Verified
 
 
 @dataclass(frozen=True)

@@ -9,39 +9,39 @@ from typing import Any
 
 import torch
 
-from pruning.errors import JobError
-from pruning.evaluation.calibrating import calibrate, score_dense
-from pruning.evaluation.candidates import Evaluator
-from pruning.evaluation.clock import Clock
-from pruning.evaluation.pool import Call, Pool
-from pruning.evaluation.replica import isolated
-from pruning.evaluation.workload import Split, Workload
-from pruning.events import Event, Listener, Phase
-from pruning.export.checkpoint import measure_latency, score_reloaded, write_checkpoint
-from pruning.export.names import MODEL, PAGE
-from pruning.job.baseline import broken_holdout, budget_warnings, score_baseline, trusts_training_labels
-from pruning.job.check import check_job
-from pruning.job.inputs import Inputs
-from pruning.job.journal import Journal
-from pruning.job.outcome import Outcome, Pruning
-from pruning.job.report import write_report
-from pruning.metrics.bounds import Judge, without_decoding
-from pruning.metrics.scores import Scores
-from pruning.models.precision import has_bfloat16
-from pruning.onnx.comparing import export_dense, export_pruned
-from pruning.presenting.charts import plan_of
-from pruning.presenting.page import write_page
-from pruning.resuming.snapshots import Snapshots
-from pruning.retraining.rounds import Rounds
-from pruning.search.anchor import search_rules
-from pruning.search.classic import search_classic
-from pruning.search.default import search_ncs
-from pruning.search.given import NO_TRUNK
-from pruning.search.loop import Search, SearchContext
-from pruning.spec.job import LEAST_POPULATION
-from pruning.spec.quantities import parse_duration, parse_target
-from pruning.verification.rounds import RoundsVerifier
-from pruning.verification.verify import Verifier
+from evoprune.pruning.evaluation.calibrating import calibrate, score_dense
+from evoprune.pruning.evaluation.candidates import Evaluator
+from evoprune.pruning.export.checkpoint import measure_latency, score_reloaded, write_checkpoint
+from evoprune.pruning.export.names import MODEL, PAGE
+from evoprune.pruning.export.onnx.comparing import export_dense, export_pruned
+from evoprune.pruning.job.baseline import broken_holdout, budget_warnings, score_baseline, trusts_training_labels
+from evoprune.pruning.job.check import check_job
+from evoprune.pruning.job.inputs import Inputs
+from evoprune.pruning.job.journal import Journal
+from evoprune.pruning.job.outcome import Outcome, Pruning
+from evoprune.pruning.job.report import write_report
+from evoprune.pruning.models.precision import has_bfloat16
+from evoprune.pruning.report.charts import plan_of
+from evoprune.pruning.report.page import write_page
+from evoprune.pruning.retraining.rounds import Rounds
+from evoprune.pruning.runtime.clock import Clock
+from evoprune.pruning.runtime.events import Event, Listener, Phase
+from evoprune.pruning.runtime.pool import Call, Pool
+from evoprune.pruning.runtime.replica import isolated
+from evoprune.pruning.runtime.snapshots import Snapshots
+from evoprune.pruning.runtime.workload import Split, Workload
+from evoprune.pruning.search.anchor import search_rules
+from evoprune.pruning.search.classic import search_classic
+from evoprune.pruning.search.default import search_ncs
+from evoprune.pruning.search.given import NO_TRUNK
+from evoprune.pruning.search.loop import Search, SearchContext
+from evoprune.pruning.spec.errors import JobError
+from evoprune.pruning.spec.job import LEAST_POPULATION
+from evoprune.pruning.spec.quantities import parse_duration, parse_target
+from evoprune.pruning.tasks.budgets import Judge, without_decoding
+from evoprune.pruning.tasks.scores import Scores
+from evoprune.pruning.verification.rounds import RoundsVerifier
+from evoprune.pruning.verification.verify import Verifier
 
 SEARCHES: dict[str, Search] = {
     "ncs": search_ncs,

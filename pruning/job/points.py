@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from pruning.evaluation.candidates import Candidate
-from pruning.evaluation.rungs import Rung
-from pruning.job.outcome import Outcome
-from pruning.retraining.history import Round
-from pruning.verification.verify import Trial
+from evoprune.pruning.evaluation.candidates import Candidate
+from evoprune.pruning.evaluation.rungs import Rung
+from evoprune.pruning.job.outcome import Outcome
+from evoprune.pruning.retraining.history import Round
+from evoprune.pruning.verification.verify import Trial
 
 
 class Points:

@@ -8,19 +8,19 @@ from typing import Any
 
 import torch
 
-from pruning.evaluation.effort import refit_macs
-from pruning.evaluation.pool import InProcessPool
-from pruning.evaluation.replica import isolated
-from pruning.evaluation.scoring import score
-from pruning.events import plain
-from pruning.job.baseline import budget_warnings, score_baseline
-from pruning.job.check import Checked, check_job
-from pruning.job.inputs import Inputs
-from pruning.metrics.bounds import resolution
-from pruning.models.precision import has_bfloat16
-from pruning.sets.selection import capped
-from pruning.spec.job import LEAST_POPULATION, JobSpec
-from pruning.spec.quantities import Budget
+from evoprune.pruning.evaluation.effort import refit_macs
+from evoprune.pruning.job.baseline import budget_warnings, score_baseline
+from evoprune.pruning.job.check import Checked, check_job
+from evoprune.pruning.job.inputs import Inputs
+from evoprune.pruning.job.splits import capped
+from evoprune.pruning.models.precision import has_bfloat16
+from evoprune.pruning.runtime.events import plain
+from evoprune.pruning.runtime.pool import InProcessPool
+from evoprune.pruning.runtime.replica import isolated
+from evoprune.pruning.runtime.scoring import score
+from evoprune.pruning.spec.job import LEAST_POPULATION, JobSpec
+from evoprune.pruning.spec.quantities import Budget
+from evoprune.pruning.tasks.budgets import resolution
 
 PREVIEW_FORMAT = 1
 _SCORED_MACS = 1e11

@@ -6,14 +6,14 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from pruning.evaluation.workload import Split
-from pruning.events import plain
-from pruning.export.names import MODEL, PACKED, REPORT
-from pruning.job.outcome import Outcome
-from pruning.job.points import Points
-from pruning.metrics.bounds import Loss
-from pruning.metrics.catalog import LABEL, PREDICTION
-from pruning.metrics.classes import class_counts, class_figures
+from evoprune.pruning.export.names import MODEL, PACKED, REPORT
+from evoprune.pruning.job.outcome import Outcome
+from evoprune.pruning.job.points import Points
+from evoprune.pruning.runtime.events import plain
+from evoprune.pruning.runtime.workload import Split
+from evoprune.pruning.spec.metrics import LABEL, PREDICTION
+from evoprune.pruning.tasks.budgets import Loss
+from evoprune.pruning.tasks.class_metrics import class_counts, class_figures
 
 REPORT_FORMAT = 1
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from pruning.errors import SpecError
-from pruning.models.outputs import ModelInput, forward
+from evoprune.pruning.models.outputs import ModelInput, forward
+from evoprune.pruning.spec.errors import SpecError
 
 _TOLERANCE = 0.02  # of the outputs' size; far above rounding, even in half precision
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from pruning.errors import SpecError, listing
-from pruning.models.weights import Weight, check_globs, matches
-from pruning.spec.job import JobSpec
+from evoprune.pruning.models.weights import Weight, check_globs, matches
+from evoprune.pruning.spec.errors import SpecError, listing
+from evoprune.pruning.spec.job import JobSpec
 
 _RECURRENT = re.compile(r"weight_(?P<kind>ih|hh|hr)(?:_(?P<depth>l\d+)(?:_reverse)?)?")
 _ATTENTION = re.compile(r"attn|attention|^att$|align", re.IGNORECASE)

@@ -7,15 +7,11 @@ from typing import Any
 
 from torch import nn
 
-from pruning.architectures.shapes import Shapes
-from pruning.errors import SpecError, describe, listing
-from pruning.models.checkpoints import State, read_checkpoint
-from pruning.models.matching import match_checkpoint
-from pruning.models.projects import within_project
-from pruning.models.sources import BuiltinModel, CodeModel, CopiedModel, LiveModel, ModelSource
-from pruning.models.ties import overlapping_names, tie, tied_names
-from pruning.pretrained.base import Pretrained
-from pruning.pretrained.huggingface import (
+from evoprune.pruning.models.architectures.shapes import Shapes
+from evoprune.pruning.models.checkpoints import State, read_checkpoint
+from evoprune.pruning.models.matching import match_checkpoint
+from evoprune.pruning.models.pretrained.base import Pretrained
+from evoprune.pruning.models.pretrained.huggingface import (
     HuggingFace,
     HuggingFaceModel,
     cached_folder,
@@ -23,10 +19,14 @@ from pruning.pretrained.huggingface import (
     is_hugging_face,
     open_folder,
 )
-from pruning.pretrained.vision import VisionModel
-from pruning.spec.files import existing_path
-from pruning.spec.job import JobSpec
-from pruning.spec.references import parse_model
+from evoprune.pruning.models.pretrained.vision import VisionModel
+from evoprune.pruning.models.projects import within_project
+from evoprune.pruning.models.sources import BuiltinModel, CodeModel, CopiedModel, LiveModel, ModelSource
+from evoprune.pruning.models.ties import overlapping_names, tie, tied_names
+from evoprune.pruning.spec.errors import SpecError, describe, listing
+from evoprune.pruning.spec.files import existing_path
+from evoprune.pruning.spec.job import JobSpec
+from evoprune.pruning.spec.references import parse_model
 
 Locate = Callable[[str, str], Path]  # from a path and its field to the file, or to the folder that it zips
 

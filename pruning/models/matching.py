@@ -8,9 +8,9 @@ from itertools import combinations, product
 import torch
 from torch import Tensor, nn
 
-from pruning.errors import SpecError, listing
-from pruning.models.checkpoints import State
-from pruning.models.ties import tied_names
+from evoprune.pruning.models.checkpoints import State
+from evoprune.pruning.models.ties import tied_names
+from evoprune.pruning.spec.errors import SpecError, listing
 
 _WRAPPERS = ("module.", "_orig_mod.", "model.")
 _MOST_PARTS = 4

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from pruning.models.outputs import ModelInput, forward
+from evoprune.pruning.models.outputs import ModelInput, forward
 
 
 def channels_last(wanted: bool) -> AbstractContextManager[object]:

@@ -3,14 +3,14 @@
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, is_dataclass, replace
 from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from pruning.models.precision import widened
+from evoprune.pruning.models.precision import widened
 
 
 @dataclass(frozen=True)
@@ -57,6 +57,8 @@ class Named:
 
 
 ModelInput = Tensor | Tokens | Named
+Outputs = tuple[Tensor, ...]  # the main output, which the labels score, and then the others
+OtherOutputs = Mapping[str, int | None]  # by name, as in `named_outputs`: the axis of the rows, if it has one
 
 
 def tensor_at(model: nn.Module, name: str) -> Tensor:
@@ -78,16 +80,57 @@ def arguments_for(model: nn.Module, x: ModelInput) -> tuple[tuple[Any, ...], dic
     return (*ids, *state), {}
 
 
-def forward(model: nn.Module, x: ModelInput) -> Tensor:
-    """The model's main output for a batch, in fp32 or better."""
+def call(model: nn.Module, x: ModelInput) -> Any:
+    """Whatever the model returns for a batch."""
     args, kwargs = arguments_for(model, x)
     # Compiled code could not be watched. Only a process that has imported the compiler can hold any.
     with torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext():
-        scores = main_output(model(*args, **kwargs))
-    scores = scores.float() if scores.dtype != torch.float64 else scores
+        return model(*args, **kwargs)
+
+
+def forward(model: nn.Module, x: ModelInput) -> Tensor:
+    """The model's main output for a batch, in fp32 or better."""
+    return _by_row(main_output(call(model, x)), x)
+
+
+def forward_all(model: nn.Module, x: ModelInput, others: OtherOutputs) -> Outputs:
+    """The main output and then the `others`, each with the batch's rows along its first axis."""
+    returned = call(model, x)
+    outputs, named = [_by_row(main_output(returned), x)], named_outputs(returned) if others else {}
+    for name, axis in others.items():
+        output = _at_least_fp32(named[name]) if named[name].is_floating_point() else named[name]
+        outputs.append(output.expand(len(x), *output.shape) if axis is None else output.movedim(axis, 0))
+    return tuple(outputs)
+
+
+def named_outputs(returned: Any, prefix: str = "") -> dict[str, Tensor]:
+    """Every tensor in nested tuples, lists, dicts and dataclasses, by its path: `1`, `boxes`, `heads.0`."""
+    if isinstance(returned, Tensor):
+        return {prefix.removesuffix("."): returned}
+    children: Mapping[Any, Any] = {}
+    if isinstance(returned, Mapping):
+        children = returned
+    elif isinstance(returned, tuple | list):
+        children = dict(zip(getattr(returned, "_fields", range(len(returned))), returned, strict=True))
+    elif is_dataclass(returned) or hasattr(returned, "logits"):
+        children = {name: getattr(returned, name) for name in dir(returned) if not name.startswith("_")}
+    return {
+        path: tensor
+        for key, child in children.items()
+        for path, tensor in named_outputs(child, f"{prefix}{key}.").items()
+    }
+
+
+def _at_least_fp32(tensor: Tensor) -> Tensor:
+    return tensor if tensor.dtype == torch.float64 else tensor.float()
+
+
+def _by_row(scores: Tensor, x: ModelInput) -> Tensor:
+    """A language model's scores become [rows, time, vocabulary], however it lays them out."""
+    scores = _at_least_fp32(scores)
     if not isinstance(x, Tokens) or x.convention.names:
         return scores
-    last = args[len(x.ids) - 1]
+    last = x.ids[-1].T if x.convention.time_first else x.ids[-1]
     if scores.shape[:-1] not in (last.shape, (last.numel(),)):
         raise ValueError(f"for ids of {list(last.shape)} forward returned {list(scores.shape)}")
     scores = scores.reshape(*last.shape, -1)

@@ -6,9 +6,9 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from pruning.errors import SpecError, listing
-from pruning.spec.archives import files_under
-from pruning.spec.references import ModelReference
+from evoprune.pruning.spec.archives import files_under
+from evoprune.pruning.spec.errors import SpecError, listing
+from evoprune.pruning.spec.references import ModelReference
 
 
 def python_files(folder: Path, depth: int = 4) -> Iterator[Path]:

@@ -15,15 +15,14 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
-from pruning.architectures import ARCHITECTURES
-from pruning.architectures.shapes import Shapes
-from pruning.errors import SpecError, describe, listing, suggest
-from pruning.models.projects import python_files
-from pruning.spec.archives import files_under, package_root
-from pruning.spec.references import ModelReference
+from evoprune.pruning.models.architectures import ARCHITECTURES
+from evoprune.pruning.models.architectures.shapes import Shapes
+from evoprune.pruning.models.projects import python_files
+from evoprune.pruning.spec.archives import files_under, package_root
+from evoprune.pruning.spec.errors import SpecError, describe, listing, suggest
+from evoprune.pruning.spec.references import ModelReference
 
 _ABSENT_FILE = "A server has only what was sent: zip the project, and give PROJECT.zip:FILE.py:callable."
-_OWN_PACKAGES = ("pruning", "workers", "service")
 
 
 class ModelSource(Protocol):
@@ -99,13 +98,13 @@ class CodeModel:
         try:
             module = _import_file(self.file) if self.file else importlib.import_module(location)
         except (Exception, SystemExit) as error:
-            hint = _clash(folder) or " Check that it imports on its own, with its packages installed."
+            hint = " Check that it imports on its own, with its packages installed."
             raise SpecError(f"model: importing '{location}' failed with {describe(error)}.{hint}") from error
         try:
             builder = reduce(getattr, name.split("."), module)
         except AttributeError:
             known = [key for key, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__]
-            hint = _clash(folder) or suggest(name, known) or f" It defines: {listing(known) or 'nothing'}."
+            hint = suggest(name, known) or f" It defines: {listing(known) or 'nothing'}."
             raise SpecError(f"model: '{location}' has no '{name}'.{hint}") from None
         if isinstance(builder, nn.Module):
             return builder
@@ -139,15 +138,3 @@ def _import_file(path: Path) -> ModuleType:
             del sys.modules[name]
             raise
     return sys.modules[name]
-
-
-def _clash(folder: Path) -> str:
-    """A hint if the folder holds a module that one of evoprune's packages hides."""
-    ours = Path(__file__).resolve().parents[2]
-    for name in _OWN_PACKAGES:
-        if folder != ours and ((folder / f"{name}.py").exists() or (folder / name).is_dir()):
-            return (
-                f" Your module '{name}' has the name of one of evoprune's packages, so it cannot be imported by name: "
-                f"rename it, or give the model as {name}.py:callable."
-            )
-    return ""

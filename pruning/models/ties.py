@@ -6,7 +6,7 @@ from itertools import combinations
 import torch
 from torch import Tensor, nn
 
-from pruning.errors import SpecError
+from evoprune.pruning.spec.errors import SpecError
 
 
 def tied_names(model: nn.Module) -> list[list[str]]:

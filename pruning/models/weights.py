@@ -7,11 +7,11 @@ from typing import Self
 
 from torch import Tensor, nn
 
-from pruning.calibration.inspection import Inspection
-from pruning.calibration.layout import Layout
-from pruning.errors import SpecError, listing, suggest
-from pruning.models.loading import DenseModel
-from pruning.spec.job import JobSpec
+from evoprune.pruning.models.loading import DenseModel
+from evoprune.pruning.models.recording.inspection import Inspection
+from evoprune.pruning.models.recording.layout import Layout
+from evoprune.pruning.spec.errors import SpecError, listing, suggest
+from evoprune.pruning.spec.job import JobSpec
 
 NORMS = (nn.LayerNorm, nn.RMSNorm, nn.GroupNorm)
 

@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
-from pruning.evaluation.candidates import Candidate
-from pruning.evaluation.rungs import Rung
-from pruning.metrics.scores import Scores
-from pruning.resuming.snapshots import Snapshots
+from evoprune.pruning.evaluation.candidates import Candidate
+from evoprune.pruning.evaluation.rungs import Rung
+from evoprune.pruning.runtime.snapshots import Snapshots
+from evoprune.pruning.tasks.scores import Scores
 
 _SPLITS = ("search", "guide")
 _FIELDS = ("nonzero", "sound", "hurried", "fixed_seconds", "epochs")

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from pruning.evaluation.rungs import Rung
-from pruning.metrics.scores import Scores
-from pruning.retraining.settings import Training
-from pruning.search.loop import Found
+from evoprune.pruning.evaluation.rungs import Rung
+from evoprune.pruning.retraining.settings import Training
+from evoprune.pruning.search.loop import Found
+from evoprune.pruning.tasks.scores import Scores
 
 Status = Literal["recovered", "missed", "diverged"]
 

@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pruning.data.examples import Batch
-from pruning.evaluation.replica import Replica
-from pruning.evaluation.rounding import bfloat16_will_do
-from pruning.models.memory_format import channels_last
-from pruning.models.outputs import ModelInput, forward
-from pruning.models.precision import in_bfloat16
-from pruning.text.running import Carry
+from evoprune.pruning.data.examples import Batch
+from evoprune.pruning.data.text.running import Carry
+from evoprune.pruning.evaluation.rounding import bfloat16_will_do
+from evoprune.pruning.models.memory_format import channels_last
+from evoprune.pruning.models.outputs import ModelInput, forward
+from evoprune.pruning.models.precision import in_bfloat16
+from evoprune.pruning.runtime.replica import Replica
 
 _TAUGHT_BYTES = 1 << 28
 

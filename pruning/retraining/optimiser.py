@@ -7,7 +7,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from pruning.methods.masks import keep_best
+from evoprune.pruning.compression.sparsity.masks import keep_best
 
 _MOMENTUM, _MEMORY = 0.9, 0.99
 _SALIENCE_POWER = 0.3  # of the mean squared gradient. 0 would be magnitude, and 0.5 Optimal Brain Damage.

@@ -10,18 +10,18 @@ from typing import Any
 
 from safetensors.torch import load_file
 
-from pruning.evaluation.calibrating import calibrate
-from pruning.evaluation.candidates import Candidate, Evaluator
-from pruning.evaluation.rungs import Rung, build_rung
-from pruning.events import Event, Kind, Phase, plain
-from pruning.metrics.bounds import Judge
-from pruning.metrics.scores import Array, Scores
-from pruning.resuming.rungs import remembered_rung
-from pruning.retraining import pace
-from pruning.retraining.history import History, Round, Status, shortfall
-from pruning.retraining.settings import Training
-from pruning.retraining.training import retrain
-from pruning.search.loop import Found, Search, SearchContext
+from evoprune.pruning.evaluation.calibrating import calibrate
+from evoprune.pruning.evaluation.candidates import Candidate, Evaluator
+from evoprune.pruning.evaluation.rungs import Rung, build_rung
+from evoprune.pruning.resuming.rungs import remembered_rung
+from evoprune.pruning.retraining import pace
+from evoprune.pruning.retraining.history import History, Round, Status, shortfall
+from evoprune.pruning.retraining.settings import Training
+from evoprune.pruning.retraining.training import retrain
+from evoprune.pruning.runtime.events import Event, Kind, Phase, plain
+from evoprune.pruning.search.loop import Found, Search, SearchContext
+from evoprune.pruning.tasks.budgets import Judge
+from evoprune.pruning.tasks.scores import Array, Scores
 
 _ROUNDS_SHARE, _SEARCH_SHARE = 0.7, 0.25  # under a time limit: of what remains, and of one round's time
 _VERBS = {"recovered": "recovered", "missed": "did not recover", "diverged": "diverged"}

@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass, replace
 from typing import Self
 
-from pruning.evaluation.workload import Workload
-from pruning.retraining.optimiser import Kind
-from pruning.spec.job import JobSpec
+from evoprune.pruning.retraining.optimiser import Kind
+from evoprune.pruning.runtime.workload import Workload
+from evoprune.pruning.spec.job import JobSpec
 
 _STEP_EPOCHS = 0.25  # of a round's, for a step of the ladder
 _LARGEST_RATE, _RATE_PER_DAMAGE = 0.05, 0.2  # over the size of a tensor's kept weights

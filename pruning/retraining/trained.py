@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from pruning.models.loading import DenseModel
-from pruning.models.weights import NORMS, Weight, matches
+from evoprune.pruning.models.loading import DenseModel
+from evoprune.pruning.models.weights import NORMS, Weight, matches
 
 
 def trained_vectors(model: nn.Module, dense: DenseModel, weights: list[Weight], exclude: list[str]) -> list[str]:

@@ -8,19 +8,19 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from pruning.errors import SpecError, describe
-from pruning.evaluation.candidates import Candidate
-from pruning.evaluation.clock import Deadline, paced
-from pruning.evaluation.levels import to_stored
-from pruning.evaluation.replica import Replica
-from pruning.evaluation.rungs import Rung, finish_rung
-from pruning.models.checkpoints import State
-from pruning.models.outputs import differentiable, tensor_at
-from pruning.retraining.lessons import Lessons
-from pruning.retraining.optimiser import Entries, Optimiser
-from pruning.retraining.settings import Training
-from pruning.retraining.trained import tracking_statistics
-from pruning.retraining.units import clear_idle
+from evoprune.pruning.evaluation.candidates import Candidate
+from evoprune.pruning.evaluation.levels import to_stored
+from evoprune.pruning.evaluation.rungs import Rung, finish_rung
+from evoprune.pruning.models.checkpoints import State
+from evoprune.pruning.models.outputs import differentiable, tensor_at
+from evoprune.pruning.retraining.lessons import Lessons
+from evoprune.pruning.retraining.optimiser import Entries, Optimiser
+from evoprune.pruning.retraining.settings import Training
+from evoprune.pruning.retraining.trained import tracking_statistics
+from evoprune.pruning.retraining.units import clear_idle
+from evoprune.pruning.runtime.clock import Deadline, paced
+from evoprune.pruning.runtime.replica import Replica
+from evoprune.pruning.spec.errors import SpecError, describe
 
 _WARMED_UP, _COOLING_FROM, _TIGHT_BY = 0.05, 0.4, 0.6  # shares of the steps
 _TIGHTENINGS = 50

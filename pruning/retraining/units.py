@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from pruning.evaluation.replica import Replica
+from evoprune.pruning.runtime.replica import Replica
 
 _HALVINGS = 4
 

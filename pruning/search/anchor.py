@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from pruning.evaluation.candidates import Candidate
-from pruning.events import Event, plain
-from pruning.metrics.bounds import Judge
-from pruning.metrics.scores import Scores
-from pruning.search.crossing import Crossing
-from pruning.search.loop import Found, SearchContext
-from pruning.search.objective import TYPICAL_SLOPE, DivergenceAtCost
-from pruning.search.rules import Rule, Rules
-from pruning.search.space import LEVEL_SPACING
+from evoprune.pruning.evaluation.candidates import Candidate
+from evoprune.pruning.runtime.events import Event, plain
+from evoprune.pruning.search.crossing import Crossing
+from evoprune.pruning.search.loop import Found, SearchContext
+from evoprune.pruning.search.objective import TYPICAL_SLOPE, DivergenceAtCost
+from evoprune.pruning.search.rules import Rule, Rules
+from evoprune.pruning.search.space import LEVEL_SPACING
+from evoprune.pruning.tasks.budgets import Judge
+from evoprune.pruning.tasks.scores import Scores
 
 _FINISHING_GAIN = 0.85  # Rungs are refitted more thoroughly than levels, so they reach a lower cost.
 _DISTILLING_GAIN = 0.88  # The last distillation and the search lower it again.

@@ -6,12 +6,12 @@ from itertools import pairwise
 
 import numpy as np
 
-from pruning.errors import SpecError
-from pruning.evaluation.candidates import Candidate
-from pruning.evaluation.workload import Keeps
-from pruning.metrics.scores import Array
-from pruning.models.groups import Group
-from pruning.search.space import Space
+from evoprune.pruning.evaluation.candidates import Candidate
+from evoprune.pruning.models.groups import Group
+from evoprune.pruning.runtime.workload import Keeps
+from evoprune.pruning.search.space import Space
+from evoprune.pruning.spec.errors import SpecError
+from evoprune.pruning.tasks.scores import Array
 
 Picks = tuple[int, ...]  # an option of each group
 _JITTER = 0.02

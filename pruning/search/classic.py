@@ -4,15 +4,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pruning.evaluation.candidates import Candidate
-from pruning.evaluation.replica import Replica
-from pruning.evaluation.scoring import score
-from pruning.evaluation.workload import Split
-from pruning.metrics.bounds import Judge
-from pruning.metrics.scores import Array
-from pruning.search.densities import DensitySpace
-from pruning.search.loop import Found, SearchContext, evolve
-from pruning.search.ncs import Ncs, gaussian
+from evoprune.pruning.evaluation.candidates import Candidate
+from evoprune.pruning.runtime.replica import Replica
+from evoprune.pruning.runtime.scoring import score
+from evoprune.pruning.runtime.workload import Split
+from evoprune.pruning.search.densities import DensitySpace
+from evoprune.pruning.search.loop import Found, SearchContext, evolve
+from evoprune.pruning.search.ncs import Ncs, gaussian
+from evoprune.pruning.tasks.budgets import Judge
+from evoprune.pruning.tasks.scores import Array
 
 _STEP_SIZE, _GENERATIONS = 0.05, 100
 _BISECTIONS = 10

@@ -6,13 +6,13 @@ from functools import partial
 
 import numpy as np
 
-from pruning.metrics.scores import Array
-from pruning.search.anchor import search_rules
-from pruning.search.loop import Found, SearchContext, evolve
-from pruning.search.ncs import Mutation, Ncs
-from pruning.search.objective import DivergenceAtCost, plausible_slope
-from pruning.search.screening import Screen
-from pruning.search.space import LEVEL_SPACING, Space
+from evoprune.pruning.search.anchor import search_rules
+from evoprune.pruning.search.loop import Found, SearchContext, evolve
+from evoprune.pruning.search.ncs import Mutation, Ncs
+from evoprune.pruning.search.objective import DivergenceAtCost, plausible_slope
+from evoprune.pruning.search.screening import Screen
+from evoprune.pruning.search.space import LEVEL_SPACING, Space
+from evoprune.pruning.tasks.scores import Array
 
 _TIE_BREAK = 1e-6  # Groups of equal density give way in the order that they had at the start.
 _TOLERANCE = 0.02  # in log divergence: members roam within 2% of the best

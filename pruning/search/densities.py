@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pruning.evaluation.candidates import Candidate
-from pruning.metrics.scores import Array
-from pruning.models.groups import Group
-from pruning.models.weights import Weight
-from pruning.search.sharing import Sharing
-from pruning.search.space import LEVEL_SPACING, Space
+from evoprune.pruning.evaluation.candidates import Candidate
+from evoprune.pruning.models.groups import Group
+from evoprune.pruning.models.weights import Weight
+from evoprune.pruning.search.sharing import Sharing
+from evoprune.pruning.search.space import LEVEL_SPACING, Space
+from evoprune.pruning.tasks.scores import Array
 
 
 class DensitySpace(Space):

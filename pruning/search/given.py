@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pruning.errors import SpecError, listing
-from pruning.evaluation.candidates import Candidate
-from pruning.evaluation.workload import Workload
-from pruning.metrics.scores import Array
-from pruning.search.loop import Found, SearchContext
-from pruning.search.space import Space
+from evoprune.pruning.evaluation.candidates import Candidate
+from evoprune.pruning.runtime.workload import Workload
+from evoprune.pruning.search.loop import Found, SearchContext
+from evoprune.pruning.search.space import Space
+from evoprune.pruning.spec.errors import SpecError, listing
+from evoprune.pruning.tasks.scores import Array
 
 _NEAR = 0.005
 NO_TRUNK = "trunk: in this job the rates cannot be cut from it, so they are built from the dense model."

@@ -6,15 +6,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from pruning.evaluation.candidates import Candidate, Evaluator, Objective
-from pruning.evaluation.clock import Clock, Deadline
-from pruning.events import Event, Listener, plain
-from pruning.metrics.bounds import Judge
-from pruning.metrics.scores import Array
-from pruning.resuming.snapshots import Snapshots
-from pruning.search.ncs import Ncs
-from pruning.search.space import Space
-from pruning.spec.job import JobSpec
+from evoprune.pruning.evaluation.candidates import Candidate, Evaluator, Objective
+from evoprune.pruning.runtime.clock import Clock, Deadline
+from evoprune.pruning.runtime.events import Event, Listener, plain
+from evoprune.pruning.runtime.snapshots import Snapshots
+from evoprune.pruning.search.ncs import Ncs
+from evoprune.pruning.search.space import Space
+from evoprune.pruning.spec.job import JobSpec
+from evoprune.pruning.tasks.budgets import Judge
+from evoprune.pruning.tasks.scores import Array
 
 _REAL_GAIN = 0.005
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from pruning.metrics.scores import Array
+from evoprune.pruning.tasks.scores import Array
 
 Mutation = Callable[[Array, float, np.random.Generator], Array]
 _STEP_FACTOR = 0.99

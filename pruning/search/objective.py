@@ -3,9 +3,9 @@
 import math
 from dataclasses import dataclass
 
-from pruning.evaluation.candidates import Candidate
-from pruning.evaluation.replica import Replica
-from pruning.evaluation.scoring import probe_divergence
+from evoprune.pruning.evaluation.candidates import Candidate
+from evoprune.pruning.runtime.replica import Replica
+from evoprune.pruning.runtime.scoring import probe_divergence
 
 TYPICAL_SLOPE = 1.7
 

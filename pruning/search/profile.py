@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pruning.evaluation.candidates import Candidate
-from pruning.evaluation.replica import Replica
-from pruning.evaluation.scoring import probe_divergence
-from pruning.metrics.scores import Array
-from pruning.search.choices import ChoiceSpace
-from pruning.search.loop import SearchContext
+from evoprune.pruning.evaluation.candidates import Candidate
+from evoprune.pruning.runtime.replica import Replica
+from evoprune.pruning.runtime.scoring import probe_divergence
+from evoprune.pruning.search.choices import ChoiceSpace
+from evoprune.pruning.search.loop import SearchContext
+from evoprune.pruning.tasks.scores import Array
 
 _DENSITIES = (0.2, 0.55)
 _TINY = 1e-12

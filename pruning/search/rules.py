@@ -3,8 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
-from pruning.metrics.scores import Array
-from pruning.search.loop import SearchContext
+from evoprune.pruning.search.loop import SearchContext
+from evoprune.pruning.tasks.scores import Array
 
 Rule = Callable[[float], Array]  # from a cost to a point
 

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pruning.metrics.scores import Array
-from pruning.search.loop import Found, SearchContext
-from pruning.search.ncs import Mutation
-from pruning.search.objective import DivergenceAtCost, plausible_slope
-from pruning.search.space import LEVEL_SPACING
-from pruning.search.surrogate import Surrogate
+from evoprune.pruning.search.loop import Found, SearchContext
+from evoprune.pruning.search.ncs import Mutation
+from evoprune.pruning.search.objective import DivergenceAtCost, plausible_slope
+from evoprune.pruning.search.space import LEVEL_SPACING
+from evoprune.pruning.search.surrogate import Surrogate
+from evoprune.pruning.tasks.scores import Array
 
 _REACH = 3 * LEVEL_SPACING  # A survey needs only two new levels of each group.
 _PER_GROUP, _MOST_SURVEYED, _WAVE = 3, 160, 64

@@ -5,9 +5,9 @@ from collections.abc import Callable
 import numpy as np
 from torch import Tensor
 
-from pruning.evaluation.workload import Workload
-from pruning.models.groups import Group
-from pruning.models.weights import Weight
+from evoprune.pruning.models.groups import Group
+from evoprune.pruning.models.weights import Weight
+from evoprune.pruning.runtime.workload import Workload
 
 Sharing = Callable[[int], list[int]]
 

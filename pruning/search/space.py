@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pruning.errors import SpecError, listing, suggest
-from pruning.evaluation.candidates import Candidate
-from pruning.metrics.scores import Array
-from pruning.spec.job import JobSpec
-from pruning.spec.quantities import parse_target
+from evoprune.pruning.evaluation.candidates import Candidate
+from evoprune.pruning.spec.errors import SpecError, listing, suggest
+from evoprune.pruning.spec.job import JobSpec
+from evoprune.pruning.spec.quantities import parse_target
+from evoprune.pruning.tasks.scores import Array
 
 LEVEL_SPACING = math.log(2) / 6
 _GAINS = {"weights": "fewer prunable weights", "macs": "fewer prunable MACs", "latency": "faster by the table"}

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from pruning.metrics.scores import Array
-from pruning.search.objective import TYPICAL_SLOPE
+from evoprune.pruning.search.objective import TYPICAL_SLOPE
+from evoprune.pruning.tasks.scores import Array
 
 _NOISE = 0.04  # in log divergence: what no smooth model of the levels explains
 _FLOOR_SHARE = 0.02

@@ -8,13 +8,13 @@ import numpy as np
 from safetensors import safe_open
 from torch import Tensor
 
-from pruning.evaluation.levels import statistics_path
-from pruning.evaluation.workload import Workload
-from pruning.metrics.scores import Array
-from pruning.models.weights import Weight
-from pruning.search.densities import DensitySpace
-from pruning.search.loop import SearchContext
-from pruning.search.rules import Rule, Rules
+from evoprune.pruning.evaluation.levels import statistics_path
+from evoprune.pruning.models.weights import Weight
+from evoprune.pruning.runtime.workload import Workload
+from evoprune.pruning.search.densities import DensitySpace
+from evoprune.pruning.search.loop import SearchContext
+from evoprune.pruning.search.rules import Rule, Rules
+from evoprune.pruning.tasks.scores import Array
 
 _CURVE_POINTS, _SAMPLED_FROM, _SAMPLE = 512, 1 << 22, 1 << 20
 _DAMPING = 0.3  # of the mean, added to each input's and each output's share

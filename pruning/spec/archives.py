@@ -8,8 +8,8 @@ import zipfile
 import zlib
 from pathlib import Path, PurePosixPath
 
-from pruning.errors import SpecError
-from pruning.spec.limits import InputLimits
+from evoprune.pruning.spec.errors import SpecError
+from evoprune.pruning.spec.limits import InputLimits
 
 MOST_ENTRIES = 2_000_000
 _MOST_RATIO, _SMALL_BYTES = 200, 256 << 20  # Weights and images hardly compress; a small zip may do as it likes.

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from pruning.errors import SpecError
+from evoprune.pruning.spec.errors import SpecError
 
 if TYPE_CHECKING:
-    from pruning.spec.job import JobSpec
+    from evoprune.pruning.spec.job import JobSpec
 
 _OF_RETRAINING = ("optimizer", "learning_rate", "clip_norm", "train_batch_size")
 

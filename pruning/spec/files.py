@@ -9,11 +9,11 @@ from typing import Any
 
 import yaml
 
-from pruning.errors import SpecError
-from pruning.spec.encoding import decode_text
-from pruning.spec.job import FILE_FIELDS, JobSpec, field_name
-from pruning.spec.rates import rates_in, trunk_in
-from pruning.spec.references import is_file_id, parse_model, unclear_model
+from evoprune.pruning.spec.encoding import decode_text
+from evoprune.pruning.spec.errors import SpecError
+from evoprune.pruning.spec.job import FILE_FIELDS, JobSpec, field_name
+from evoprune.pruning.spec.rates import rates_in, trunk_in
+from evoprune.pruning.spec.references import is_file_id, parse_model, unclear_model
 
 
 def existing_file(text: str | Path, field: str) -> Path:

@@ -16,12 +16,12 @@ from pydantic import (
     model_validator,
 )
 
-from pruning.errors import SpecError, suggest
-from pruning.spec import lenient
-from pruning.spec.consistency import check_files, check_goal, check_retraining, check_structure
-from pruning.spec.quantities import Budget, parse_budget, parse_duration, parse_target
-from pruning.spec.rates import trunk_in
-from pruning.spec.references import parse_model
+from evoprune.pruning.spec import lenient
+from evoprune.pruning.spec.consistency import check_files, check_goal, check_retraining, check_structure
+from evoprune.pruning.spec.errors import SpecError, suggest
+from evoprune.pruning.spec.quantities import Budget, parse_budget, parse_duration, parse_target
+from evoprune.pruning.spec.rates import trunk_in
+from evoprune.pruning.spec.references import parse_model
 
 DATA_FIELDS = ("data", "holdout", "train", "test")
 PAIRED_FIELDS = (*DATA_FIELDS, "vocabulary")  # Parallel text has two files for each.

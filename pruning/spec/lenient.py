@@ -6,9 +6,9 @@ from typing import Any
 
 from pydantic import ValidationInfo
 
-from pruning.errors import SpecError, suggest
-from pruning.spec.quantities import parse_pattern
-from pruning.spec.rates import rates_in, trunk_in
+from evoprune.pruning.spec.errors import SpecError, suggest
+from evoprune.pruning.spec.quantities import parse_pattern
+from evoprune.pruning.spec.rates import rates_in, trunk_in
 
 _GROUPINGS = ("tensor", "layer", "role", "single")
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from pruning.errors import SpecError
+from evoprune.pruning.spec.errors import SpecError
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ import math
 import re
 from dataclasses import dataclass
 
-from pruning.errors import SpecError, suggest
-from pruning.metrics.catalog import ALIASES, METRICS
+from evoprune.pruning.spec.errors import SpecError, suggest
+from evoprune.pruning.spec.metrics import ALIASES, METRICS
 
 _AMOUNT = re.compile(r"([+-]?(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?)([a-z%]*)")
 _BUDGET_UNITS = {"%": "%", "percent": "%", "abs": "abs"} | dict.fromkeys(("pt", "pts", "point", "points", "pp"), "pt")

@@ -3,7 +3,7 @@
 from contextlib import suppress
 from typing import Any
 
-from pruning.errors import SpecError
+from evoprune.pruning.spec.errors import SpecError
 
 
 def rates_in(document: Any) -> dict[str, float]:

@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 
 if TYPE_CHECKING:  # A workload holds its structure.
-    from pruning.evaluation.clock import Deadline
-    from pruning.evaluation.levels import Levels
-    from pruning.evaluation.pool import Pool
-    from pruning.evaluation.workload import Workload
-    from pruning.models.checkpoints import State
-    from pruning.search.rules import Rules
-    from pruning.search.space import Space
-    from pruning.spec.job import JobSpec
+    from evoprune.pruning.evaluation.levels import Levels
+    from evoprune.pruning.models.checkpoints import State
+    from evoprune.pruning.runtime.clock import Deadline
+    from evoprune.pruning.runtime.pool import Pool
+    from evoprune.pruning.runtime.workload import Workload
+    from evoprune.pruning.search.rules import Rules
+    from evoprune.pruning.search.space import Space
+    from evoprune.pruning.spec.job import JobSpec
 
 
 class Structure(ABC):

@@ -11,25 +11,25 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from pruning.channels.calibrating import collect_sums, rank_set
-from pruning.channels.costs import LatencyTable, Prices
-from pruning.channels.cutting import attribute_values, axis_masks
-from pruning.channels.levels import KEPT, SHARDS, ChannelLevels, ranking_path
-from pruning.channels.plan import Plan
-from pruning.channels.timing import time_layers
-from pruning.evaluation.clock import Deadline
-from pruning.evaluation.levels import Levels
-from pruning.evaluation.pool import Pool
-from pruning.evaluation.workload import Keeps, Workload
-from pruning.metrics.scores import Array
-from pruning.models.checkpoints import State
-from pruning.search.choices import ChoiceSpace
-from pruning.search.loop import SearchContext
-from pruning.search.profile import measured_losses
-from pruning.search.rules import Rule, Rules
-from pruning.search.space import Space
-from pruning.spec.job import JobSpec
-from pruning.structures.base import Structure
+from evoprune.pruning.compression.channels.calibrating import collect_sums, rank_set
+from evoprune.pruning.compression.channels.costs import LatencyTable, Prices
+from evoprune.pruning.compression.channels.cutting import attribute_values, axis_masks
+from evoprune.pruning.compression.channels.levels import KEPT, SHARDS, ChannelLevels, ranking_path
+from evoprune.pruning.compression.channels.plan import Plan
+from evoprune.pruning.compression.channels.timing import time_layers
+from evoprune.pruning.evaluation.levels import Levels
+from evoprune.pruning.models.checkpoints import State
+from evoprune.pruning.runtime.clock import Deadline
+from evoprune.pruning.runtime.pool import Pool
+from evoprune.pruning.runtime.workload import Keeps, Workload
+from evoprune.pruning.search.choices import ChoiceSpace
+from evoprune.pruning.search.loop import SearchContext
+from evoprune.pruning.search.profile import measured_losses
+from evoprune.pruning.search.rules import Rule, Rules
+from evoprune.pruning.search.space import Space
+from evoprune.pruning.spec.job import JobSpec
+from evoprune.pruning.structures.base import Structure
+from evoprune.pruning.tasks.scores import Array
 
 
 @dataclass(frozen=True)

@@ -8,19 +8,19 @@ from typing import ClassVar
 import numpy as np
 import torch
 
-from pruning.evaluation.levels import Levels
-from pruning.evaluation.sparse import SparseLevels
-from pruning.evaluation.workload import Keeps, Workload
-from pruning.methods.masks import Pattern
-from pruning.metrics.scores import Array
-from pruning.models.weights import Weight
-from pruning.search.choices import ChoiceSpace
-from pruning.search.loop import SearchContext
-from pruning.search.profile import measured_losses
-from pruning.search.rules import Rule, Rules
-from pruning.search.space import Space
-from pruning.spec.job import JobSpec
-from pruning.structures.weights import SingleWeights
+from evoprune.pruning.compression.sparsity.masks import Pattern
+from evoprune.pruning.evaluation.levels import Levels
+from evoprune.pruning.evaluation.sparse import SparseLevels
+from evoprune.pruning.models.weights import Weight
+from evoprune.pruning.runtime.workload import Keeps, Workload
+from evoprune.pruning.search.choices import ChoiceSpace
+from evoprune.pruning.search.loop import SearchContext
+from evoprune.pruning.search.profile import measured_losses
+from evoprune.pruning.search.rules import Rule, Rules
+from evoprune.pruning.search.space import Space
+from evoprune.pruning.spec.job import JobSpec
+from evoprune.pruning.structures.weights import SingleWeights
+from evoprune.pruning.tasks.scores import Array
 
 
 @dataclass(frozen=True)

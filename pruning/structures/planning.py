@@ -4,20 +4,20 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from pruning.calibration.inspection import Inspection
-from pruning.channels.costs import Prices
-from pruning.channels.finding import find_channels
-from pruning.data.examples import Examples
-from pruning.errors import SpecError, listing
-from pruning.models.groups import Group, form_groups
-from pruning.models.loading import DenseModel
-from pruning.models.weights import Weight, select_weights
-from pruning.spec.job import JobSpec
-from pruning.spec.quantities import parse_pattern
-from pruning.structures.base import Structure
-from pruning.structures.channels import Channels
-from pruning.structures.pattern import Patterned
-from pruning.structures.weights import SingleWeights
+from evoprune.pruning.compression.channels.costs import Prices
+from evoprune.pruning.compression.channels.finding import find_channels
+from evoprune.pruning.data.examples import Examples
+from evoprune.pruning.models.groups import Group, form_groups
+from evoprune.pruning.models.loading import DenseModel
+from evoprune.pruning.models.recording.inspection import Inspection
+from evoprune.pruning.models.weights import Weight, select_weights
+from evoprune.pruning.spec.errors import SpecError, listing
+from evoprune.pruning.spec.job import JobSpec
+from evoprune.pruning.spec.quantities import parse_pattern
+from evoprune.pruning.structures.base import Structure
+from evoprune.pruning.structures.channels import Channels
+from evoprune.pruning.structures.pattern import Patterned
+from evoprune.pruning.structures.weights import SingleWeights
 
 
 @dataclass(frozen=True)

@@ -7,20 +7,20 @@ from typing import Any, ClassVar
 
 import torch
 
-from pruning.evaluation.calibrating import calibrate_inputs, calibrate_outputs
-from pruning.evaluation.clock import Deadline
-from pruning.evaluation.levels import Levels
-from pruning.evaluation.pool import Pool
-from pruning.evaluation.sparse import SparseLevels
-from pruning.evaluation.workload import Workload
-from pruning.models.checkpoints import State
-from pruning.search.densities import DensitySpace
-from pruning.search.rules import Rules
-from pruning.search.sharing import sharing_in
-from pruning.search.space import Space
-from pruning.search.thresholds import WeightRules
-from pruning.spec.job import JobSpec
-from pruning.structures.base import Structure
+from evoprune.pruning.evaluation.calibrating import calibrate_inputs, calibrate_outputs
+from evoprune.pruning.evaluation.levels import Levels
+from evoprune.pruning.evaluation.sparse import SparseLevels
+from evoprune.pruning.models.checkpoints import State
+from evoprune.pruning.runtime.clock import Deadline
+from evoprune.pruning.runtime.pool import Pool
+from evoprune.pruning.runtime.workload import Workload
+from evoprune.pruning.search.densities import DensitySpace
+from evoprune.pruning.search.rules import Rules
+from evoprune.pruning.search.sharing import sharing_in
+from evoprune.pruning.search.space import Space
+from evoprune.pruning.search.thresholds import WeightRules
+from evoprune.pruning.spec.job import JobSpec
+from evoprune.pruning.structures.base import Structure
 
 
 @dataclass(frozen=True)

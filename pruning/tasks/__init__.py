@@ -2,13 +2,13 @@
 
 from torch import Tensor
 
-from pruning.errors import SpecError
-from pruning.metrics.catalog import OWN_SCORE
-from pruning.spec.job import JobSpec
-from pruning.tasks.base import Task
-from pruning.tasks.classification import Classification, is_whole
-from pruning.tasks.language import LanguageModel, Translation
-from pruning.tasks.regression import Opaque, Regression
+from evoprune.pruning.spec.errors import SpecError
+from evoprune.pruning.spec.job import JobSpec
+from evoprune.pruning.spec.metrics import OWN_SCORE
+from evoprune.pruning.tasks.base import Task
+from evoprune.pruning.tasks.classification import Classification, is_whole
+from evoprune.pruning.tasks.language import LanguageModel, Translation
+from evoprune.pruning.tasks.regression import Opaque, Regression
 
 TASKS: tuple[type[Task], ...] = (Classification, LanguageModel, Regression)
 

@@ -6,7 +6,7 @@ from typing import ClassVar, Self
 import torch
 from torch import Tensor
 
-from pruning.metrics.scores import Array
+from evoprune.pruning.tasks.scores import Array
 
 LABEL_SHARE = 0.3  # of the retraining loss, where there are labels
 Reference = tuple[Tensor, ...]

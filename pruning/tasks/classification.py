@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pruning.data.examples import PADDING
-from pruning.errors import SpecError
-from pruning.metrics.catalog import LABEL, MACRO_F1, PREDICTION, TOP_5, WORST_RECALL
-from pruning.metrics.classes import observe_classes
-from pruning.metrics.scores import Array
-from pruning.tasks.base import LABEL_SHARE, Reference, Task, random_signs
+from evoprune.pruning.data.examples import PADDING
+from evoprune.pruning.spec.errors import SpecError
+from evoprune.pruning.spec.metrics import LABEL, MACRO_F1, PREDICTION, TOP_5, WORST_RECALL
+from evoprune.pruning.tasks.base import LABEL_SHARE, Reference, Task, random_signs
+from evoprune.pruning.tasks.class_metrics import observe_classes
+from evoprune.pruning.tasks.scores import Array
 
 _PIECE = 1 << 21  # numbers
 

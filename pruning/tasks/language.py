@@ -4,10 +4,10 @@ from typing import ClassVar, Self
 
 from torch import Tensor
 
-from pruning.data.examples import PADDING
-from pruning.errors import SpecError
-from pruning.metrics.catalog import BLEU
-from pruning.tasks.classification import Classification, is_whole
+from evoprune.pruning.data.examples import PADDING
+from evoprune.pruning.spec.errors import SpecError
+from evoprune.pruning.spec.metrics import BLEU
+from evoprune.pruning.tasks.classification import Classification, is_whole
 
 
 class LanguageModel(Classification):

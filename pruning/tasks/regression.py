@@ -6,7 +6,7 @@ from typing import ClassVar, Self
 import torch
 from torch import Tensor
 
-from pruning.tasks.base import LABEL_SHARE, Reference, Task, random_signs
+from evoprune.pruning.tasks.base import LABEL_SHARE, Reference, Task, random_signs
 
 
 def _long_axes(tensor: Tensor) -> list[int]:

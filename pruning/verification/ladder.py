@@ -8,13 +8,13 @@ from pathlib import Path
 
 import numpy as np
 
-from pruning.evaluation.candidates import Candidate, Evaluator
-from pruning.evaluation.clock import Clock, Deadline
-from pruning.evaluation.replica import Replica
-from pruning.evaluation.rungs import Rung, build_branch, build_rung
-from pruning.evaluation.workload import Keeps
-from pruning.metrics.scores import Array
-from pruning.search.space import Space
+from evoprune.pruning.evaluation.candidates import Candidate, Evaluator
+from evoprune.pruning.evaluation.rungs import Rung, build_branch, build_rung
+from evoprune.pruning.runtime.clock import Clock, Deadline
+from evoprune.pruning.runtime.replica import Replica
+from evoprune.pruning.runtime.workload import Keeps
+from evoprune.pruning.search.space import Space
+from evoprune.pruning.tasks.scores import Array
 
 RUNG_SPACING = -math.log(0.95)
 _HURRIED_START = 16  # rungs before the centre

@@ -6,15 +6,15 @@ from itertools import pairwise
 
 from safetensors.torch import load_file
 
-from pruning.evaluation.calibrating import calibrate
-from pruning.evaluation.candidates import Candidate
-from pruning.evaluation.rungs import Rung
-from pruning.metrics.bounds import Judge
-from pruning.retraining.history import History, shortfall
-from pruning.retraining.training import retrain
-from pruning.search.space import Space
-from pruning.verification.ladder import RUNG_SPACING, ladder_through, thinned
-from pruning.verification.verify import Trial, Verified, Verifier
+from evoprune.pruning.evaluation.calibrating import calibrate
+from evoprune.pruning.evaluation.candidates import Candidate
+from evoprune.pruning.evaluation.rungs import Rung
+from evoprune.pruning.retraining.history import History, shortfall
+from evoprune.pruning.retraining.training import retrain
+from evoprune.pruning.search.space import Space
+from evoprune.pruning.tasks.budgets import Judge
+from evoprune.pruning.verification.ladder import RUNG_SPACING, ladder_through, thinned
+from evoprune.pruning.verification.verify import Trial, Verified, Verifier
 
 _FURTHEST = 2.0  # Steps reach this far past the boldest round.
 _MOST_STEPS_BETWEEN = 4

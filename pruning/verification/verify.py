@@ -5,15 +5,15 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
 
-from pruning.evaluation.calibrating import score_dense
-from pruning.evaluation.candidates import Candidate
-from pruning.evaluation.rungs import Rung, score_rung
-from pruning.events import Event, plain
-from pruning.metrics.bounds import Judge
-from pruning.metrics.scores import Scores
-from pruning.search.crossing import Crossing
-from pruning.search.loop import Found, SearchContext
-from pruning.verification.ladder import RUNG_SPACING, Builder, ladder_through, thinned
+from evoprune.pruning.evaluation.calibrating import score_dense
+from evoprune.pruning.evaluation.candidates import Candidate
+from evoprune.pruning.evaluation.rungs import Rung, score_rung
+from evoprune.pruning.runtime.events import Event, plain
+from evoprune.pruning.search.crossing import Crossing
+from evoprune.pruning.search.loop import Found, SearchContext
+from evoprune.pruning.tasks.budgets import Judge
+from evoprune.pruning.tasks.scores import Scores
+from evoprune.pruning.verification.ladder import RUNG_SPACING, Builder, ladder_through, thinned
 
 _WAVE = 2
 _WAVE_MARGIN = 1.8  # for scoring on the held-out half, and a share for distilling

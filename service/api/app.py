@@ -4,14 +4,14 @@ from importlib.metadata import version
 
 from fastapi import FastAPI
 
-from service.api import artifacts, events, files, jobs, monitoring
-from service.api.bodies import SmallBodies
-from service.api.context import Context
-from service.api.guard import Guard
-from service.api.monitoring import Measured, new_registry
-from service.api.problems import PROBLEM, Problem, answer_errors
-from service.dashboard import routes as dashboard
-from service.storage.keys import Keys
+from evoprune.service.api import artifacts, events, files, jobs, monitoring
+from evoprune.service.api.bodies import SmallBodies
+from evoprune.service.api.context import Context
+from evoprune.service.api.guard import Guard
+from evoprune.service.api.monitoring import Measured, new_registry
+from evoprune.service.api.problems import PROBLEM, Problem, answer_errors
+from evoprune.service.dashboard import routes as dashboard
+from evoprune.service.storage.keys import Keys
 
 
 def create_app(context: Context) -> FastAPI:

@@ -8,7 +8,7 @@ from typing import Annotated
 from fastapi import APIRouter, Header, HTTPException, Request, Response
 from fastapi.responses import StreamingResponse
 
-from service.api.context import Service
+from evoprune.service.api.context import Service
 
 router = APIRouter(prefix="/v1/jobs/{job_id}/artifacts", tags=["artifacts"])
 _RANGE = re.compile(r"bytes=([0-9]{0,19})-([0-9]{0,19})")

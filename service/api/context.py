@@ -7,9 +7,9 @@ from typing import Annotated
 from fastapi import Depends, Query, Request
 from fastapi.security import HTTPBearer
 
-from service.storage.backends import Backends
-from service.storage.files import Files
-from service.storage.jobs import Jobs
+from evoprune.service.storage.backends import Backends
+from evoprune.service.storage.files import Files
+from evoprune.service.storage.jobs import Jobs
 
 # Only for the OpenAPI document: the guard has checked the key before any body is read.
 _BEARER = HTTPBearer(auto_error=False, description="An API key. It is needed once any exists.")

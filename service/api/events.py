@@ -10,9 +10,9 @@ from fastapi import APIRouter, Header, Query
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
 
-from service.api.context import Caller, Limit, Service
-from service.records import ACTIVE, EventRecord, Page
-from service.storage.rows import NotFoundError
+from evoprune.service.api.context import Caller, Limit, Service
+from evoprune.service.records import ACTIVE, EventRecord, Page
+from evoprune.service.storage.rows import NotFoundError
 
 router = APIRouter(prefix="/v1/jobs/{job_id}/events", tags=["events"])
 AfterEvent = Annotated[int, Query(ge=0, lt=2**63, description="The id of the last event that you have.")]

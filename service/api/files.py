@@ -8,11 +8,11 @@ from fastapi import APIRouter, HTTPException, Query, Request
 from fastapi.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect
 
-from pruning.errors import SpecError
-from service.api.context import After, Limit, Service
-from service.records import FileRecord, Page
-from service.settings import Settings
-from service.storage.store import DiskFullError, store_errors
+from evoprune.pruning.spec.errors import SpecError
+from evoprune.service.api.context import After, Limit, Service
+from evoprune.service.records import FileRecord, Page
+from evoprune.service.settings import Settings
+from evoprune.service.storage.store import DiskFullError, store_errors
 
 router = APIRouter(prefix="/v1/files", tags=["files"])
 Sha256 = Annotated[str | None, Query(pattern="^[0-9a-fA-F]{64}$", description="Only the files with this content.")]

@@ -8,10 +8,10 @@ from sqlalchemy.exc import SQLAlchemyError
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from service.addresses import is_loopback
-from service.api.problems import database_failed, problem
-from service.storage.keys import Keys
-from service.storage.tables import LOCAL_OWNER
+from evoprune.service.addresses import is_loopback
+from evoprune.service.api.problems import database_failed, problem
+from evoprune.service.storage.keys import Keys
+from evoprune.service.storage.tables import LOCAL_OWNER
 
 _OPEN = ("/", "/healthz", "/readyz", "/docs", "/openapi.json")
 

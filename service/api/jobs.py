@@ -5,14 +5,14 @@ from typing import Annotated
 
 from fastapi import APIRouter, Header, Query, Response
 
-from pruning.errors import SpecError
-from pruning.presenting.summary import Summary, summarize
-from pruning.spec.job import JobSpec
-from service.api.bodies import json_depth
-from service.api.context import After, Limit, Service
-from service.records import Job, Page, Status
-from service.storage.rows import NotFoundError
-from service.submissions import check_limits, submitted_files
+from evoprune.pruning.report.summary import Summary, summarize
+from evoprune.pruning.spec.errors import SpecError
+from evoprune.pruning.spec.job import JobSpec
+from evoprune.service.api.bodies import json_depth
+from evoprune.service.api.context import After, Limit, Service
+from evoprune.service.records import Job, Page, Status
+from evoprune.service.storage.rows import NotFoundError
+from evoprune.service.submissions import check_limits, submitted_files
 
 router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
 

@@ -12,10 +12,10 @@ from prometheus_client.registry import Collector
 from sqlalchemy import Engine, func, select
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from service.api.context import After, Limit, Service
-from service.records import STATUSES, Page, WorkerRecord
-from service.storage.tables import jobs, orphans
-from service.storage.workers import list_workers
+from evoprune.service.api.context import After, Limit, Service
+from evoprune.service.records import STATUSES, Page, WorkerRecord
+from evoprune.service.storage.tables import jobs, orphans
+from evoprune.service.storage.workers import list_workers
 
 log = logging.getLogger(__name__)
 router = APIRouter(tags=["operations"])

@@ -13,11 +13,11 @@ from pydantic import BaseModel, Field
 from sqlalchemy.exc import SQLAlchemyError
 from starlette.exceptions import HTTPException
 
-from pruning.errors import EvopruneError, SpecError
-from pruning.spec.job import JobSpec
-from service.storage.rows import ConflictError, NotFoundError, QueueFullError
-from service.storage.store import DiskFullError, StoreError
-from service.submissions import CodeRefusedError
+from evoprune.pruning.spec.errors import EvopruneError, SpecError
+from evoprune.pruning.spec.job import JobSpec
+from evoprune.service.storage.rows import ConflictError, NotFoundError, QueueFullError
+from evoprune.service.storage.store import DiskFullError, StoreError
+from evoprune.service.submissions import CodeRefusedError
 
 log = logging.getLogger(__name__)
 PROBLEM = "application/problem+json"

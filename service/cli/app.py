@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from pruning.errors import suggest
+from evoprune.pruning.spec.errors import suggest
 
 # Each is imported only when it is asked for, so that the client's commands start quickly.
 _COMMANDS = {
@@ -38,7 +38,7 @@ class _Commands(TyperGroup):
             ctx.fail(f"No such command '{cmd_name}'.{suggest(cmd_name, _COMMANDS)}")
         if _COMMANDS[cmd_name] in ("submit", "remote"):
             _start_quickly()
-        found = getattr(import_module(f"service.cli.{_COMMANDS[cmd_name]}"), cmd_name)
+        found = getattr(import_module(f"evoprune.service.cli.{_COMMANDS[cmd_name]}"), cmd_name)
         if not isinstance(holder := found, typer.Typer):
             (holder := typer.Typer(add_completion=False)).command(cmd_name)(found)
         return typer.main.get_command(holder)

@@ -6,11 +6,11 @@ from typing import Annotated, Any
 
 import typer
 
-from pruning.errors import listing
-from pruning.presenting.wording import shown_value
-from service.cli.exits import plain_errors
-from service.cli.flags import checked_spec, with_spec_flags
-from service.cli.terminal import console, stdout_to_stderr, text
+from evoprune.pruning.report.wording import shown_value
+from evoprune.pruning.spec.errors import listing
+from evoprune.service.cli.exits import plain_errors
+from evoprune.service.cli.flags import checked_spec, with_spec_flags
+from evoprune.service.cli.terminal import console, stdout_to_stderr, text
 
 
 @with_spec_flags
@@ -23,9 +23,9 @@ def check(
     with plain_errors(as_json):
         spec, has_goal = checked_spec(job_file, flags, needs_goal=False)
         with stdout_to_stderr():
-            from pruning.job.inputs import Inputs
-            from pruning.job.preview import preview_job
-            from workers.devices import grant, local_devices
+            from evoprune.pruning.job.inputs import Inputs
+            from evoprune.pruning.job.preview import preview_job
+            from evoprune.workers.devices import grant, local_devices
 
             preview = preview_job(Inputs(spec), grant(local_devices(), spec.workers, spec.population))
         preview["spec"] |= {} if has_goal else {"target": None}

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from service.cli.exits import plain_errors
+from evoprune.service.cli.exits import plain_errors
 
 
 def demo(
@@ -13,6 +13,6 @@ def demo(
 ) -> None:
     """Train a small network on real digits, and prune it through a server of its own."""
     with plain_errors():
-        from service.demo.tour import run_demo
+        from evoprune.service.demo.tour import run_demo
 
         run_demo(out)

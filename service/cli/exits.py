@@ -9,8 +9,8 @@ from contextlib import contextmanager
 
 import typer
 
-from pruning.errors import EvopruneError, SpecError, describe
-from service.cli.terminal import console, text
+from evoprune.pruning.spec.errors import EvopruneError, SpecError, describe
+from evoprune.service.cli.terminal import console, text
 
 FAILED, BAD_INPUT, UNCHANGED, INTERRUPTED = 1, 2, 3, 130
 

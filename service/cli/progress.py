@@ -8,12 +8,12 @@ from rich.progress import BarColumn, SpinnerColumn, TextColumn, TimeElapsedColum
 from rich.progress import Progress as Bar
 from rich.table import Column
 
-from pruning.events import Event, Kind, Listener, Phase
-from pruning.presenting.progress import Progress
-from service.cli.terminal import console, text
+from evoprune.pruning.report.progress import Progress
+from evoprune.pruning.runtime.events import Event, Kind, Listener, Phase
+from evoprune.service.cli.terminal import console, text
 
 if TYPE_CHECKING:
-    from service.records import EventRecord
+    from evoprune.service.records import EventRecord
 
 _LINE_EVERY = 10  # generations
 

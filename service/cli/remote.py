@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from service.cli.exits import BAD_INPUT, FAILED, UNCHANGED, plain_errors
-from service.cli.terminal import harmless
+from evoprune.service.cli.exits import BAD_INPUT, FAILED, UNCHANGED, plain_errors
+from evoprune.service.cli.terminal import harmless
 
 if TYPE_CHECKING:
-    from service.client.client import Client
-    from service.records import Job
+    from evoprune.service.client.client import Client
+    from evoprune.service.records import Job
 
 Server = Annotated[str | None, typer.Option(help="The server's URL. Default: EVOPRUNE_SERVER, or port 8000 here.")]
 ApiKey = Annotated[str | None, typer.Option(help="Default: EVOPRUNE_API_KEY, which other users cannot see.")]
@@ -30,7 +30,7 @@ def say(message: str) -> None:
 @contextmanager
 def connected(server: str | None, api_key: str | None, as_json: bool) -> Iterator["Client"]:
     with plain_errors(as_json):
-        from service.client.client import Client
+        from evoprune.service.client.client import Client
 
         with Client(server, api_key, log=say) as client:
             yield client
@@ -93,7 +93,7 @@ def pull(
 
 
 def follow(client: "Client", job_id: str) -> "Job":
-    from service.cli.progress import as_event, show_progress
+    from evoprune.service.cli.progress import as_event, show_progress
 
     if (job := client.status(job_id)).status == "queued":
         say(job.message)
@@ -109,7 +109,7 @@ def show(job: "Job", as_json: bool, folder: Path | None = None) -> None:
     if as_json:
         print(job.model_dump_json(indent=2))
     elif job.report:
-        from service.cli.summary import print_summary
+        from evoprune.service.cli.summary import print_summary
 
         print_summary(job.report, folder)
     else:
@@ -127,7 +127,7 @@ def end_like(job: "Job") -> None:
 def _state(job: "Job") -> str:
     if job.status != "running":
         return job.message
-    from pruning.presenting.wording import duration
+    from evoprune.pruning.report.wording import duration
 
     left, best = job.progress.get("seconds_left"), job.progress.get("best")
     parts = f"{job.progress.get('done', 0):.0%}", left and f"about {duration(left)} left", best

@@ -9,17 +9,17 @@ from typing import Annotated, Any
 
 import typer
 
-from pruning.errors import JobError, SpecError
-from pruning.export.folder import RESUME, claim_folder, copy_artifacts
-from pruning.resuming.snapshots import Snapshots
-from pruning.spec.job import JobSpec
-from service.cli.exits import UNCHANGED, plain_errors
-from service.cli.flags import checked_spec, with_spec_flags
-from service.cli.progress import show_progress
-from service.cli.summary import print_summary
-from service.cli.terminal import stdout_to_stderr
-from workers.devices import devices_for
-from workers.folders import scratch_folder
+from evoprune.pruning.export.folder import RESUME, claim_folder, copy_artifacts
+from evoprune.pruning.runtime.snapshots import Snapshots
+from evoprune.pruning.spec.errors import JobError, SpecError
+from evoprune.pruning.spec.job import JobSpec
+from evoprune.service.cli.exits import UNCHANGED, plain_errors
+from evoprune.service.cli.flags import checked_spec, with_spec_flags
+from evoprune.service.cli.progress import show_progress
+from evoprune.service.cli.summary import print_summary
+from evoprune.service.cli.terminal import stdout_to_stderr
+from evoprune.workers.devices import devices_for
+from evoprune.workers.folders import scratch_folder
 
 _RESUMABLE = " Run the same command again to go on from the last snapshot."
 
@@ -47,8 +47,8 @@ def run(
 
 def _run(spec: JobSpec, out: Path, started: float) -> dict[str, Any]:
     with show_progress() as show, scratch_folder() as staging:
-        from pruning.job.inputs import Inputs
-        from workers.launch import launch
+        from evoprune.pruning.job.inputs import Inputs
+        from evoprune.workers.launch import launch
 
         inputs = Inputs(spec, temporary=staging)
         claim_folder(out, inputs.fingerprint)

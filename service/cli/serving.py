@@ -12,11 +12,11 @@ import typer
 from rich import box
 from rich.table import Column, Table
 
-from service.cli.exits import plain_errors
-from service.cli.terminal import console, text
+from evoprune.service.cli.exits import plain_errors
+from evoprune.service.cli.terminal import console, text
 
 if TYPE_CHECKING:
-    from service.storage.keys import Keys
+    from evoprune.service.storage.keys import Keys
 
 log = logging.getLogger(__name__)
 keys = typer.Typer(
@@ -41,9 +41,9 @@ def serve(
 ) -> None:
     """Serve the dashboard and the HTTP API, and run the jobs that are submitted."""
     with plain_errors():
-        from service.logs import start_logging
-        from service.server import Server
-        from service.settings import Settings
+        from evoprune.service.logs import start_logging
+        from evoprune.service.server import Server
+        from evoprune.service.settings import Settings
 
         start_logging((settings := Settings()).log_format)
         with Server(home.expanduser(), host, port, allow_code, settings, scheduler) as server:
@@ -59,10 +59,10 @@ def scheduler(
 ) -> None:
     """Run jobs from the same database and store as a server, on this machine's devices."""
     with plain_errors():
-        from service.logs import start_logging
-        from service.scheduler.loop import Scheduler
-        from service.settings import Settings
-        from service.storage.backends import backends_at
+        from evoprune.service.logs import start_logging
+        from evoprune.service.scheduler.loop import Scheduler
+        from evoprune.service.settings import Settings
+        from evoprune.service.storage.backends import backends_at
 
         start_logging((settings := Settings()).log_format)
         with backends_at(home.expanduser(), settings) as backends, Scheduler(backends, allow_code) as running:
@@ -75,9 +75,9 @@ def scheduler(
 @contextmanager
 def _keys_at(home: Path, as_json: bool) -> Iterator["Keys"]:
     with plain_errors(as_json):
-        from service.settings import Settings
-        from service.storage.backends import database_at
-        from service.storage.keys import Keys
+        from evoprune.service.settings import Settings
+        from evoprune.service.storage.backends import database_at
+        from evoprune.service.storage.keys import Keys
 
         with database_at(home.expanduser().absolute(), Settings()) as engine:
             yield Keys(engine)

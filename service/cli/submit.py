@@ -5,11 +5,11 @@ from typing import Annotated, Any
 
 import typer
 
-from pruning.errors import EvopruneError, SpecError
-from pruning.export.folder import check_writable
-from pruning.export.names import REPORT
-from service.cli.flags import given_values, with_spec_flags
-from service.cli.remote import ApiKey, AsJson, Server, connected, end_like, follow, say, show
+from evoprune.pruning.export.folder import check_writable
+from evoprune.pruning.export.names import REPORT
+from evoprune.pruning.spec.errors import EvopruneError, SpecError
+from evoprune.service.cli.flags import given_values, with_spec_flags
+from evoprune.service.cli.remote import ApiKey, AsJson, Server, connected, end_like, follow, say, show
 
 
 @with_spec_flags

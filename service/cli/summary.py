@@ -7,10 +7,10 @@ from rich.table import Column
 from rich.table import Table as Grid
 from rich.text import Text
 
-from pruning.presenting.summary import summarize
-from pruning.presenting.tables import Table
-from pruning.presenting.wording import Report
-from service.cli.terminal import console, text
+from evoprune.pruning.report.summary import summarize
+from evoprune.pruning.report.tables import Table
+from evoprune.pruning.report.wording import Report
+from evoprune.service.cli.terminal import console, text
 
 _MOST_ROWS = 20
 

@@ -6,8 +6,8 @@ import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from pruning.spec.archives import files_under, is_hidden, package_root
-from pruning.spec.shards import shard_names
+from evoprune.pruning.spec.archives import files_under, is_hidden, package_root
+from evoprune.pruning.spec.shards import shard_names
 
 Bundle = dict[str, Path]  # by the name within the zip
 

@@ -10,9 +10,9 @@ from urllib.parse import quote
 
 from pydantic import BaseModel, ValidationError
 
-from pruning.errors import JobError, SpecError
-from service.client.connection import Connection
-from service.records import EventRecord, Job, Page
+from evoprune.pruning.spec.errors import JobError, SpecError
+from evoprune.service.client.connection import Connection
+from evoprune.service.records import EventRecord, Job, Page
 
 Record = TypeVar("Record", bound=BaseModel)
 _DEFAULT_SERVER = "http://127.0.0.1:8000"
@@ -54,16 +54,16 @@ class Client:
 
     def upload(self, path: str | os.PathLike[str]) -> str:
         """The id of this file, or of this folder's zip. It is sent only if the server lacks it."""
-        from pruning.spec.files import existing_path
-        from service.client.uploads import upload
+        from evoprune.pruning.spec.files import existing_path
+        from evoprune.service.client.uploads import upload
 
         return upload(self._connection, existing_path(os.fspath(path), "upload"))
 
     def submit(self, job_file: str | os.PathLike[str] | None = None, /, **fields: Any) -> Job:
         """Queue a job. `fields` are those of JobSpec, on top of the job file's. Local files are uploaded."""
-        from pruning.spec.files import over_job_file
-        from pruning.spec.job import JobSpec
-        from service.client.uploads import with_uploads
+        from evoprune.pruning.spec.files import over_job_file
+        from evoprune.pruning.spec.job import JobSpec
+        from evoprune.service.client.uploads import with_uploads
 
         spec = JobSpec(**over_job_file(os.fspath(job_file) if job_file else None, fields))
         try:
@@ -114,7 +114,7 @@ class Client:
 
     def pull(self, job: Job | str, folder: str | os.PathLike[str]) -> Path:
         """Download its files and check their hashes. It resumes, and refuses a folder that holds another job's."""
-        from service.client.downloads import download
+        from evoprune.service.client.downloads import download
 
         job = job if isinstance(job, Job) and job.report else self.status(job)  # With a report, it is final.
         download(self._connection, job, path := Path(folder).expanduser())

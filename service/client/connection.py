@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 import httpx
 
-from pruning.errors import JobError, SpecError
-from service.addresses import is_loopback
+from evoprune.pruning.spec.errors import JobError, SpecError
+from evoprune.service.addresses import is_loopback
 
 T = TypeVar("T")
 Log = Callable[[str], None]

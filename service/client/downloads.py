@@ -3,12 +3,12 @@
 from pathlib import Path
 from urllib.parse import quote
 
-from pruning.errors import JobError, SpecError
-from pruning.export.folder import claim_folder
-from pruning.export.names import ARTIFACTS, EXTRAS, MODEL, REPORT
-from pruning.spec.hashes import sha256_of
-from service.client.connection import Connection
-from service.records import ArtifactRecord, Job
+from evoprune.pruning.export.folder import claim_folder
+from evoprune.pruning.export.names import ARTIFACTS, EXTRAS, MODEL, REPORT
+from evoprune.pruning.spec.errors import JobError, SpecError
+from evoprune.pruning.spec.hashes import sha256_of
+from evoprune.service.client.connection import Connection
+from evoprune.service.records import ArtifactRecord, Job
 
 
 def download(connection: Connection, job: Job, folder: Path) -> None:

@@ -5,13 +5,13 @@ from pathlib import Path
 
 import httpx
 
-from pruning.errors import JobError, SpecError
-from pruning.spec.files import local_file
-from pruning.spec.hashes import sha256_of
-from pruning.spec.job import JobSpec
-from pruning.spec.references import is_file_id, parse_model
-from service.client.bundles import Bundle, code_bundle, folder_bundle, shards_bundle, write_zip
-from service.client.connection import Connection
+from evoprune.pruning.spec.errors import JobError, SpecError
+from evoprune.pruning.spec.files import local_file
+from evoprune.pruning.spec.hashes import sha256_of
+from evoprune.pruning.spec.job import JobSpec
+from evoprune.pruning.spec.references import is_file_id, parse_model
+from evoprune.service.client.bundles import Bundle, code_bundle, folder_bundle, shards_bundle, write_zip
+from evoprune.service.client.connection import Connection
 
 _STORING = httpx.Timeout(60, connect=10, read=3600)  # The answer comes once the store has all of the file.
 

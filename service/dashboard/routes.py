@@ -7,7 +7,7 @@ from pathlib import Path
 
 from fastapi import APIRouter, HTTPException, Request, Response
 
-from pruning.presenting.page import ASSETS, plotly_script
+from evoprune.pruning.report.page import ASSETS, plotly_script
 
 router = APIRouter(include_in_schema=False)
 _STATIC = Path(__file__).with_name("static")

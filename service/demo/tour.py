@@ -8,16 +8,16 @@ from typing import Any
 from safetensors.torch import save_file
 from torch import nn
 
-from pruning.errors import JobError
-from pruning.export.folder import claim_folder, copy_artifacts
-from pruning.export.names import LOADER, PACKED
-from service.cli.progress import as_event, show_progress
-from service.cli.summary import print_summary
-from service.cli.terminal import console, text
-from service.client.client import Client
-from service.demo import digits
-from service.server import Server
-from service.settings import Settings
+from evoprune.pruning.export.folder import claim_folder, copy_artifacts
+from evoprune.pruning.export.names import LOADER, PACKED
+from evoprune.pruning.spec.errors import JobError
+from evoprune.service.cli.progress import as_event, show_progress
+from evoprune.service.cli.summary import print_summary
+from evoprune.service.cli.terminal import console, text
+from evoprune.service.client.client import Client
+from evoprune.service.demo import digits
+from evoprune.service.server import Server
+from evoprune.service.settings import Settings
 
 _BUDGET = "accuracy:1pt"
 

@@ -10,23 +10,23 @@ from pathlib import Path
 
 from sqlalchemy.exc import SQLAlchemyError
 
-from pruning.errors import JobError, MemberLostError, SpecError, describe
-from pruning.events import Event
-from pruning.export.names import REPORT, artifacts_in
-from pruning.presenting.progress import Progress
-from pruning.presenting.wording import gain, headline
-from pruning.resuming.snapshots import SNAPSHOT
-from pruning.spec.job import JobSpec
-from pruning.spec.quantities import parse_duration
-from pruning.spec.references import parse_model
-from service.scheduler.job_process import ARTIFACTS_FOLDER, ORDER_FILE, SNAPSHOT_FOLDER
-from service.scheduler.supervision import JobProcess
-from service.storage.backends import Backends
-from service.storage.files import file_key
-from service.storage.leases import Leases
-from service.storage.queue import Claim, ClaimLostError, Queue, Snapshot, snapshot_prefix
-from service.storage.store import StoreError, store_errors
-from service.submissions import CodeRefusedError, local_path, submitted_files
+from evoprune.pruning.export.names import REPORT, artifacts_in
+from evoprune.pruning.report.progress import Progress
+from evoprune.pruning.report.wording import gain, headline
+from evoprune.pruning.runtime.events import Event
+from evoprune.pruning.runtime.snapshots import SNAPSHOT
+from evoprune.pruning.spec.errors import JobError, MemberLostError, SpecError, describe
+from evoprune.pruning.spec.job import JobSpec
+from evoprune.pruning.spec.quantities import parse_duration
+from evoprune.pruning.spec.references import parse_model
+from evoprune.service.scheduler.job_process import ARTIFACTS_FOLDER, ORDER_FILE, SNAPSHOT_FOLDER
+from evoprune.service.scheduler.supervision import JobProcess
+from evoprune.service.storage.backends import Backends
+from evoprune.service.storage.files import file_key
+from evoprune.service.storage.leases import Leases
+from evoprune.service.storage.queue import Claim, ClaimLostError, Queue, Snapshot, snapshot_prefix
+from evoprune.service.storage.store import StoreError, store_errors
+from evoprune.service.submissions import CodeRefusedError, local_path, submitted_files
 
 log = logging.getLogger(__name__)
 _ERRORS = {"bad-input": SpecError, "raised": JobError, "lost": MemberLostError}

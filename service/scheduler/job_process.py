@@ -12,11 +12,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Literal, TextIO
 
-from pruning.errors import EvopruneError, MemberLostError, SpecError, describe
-from pruning.resuming.snapshots import Snapshots
-from pruning.spec.job import JobSpec
-from pruning.spec.limits import InputLimits
-from workers.lifeline import end_with_parent
+from evoprune.pruning.runtime.snapshots import Snapshots
+from evoprune.pruning.spec.errors import EvopruneError, MemberLostError, SpecError, describe
+from evoprune.pruning.spec.job import JobSpec
+from evoprune.pruning.spec.limits import InputLimits
+from evoprune.workers.lifeline import end_with_parent
 
 ORDER_FILE, ARTIFACTS_FOLDER, SNAPSHOT_FOLDER = "order.json", "artifacts", "snapshot"
 Ending = Literal["bad-input", "raised", "lost"]
@@ -58,8 +58,8 @@ def main() -> None:
 
 
 def _run(order: dict[str, Any], folder: Path, channel: _Channel, started: float) -> None:
-    from pruning.job.inputs import Inputs
-    from workers.launch import launch
+    from evoprune.pruning.job.inputs import Inputs
+    from evoprune.workers.launch import launch
 
     (artifacts := folder / ARTIFACTS_FOLDER).mkdir()
     launch(

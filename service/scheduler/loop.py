@@ -9,13 +9,13 @@ from typing import Self
 
 from sqlalchemy.exc import SQLAlchemyError
 
-from service.scheduler.attempt import Attempt
-from service.storage.backends import Backends
-from service.storage.leases import Leases
-from service.storage.queue import ClaimLostError, Queue
-from service.storage.rows import new_id
-from workers.devices import grant, identified, offered_devices
-from workers.folders import abandoned, held_folder
+from evoprune.service.scheduler.attempt import Attempt
+from evoprune.service.storage.backends import Backends
+from evoprune.service.storage.leases import Leases
+from evoprune.service.storage.queue import ClaimLostError, Queue
+from evoprune.service.storage.rows import new_id
+from evoprune.workers.devices import grant, identified, offered_devices
+from evoprune.workers.folders import abandoned, held_folder
 
 log = logging.getLogger(__name__)
 _POLL_SECONDS, _RECOVERY_SECONDS, _ORPHAN_SECONDS, _PAUSE_SECONDS = 0.1, 1.0, 30.0, 1.0

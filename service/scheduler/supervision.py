@@ -15,10 +15,10 @@ from typing import Any, Self
 
 import psutil
 
-from pruning.errors import MemberLostError, SpecError
-from service.settings import Settings
-from workers.lifeline import describe_exit, start_child, stop_child
-from workers.messages import ENVIRONMENT
+from evoprune.pruning.spec.errors import MemberLostError, SpecError
+from evoprune.service.settings import Settings
+from evoprune.workers.lifeline import describe_exit, start_child, stop_child
+from evoprune.workers.messages import ENVIRONMENT
 
 log = logging.getLogger(__name__)
 _POLL_SECONDS, _MEMORY_SECONDS, _KILL_SECONDS = 0.1, 0.5, 3.0
@@ -40,7 +40,7 @@ class JobProcess:
             stack.callback(os.close, self._channel)
             try:
                 options |= {"pass_fds": [theirs], "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-                self._process = start_child("service.scheduler.job_process", [str(theirs)], **options)
+                self._process = start_child("evoprune.service.scheduler.job_process", [str(theirs)], **options)
             finally:
                 os.close(theirs)
             self._parent = psutil.Process(self._process.pid)

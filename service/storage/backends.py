@@ -7,13 +7,13 @@ from pathlib import Path
 
 from sqlalchemy import Engine
 
-from pruning.errors import SpecError
-from service.settings import Settings
-from service.storage.database import open_database
-from service.storage.files import Files
-from service.storage.jobs import Jobs
-from service.storage.orphans import Orphans
-from service.storage.store import Store
+from evoprune.pruning.spec.errors import SpecError
+from evoprune.service.settings import Settings
+from evoprune.service.storage.database import open_database
+from evoprune.service.storage.files import Files
+from evoprune.service.storage.jobs import Jobs
+from evoprune.service.storage.orphans import Orphans
+from evoprune.service.storage.store import Store
 
 
 @dataclass(frozen=True)

@@ -12,12 +12,10 @@ from alembic.script import ScriptDirectory
 from sqlalchemy import URL, Engine, create_engine, event, make_url
 from sqlalchemy.exc import ArgumentError, DBAPIError
 
-from pruning.errors import SpecError
-from pruning.optional import require
-from service.storage.sql import take_turns
+from evoprune.pruning.spec.errors import SpecError
+from evoprune.pruning.spec.optional import require
+from evoprune.service.storage.sql import take_turns
 
-# Found by path: `migrations` is a common name, and importing it might find a user's.
-_MIGRATIONS = Path(__file__).resolve().parents[2] / "migrations"
 _WAIT_SECONDS = 30
 _POOL = {"pool_size": 8, "max_overflow": 8, "pool_timeout": _WAIT_SECONDS}
 
@@ -90,7 +88,7 @@ def _use_wal(engine: Engine) -> None:
 
 def _migrate(engine: Engine, shown: str, wanted: str) -> None:
     config = Config()
-    config.set_main_option("script_location", str(_MIGRATIONS).replace("%", "%%"))
+    config.set_main_option("script_location", "evoprune.migrations:.")
     known = {script.revision for script in ScriptDirectory.from_config(config).walk_revisions()}
     with engine.begin() as connection:
         take_turns(connection, "migrations")

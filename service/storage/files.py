@@ -5,12 +5,12 @@ from typing import BinaryIO
 
 from sqlalchemy import ColumnElement, Engine, delete, insert, select
 
-from service.records import ACTIVE, FileRecord, Page
-from service.storage.orphans import Orphans, adopt, note_orphan
-from service.storage.rows import ConflictError, NotFoundError, new_id, newest_first
-from service.storage.sql import take_turns
-from service.storage.store import Store
-from service.storage.tables import files, job_files, jobs
+from evoprune.service.records import ACTIVE, FileRecord, Page
+from evoprune.service.storage.orphans import Orphans, adopt, note_orphan
+from evoprune.service.storage.rows import ConflictError, NotFoundError, new_id, newest_first
+from evoprune.service.storage.sql import take_turns
+from evoprune.service.storage.store import Store
+from evoprune.service.storage.tables import files, job_files, jobs
 
 
 def file_key(file_id: str) -> str:

@@ -21,17 +21,17 @@ from sqlalchemy import (
 )
 from sqlalchemy.exc import IntegrityError
 
-from pruning.errors import listing
-from pruning.spec.job import JobSpec
-from service.records import ACTIVE, ArtifactRecord, EventRecord, Job, Page, Status
-from service.settings import Settings
-from service.storage.orphans import Orphans, note_orphan
-from service.storage.queue import drop_snapshot
-from service.storage.rows import ConflictError, NotFoundError, QueueFullError, new_id, newest_first
-from service.storage.sql import take_turns
-from service.storage.store import Stored
-from service.storage.tables import artifacts, events, job_files, jobs
-from service.storage.workers import explain_waiting
+from evoprune.pruning.spec.errors import listing
+from evoprune.pruning.spec.job import JobSpec
+from evoprune.service.records import ACTIVE, ArtifactRecord, EventRecord, Job, Page, Status
+from evoprune.service.settings import Settings
+from evoprune.service.storage.orphans import Orphans, note_orphan
+from evoprune.service.storage.queue import drop_snapshot
+from evoprune.service.storage.rows import ConflictError, NotFoundError, QueueFullError, new_id, newest_first
+from evoprune.service.storage.sql import take_turns
+from evoprune.service.storage.store import Stored
+from evoprune.service.storage.tables import artifacts, events, job_files, jobs
+from evoprune.service.storage.workers import explain_waiting
 
 
 @dataclass(frozen=True)

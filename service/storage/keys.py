@@ -5,10 +5,10 @@ import secrets
 
 from sqlalchemy import Engine, func, insert, select, update
 
-from pruning.errors import SpecError
-from service.records import KeyRecord
-from service.storage.rows import new_id
-from service.storage.tables import keys
+from evoprune.pruning.spec.errors import SpecError
+from evoprune.service.records import KeyRecord
+from evoprune.service.storage.rows import new_id
+from evoprune.service.storage.tables import keys
 
 
 def _hashed(secret: str) -> str:

@@ -8,10 +8,10 @@ from typing import Any
 from sqlalchemy import Engine, delete, func, insert, select, tuple_, update
 from sqlalchemy.exc import IntegrityError
 
-from service.settings import Settings
-from service.storage.queue import Claim, ClaimLostError, Queue
-from service.storage.sql import Now
-from service.storage.tables import grants, jobs, schedulers
+from evoprune.service.settings import Settings
+from evoprune.service.storage.queue import Claim, ClaimLostError, Queue
+from evoprune.service.storage.sql import Now
+from evoprune.service.storage.tables import grants, jobs, schedulers
 
 Held = tuple[str, int]  # a job's id and attempt
 _MARGIN = 1.25  # A job's process gives up after one lease without word, and so before its lease has ended.

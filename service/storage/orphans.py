@@ -11,9 +11,9 @@ from contextlib import contextmanager
 from sqlalchemy import Connection, Engine, delete, func, insert, select
 from sqlalchemy.exc import SQLAlchemyError
 
-from service.storage.sql import Now
-from service.storage.store import Store, StoreError
-from service.storage.tables import orphans
+from evoprune.service.storage.sql import Now
+from evoprune.service.storage.store import Store, StoreError
+from evoprune.service.storage.tables import orphans
 
 log = logging.getLogger(__name__)
 _AT_ONCE = 200

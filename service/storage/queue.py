@@ -5,12 +5,12 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, Engine, delete, func, insert, select, update
 
-from pruning.events import Event
-from service.records import ErrorKind
-from service.settings import Settings
-from service.storage.orphans import adopt, note_orphan
-from service.storage.store import Stored
-from service.storage.tables import artifacts, events, jobs, snapshots
+from evoprune.pruning.runtime.events import Event
+from evoprune.service.records import ErrorKind
+from evoprune.service.settings import Settings
+from evoprune.service.storage.orphans import adopt, note_orphan
+from evoprune.service.storage.store import Stored
+from evoprune.service.storage.tables import artifacts, events, jobs, snapshots
 
 REQUEUED = {"status": "queued", "scheduler_id": None}
 _OWN_FAULT = 4  # lapsed leases, which count as much as one failure of the job's own processes

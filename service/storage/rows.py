@@ -5,8 +5,8 @@ from typing import Any
 
 from sqlalchemy import Connection, Select, Table, select
 
-from pruning.errors import EvopruneError
-from service.storage.sql import prefer_indexes
+from evoprune.pruning.spec.errors import EvopruneError
+from evoprune.service.storage.sql import prefer_indexes
 
 
 class NotFoundError(EvopruneError):

@@ -15,7 +15,7 @@ from urllib.parse import unquote, urlsplit
 from obstore.exceptions import BaseError
 from obstore.store import LocalStore, S3Store
 
-from pruning.errors import JobError, SpecError, describe
+from evoprune.pruning.spec.errors import JobError, SpecError, describe
 
 _CHUNK_BYTES, _PART_BYTES, _MOST_PARTS = 4 << 20, 8 << 20, 9000
 

@@ -18,7 +18,7 @@ from sqlalchemy import (
     func,
 )
 
-from service.storage.sql import AnyText
+from evoprune.service.storage.sql import AnyText
 
 LOCAL_OWNER = "local"  # of what is made while the server has no keys
 

@@ -5,9 +5,9 @@ from datetime import UTC, datetime
 
 from sqlalchemy import Connection, select
 
-from service.records import Job, WorkerRecord
-from service.storage.sql import Now
-from service.storage.tables import grants, jobs, schedulers
+from evoprune.service.records import Job, WorkerRecord
+from evoprune.service.storage.sql import Now
+from evoprune.service.storage.tables import grants, jobs, schedulers
 
 _COUNTED = 100  # jobs ahead
 

@@ -6,8 +6,8 @@ from safetensors.torch import save_file, save_model
 from torch import nn
 
 from evoprune import JobSpec, SpecError
-from pruning.architectures.translation import Luong, RnnSearch
-from pruning.models.loading import load_model
+from evoprune.pruning.models.architectures.translation import Luong, RnnSearch
+from evoprune.pruning.models.loading import load_model
 from tests import models
 
 

@@ -4,11 +4,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pruning.metrics.bounds import Judge, Loss
-from pruning.metrics.catalog import METRICS
-from pruning.metrics.own import OwnScore
-from pruning.metrics.scores import Scores
-from pruning.spec.quantities import parse_budget
+from evoprune.pruning.spec.metrics import METRICS
+from evoprune.pruning.spec.quantities import parse_budget
+from evoprune.pruning.tasks.budgets import Judge, Loss
+from evoprune.pruning.tasks.own_score import OwnScore
+from evoprune.pruning.tasks.scores import Scores
 
 
 def scores(values, count=1):

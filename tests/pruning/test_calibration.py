@@ -5,10 +5,10 @@ import torch
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
-from pruning.calibration.inputs import input_statistics
-from pruning.calibration.layout import Layout
-from pruning.calibration.recorder import Recorder
-from pruning.models.weights import Weight
+from evoprune.pruning.calibration.inputs import input_statistics
+from evoprune.pruning.models.recording.layout import Layout
+from evoprune.pruning.models.recording.recorder import Recorder
+from evoprune.pruning.models.weights import Weight
 
 
 def record(model, *inputs):

@@ -16,13 +16,13 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from evoprune import JobSpec, SpecError
-from pruning.evaluation.replica import isolated
-from pruning.export import checkpoint
-from pruning.export.load import load_pruned
-from pruning.job.check import check_job
-from pruning.job.inputs import Inputs
-from pruning.models.groups import Group
-from pruning.search.choices import ChoiceSpace
+from evoprune.pruning.export import checkpoint
+from evoprune.pruning.export.load import load_pruned
+from evoprune.pruning.job.check import check_job
+from evoprune.pruning.job.inputs import Inputs
+from evoprune.pruning.models.groups import Group
+from evoprune.pruning.runtime.replica import isolated
+from evoprune.pruning.search.choices import ChoiceSpace
 from tests import models, shapes
 from tests.support import accuracy, blobs, quick, trained
 
@@ -30,7 +30,7 @@ IMAGES = (1, 8, 8)
 RELOAD = """
 import runpy, sys, torch
 from safetensors.torch import load_file, save_file
-sys.modules.update(dict.fromkeys(["evoprune", "pruning", "workers", "service"]))
+sys.modules["evoprune"] = None
 load, outputs = runpy.run_path("load.py")["load_pruned"], {}
 for name in sys.argv[2:]:
     for file in ("packed.safetensors", "model/model.safetensors"):

@@ -9,7 +9,7 @@ from safetensors.torch import save_file, save_model
 from torch import nn
 
 from evoprune import JobSpec, SpecError
-from pruning.models.loading import load_model
+from evoprune.pruning.models.loading import load_model
 from tests import models
 from tests.support import MODELS
 
@@ -129,5 +129,3 @@ def test_a_users_file_may_have_the_name_of_one_of_our_packages(tmp_path, monkeyp
     monkeypatch.chdir(tmp_path)
     Path("pruning.py").write_text(MODELS.read_text())
     assert "0.weight" in load(model="pruning.py:mlp").state
-    with pytest.raises(SpecError, match="give the model as pruning.py:callable"):
-        load(model="pruning:mlp")

@@ -10,11 +10,11 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from evoprune import JobSpec, SpecError
-from pruning.data.examples import Examples
-from pruning.data.reading import read_examples
-from pruning.data.splits import halve
-from pruning.job.check import check_job
-from pruning.job.inputs import Inputs
+from evoprune.pruning.data.arrays import read_examples
+from evoprune.pruning.data.examples import Examples
+from evoprune.pruning.data.splits import halve
+from evoprune.pruning.job.check import check_job
+from evoprune.pruning.job.inputs import Inputs
 from tests import models
 from tests.support import blobs, chains
 

@@ -2,19 +2,19 @@ import pytest
 import torch
 
 from evoprune import JobSpec
-from pruning.evaluation.calibrating import calibrate
-from pruning.evaluation.candidates import Candidate, Evaluator
-from pruning.evaluation.clock import Deadline
-from pruning.evaluation.pool import InProcessPool
-from pruning.evaluation.replica import isolated
-from pruning.evaluation.sparse import SparseLevels
-from pruning.job.check import check_job
-from pruning.job.inputs import Inputs
-from pruning.methods.admm import Admm
-from pruning.methods.base import IllConditionedError
-from pruning.search import thresholds
-from pruning.tasks.classification import Classification
-from pruning.tasks.language import LanguageModel
+from evoprune.pruning.compression.sparsity.admm import Admm
+from evoprune.pruning.compression.sparsity.base import IllConditionedError
+from evoprune.pruning.evaluation.calibrating import calibrate
+from evoprune.pruning.evaluation.candidates import Candidate, Evaluator
+from evoprune.pruning.evaluation.sparse import SparseLevels
+from evoprune.pruning.job.check import check_job
+from evoprune.pruning.job.inputs import Inputs
+from evoprune.pruning.runtime.clock import Deadline
+from evoprune.pruning.runtime.pool import InProcessPool
+from evoprune.pruning.runtime.replica import isolated
+from evoprune.pruning.search import thresholds
+from evoprune.pruning.tasks.classification import Classification
+from evoprune.pruning.tasks.language import LanguageModel
 from tests import models
 from tests.support import blobs, chains, quick
 
@@ -69,7 +69,7 @@ def test_rules_from_a_sample_of_the_weights_are_near_those_from_all(evaluator_fo
 def test_the_divergence_is_the_same_in_pieces_and_with_gradients(monkeypatch):
     task, (dense, outputs) = LanguageModel(7), torch.randn(2, 3, 5, 7, generator=torch.Generator().manual_seed(0))
     dense[0, 0] = outputs[0, 0] = -torch.inf
-    monkeypatch.setattr("pruning.tasks.classification._PIECE", 2 * 3 * 7)
+    monkeypatch.setattr("evoprune.pruning.tasks.classification._PIECE", 2 * 3 * 7)
     in_pieces = task.divergence(outputs, task.reference(dense), None)
     assert (in_pieces > 0).all()
     torch.testing.assert_close(in_pieces, task.divergence(outputs.requires_grad_(), task.reference(dense), None))
@@ -77,7 +77,7 @@ def test_the_divergence_is_the_same_in_pieces_and_with_gradients(monkeypatch):
 
 def test_distilling_only_the_kept_weights_gives_what_stepping_all_does(mlp, data, monkeypatch):
     def weights(share, steps):
-        monkeypatch.setattr("pruning.methods.distillation._GATHERED_BELOW", share)
+        monkeypatch.setattr("evoprune.pruning.compression.sparsity.distillation._GATHERED_BELOW", share)
         return quick(mlp, data, rates={"0.weight": 0.92, "2.weight": 0.95}, distill_steps=steps).model.state_dict()
 
     torch.testing.assert_close(gathered := weights(1, 100), weights(0, 100))

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from evoprune import JobSpec, SpecError
-from pruning.spec.rates import rates_in
+from evoprune.pruning.spec.rates import rates_in
 from tests.support import blobs, quick, rates
 
 
@@ -49,8 +49,8 @@ def test_a_rung_that_was_cut_from_a_trunk_is_built_through_it_again(mlp, data, t
 def test_no_rung_is_cut_from_a_trunk_that_was_hurried(mlp, data, monkeypatch):
     point = {"rates": {"0.weight": 0.93, "2.weight": 0.96}, "trunk": {"0.weight": 0.92, "2.weight": 0.95}}
     assert quick(mlp, data, rates=point, distill_steps=100).report["trunk"]
-    monkeypatch.setattr("pruning.evaluation.effort._REFIT_MACS_PER_SECOND", 1e-3)
-    monkeypatch.setattr("pruning.evaluation.effort._choose", lambda _, __, ___, cheaper: cheaper)
+    monkeypatch.setattr("evoprune.pruning.evaluation.effort._REFIT_MACS_PER_SECOND", 1e-3)
+    monkeypatch.setattr("evoprune.pruning.evaluation.effort._choose", lambda _, __, ___, cheaper: cheaper)
     report = quick(mlp, data, rates=point, distill_steps=100, time_limit="1h").report
     assert (report["trunk"], report["time_limit_reached"]) == (None, True)
     assert any("cannot be cut from it" in each for each in report["warnings"])

@@ -4,11 +4,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from evoprune import JobSpec, SpecError
-from pruning.calibration.layout import Layout
-from pruning.job.check import check_job
-from pruning.job.inputs import Inputs
-from pruning.models.weights import Weight
-from pruning.search.sharing import at_one_rate
+from evoprune.pruning.job.check import check_job
+from evoprune.pruning.job.inputs import Inputs
+from evoprune.pruning.models.recording.layout import Layout
+from evoprune.pruning.models.weights import Weight
+from evoprune.pruning.search.sharing import at_one_rate
 from tests import models, texts
 from tests.support import chains, quick, rates
 

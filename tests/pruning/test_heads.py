@@ -32,7 +32,7 @@ FAMILIES = {
 RELOAD = """
 import runpy, sys, torch, transformers
 from safetensors.torch import load_file, save_file
-sys.modules.update(dict.fromkeys(["evoprune", "pruning", "workers", "service"]))
+sys.modules["evoprune"] = None
 outputs = {}
 for name in sys.argv[1:]:
     config = transformers.AutoConfig.from_pretrained(f"{name}/model")

@@ -13,11 +13,12 @@ import transformers
 from torch.utils.data import DataLoader
 
 from evoprune import JobSpec, SpecError
-from pruning.evaluation import effort, prefixes
-from pruning.export.load import load_pruned
-from pruning.job import check, pipeline
-from pruning.job.inputs import Inputs
-from pruning.pretrained.huggingface import HuggingFace
+from evoprune.pruning.evaluation import effort
+from evoprune.pruning.export.load import load_pruned
+from evoprune.pruning.job import check, pipeline
+from evoprune.pruning.job.inputs import Inputs
+from evoprune.pruning.models.pretrained.huggingface import HuggingFace
+from evoprune.pruning.runtime import prefixes
 from tests import hub, texts
 from tests.support import quick
 

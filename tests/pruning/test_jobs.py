@@ -11,9 +11,9 @@ from safetensors.torch import load_file
 from torch import nn
 
 from evoprune import SpecError
-from pruning.evaluation import clock
-from pruning.evaluation.replica import Replica
-from pruning.verification.ladder import Builder
+from evoprune.pruning.runtime import clock
+from evoprune.pruning.runtime.replica import Replica
+from evoprune.pruning.verification.ladder import Builder
 from tests import models
 from tests.support import MODELS, accuracy, blobs, chains, quick, rates, trained
 

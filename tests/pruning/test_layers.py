@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 from evoprune import SpecError
-from pruning.export.load import load_pruned
+from evoprune.pruning.export.load import load_pruned
 from tests import models
 from tests.support import blobs, chains, quick, rates, trained
 

@@ -3,9 +3,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pruning.methods import METHODS, admm
-from pruning.methods.base import IllConditionedError, Layer
-from pruning.methods.masks import keep_best
+from evoprune.pruning.compression.sparsity import METHODS, admm
+from evoprune.pruning.compression.sparsity.base import IllConditionedError, Layer
+from evoprune.pruning.compression.sparsity.masks import keep_best
 
 ALL = ["magnitude", "wanda", "sparsegpt", "admm"]
 

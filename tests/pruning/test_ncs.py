@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from scipy.integrate import quad
 from scipy.stats import norm
 
-from pruning.search.ncs import Ncs, bhattacharyya
+from evoprune.pruning.search.ncs import Ncs, bhattacharyya
 
 
 def rastrigin(x):

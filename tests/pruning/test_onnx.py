@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 from evoprune import SpecError
-from pruning.onnx.graph import write_onnx
-from pruning.onnx.runtime import onnx_module
+from evoprune.pruning.export.onnx.graph import write_onnx
+from evoprune.pruning.export.onnx.runtime import onnx_module
 from tests import hub, models, shapes, texts
 from tests.support import blobs, chains, quick, trained
 

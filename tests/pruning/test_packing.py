@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import save_file
 
-from pruning.export.load import read_state
-from pruning.export.packing import as_bytes, write_packed
+from evoprune.pruning.export.load import read_state
+from evoprune.pruning.export.packing import as_bytes, write_packed
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.float64, torch.int64, torch.bool]
 

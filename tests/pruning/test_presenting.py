@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pruning.events import Event
-from pruning.presenting import progress
-from pruning.presenting.history import SearchHistory
-from pruning.presenting.summary import summarize
+from evoprune.pruning.presenting import progress
+from evoprune.pruning.report.history import SearchHistory
+from evoprune.pruning.report.summary import summarize
+from evoprune.pruning.runtime.events import Event
 from tests import hub
 from tests.support import blobs, quick
 

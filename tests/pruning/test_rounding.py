@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 
-from pruning.evaluation import rounding
+from evoprune.pruning.evaluation import rounding
 from tests.support import quick
 
 RATES = {"0.weight": 0.92, "2.weight": 0.95}
@@ -79,7 +79,7 @@ def test_a_model_that_cannot_bear_bfloat16_is_distilled_in_fp32(
     distilled, monkeypatch, mlp, large, wrap, offset, rounded
 ):
     if large:
-        monkeypatch.setattr("pruning.evaluation.effort._LARGE_FROM_MACS", 0)
+        monkeypatch.setattr("evoprune.pruning.evaluation.effort._LARGE_FROM_MACS", 0)
     rates = {"1.weight": 0.92, "3.weight": 0.95} if offset else RATES
     run = partial(distilled, wrap(copy.deepcopy(mlp)), offset=offset, rates=rates)
     exact = run(bfloat16=False)
@@ -93,6 +93,6 @@ def test_slight_damage_is_repaired_in_fp32(distilled, mlp):
 
 
 def test_a_large_model_in_fp16_is_distilled(distilled, monkeypatch, mlp):
-    monkeypatch.setattr("pruning.evaluation.effort._LARGE_FROM_MACS", 0)
+    monkeypatch.setattr("evoprune.pruning.evaluation.effort._LARGE_FROM_MACS", 0)
     run = partial(distilled, torch.nn.Sequential(*copy.deepcopy(mlp), torch.nn.LayerNorm(4)).half(), bfloat16=True)
     assert not run().equal(run(distill_steps=0))

@@ -5,10 +5,10 @@ import torch
 from torch import nn
 
 from evoprune import JobSpec, SpecError
-from pruning.retraining import rounds
-from pruning.retraining.optimiser import Entries, Optimiser
-from pruning.tasks.classification import Classification
-from pruning.tasks.language import LanguageModel
+from evoprune.pruning.retraining import rounds
+from evoprune.pruning.retraining.optimiser import Entries, Optimiser
+from evoprune.pruning.tasks.classification import Classification
+from evoprune.pruning.tasks.language import LanguageModel
 from tests import models, texts
 from tests.support import accuracy, blobs, quick, trained
 

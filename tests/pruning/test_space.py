@@ -8,13 +8,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pruning.calibration.layout import Layout
-from pruning.models.groups import Group
-from pruning.models.weights import Weight
-from pruning.search.crossing import Crossing
-from pruning.search.densities import DensitySpace
-from pruning.search.sharing import at_one_rate
-from pruning.verification.ladder import RUNG_SPACING, ladder_through, thinned
+from evoprune.pruning.models.groups import Group
+from evoprune.pruning.models.recording.layout import Layout
+from evoprune.pruning.models.weights import Weight
+from evoprune.pruning.search.crossing import Crossing
+from evoprune.pruning.search.densities import DensitySpace
+from evoprune.pruning.search.sharing import at_one_rate
+from evoprune.pruning.verification.ladder import RUNG_SPACING, ladder_through, thinned
 
 
 def space_of(sizes, bounds=(0.0, 0.99999)):

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from evoprune import JobSpec, SpecError
-from pruning.spec.files import read_job_file
-from pruning.spec.quantities import Budget, parse_budget, parse_duration, parse_target
+from evoprune.pruning.spec.files import read_job_file
+from evoprune.pruning.spec.quantities import Budget, parse_budget, parse_duration, parse_target
 
 BASE = {"model": "net.py:build", "data": "valid.npz", "budget": "accuracy:1pt"}
 

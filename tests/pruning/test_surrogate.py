@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from scipy.optimize import minimize
 from torch import nn
 
-from pruning.models.memory_format import channels_last, takes_channels_last
-from pruning.search.surrogate import Surrogate
+from evoprune.pruning.models.memory_format import channels_last, takes_channels_last
+from evoprune.pruning.search.surrogate import Surrogate
 
 
 def taught(seed, groups):

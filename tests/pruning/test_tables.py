@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from evoprune import SpecError
-from pruning.data.labels import class_map
-from pruning.tables import columns, reading
-from pruning.tables.table import Table
+from evoprune.pruning.data.labels import class_map
+from evoprune.pruning.data.tables import columns, reading
+from evoprune.pruning.data.tables.table import Table
 from tests.support import quick
 
 ROWS = [

@@ -9,12 +9,12 @@ from hypothesis import strategies as st
 from torch import nn
 
 from evoprune import JobSpec, SpecError
-from pruning.data.examples import PADDING
-from pruning.job.check import check_job
-from pruning.job.inputs import Inputs
-from pruning.metrics.bleu import observe_bleu
-from pruning.models.outputs import Convention
-from pruning.text.running import Windows
+from evoprune.pruning.data.examples import PADDING
+from evoprune.pruning.data.text.running import Windows
+from evoprune.pruning.job.check import check_job
+from evoprune.pruning.job.inputs import Inputs
+from evoprune.pruning.models.outputs import Convention
+from evoprune.pruning.tasks.bleu import observe_bleu
 from tests import models, texts
 from tests.support import quick
 from tests.texts import FOREIGN, WORDS, ids, sentences, write
@@ -162,7 +162,7 @@ def test_bleu_is_sacrebleus_on_sentences_decoded_one_by_one(tmp_path, name):
 
 
 def test_the_search_decodes_nothing(parallel, monkeypatch):
-    from pruning.evaluation import scoring
+    from evoprune.pruning.evaluation import scoring
 
     decoded = []
     monkeypatch.setattr(scoring, "observe_bleu", lambda *both: decoded.append(1) or observe_bleu(*both))

@@ -13,10 +13,10 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 
 from evoprune import JobSpec, SpecError
-from pruning.data import fitting, reading
-from pruning.models.loading import load_model
-from pruning.spec import archives
-from pruning.tasks.classification import Classification
+from evoprune.pruning.data import fitting, reading
+from evoprune.pruning.models.loading import load_model
+from evoprune.pruning.spec import archives
+from evoprune.pruning.tasks.classification import Classification
 from tests import hub, models
 from tests.support import accuracy, blobs, quick, trained
 

@@ -3,7 +3,7 @@ import torch
 from PIL import Image
 
 from evoprune import SpecError
-from pruning.pretrained.vision import VisionModel
+from evoprune.pruning.models.pretrained.vision import VisionModel
 from tests import hub
 from tests.support import quick, trained
 

@@ -9,9 +9,9 @@ import pytest
 
 from benchmarks.backends import postgresql, postgresql_programs, seaweedfs
 from benchmarks.service.requests import Api
-from service.server import Server
-from service.settings import Settings
-from service.storage.backends import backends_at
+from evoprune.service.server import Server
+from evoprune.service.settings import Settings
+from evoprune.service.storage.backends import backends_at
 from tests.support import needs
 
 

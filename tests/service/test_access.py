@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 
 from benchmarks.service.requests import Api
 from evoprune import SpecError
-from service.api.bodies import json_depth
-from service.server import Server
-from service.settings import Settings
-from service.storage.keys import Keys
+from evoprune.service.api.bodies import json_depth
+from evoprune.service.server import Server
+from evoprune.service.settings import Settings
+from evoprune.service.storage.keys import Keys
 from tests.support import MODELS, assert_problem, command, eventually, on_one_backend, troubled
 
 

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from benchmarks.service.requests import Api
-from pruning.export.load import load_pruned
+from evoprune.pruning.export.load import load_pruned
 from tests import hub, models, texts
 from tests.support import accuracy, assert_problem, on_one_backend, pull, quick, rates
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import yaml
 
-from service.cli.summary import print_summary
+from evoprune.service.cli.summary import print_summary
 from tests import texts
 from tests.support import MODELS, blobs, command, flags, quick
 
@@ -70,12 +70,11 @@ def test_help_does_not_import_torch():
     assert "typer" in done.stderr and "torch" not in done.stderr
 
 
-def test_a_users_module_that_hides_one_of_ours_gets_a_clear_error(tmp_path):
-    (tmp_path / "workers.py").touch()
-    script = [sys.executable, "-c", "import evoprune; evoprune.prune"]
-    assert (
-        "workers.py hides evoprune's own" in subprocess.run(script, cwd=tmp_path, capture_output=True, text=True).stderr
-    )
+def test_a_users_modules_may_have_the_names_of_our_folders(tmp_path):
+    for name in ("workers", "pruning", "service", "migrations"):
+        (tmp_path / f"{name}.py").write_text("MINE = True")
+    script = [sys.executable, "-c", "import evoprune, service; evoprune.Client; assert service.MINE"]
+    assert subprocess.run(script, cwd=tmp_path).returncode == 0
     assert command("--version", cwd=tmp_path).returncode == 0
 
 

@@ -9,11 +9,11 @@ import yaml
 
 import evoprune
 from benchmarks.backends import free_ports
-from pruning.spec.archives import Unpacker
-from service.client.bundles import code_bundle, folder_bundle, shards_bundle, write_zip
-from service.server import Server
-from service.settings import Settings
-from service.storage.keys import Keys
+from evoprune.pruning.spec.archives import Unpacker
+from evoprune.service.client.bundles import code_bundle, folder_bundle, shards_bundle, write_zip
+from evoprune.service.server import Server
+from evoprune.service.settings import Settings
+from evoprune.service.storage.keys import Keys
 from tests.support import COMMAND, MODELS, command, eventually, flags, on_one_backend
 
 
@@ -74,7 +74,7 @@ def test_exit_codes_are_those_of_run(http, job, tmp_path):
 
 
 def test_jobs_are_searched_paged_and_cancelled(serving, job, monkeypatch):
-    monkeypatch.setattr("service.client.client._PAGE", 2)
+    monkeypatch.setattr("evoprune.service.client.client._PAGE", 2)
     with serving(devices=()) as http, evoprune.Client(str(http.base_url)) as client:
         made = [client.submit(**job, name=name) for name in ("100% a_b", "100 axb", "Other", "other", "x")]
         assert len(http.get("/v1/files").json()["data"]) == 3

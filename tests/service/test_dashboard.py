@@ -8,9 +8,9 @@ from playwright.sync_api import expect
 from benchmarks.backends import free_ports
 from benchmarks.service.requests import Api
 from evoprune import JobSpec
-from service.server import Server
-from service.settings import Settings
-from service.storage.keys import Keys
+from evoprune.service.server import Server
+from evoprune.service.settings import Settings
+from evoprune.service.storage.keys import Keys
 from tests.browser import chromium, chromium_path, watched_page
 from tests.support import MODELS, needs, on_one_backend, quick, troubled
 

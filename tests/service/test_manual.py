@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from pruning.spec.job import JobSpec
+from evoprune.pruning.spec.job import JobSpec
 from tests import hub, texts
 from tests.support import on_one_backend, trained
 

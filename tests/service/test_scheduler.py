@@ -11,8 +11,8 @@ import pytest
 
 from benchmarks.service.requests import Api
 from evoprune import SpecError
-from service.server import Server
-from service.settings import Settings
+from evoprune.service.server import Server
+from evoprune.service.settings import Settings
 from tests.support import COMMAND, alive, eventually, on_one_backend, quick, rates, troubled
 
 TWO = ("cpu", "cpu")

@@ -11,17 +11,17 @@ from alembic.runtime.migration import MigrationContext
 from sqlalchemy import inspect, select, text, update
 
 from evoprune import JobSpec, SpecError
-from pruning.events import Event
-from service.settings import Settings
-from service.storage import store as store_module
-from service.storage.backends import backends_at
-from service.storage.database import open_database
-from service.storage.leases import Leases
-from service.storage.orphans import note_orphan
-from service.storage.queue import ClaimLostError, Queue, Snapshot, snapshot_prefix
-from service.storage.store import DiskFullError, Store
-from service.storage.tables import grants, metadata, orphans
-from service.storage.tables import jobs as job_rows
+from evoprune.pruning.runtime.events import Event
+from evoprune.service.settings import Settings
+from evoprune.service.storage import store as store_module
+from evoprune.service.storage.backends import backends_at
+from evoprune.service.storage.database import open_database
+from evoprune.service.storage.leases import Leases
+from evoprune.service.storage.orphans import note_orphan
+from evoprune.service.storage.queue import ClaimLostError, Queue, Snapshot, snapshot_prefix
+from evoprune.service.storage.store import DiskFullError, Store
+from evoprune.service.storage.tables import grants, metadata, orphans
+from evoprune.service.storage.tables import jobs as job_rows
 from tests.support import on_one_backend
 
 SPEC = JobSpec(model="builtin:mlp", data="file_0", target="2x")

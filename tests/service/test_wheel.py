@@ -1,5 +1,6 @@
 import os
 import re
+import shutil
 import subprocess
 import sys
 import zipfile
@@ -9,9 +10,15 @@ ROOT = Path(__file__).parents[2]
 
 
 def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
-    subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
+    for name in ("evoprune", "service", "workers", "pruning", "migrations"):
+        shutil.copytree(ROOT / name, tmp_path / "source" / name)
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, tmp_path / "source")
+    build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, tmp_path / "source"]
+    subprocess.run(build, check=True, capture_output=True)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(tmp_path / "site")
+    assert [each.name for each in (tmp_path / "site").iterdir() if each.suffix != ".dist-info"] == ["evoprune"]
     command = [sys.executable, "-P", "-m", "evoprune", "demo", "--out", "pulled"]
     environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=600)
@@ -22,4 +29,4 @@ def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
     assert int(after[1].replace(",", "")) < int(before[1].replace(",", "")) / 5
     assert (tmp_path / "pulled/packed.safetensors").exists()
     for each in (ROOT / "service/dashboard/static").iterdir():
-        assert (tmp_path / "site" / each.relative_to(ROOT)).exists()
+        assert (tmp_path / "site/evoprune" / each.relative_to(ROOT)).exists()

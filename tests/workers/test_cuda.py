@@ -4,13 +4,13 @@ import pytest
 import torch
 
 from evoprune import JobSpec
-from pruning.evaluation.pool import InProcessPool
-from pruning.evaluation.scoring import score
-from pruning.job.check import check_job
-from pruning.job.inputs import Inputs
+from evoprune.pruning.job.check import check_job
+from evoprune.pruning.job.inputs import Inputs
+from evoprune.pruning.runtime.pool import InProcessPool
+from evoprune.pruning.runtime.scoring import score
+from evoprune.workers.processes import ProcessPool
 from tests import models, texts
 from tests.support import accuracy, blobs, chains, quick, trained
-from workers.processes import ProcessPool
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 

@@ -1,7 +1,7 @@
 import pytest
 
 from evoprune import SpecError
-from workers.devices import grant, list_devices, local_devices, offered_devices, process_of
+from evoprune.workers.devices import grant, list_devices, local_devices, offered_devices, process_of
 
 GPUS = list_devices(gpus=8, cores=64)
 

@@ -1,9 +1,9 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from workers.devices import process_of
-from workers.dispatch import RemotePool
-from workers.messages import Reply
+from evoprune.workers.devices import process_of
+from evoprune.workers.dispatch import RemotePool
+from evoprune.workers.messages import Reply
 
 
 class Simulated(RemotePool):

@@ -11,10 +11,10 @@ import pytest
 import torch
 
 from evoprune import JobError, JobSpec
-from pruning.job.check import check_job
-from pruning.job.inputs import Inputs
+from evoprune.pruning.job.check import check_job
+from evoprune.pruning.job.inputs import Inputs
+from evoprune.workers.processes import ProcessPool
 from tests.support import COMMAND, alive, eventually, flags, quick, troubled
-from workers.processes import ProcessPool
 
 
 def offer(member, fitness, replica):
@@ -50,7 +50,7 @@ def test_a_large_models_members_go_without_huge_pages(job, tmp_path, large):
 
 @pytest.mark.skipif(not may_use_huge_pages(None), reason="they are off already")
 def test_a_user_who_asked_for_huge_pages_keeps_them():
-    code = "import pruning.evaluation.memory as m; m.forgo_huge_pages(); print(m._LIBC.prctl(42, 0, 0, 0, 0))"
+    code = "import pruning.runtime.memory as m; m.forgo_huge_pages(); print(m._LIBC.prctl(42, 0, 0, 0, 0))"
     own = os.environ | {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
     assert subprocess.check_output([sys.executable, "-c", code], env=own) == b"0\n"
 

@@ -14,10 +14,10 @@ import pytest
 
 from benchmarks.backends import free_ports, wait_for_http
 from benchmarks.service.requests import Api
+from evoprune.workers.cluster import mirror
+from evoprune.workers.cluster.mirror import Mirror, pieces
 from tests import hub
 from tests.support import COMMAND, command, eventually, flags, needs, quick, rates, troubled
-from workers.cluster import mirror
-from workers.cluster.mirror import Mirror, pieces
 
 
 @pytest.fixture

@@ -11,11 +11,11 @@ import numpy as np
 import pytest
 
 from evoprune import JobSpec
-from pruning.job.inputs import Inputs
-from pruning.resuming import snapshots
-from pruning.resuming.snapshots import Snapshots
+from evoprune.pruning.job.inputs import Inputs
+from evoprune.pruning.runtime import snapshots
+from evoprune.pruning.runtime.snapshots import Snapshots
+from evoprune.workers.launch import launch
 from tests.support import COMMAND, blobs, command, eventually, flags, quick, rates, troubled
-from workers.launch import launch
 
 JOBS = {
     "ncs": {"generations": 12},

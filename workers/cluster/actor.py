@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from pruning.evaluation.replica import Replica, isolated
-from pruning.evaluation.results import ResultTensor
-from workers.cluster.mirror import Mirror
-from workers.folders import scratch_folder
-from workers.messages import WORKLOAD_FILE, Partway, reply_to
+from evoprune.pruning.runtime.replica import Replica, isolated
+from evoprune.pruning.runtime.results import ResultTensor
+from evoprune.workers.cluster.mirror import Mirror
+from evoprune.workers.folders import scratch_folder
+from evoprune.workers.messages import WORKLOAD_FILE, Partway, reply_to
 
 Offer = tuple[int, float, Sequence[float]]
 

@@ -6,9 +6,9 @@ import subprocess
 import sys
 from typing import Any
 
-from pruning.errors import JobError, MemberLostError, SpecError, describe
-from pruning.optional import require
-from workers.lifeline import child_command
+from evoprune.pruning.spec.errors import JobError, MemberLostError, SpecError, describe
+from evoprune.pruning.spec.optional import require
+from evoprune.workers.lifeline import child_command
 
 _CONNECT_SECONDS = 60
 

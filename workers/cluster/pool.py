@@ -6,17 +6,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-from pruning.data.images import Images
-from pruning.errors import JobError, MemberLostError, describe
-from pruning.evaluation.pool import Members, Needs, Progress
-from pruning.evaluation.results import ResultTensor
-from pruning.evaluation.workload import Workload
-from pruning.models.sources import CodeModel, CopiedModel
-from workers.cluster.actor import Worker
-from workers.cluster.connecting import capacity, connect
-from workers.cluster.mirror import Mirror, Stamps, pieces
-from workers.dispatch import RemotePool
-from workers.messages import ENVIRONMENT, Reply
+from evoprune.pruning.data.images import Images
+from evoprune.pruning.models.sources import CodeModel, CopiedModel
+from evoprune.pruning.runtime.pool import Members, Needs, Progress
+from evoprune.pruning.runtime.results import ResultTensor
+from evoprune.pruning.runtime.workload import Workload
+from evoprune.pruning.spec.errors import JobError, MemberLostError, describe
+from evoprune.workers.cluster.actor import Worker
+from evoprune.workers.cluster.connecting import capacity, connect
+from evoprune.workers.cluster.mirror import Mirror, Stamps, pieces
+from evoprune.workers.dispatch import RemotePool
+from evoprune.workers.messages import ENVIRONMENT, Reply
 
 _FIRST_SECONDS, _OTHERS_SECONDS = 600, 30  # to wait for actors
 _POLL_SECONDS = 1.0

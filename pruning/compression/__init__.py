@@ -1,0 +1,1 @@
+"""The kinds of compression, one sub-folder each, and what they share."""

@@ -1,0 +1,159 @@
+"""How labels pass through torch's operations, other than those of layers with weights."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from evoprune.pruning.compression.channels.labels import Labels, compact, of_layers
+
+
+@dataclass(frozen=True)
+class Step:
+    """One call of an ATen operation."""
+
+    func: Any
+    given: dict[str, Any]  # its arguments, by the names and in the order of its schema
+    result: Any
+    labels: Labels
+    labels_of: Callable[[Tensor], Tensor]
+
+    @property
+    def name(self) -> str:
+        return self.func.overloadpacket.__name__.strip("_")
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [each for each in tree_leaves(self.given) if isinstance(each, Tensor)]
+
+    @property
+    def outputs(self) -> list[Tensor]:
+        return [each for each in tree_leaves(self.result) if isinstance(each, Tensor)]
+
+    def first(self) -> Tensor:
+        return self.labels_of(self.tensors[0])
+
+    def channels(self, x: Tensor) -> Tensor:
+        """[channels]: the labels along the second axis."""
+        labels = self.labels.merge(self.labels_of(x), [0, *range(2, x.dim())])
+        return labels.flatten().expand(x.shape[1])
+
+
+Rule = Callable[[Step], list[Tensor]]  # gives the labels of the first outputs
+
+
+def as_channels(labels: Tensor, like: Tensor) -> Tensor:
+    return labels.reshape(1, -1, *[1] * (like.dim() - 2))
+
+
+def combine(labels: Labels, first: Tensor, second: Tensor) -> Tensor:
+    """A vector that several channels share, as all heads share a rotary embedding, does not tie them together."""
+    rank = max(first.dim(), second.dim())
+    first, second = (each[(None,) * (rank - each.dim())] for each in (first, second))
+    for vector, other in ((first, second), (second, first)):
+        shared = any(own < theirs for own, theirs in zip(vector.shape, other.shape, strict=True))
+        if shared and not of_layers(vector) and of_layers(other):
+            return other
+    return labels.join(first, second)
+
+
+def _pointwise(step: Step) -> list[Tensor]:
+    return [reduce(lambda first, second: combine(step.labels, first, second), map(step.labels_of, step.tensors))]
+
+
+def _reshaped(step: Step) -> list[Tensor]:
+    return [compact(step.first().expand(step.tensors[0].shape).reshape(step.result.shape))]
+
+
+def _rearranged(step: Step) -> list[Tensor]:
+    """The same operation, on the labels."""
+    (name, data), *rest = step.given.items()
+    whole = tree_map_only(Tensor, lambda each: step.labels_of(each).expand(each.shape), data)
+    others = [0 if key == "value" else value for key, value in rest]
+    moved = step.func(whole, *others) if name in ("self", "tensors") else step.func(**{name: whole}, **dict(rest))
+    return [compact(each) for each in tree_leaves(moved)]
+
+
+def _along(step: Step) -> list[int]:
+    axes, rank = step.given.get("dim"), step.tensors[0].dim()
+    return [axis % max(rank, 1) for axis in ([axes] if isinstance(axes, int) else axes or range(rank))]
+
+
+def _mixed(step: Step) -> list[Tensor]:
+    return [step.labels.merge(step.first(), _along(step))]
+
+
+def _reduced(step: Step) -> list[Tensor]:
+    (labels,) = _mixed(step)
+    return [labels if step.given.get("keepdim") else labels.squeeze(_along(step))] * len(step.outputs)
+
+
+def _spatial(step: Step) -> list[Tensor]:
+    axes = int(re.findall(r"(\d)d", step.name)[0])
+    return [step.labels.merge(step.first(), range(-axes, 0))] * len(step.outputs)
+
+
+def _layer_norm(step: Step) -> list[Tensor]:
+    return [step.labels.merge(step.first(), range(-len(step.given["normalized_shape"]), 0))]
+
+
+def _channel_norm(step: Step) -> list[Tensor]:
+    x, *vectors = step.tensors
+    channels = reduce(step.labels.join, map(step.labels_of, vectors), step.channels(x)).expand(x.shape[1])
+    if groups := step.given.get("group"):
+        step.labels.merge(channels.reshape(groups, -1), [1])
+    return [compact(as_channels(channels, x))]
+
+
+def _product(step: Step) -> list[Tensor]:
+    """Of two activations. What is summed over goes together, which is how attention makes a head of its channels."""
+    *added, left, right = map(step.labels_of, step.tensors)
+    labels = combine(step.labels, step.labels.merge(left, [-1]), step.labels.merge(right, [-2]))
+    return [reduce(lambda first, second: combine(step.labels, first, second), added, labels)]
+
+
+def _attention(step: Step) -> list[Tensor]:
+    count, heads = step.tensors[0].shape[-3], []
+    for tensor in step.tensors:  # query, key, value and perhaps a bias
+        labels = step.labels.merge(step.labels_of(tensor), [-1, -2])
+        grouped = labels.dim() > 2 and 1 < labels.shape[-3] < count
+        heads.append(labels.repeat_interleave(count // labels.shape[-3], -3) if grouped else labels)
+    return [reduce(step.labels.join, heads)]
+
+
+_NAMED: dict[Rule, str] = {
+    _pointwise: "clone to_copy detach alias copy lift_fresh native_dropout hardswish hardtanh hardsigmoid prelu_kernel "
+    "log_sigmoid_forward masked_fill leaky_relu elu celu gelu silu mish softplus threshold relu rrelu_with_noise",
+    _reshaped: "view unsafe_view reshape_alias",
+    _rearranged: "t transpose permute expand squeeze unsqueeze select slice split unsafe_split split_with_sizes unbind "
+    "repeat flip roll unfold pixel_shuffle pixel_unshuffle channel_shuffle index index_select "
+    "constant_pad_nd cat stack",
+    _mixed: "softmax log_softmax safe_softmax cumsum",
+    _reduced: "mean sum prod amax amin max min argmax argmin var std var_mean std_mean linalg_vector_norm logsumexp "
+    "any all",
+    _layer_norm: "native_layer_norm fused_rms_norm",
+    _product: "mm bmm addmm baddbmm",
+    lambda _: []: "zeros_like ones_like empty_like full_like new_zeros new_ones new_empty new_full",
+}
+_RULES = {name: rule for rule, names in _NAMED.items() for name in names.split()}
+_FAMILIES: dict[str, Rule] = {
+    r"(pool|upsample|_pad)\w*\dd": _spatial,
+    r"batch_norm|group_norm": _channel_norm,
+    r"scaled_dot_product": _attention,
+}
+
+
+def rule_for(step: Step) -> Rule | None:
+    if torch.Tag.pointwise in step.func.tags:
+        return _pointwise
+    family = next((rule for pattern, rule in _FAMILIES.items() if re.search(pattern, step.name)), None)
+    return _RULES.get(step.name, family)
+
+
+def attends(step: Step) -> bool:
+    return rule_for(step) in (_product, _attention)

@@ -1,0 +1,103 @@
+"""What a pruning method is given, and what it must return."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from evoprune.pruning.compression.sparsity.masks import Pattern, keep_best
+
+_USAGE_PRIOR = 0.1  # of the mean usage, added to every row's
+_USAGE_POWER = 0.4
+_ROW_RESERVE = 0.15  # of the kept weights, shared evenly among an embedding's rows
+
+Factors = tuple[Tensor, Tensor]
+
+
+class IllConditionedError(ArithmeticError):
+    """The statistics do not determine a refit, even with more damping."""
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One weight as matrices, with the statistics that calibration could collect for it."""
+
+    weight: Tensor  # [blocks, outputs, inputs] in fp32
+    gram: Tensor | None = None
+    energy: Tensor | None = None
+    vectors: Tensor | None = None
+    usage: Tensor | None = None
+    fisher: Tensor | None = None
+    sensitivity: Tensor | None = None
+    common: Tensor | None = None
+    pattern: Pattern | None = None  # which the kept weights must follow
+    large: bool = False  # whether it is one of so many that time counts for more than the last bit of quality
+    thrifty: bool = False  # whether time counts for more still
+    # Gives what the function would, perhaps from an earlier call under that name.
+    remember: Callable[[str, Callable[[], Factors]], Factors] = field(default=lambda _, compute: compute())
+
+    @cached_property
+    def allowed(self) -> Tensor:
+        """The input's own zeros never return."""
+        return self.weight != 0
+
+    @cached_property
+    def scarcity(self) -> float:
+        """Inputs per calibration vector. From about 1 up, a refit can fit the calibration data and nothing else."""
+        return 0.0 if self.vectors is None else self.weight.shape[2] / max(float(self.vectors.min()), 1.0)
+
+    def input_scale(self) -> Tensor:
+        """[blocks, 1, inputs]: each input's norm over the typical one. Dead inputs score low, but not zero."""
+        if self.energy is None:
+            return self.weight.new_ones(1, 1, 1)
+        floor = 1e-6 + 0.02 * min(self.scarcity, 1.0) ** 2 + (0.0 if self.usage is None else 1.0)
+        return (relative(self.energy) + floor).sqrt().unsqueeze(1)
+
+    def usage_scale(self) -> Tensor:
+        """[1, rows, 1]: how often an embedding's rows are looked up, smoothed. One for other layers."""
+        if self.usage is None or len(self.usage) != self.weight.shape[1]:
+            return self.weight.new_ones(1, 1, 1)
+        return (relative(self.usage) + _USAGE_PRIOR).pow(_USAGE_POWER).view(1, -1, 1)
+
+    def correlation(self, damping: float) -> Tensor:
+        """[blocks, inputs, inputs]: the Gram matrix of inputs divided by `input_scale`, with a damped unit diagonal."""
+        assert self.gram is not None
+        scale = self.input_scale()
+        matrix = self.gram / self.gram.diagonal(dim1=1, dim2=2).mean().clamp(min=1e-30) / scale / scale.mT
+        matrix.diagonal(dim1=1, dim2=2).fill_(1 + damping + 0.1 * min(self.scarcity, 10.0))
+        return matrix
+
+    def eligible(self, scores: Tensor, keep: int) -> Tensor:
+        """The scores, with zeros ruled out and each embedding row's best few ruled in, so that unseen rows survive."""
+        rows = self.weight.shape[1]
+        if self.usage is not None and keep >= rows:
+            best = scores.where(self.allowed, -1).topk(max(1, int(_ROW_RESERVE * keep / rows))).indices
+            scores = scores.scatter(2, best, torch.inf)
+        return scores.where(self.allowed, -1)
+
+    def mask(self, scores: Tensor, keep: int) -> Tensor:
+        return self.best(self.eligible(scores, keep), keep)
+
+    def best(self, scores: Tensor, keep: int) -> Tensor:
+        """A pattern decides by itself how many are kept."""
+        return self.pattern.mask(scores) & self.allowed if self.pattern else keep_best(scores, keep)
+
+
+def relative(values: Tensor) -> Tensor:
+    return values / values.mean().clamp(min=1e-30)
+
+
+class Method(ABC):
+    """Prunes one layer at any rate. The constructor does the work that all rates share."""
+
+    refits = False  # whether it needs `gram`
+
+    def __init__(self, layer: Layer) -> None:
+        self.layer = layer
+
+    @abstractmethod
+    def prune(self, keep: int, thorough: bool) -> Tensor:
+        """The layer's matrices with `keep` non-zero weights. `thorough` buys a better answer with more time."""

@@ -1,1 +1,0 @@
-"""Metrics, and how much of one a candidate loses."""

@@ -1,0 +1,222 @@
+"""Hugging Face models. Code that comes with a model is never run."""
+
+import copy
+import re
+import sys
+import tempfile
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+from PIL import ImageOps
+from torch import Tensor, nn
+
+from evoprune.pruning.models.pretrained.base import Pretrained
+from evoprune.pruning.models.pretrained.guards import checked_config, link_preprocessing
+from evoprune.pruning.spec.errors import SpecError, describe, listing
+from evoprune.pruning.spec.optional import require
+
+_AUTO_CLASSES = {
+    "SequenceClassification": "MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES",
+    "ImageClassification": "MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES",
+    "Seq2SeqLM": "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES",
+    "CausalLM": "MODEL_FOR_CAUSAL_LM_MAPPING_NAMES",
+}
+_TASKS = {"language-model": "CausalLM", "seq2seq": "Seq2SeqLM"}
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.spm", "*.jinja"]
+_TOKENIZER_FILES = ("tokenizer.json", "vocab.*", "*.model", "*.spm", "tokenizer_config.json")
+_LOCAL = {"trust_remote_code": False, "local_files_only": True}
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[Any]:
+    """The package, without its progress bars and advice."""
+    transformers = require("transformers", "hf", "A Hugging Face model")
+    logging = transformers.utils.logging
+    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield transformers
+    finally:
+        logging.set_verbosity(verbosity)
+        if bars:
+            logging.enable_progress_bar()
+
+
+def is_hugging_face(model: nn.Module) -> bool:
+    return "transformers" in sys.modules and isinstance(model, sys.modules["transformers"].PreTrainedModel)
+
+
+@dataclass(frozen=True)
+class HuggingFaceModel:
+    """Builds the architecture alone, with weights that are yet to be loaded."""
+
+    kind: type
+    config: Any
+    generation_config: Any
+
+    def build(self) -> nn.Module:
+        with quiet_transformers(), require("transformers.initialization", "hf", "It").no_init_weights():
+            model = self.kind._from_config(copy.deepcopy(self.config))  # type: ignore[attr-defined]
+        model.tie_weights()
+        if getattr(model.config, "pad_token_id", 0) is None and not model.can_generate():
+            model.config.pad_token_id = -1  # Such a classifier refuses batches without one. Ours hold no padding.
+        if self.generation_config is not None:
+            model.generation_config = copy.deepcopy(self.generation_config)
+        return model
+
+
+@dataclass(frozen=True)
+class HuggingFace(Pretrained):
+    config: Any
+    generation_config: Any
+    folder: Path | None  # with the tokenizer or the image processor
+    keywords = True
+
+    @classmethod
+    def of(cls, model: nn.Module, folder: Path | None) -> "HuggingFace":
+        config: Any = copy.deepcopy(model.config)
+        config.architectures, config.dtype = [type(model).__name__], model.dtype
+        return cls(config, getattr(model, "generation_config", None), folder)
+
+    def label_names(self) -> list[str] | None:
+        names = [str(name) for _, name in sorted((self.config.id2label or {}).items())]
+        return None if all(re.fullmatch(r"LABEL_\d+", name) for name in names) else names
+
+    @cached_property
+    def _harmless(self) -> "tempfile.TemporaryDirectory[str]":
+        assert self.folder is not None
+        link_preprocessing(self.folder, Path((folder := tempfile.TemporaryDirectory(prefix="evoprune-")).name))
+        return folder
+
+    def _part(self, auto_class: str, patterns: tuple[str, ...]) -> Any:
+        if self.folder is None or not any(any(self.folder.glob(pattern)) for pattern in patterns):
+            return None
+        with quiet_transformers() as transformers:
+            try:
+                return getattr(transformers, auto_class).from_pretrained(self._harmless.name, **_LOCAL)
+            except Exception as error:
+                raise SpecError(
+                    f"model: {auto_class} cannot open it ({describe(error)}). Save it again with save_pretrained."
+                ) from error
+
+    @cached_property
+    def _tokenizer(self) -> Any:
+        return self._part("AutoTokenizer", _TOKENIZER_FILES)
+
+    @cached_property
+    def _processor(self) -> Any:
+        return self._part("AutoImageProcessor", ("preprocessor_config.json", "processor_config.json"))
+
+    def tokenizer(self) -> Any:
+        return copy.deepcopy(self._tokenizer)  # Using one changes its settings, and the original is saved.
+
+    def image_transform(self) -> Callable[[Any], Tensor] | None:
+        mode = "L" if getattr(self.config, "num_channels", 3) == 1 else "RGB"
+        return None if self._processor is None else partial(_pixel_values, self._processor, mode)
+
+    @property
+    def task(self) -> str | None:
+        return "regression" if getattr(self.config, "problem_type", None) == "regression" else None
+
+    def spared(self, model: nn.Module) -> set[str]:
+        """Embeddings, and the head: whatever lies outside the base model or gives the scores of words."""
+        base: Any = model.base_model
+        inside = {id(parameter) for parameter in base.parameters()}
+        spared = [module for module in model.modules() if isinstance(module, nn.Embedding)]
+        spared += [head] if (head := model.get_output_embeddings()) is not None else []  # type: ignore[operator]
+        inside -= {id(parameter) for module in spared for parameter in module.parameters()}
+        return {name for name, each in model.named_parameters() if id(each) not in inside or "embeddings." in name}
+
+    def save_beside(self, folder: Path, settings: dict[str, int]) -> None:
+        with quiet_transformers():
+            (config := copy.deepcopy(self.config)).update(settings)
+            for part in (config, self._tokenizer, self._processor):
+                if part is not None:
+                    part.save_pretrained(folder)
+            if self.generation_config is not None:  # save_pretrained refuses settings that loading lets pass.
+                self.generation_config.to_json_file(folder / "generation_config.json", use_diff=True)
+
+
+def _pixel_values(processor: Any, mode: str, image: Any) -> Tensor:
+    return processor(ImageOps.exif_transpose(image).convert(mode), return_tensors="pt")["pixel_values"][0]
+
+
+def download(name: str) -> Path:
+    """The hub's folder for this id, with one copy of the weights."""
+    hub = require("huggingface_hub", "hf", f"hf:{name}")
+    try:
+        with quiet_transformers():
+            for weights in ("model*.safetensors", "pytorch_model*.bin"):
+                folder = Path(
+                    hub.snapshot_download(name, allow_patterns=[*_SMALL_FILES, weights], ignore_patterns="*/*")
+                )
+                if any(folder.glob(weights)):
+                    break
+    except Exception as error:
+        raise SpecError(
+            f"model: hf:{name} could not be fetched ({describe(error)}). Check the id, the network and HF_TOKEN. "
+            "A folder is given by its path, without hf:."
+        ) from None
+    return folder
+
+
+def cached_folder(name: str) -> Path | None:
+    """The folder of that name, or the hub's copy if it is already here."""
+    if name and Path(name).is_dir():
+        return Path(name)
+    try:
+        config = require("huggingface_hub", "hf", name).try_to_load_from_cache(name, "config.json")
+    except ValueError:
+        return None
+    return Path(config).parent if isinstance(config, str) else None
+
+
+def open_folder(folder: Path, shown: str, task: str | None, arguments: dict[str, Any], whole: bool) -> nn.Module:
+    """The model; if `whole`, with all of its weights. `arguments` may hold `dtype`."""
+    if unknown := [name for name in arguments if name != "dtype"]:
+        raise SpecError(
+            f"model_args: a Hugging Face model takes only dtype, as in bfloat16. Remove {listing(unknown)}."
+        )
+    settings = checked_config(folder, shown)
+    with quiet_transformers() as transformers:
+        auto = getattr(transformers, f"AutoModelFor{_auto_class(settings, shown, task)}")
+        options = _LOCAL | {"dtype": arguments.get("dtype", "auto"), "output_loading_info": True}
+        try:
+            model, found = auto.from_pretrained(folder, ignore_mismatched_sizes=True, **options)
+        except Exception as error:
+            raise SpecError(
+                f"model: '{shown}' does not open ({describe(error)}). Check that its files are whole."
+            ) from error
+    if whole and (faulty := sorted({*found["missing_keys"], *(key for key, *_ in found["mismatched_keys"])})):
+        raise SpecError(
+            f"model: in '{shown}', {listing(faulty)} are missing or have the wrong shape, so they would be random. "
+            "Give a model that was trained for this task."
+        )
+    return model
+
+
+def _auto_class(settings: dict[str, Any], shown: str, task: str | None) -> str:
+    tables = require("transformers.models.auto.modeling_auto", "hf", "A Hugging Face model")
+    family, saved_as = str(settings.get("model_type")), [str(name) for name in settings.get("architectures") or []]
+    known = {kind: getattr(tables, table).get(family) for kind, table in _AUTO_CLASSES.items()}
+    if not any(known.values()) and (family not in tables.MODEL_MAPPING_NAMES or settings.get("auto_map")):
+        raise SpecError(
+            f"model: '{shown}' is of the type '{family}', which transformers does not know, and its own code is never "
+            "run. Update transformers, or build it in your own FILE.py:callable."
+        )
+    for kind, classes in known.items():
+        if set(saved_as) & set([classes] if isinstance(classes, str) else classes or ()):
+            return kind
+    if known.get(kind := _TASKS.get(task or "", "SequenceClassification" if task else "")):
+        return kind
+    raise SpecError(
+        f"model: '{shown}' is a {listing(saved_as) or family}. Give one for sequence classification, image "
+        "classification, causal language modelling or seq2seq; if it is one, say so with task."
+    )

@@ -1,0 +1,71 @@
+"""timm's and torchvision's models, by name."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, nn
+
+from evoprune.pruning.models.pretrained.base import Pretrained
+from evoprune.pruning.spec.errors import SpecError, describe, suggest
+from evoprune.pruning.spec.optional import require
+
+_EMBEDDINGS_AND_HEADS = ("pos_embed", "cls_token", "class_token", "patch_embed", "conv_proj", "head", "heads")
+
+
+@dataclass(frozen=True)
+class VisionModel:
+    library: str
+    name: str
+    arguments: dict[str, Any]
+
+    def build(self, pretrained: bool = False) -> nn.Module:
+        library = require(self.library, "vision", f"{self.library}:{self.name}")
+        known = library.list_models() if self.library == "timm" else library.models.list_models()
+        if self.name.partition(".")[0].lower() not in known:
+            raise SpecError(f"model: {self.library} has no '{self.name}'.{suggest(self.name, known)} Check the name.")
+        try:
+            if self.library == "timm":
+                return library.create_model(self.name, pretrained=pretrained, **self.arguments)
+            return library.models.get_model(self.name, weights="DEFAULT" if pretrained else None, **self.arguments)
+        except Exception as error:
+            advice = "Check model_args and the network, or give your own weights" if pretrained else "Check model_args"
+            raise SpecError(f"model: {self.library}:{self.name} failed with {describe(error)}. {advice}.") from error
+
+    def knowledge(self, model: nn.Module, pretrained: bool) -> "Vision":
+        """Label names hold only for the library's own weights. Its preprocessing is the best guess for any."""
+        library = require(self.library, "vision", f"{self.library}:{self.name}")
+        if self.library == "torchvision":
+            weights = library.models.get_model_weights(self.name).DEFAULT
+            return Vision(weights.transforms(), weights.meta.get("categories") if pretrained else None)
+        data = require("timm.data", "vision", "timm")
+        settings = data.resolve_data_config(self.arguments, model=model)
+        names, subset = None, data.infer_imagenet_subset(model) if pretrained else None
+        if subset:
+            info = data.ImageNetInfo(subset)
+            names = [
+                f"{info.index_to_description(i)}, {info.index_to_label_name(i)}" for i in range(info.num_classes())
+            ]
+        return Vision(data.create_transform(**settings), names, "L" if settings["input_size"][0] == 1 else "RGB")
+
+
+@dataclass(frozen=True)
+class Vision(Pretrained):
+    transform: Callable[[Any], Tensor]
+    names: list[str] | None = field(default=None)
+    mode: str = "RGB"
+
+    def label_names(self) -> list[str] | None:
+        return self.names
+
+    def image_transform(self) -> Callable[[Any], Tensor] | None:
+        return self._transformed
+
+    def _transformed(self, image: Any) -> Tensor:
+        return self.transform(image.convert(self.mode))
+
+    def spared(self, model: nn.Module) -> set[str]:
+        names = [name for name, _ in model.named_parameters()]
+        if not any("attn" in name or "attention" in name for name in names):
+            return set()
+        return {name for name in names if name.split(".")[0] in _EMBEDDINGS_AND_HEADS or "pos_embed" in name}

@@ -1,0 +1,1 @@
+"""Watching which weights a forward pass uses, and on which inputs."""

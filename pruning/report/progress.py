@@ -1,0 +1,81 @@
+"""How far a job has got, from its events."""
+
+import math
+import time
+from typing import Any
+
+from evoprune.pruning.runtime.events import Event
+
+# Where each phase begins and ends, in percent, by the time that they typically take.
+_SPANS = {"check": (0, 5), "calibrate": (5, 12), "search": (12, 55), "verify": (55, 95), "export": (95, 100)}
+_ROUND_SPANS = {"search": (0.0, 0.35), "retrain": (0.35, 1.0)}  # within one round
+_ROUNDS_END = 85
+_ESTIMATES_SHARE = 0.25  # of a search, before its first generation
+
+
+class Progress:
+    def __init__(self, limit_seconds: float = math.inf) -> None:
+        self._limit_seconds, self._started = limit_seconds, time.monotonic()
+        self._percent, self._retraining, self._verified_cost = 0.0, False, math.inf
+        self._first_generation: tuple[int, float] | None = None  # of this search that was heard, and when
+        self._fields: dict[str, Any] = {"generation": 0, "best": None}
+
+    def after(self, event: Event) -> dict[str, Any]:
+        """A job's `progress`, once this event has happened."""
+        self._retraining |= event.kind == "phase" and "round" in event.data
+        if event.kind != "warning":
+            self._percent = max(self._percent, self._position(event))
+        if event.kind == "generation":
+            self._fields |= {"generation": event.generation, **event.data}
+        self._note_best(event)
+        return self._fields | {"done": round(self._percent / 100, 4), "seconds_left": self._seconds_left(event)}
+
+    def at_end(self, best: str | None) -> dict[str, Any]:
+        return self._fields | {"best": best, "done": 1.0, "seconds_left": 0}
+
+    def _position(self, event: Event) -> float:
+        start, end = self._span(event)
+        if event.generation:
+            done = _ESTIMATES_SHARE + (1 - _ESTIMATES_SHARE) * event.generation / event.data["generations"]
+            return start + (end - start) * done
+        if event.kind in ("training", "round"):
+            return start + (end - start) * event.data.get("done", 1)
+        if event.kind in ("rung", "estimate"):  # Their number is not known, so each covers a part of what is left.
+            end = end if event.kind == "rung" else start + _ESTIMATES_SHARE * (end - start)
+            return 0.75 * max(self._percent, start) + 0.25 * end
+        return start
+
+    def _span(self, event: Event) -> tuple[float, float]:
+        if not self._retraining or event.phase == "export":
+            return _SPANS[event.phase]
+        if event.phase == "verify":
+            return _ROUNDS_END, _SPANS["verify"][1]
+        first = _SPANS["search"][0]
+        width = (_ROUNDS_END - first) / event.data["rounds"]
+        start, end = (first + width * (event.data["round"] - 1 + each) for each in _ROUND_SPANS[event.phase])
+        return start, end
+
+    def _note_best(self, event: Event) -> None:
+        data = event.data
+        if "gain" not in data:  # as in the events of earlier releases
+            return
+        if event.kind == "rung" and data["within_budget"] and data["cost"] < self._verified_cost:
+            self._verified_cost, self._fields["best"] = data["cost"], f"{data['gain']}, verified"
+        elif event.kind == "round" and data["status"] == "recovered":
+            self._fields["best"] = f"{data['gain']}, not yet verified"
+        elif event.kind == "generation" and data["round"] == 1:
+            self._fields["best"] = f"about {data['gain']}, not yet verified"
+
+    def _seconds_left(self, event: Event) -> int | None:
+        """In proportion to the time so far, but no less than the generations to come would take."""
+        now = time.monotonic()
+        if self._percent <= _SPANS["search"][0]:
+            return None
+        left = (now - self._started) * (100 - self._percent) / self._percent
+        if not event.generation:
+            self._first_generation = None
+        else:
+            first, since = self._first_generation = self._first_generation or (event.generation, now)
+            pace = (now - since) / max(event.generation - first, 1)
+            left = max(left, pace * (event.data["generations"] - event.generation))
+        return math.ceil(max(min(left, self._limit_seconds - (now - self._started)), 0))

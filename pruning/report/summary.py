@@ -1,0 +1,111 @@
+"""All that is shown of a finished job."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from evoprune.pruning.export.names import PACKED
+from evoprune.pruning.report.charts import charts_of
+from evoprune.pruning.report.tables import Table, best_rule, tables_of
+from evoprune.pruning.report.wording import (
+    Report,
+    amount,
+    change,
+    duration,
+    headline,
+    measure_of,
+    rounded,
+    rule_name,
+    shown_value,
+    speed,
+    times,
+    whole,
+)
+
+
+@dataclass(frozen=True)
+class Figure:
+    label: str
+    value: str
+    detail: str
+
+
+@dataclass(frozen=True)
+class Summary:
+    """Text for people, whose wording may change. report.json has the figures for programs."""
+
+    name: str
+    verdict: str
+    headline: str
+    figures: list[Figure]
+    tables: dict[str, Table]
+    charts: dict[str, Any]
+    warnings: list[str]
+    notes: list[str]
+    loading: str  # Python that loads the checkpoint, from within its folder
+
+
+def summarize(stored: Report) -> Summary:
+    report = whole(stored)
+    return Summary(
+        name=report["spec"]["name"],
+        verdict=report["verdict"],
+        headline=headline(report),
+        figures=_figures(report),
+        tables=tables_of(report),
+        charts=charts_of(report),
+        warnings=report["warnings"],
+        notes=[*_about_the_rule(report), *report["notes"]],
+        loading=_loading(report),
+    )
+
+
+def _figures(report: Report) -> list[Figure]:
+    dense, pruned, search = report["size"]["dense"], report["size"]["pruned"], report["search"]
+    measure, holdout = measure_of(report), report["metrics"]["holdout"]
+    before, after = (holdout[side][measure.metric] for side in ("dense", "pruned"))
+    scored = f"was {shown_value(measure.metric, before)}"
+    if None not in (interval := holdout["lost"][measure.metric]["interval"]):
+        low, high = (measure.in_unit(each, before) for each in interval)
+        scored += f"; loses {rounded(low)} to {amount(high, measure)} at 95%"
+    figures = [
+        Figure("non-zero weights", f"{pruned['nonzero']:,}", f"of {dense['parameters']:,}"),
+        Figure(f"held-out {measure.metric}", shown_value(measure.metric, after), scored),
+        Figure("packed file", _bytes(pruned["bytes"]), f"{times(dense['bytes'] / pruned['bytes'])} smaller"),
+    ]
+    if report["spec"]["structure"] == "channels":
+        figures.append(Figure("latency", speed(report["latency"]), f"at a batch of {report['latency']['batch_size']}"))
+    candidates = f"{search['evaluations']:,} candidate{'s' * (search['evaluations'] != 1)} scored"
+    return [
+        *figures[: 1 if report["verdict"] == "unchanged" else None],
+        Figure("time", duration(report["seconds"]), candidates),
+    ]
+
+
+def _bytes(count: float) -> str:
+    count = float(f"{count:.3g}")
+    power = min((len(str(int(count))) - 1) // 3, 4)
+    return f"{count / 1000**power:.3g} {('bytes', 'kB', 'MB', 'GB', 'TB')[power]}"
+
+
+def _about_the_rule(report: Report) -> list[str]:
+    if (rule := best_rule(report)) is None:
+        cause = "its rounds would all have to be trained too" if report["rounds"] else "that would have taken too long"
+        absent = report["baselines"] and report["verdict"] != "unchanged"
+        return [f"The best fixed rule was not built beside the result, since {cause}."] if absent else []
+    name, metric = rule_name(rule["name"]), measure_of(report).metric
+    if report["search"]["rates_from"] == rule["name"]:
+        beaten = "" if report["spec"]["search"] == "rules" else ", which the search did not beat"
+        return [f"The rates are those of the best fixed rule ({name}){beaten}."]
+    changed = change(metric, report["metrics"]["holdout"]["dense"][metric], rule["holdout"][metric])
+    return [f"At the same cost, the best fixed rule ({name}) gives {metric} {changed} on the held-out half."]
+
+
+def _loading(report: Report) -> str:
+    spec, kind = report["spec"], report.get("transformers_class")
+    loader, load = "from load import load_pruned", f'model = load_pruned(model, "{PACKED}").eval()'
+    if not kind:
+        return f"{loader}\n\nmodel = ...  # your dense model, as you always build it\n{load}"
+    if spec["structure"] != "channels" or spec["uniform_widths"]:
+        return f'from transformers import {kind}\n\nmodel = {kind}.from_pretrained("model")'
+    build = f'model = {kind}(AutoConfig.from_pretrained("model"))'
+    return f"{loader}\nfrom transformers import AutoConfig, {kind}\n\n{build}\n{load}"

@@ -1,0 +1,194 @@
+"""A report's tables, as text."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from evoprune.pruning.report.wording import (
+    GAINS,
+    Report,
+    change,
+    lost,
+    measure_of,
+    milliseconds,
+    rule_name,
+    shown_value,
+    speed,
+    times,
+)
+from evoprune.pruning.spec.errors import listing
+from evoprune.pruning.spec.metrics import BLEU
+from evoprune.pruning.spec.quantities import parse_budget
+
+_SPLITS = {"holdout": "held-out half", "search": "search half", "test": "test"}
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    columns: list[str]
+    rows: list[list[str]]
+    numbers: bool = True  # whether the columns after the first hold figures
+
+
+def tables_of(report: Report) -> dict[str, Table]:
+    """Those that have rows."""
+    makers = (comparison, frontier, rounds, onnx, groups, classes, skipped)
+    return {make.__name__: table for make in makers if (table := make(report)).rows}
+
+
+def best_rule(report: Report) -> Report | None:
+    """If it was built at the result's size."""
+    return next((each for each in report["baselines"] if "holdout" in each), None)
+
+
+def comparison(report: Report) -> Table:
+    dense, pruned, rule = report["size"]["dense"], report["size"]["pruned"], best_rule(report)
+    if rule and (report["spec"]["structure"], report["spec"]["minimize"]) == ("channels", "macs"):
+        rule = rule | {"macs": round(dense["macs"] / size_of(report, rule))}
+    rows = []
+    for key, label, word in (
+        ("nonzero", "non-zero parameters", "fewer"),
+        *[("macs", "MACs per example", "fewer")] * (dense["macs"] != pruned["macs"]),
+        ("bytes", "file bytes, packed", "smaller"),
+    ):
+        beside = f"{rule[key]:,}" if rule and key in rule else ""
+        changed = f"{times(dense[key] / pruned[key])} {word}" if dense[key] > pruned[key] else "no gain"
+        rows.append([label, f"{dense[key]:,}", beside, f"{pruned[key]:,}", changed])
+    if latency := report["latency"]:
+        before, after = (milliseconds(latency[key]) for key in ("dense_ms", "pruned_ms"))
+        rows.append([f"latency, batch of {latency['batch_size']}", before, "", after, speed(latency)])
+    budgeted = (each.partition(":")[0] for each in report["spec"]["budget"])
+    for metric in dict.fromkeys(
+        [measure_of(report).metric, *budgeted, *{BLEU} & report["metrics"]["holdout"]["dense"].keys()]
+    ):
+        for split, label in _SPLITS.items():
+            if scores := report["metrics"].get(split):
+                values = scores["dense"][metric], scores["pruned"][metric]
+                before, after = (shown_value(metric, each) for each in values)
+                beside = shown_value(metric, rule[split][metric]) if rule and metric in rule.get(split, ()) else ""
+                rows.append([f"{metric}, {label}", before, beside, after, change(metric, *values)])
+    columns = ["", "dense", f"best rule ({rule_name(rule['name'])})" if rule else "", "result", "change"]
+    if not rule:
+        columns, *rows = (row[:2] + row[3:] for row in (columns, *rows))
+    return Table("Before and after", columns, rows)
+
+
+def frontier(report: Report) -> Table:
+    """A row for each point of the report's frontier, in its order."""
+    metric, dense = measure_of(report).metric, {key: each["dense"] for key, each in report["metrics"].items()}
+    rows, result = [], result_point(report)
+    for number, point in enumerate(report["frontier"]):
+        trial: Report = next((each for each in report["ladder"] if _is_same(each, point)), {})
+        holdout, status = trial.get("holdout"), _outcome(report, trial)
+        if point is result:
+            holdout, status = report["metrics"]["holdout"]["pruned"], "the result"
+        on_search = change(metric, dense["search"][metric], point["search"].get(metric))
+        held_out = change(metric, dense["holdout"][metric], holdout.get(metric)) if holdout else ""
+        rows.append([str(number), times(size_of(report, point)), on_search, held_out, status])
+    return Table(
+        "Frontier", ["point", GAINS[report["spec"]["minimize"]], f"{metric}, search half", "held-out half", ""], rows
+    )
+
+
+def size_scale(minimized: str, dense_cost: float, dense: dict[str, float]) -> tuple[float, float]:
+    """A cost's size is `whole / (fixed + cost)`: a factor over the whole model, with what cannot be pruned."""
+    sizes = {"weights": (dense["parameters"], dense["nonzero"]), "macs": (dense["macs"], dense["macs"])}
+    whole, before = sizes.get(minimized, (dense_cost, dense_cost))
+    return max(whole, dense_cost), max(before - dense_cost, 0)
+
+
+def size_of(report: Report, point: Report) -> float:
+    """How many times less than the whole dense model it costs."""
+    if (minimized := report["spec"]["minimize"]) == "weights":
+        return point["compression"]
+    whole, fixed = size_scale(minimized, report["search"]["dense_cost"], report["size"]["dense"])
+    return whole / (fixed + point["cost"])
+
+
+def _outcome(report: Report, trial: Report) -> str:
+    """A miss names its cause, which may be a budget or a bound that the row's figures do not show."""
+    if "within_budget" not in trial or trial["within_budget"]:
+        return "within budget" if "within_budget" in trial else "not tested"
+    for budget in map(parse_budget, report["spec"]["budget"]):
+        losses = (lost(report, split, trial[split], budget) for split in ("search", "holdout"))
+        if any(loss is None or loss > budget.amount for loss in losses):
+            return f"over {budget}" if len(report["spec"]["budget"]) > 1 else "over budget"
+    return "bound over budget" if report["spec"]["confidence"] else "over budget"
+
+
+def _is_same(first: Report, second: Report) -> bool:
+    """Two rungs of one size differ in their scores, as when only one was retrained."""
+    return all(first[key] == second[key] for key in ("nonzero", "search"))
+
+
+def result_point(report: Report) -> Report | None:
+    """The point of the frontier that was exported."""
+    fitting = [each for each in report["frontier"] if each["nonzero"] == report["size"]["pruned"]["nonzero"]]
+    passed = [each for each in fitting if any(t.get("within_budget") and _is_same(t, each) for t in report["ladder"])]
+    return next(iter(passed or fitting), None) if report["verdict"] != "unchanged" else None
+
+
+def rounds(report: Report) -> Table:
+    metric, dense = measure_of(report).metric, report["metrics"]["search"]["dense"]
+    rows = [
+        [
+            str(each["round"]),
+            times(each["compression"]),
+            change(metric, dense[metric], each["search"][metric]),
+            "returned" if each["returned"] else each["status"],
+        ]
+        for each in report["rounds"]
+    ]
+    return Table("Rounds", ["round", "fewer weights", f"{metric}, search half", ""], rows)
+
+
+def onnx(report: Report) -> Table:
+    found, metric = report["onnx"] or {}, measure_of(report).metric
+    models = {name: found[name] for name in ("dense", "dense_int8", "pruned", "pruned_int8") if name in found}
+    scored = [name for each in models.values() for name in each["metrics"]["holdout"]]
+    metric = metric if metric in scored or not scored else scored[0]
+    rows = [
+        [
+            name.replace("_", ", "),
+            f"{each['bytes']:,}",
+            milliseconds(each["latency_ms"]),
+            shown_value(metric, each["metrics"]["holdout"].get(metric)),
+        ]
+        for name, each in models.items()
+    ]
+    return Table("ONNX", [found.get("runtime", ""), "bytes", "latency", f"{metric}, held out"], rows)
+
+
+def groups(report: Report) -> Table:
+    rows = [
+        [
+            each["name"],
+            f"{each['size']:,} {each['unit']}".removesuffix(" weights"),
+            f"{each['kept']:,}",
+            f"{each['rate']:.1%}",
+        ]
+        for each in report["groups"]
+    ]
+    return Table("Groups", ["group", "size", "kept", "rate"], rows if report["verdict"] != "unchanged" else [])
+
+
+def classes(report: Report) -> Table:
+    """The class that lost most comes first."""
+    rows = []
+    for each in sorted(report["classes"], key=lambda each: each["pruned"]["recall"] - each["dense"]["recall"]):
+        recalls = each["dense"]["recall"], each["pruned"]["recall"]
+        figures = *(f"{recall:.1%}" for recall in recalls), change("accuracy", *recalls)
+        rows.append([each["name"], f"{each['examples']:,}", *figures])
+    return Table(
+        "Classes",
+        ["class", "examples", "dense recall", "result", "change"],
+        rows if report["verdict"] != "unchanged" else [],
+    )
+
+
+def skipped(report: Report) -> Table:
+    names = defaultdict(list)
+    for each in report["skipped"]:
+        names[each["reason"]].append(each["name"])
+    rows = [[listing(each, 12), reason] for reason, each in names.items()]
+    return Table("Skipped layers", ["layers", "why"], rows, numbers=False)

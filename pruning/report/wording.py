@@ -1,0 +1,138 @@
+"""A report's figures in words."""
+
+from typing import Any
+
+from evoprune.pruning.spec.metrics import BLEU, METRICS
+from evoprune.pruning.spec.quantities import Budget, parse_budget
+
+Report = dict[str, Any]
+GAINS = {"weights": "fewer weights", "macs": "fewer MACs", "latency": "faster by the latency table"}
+_RULES = {"lamp": "LAMP", "erk": "ERK", "global": "global magnitude"}
+
+
+def whole(report: Report) -> Report:
+    """The report with the fields that those of earlier releases lack."""
+    prunable = report["size"]["prunable"]["parameters"]
+    others = report["size"]["pruned"]["nonzero"] - report["size"]["prunable"]["nonzero"]
+    return (
+        {"latency": None, "onnx": None, "rounds": [], "classes": []}
+        | report
+        | {
+            "spec": {"structure": "weights", "minimize": "weights"} | report["spec"],
+            "search": {"dense_cost": prunable, "history": []} | report["search"],
+            "groups": [{"unit": "weights", "kept": each["nonzero"]} | each for each in report["groups"]],
+            **{
+                key: [{"cost": each.get("nonzero", 0) - others} | each for each in report[key]]
+                for key in ("frontier", "ladder", "baselines")
+            },
+        }
+    )
+
+
+def headline(report: Report) -> str:
+    if report["verdict"] == "unchanged":
+        return f"Unchanged: nothing could be pruned within {' and '.join(report['spec']['budget'])}"
+    measure, holdout = measure_of(report), report["metrics"]["holdout"]
+    loss, higher = lost(report, "holdout", holdout["pruned"]), _higher_is_better(report, measure.metric)
+    if loss is None:
+        price = f"with {measure.metric} not measurable"
+    elif loss <= 0:
+        price = f"with no loss of {measure.metric}" if higher else f"with no rise in {measure.metric}"
+    else:
+        price = f"for {amount(loss, measure)} {'of' if higher else 'more'} {measure.metric}"
+    return f"{gain(report)} {price} on {holdout['examples']:,} held-out examples"
+
+
+def gain(report: Report) -> str:
+    size, gains = report["size"], []
+    if report["spec"]["structure"] == "channels":
+        gains.append(f"{times(size['dense']['macs'] / max(size['pruned']['macs'], 1))} fewer MACs")
+    gains.append(f"{times(size['compression'])} fewer weights")
+    if report["latency"] and report["latency"]["faster"] and report["spec"]["structure"] == "channels":
+        gains.append(speed(report["latency"]))
+    return ", ".join(gains)
+
+
+def times(factor: float) -> str:
+    return f"{factor:,.{2 if factor < 2 else 1 if factor < 1000 else 0}f}x"
+
+
+def speed(latency: Report) -> str:
+    median = latency["speedup"]["median"]
+    if latency["faster"]:
+        return f"{times(median)} faster"
+    return f"{times(1 / median)} slower" if latency["slower"] else "no gain"
+
+
+def milliseconds(spread: Report) -> str:
+    low, median, high = (
+        f"{ms:,.0f}" if (ms := spread[key]) >= 100 else f"{ms:.3g}" for key in ("low", "median", "high")
+    )
+    return f"{median} ms ({low}-{high})"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{max(seconds, 1):.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 90 * 60 else f"{seconds / 3600:.1f} h"
+
+
+def rule_name(name: str) -> str:
+    return _RULES.get(name, name)
+
+
+def measure_for(budgets: list[str], metrics: list[str]) -> Budget:
+    """The first budget, or without one a budget of nothing on the task's usual metric, in its usual unit."""
+    if budgets:
+        return parse_budget(budgets[0])
+    metric = next((each for each in (BLEU, "perplexity") if each in metrics), metrics[0])
+    return Budget(metric, 0.0, "pt" if _is_share(metric) or metric == BLEU else "%")
+
+
+def measure_of(report: Report) -> Budget:
+    """Under a target only the result is decoded, so the points on the way have no BLEU."""
+    scored = report["frontier"][0]["search"] if report["frontier"] else report["metrics"]["holdout"]["dense"]
+    return measure_for(report["spec"]["budget"], list(scored))
+
+
+def rounded(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 10 else f"{value:.2g}"
+
+
+def amount(value: float, measure: Budget) -> str:
+    number = rounded(value)
+    in_points = measure.unit == "pt" and (_is_share(measure.metric) or measure.metric == BLEU)
+    return number + ("%" if measure.unit == "%" else f" point{'s' * (number != '1')}" if in_points else "")
+
+
+def lost(report: Report, split: str, scores: dict[str, float | None], budget: Budget | None = None) -> float | None:
+    """What these scores lose against the dense model's on that split, in the unit of that budget or the first."""
+    measure = budget or measure_of(report)
+    dense, pruned = report["metrics"][split]["dense"][measure.metric], scores.get(measure.metric)
+    if dense is None or pruned is None:
+        return None
+    return measure.in_unit(dense - pruned if _higher_is_better(report, measure.metric) else pruned - dense, dense)
+
+
+def _higher_is_better(report: Report, name: str) -> bool:
+    """The sign of a reported loss tells, also for a score of the user's own."""
+    holdout = report["metrics"]["holdout"]
+    if not (estimate := holdout["lost"][name]["estimate"]) or holdout["pruned"][name] is None:
+        return METRICS[name].higher_is_better
+    return estimate * (holdout["dense"][name] - holdout["pruned"][name]) > 0
+
+
+def _is_share(metric: str) -> bool:
+    return METRICS[metric].point == 0.01
+
+
+def shown_value(metric: str, value: float | None) -> str:
+    return "not a number" if value is None else f"{value:.2%}" if _is_share(metric) else f"{value:.4g}"
+
+
+def change(metric: str, dense: float | None, pruned: float | None) -> str:
+    if dense is None or pruned is None:
+        return "not measurable"
+    if _is_share(metric) or metric == BLEU:
+        return f"{(pruned - dense) * (100 if _is_share(metric) else 1):+.2f} points"
+    return f"{(pruned - dense) / abs(dense):+.1%}" if dense else f"{pruned:+.3g}"

@@ -1,0 +1,1 @@
+"""Where work runs: the pool protocol, one device's copy of the job, time and snapshots."""

@@ -1,0 +1,71 @@
+"""Timing models on one batch."""
+
+import platform
+import re
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from evoprune.pruning.models.outputs import ModelInput
+from evoprune.pruning.runtime.replica import Replica
+
+_FEWEST_TURNS, _MOST_TURNS = 5, 100
+Timings = dict[str, list[float]]  # milliseconds by model, turn after turn
+
+
+def latency_batch(replica: Replica) -> ModelInput:
+    """Of text, the length that is commonest in the first few batches."""
+    x = max((each.x for each in islice(replica.batches("search"), 8)), key=len)
+    return x[torch.arange(replica.workload.effort.latency_batch_size) % len(x)]
+
+
+@contextmanager
+def using_threads(threads: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def milliseconds(call: Callable[[], Any], device: torch.device) -> float:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    started = time.perf_counter()
+    call()
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return (time.perf_counter() - started) * 1000
+
+
+def in_turns(calls: Mapping[str, Callable[[], Any]], device: torch.device, seconds: float) -> Timings:
+    """The calls take turns, so that they meet the same noise. A first turn only warms up."""
+    timings: Timings = {name: [] for name in calls}
+    started = time.perf_counter()
+    for turn in range(1 + _MOST_TURNS):
+        for name, call in calls.items():
+            timings[name].append(milliseconds(call, device))
+        if turn and time.perf_counter() - started > seconds * (1 if turn >= _FEWEST_TURNS else 12):
+            break
+    return {name: each[1:] for name, each in timings.items()}
+
+
+def spread(values: Any) -> dict[str, float]:
+    """The median and the quartiles."""
+    return dict(zip(("low", "median", "high"), np.quantile(values, [0.25, 0.5, 0.75]).tolist(), strict=True))
+
+
+def hardware(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    facts = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*:\s*(.+)", facts.read_text()) if facts.exists() else None
+    name = named[1] if named else platform.processor() or platform.machine()
+    return f"{name}, {torch.backends.cpu.get_cpu_capability()}"

@@ -1,1 +1,0 @@
-"""A job's data fields, from files of any kind to examples that its model and its task take."""

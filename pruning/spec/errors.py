@@ -1,0 +1,52 @@
+"""The errors that users see."""
+
+import difflib
+import traceback
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+
+class EvopruneError(Exception):
+    """Base of every error that evoprune raises on purpose."""
+
+
+class SpecError(EvopruneError, ValueError):
+    """Bad input. The message names the cause and the way out."""
+
+    def __init__(self, message: str = "", parts: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.parts = list(parts)  # of the message, where it is about several fields
+
+
+class JobError(EvopruneError, RuntimeError):
+    """The input looked right, but the job could not finish."""
+
+
+class MemberLostError(JobError):
+    """A process ended without a word, which says nothing against the job."""
+
+
+def describe(error: BaseException) -> str:
+    """The error on one line, with the innermost place outside installed packages and evoprune that it passed."""
+    text = f"{type(error).__name__}: {' '.join(str(error).split())[:400]}".removesuffix(": ").rstrip(".")
+    own = [Path(__file__).parents[2] / package for package in ("pruning", "workers", "service")]
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        path = Path(frame.filename)
+        library = "site-packages" in path.parts or frame.filename.startswith(
+            ("<", str(Path(traceback.__file__).parent))
+        )
+        if path.is_absolute() and not library and not any(path.is_relative_to(package) for package in own):
+            return f"{text} ({path.name}, line {frame.lineno})"
+    return text
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """' Did you mean ...?' if a known word is close, else nothing."""
+    close = difflib.get_close_matches(word, list(known), n=1)
+    return f" Did you mean '{close[0]}'?" if close else ""
+
+
+def listing(names: Sequence[str], limit: int = 6) -> str:
+    """The first few names, and how many more there are."""
+    more = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + more

@@ -1,0 +1,56 @@
+"""The metrics that a budget can name. Each is a function of the mean of one observation that a task makes."""
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:  # The client reads specs, and has no time for numpy.
+    from evoprune.pruning.tasks.scores import Scores
+
+
+@dataclass(frozen=True)
+class Metric:
+    name: str
+    observation: str
+    higher_is_better: bool = False
+    point: float | None = 1.0  # What `1pt` is worth; None where only the user knows the scale.
+    exponential: bool = False
+    spread: float | None = None  # The most that one target can change, where that is known.
+    stand_in: str | None = None  # For a metric that needs decoding: the cheap one that the search goes by.
+
+    def from_mean(self, mean: float) -> float:
+        return math.exp(min(mean, 700.0)) if self.exponential else mean
+
+    def value(self, scores: "Scores") -> float:
+        return self.from_mean(scores.mean(self.observation))
+
+
+OWN_SCORE, BLEU = "score", "bleu"
+MACRO_F1, TOP_5, WORST_RECALL = "macro-f1", "top-5", "worst-class-recall"
+LABEL, PREDICTION = "label", "prediction"  # observations of classification
+METRICS = {
+    metric.name: metric
+    for metric in (
+        Metric("accuracy", "correct", higher_is_better=True, point=0.01, spread=1.0),
+        Metric(MACRO_F1, MACRO_F1, higher_is_better=True, point=0.01, spread=1.0),
+        Metric(TOP_5, TOP_5, higher_is_better=True, point=0.01, spread=1.0),
+        Metric(WORST_RECALL, WORST_RECALL, higher_is_better=True, point=0.01),
+        Metric("loss", "loss"),
+        Metric("perplexity", "loss", exponential=True),
+        Metric("mse", "loss"),
+        Metric(BLEU, BLEU, higher_is_better=True, stand_in="accuracy"),
+        Metric(OWN_SCORE, OWN_SCORE, higher_is_better=True, point=None),
+    )
+}
+ALIASES = {
+    "acc": "accuracy",
+    "ppl": "perplexity",
+    "meansquarederror": "mse",
+    "crossentropy": "loss",
+    "tokenaccuracy": "accuracy",
+    "sacrebleu": BLEU,
+    "top1": "accuracy",
+    **dict.fromkeys(("macrof1", "f1", "f1macro"), MACRO_F1),
+    **dict.fromkeys(("top5", "top5accuracy"), TOP_5),
+    **dict.fromkeys(("worstclassrecall", "worstrecall", "minrecall"), WORST_RECALL),
+}
