@@ -11,13 +11,13 @@ from evoprune.pruning.models.architectures.shapes import Shapes
 from evoprune.pruning.models.checkpoints import State, read_checkpoint
 from evoprune.pruning.models.matching import match_checkpoint
 from evoprune.pruning.models.pretrained.base import Pretrained
+from evoprune.pruning.models.pretrained.hub import cached_folder, download
 from evoprune.pruning.models.pretrained.huggingface import (
     HuggingFace,
     HuggingFaceModel,
-    cached_folder,
-    download,
     is_hugging_face,
     open_folder,
+    quiet_transformers,
 )
 from evoprune.pruning.models.pretrained.vision import VisionModel
 from evoprune.pruning.models.projects import within_project
@@ -39,6 +39,7 @@ class DenseModel:
     overlapping: set[str]
     checkpoint: dict[str, Any]  # how the checkpoint's keys were read, for the report
     by_keywords: bool  # whether it is a Hugging Face model
+    revision: str | None = None  # the hub's commit that it was loaded from
 
     def build(self, own: set[str] | None = None) -> nn.Module:
         """A fresh copy for scoring: in eval mode, without gradients.
@@ -64,10 +65,13 @@ class DenseModel:
 
 
 def load_model(
-    spec: JobSpec, live: nn.Module | None = None, locate: Locate = existing_path
+    spec: JobSpec, live: nn.Module | None = None, locate: Locate = existing_path, revision: str | None = None
 ) -> tuple[DenseModel, Pretrained]:
+    """`revision` overrides that of an `hf:` model, so that a resumed job meets the commit that it began with."""
     sets = read_checkpoint(locate(spec.weights, "weights")) if spec.weights else None
-    source, original, known = _source(spec, sets, locate) if live is None else (LiveModel(live), live, _known_of(live))
+    source, original, known = (
+        _source(spec, sets, locate, revision) if live is None else (LiveModel(live), live, _known_of(live))
+    )
     if lazy := [name for name, each in original.named_parameters() if nn.parameter.is_lazy(each) or each.is_meta]:
         raise SpecError(f"model: {listing(lazy)} have no values yet. Run the model once before you hand it over.")
     model = (source.build() if isinstance(source, LiveModel | CopiedModel) else original).cpu()
@@ -84,7 +88,7 @@ def load_model(
         raise SpecError(f"weights: {listing(broken)} hold NaN or infinite values. Use an earlier checkpoint.")
     # Live models travel to the members as the CPU copy, whose tensors are the state's own.
     source = source if live is None else LiveModel(model)
-    return DenseModel(source, state, tied, overlapping, checkpoint, known.keywords), known
+    return DenseModel(source, state, tied, overlapping, checkpoint, known.keywords, known.revision), known
 
 
 def _share_memory(first: nn.Module, second: nn.Module) -> bool:
@@ -92,13 +96,19 @@ def _share_memory(first: nn.Module, second: nn.Module) -> bool:
     return bool(places[0] & places[1])
 
 
-def _source(spec: JobSpec, sets: dict[str, State] | None, locate: Locate) -> tuple[ModelSource, nn.Module, Pretrained]:
+def _source(
+    spec: JobSpec, sets: dict[str, State] | None, locate: Locate, revision: str | None
+) -> tuple[ModelSource, nn.Module, Pretrained]:
     """Also a first model, with the weights that its library has for it."""
     reference = parse_model(spec.model)
     if reference.kind in ("hf", "folder"):
-        folder = download(reference.name) if reference.kind == "hf" else locate(reference.location, "model")
+        if reference.kind == "hf":
+            with quiet_transformers():
+                folder = download(reference.name, revision or reference.revision)
+        else:
+            folder = locate(reference.location, "model")
         model = open_folder(folder, spec.model, spec.task, spec.model_args, whole=not sets)
-        known = HuggingFace.of(model, folder)
+        known = HuggingFace.of(model, folder, folder.name if reference.kind == "hf" else None)
         return HuggingFaceModel(type(model), known.config, known.generation_config), model, known
     if reference.kind in ("timm", "torchvision"):
         named = VisionModel(reference.kind, reference.name, spec.model_args)
@@ -124,4 +134,5 @@ def _known_of(model: nn.Module) -> Pretrained:
     """A Hugging Face model that was loaded elsewhere still says where from."""
     if not is_hugging_face(model):
         return Pretrained()
-    return HuggingFace.of(model, cached_folder(str(model.name_or_path)))
+    commit = getattr(model.config, "_commit_hash", None)
+    return HuggingFace.of(model, cached_folder(str(model.name_or_path), commit), commit)

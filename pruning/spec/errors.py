@@ -22,6 +22,10 @@ class JobError(EvopruneError, RuntimeError):
     """The input looked right, but the job could not finish."""
 
 
+class TransientError(JobError):
+    """Something that the job needs is out of reach for now, such as the model hub. The same job may work later."""
+
+
 class MemberLostError(JobError):
     """A process ended without a word, which says nothing against the job."""
 

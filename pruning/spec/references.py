@@ -9,6 +9,7 @@ from evoprune.pruning.spec.errors import SpecError
 _DOTTED = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)*")
 _NAME = re.compile(r"\w[\w.-]*", re.ASCII)
 _HUB_ID = re.compile(rf"{_NAME.pattern}(/{_NAME.pattern})?", re.ASCII)
+_REVISION = re.compile(rf"{_NAME.pattern}(/{_NAME.pattern})*", re.ASCII)  # main, v1.0, refs/pr/1 or a commit
 _IN_ARCHIVE = re.compile(
     r"(?P<archive>.+\.zip|.+\.py(?=:.+\.py:)|file_[0-9a-f]+):(?:(?P<inner>.+\.py):)?(?P<name>[^:/]+)", re.IGNORECASE
 )
@@ -21,6 +22,7 @@ class ModelReference:
     location: str  # of a `file`: the Python file, or a zip of a project
     name: str = ""
     inner: str = ""  # the Python file within such a zip, if it is named
+    revision: str | None = None  # of an `hf` model: a branch, a tag or a commit
 
     @property
     def is_code(self) -> bool:
@@ -47,9 +49,13 @@ def parse_model(text: str) -> ModelReference:
             raise SpecError(f"'{text}' is not a built-in architecture. Known: {', '.join(BUILTINS)}.")
         return ModelReference("builtin", prefix, rest)
     if prefix == "hf":
-        if not _HUB_ID.fullmatch(rest) or ".." in rest:
-            raise SpecError(f"'{text}' names no model on the hub. Write hf:OWNER/NAME, or give a folder without hf:.")
-        return ModelReference("hf", prefix, rest)
+        name, at, revision = rest.partition("@")
+        if not _HUB_ID.fullmatch(name) or (at and not _REVISION.fullmatch(revision)) or ".." in rest:
+            raise SpecError(
+                f"'{text}' names no model on the hub. Write hf:OWNER/NAME or hf:OWNER/NAME@REVISION, "
+                "or give a folder without hf:."
+            )
+        return ModelReference("hf", prefix, name, revision=revision or None)
     if prefix in ("timm", "torchvision"):
         if not _NAME.fullmatch(rest):
             raise SpecError(f"'{text}' needs a plain name, as in {prefix}:resnet18.")

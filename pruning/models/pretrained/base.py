@@ -11,6 +11,7 @@ class Pretrained:
     """A plain module has none of it."""
 
     keywords = False  # whether `forward` takes its inputs by name, as Hugging Face's models do
+    revision: str | None = None  # the hub's commit that it was loaded from
 
     @property
     def task(self) -> str | None:

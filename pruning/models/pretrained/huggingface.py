@@ -27,7 +27,6 @@ _AUTO_CLASSES = {
     "CausalLM": "MODEL_FOR_CAUSAL_LM_MAPPING_NAMES",
 }
 _TASKS = {"language-model": "CausalLM", "seq2seq": "Seq2SeqLM"}
-_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.spm", "*.jinja"]
 _TOKENIZER_FILES = ("tokenizer.json", "vocab.*", "*.model", "*.spm", "tokenizer_config.json")
 _LOCAL = {"trust_remote_code": False, "local_files_only": True}
 
@@ -77,13 +76,14 @@ class HuggingFace(Pretrained):
     config: Any
     generation_config: Any
     folder: Path | None  # with the tokenizer or the image processor
+    revision: str | None = None
     keywords = True
 
     @classmethod
-    def of(cls, model: nn.Module, folder: Path | None) -> "HuggingFace":
+    def of(cls, model: nn.Module, folder: Path | None, revision: str | None = None) -> "HuggingFace":
         config: Any = copy.deepcopy(model.config)
         config.architectures, config.dtype = [type(model).__name__], model.dtype
-        return cls(config, getattr(model, "generation_config", None), folder)
+        return cls(config, getattr(model, "generation_config", None), folder, revision)
 
     def label_names(self) -> list[str] | None:
         names = [str(name) for _, name in sorted((self.config.id2label or {}).items())]
@@ -146,36 +146,6 @@ class HuggingFace(Pretrained):
 
 def _pixel_values(processor: Any, mode: str, image: Any) -> Tensor:
     return processor(ImageOps.exif_transpose(image).convert(mode), return_tensors="pt")["pixel_values"][0]
-
-
-def download(name: str) -> Path:
-    """The hub's folder for this id, with one copy of the weights."""
-    hub = require("huggingface_hub", "hf", f"hf:{name}")
-    try:
-        with quiet_transformers():
-            for weights in ("model*.safetensors", "pytorch_model*.bin"):
-                folder = Path(
-                    hub.snapshot_download(name, allow_patterns=[*_SMALL_FILES, weights], ignore_patterns="*/*")
-                )
-                if any(folder.glob(weights)):
-                    break
-    except Exception as error:
-        raise SpecError(
-            f"model: hf:{name} could not be fetched ({describe(error)}). Check the id, the network and HF_TOKEN. "
-            "A folder is given by its path, without hf:."
-        ) from None
-    return folder
-
-
-def cached_folder(name: str) -> Path | None:
-    """The folder of that name, or the hub's copy if it is already here."""
-    if name and Path(name).is_dir():
-        return Path(name)
-    try:
-        config = require("huggingface_hub", "hf", name).try_to_load_from_cache(name, "config.json")
-    except ValueError:
-        return None
-    return Path(config).parent if isinstance(config, str) else None
 
 
 def open_folder(folder: Path, shown: str, task: str | None, arguments: dict[str, Any], whole: bool) -> nn.Module:

@@ -7,7 +7,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from evoprune.pruning.models.pretrained.base import Pretrained
-from evoprune.pruning.spec.errors import SpecError, describe, suggest
+from evoprune.pruning.models.pretrained.hub import is_transient
+from evoprune.pruning.spec.errors import SpecError, TransientError, describe, suggest
 from evoprune.pruning.spec.optional import require
 
 _EMBEDDINGS_AND_HEADS = ("pos_embed", "cls_token", "class_token", "patch_embed", "conv_proj", "head", "heads")
@@ -30,7 +31,8 @@ class VisionModel:
             return library.models.get_model(self.name, weights="DEFAULT" if pretrained else None, **self.arguments)
         except Exception as error:
             advice = "Check model_args and the network, or give your own weights" if pretrained else "Check model_args"
-            raise SpecError(f"model: {self.library}:{self.name} failed with {describe(error)}. {advice}.") from error
+            kind = TransientError if is_transient(error) else SpecError
+            raise kind(f"model: {self.library}:{self.name} failed with {describe(error)}. {advice}.") from error
 
     def knowledge(self, model: nn.Module, pretrained: bool) -> "Vision":
         """Label names hold only for the library's own weights. Its preprocessing is the best guess for any."""
