@@ -1,23 +1,25 @@
 """Examples from array files, tensors, data sets and loaders."""
 
 import os
+import shutil
+import struct
+import tempfile
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from evoprune.pruning.data.examples import PADDING, Examples
-from evoprune.pruning.data.mapping import MAPPED_FROM_BYTES, mapped_array
-from evoprune.pruning.data.stored import MASK, Fields
+from evoprune.pruning.data.examples import PADDING, Batch, Collator, Examples, Rows, by_length, row_bytes
 from evoprune.pruning.models.checkpoints import is_safetensors, read_safetensors
+from evoprune.pruning.models.outputs import Named
 from evoprune.pruning.spec.errors import SpecError, describe, listing
 from evoprune.pruning.spec.files import existing_file
 
@@ -39,7 +41,9 @@ def read_examples(value: Any, field: str) -> Examples:
     arrays = read_arrays(value, field)
     if isinstance(arrays.x, Tensor):
         return Examples(arrays.x, arrays.y, arrays.source)
-    return Examples(torch.arange(len(next(iter(arrays.x.values())))), arrays.y, arrays.source, form=Fields(arrays.x))
+    return Examples(
+        torch.arange(len(next(iter(arrays.x.values())))), arrays.y, arrays.source, collator=NamedInputCollator(arrays.x)
+    )
 
 
 def read_arrays(value: Any, field: str) -> Arrays:
@@ -201,3 +205,103 @@ def _find(arrays: Mapping[str, Any], wanted: str, source: str) -> Tensor | None:
             f"first in row {int(rows[0])}. Remove or fill those rows."
         )
     return tensor.long() if tensor.dtype in (torch.uint16, torch.uint32, torch.uint64) else tensor
+
+
+MAPPED_FROM_BYTES = 256 << 20
+
+
+def mapped_array(path: Path, archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> np.ndarray:
+    """A compressed one is unpacked into a nameless temporary file first."""
+    if entry.compress_type == zipfile.ZIP_STORED:
+        with path.open("rb") as file:
+            file.seek(entry.header_offset + 26)  # the lengths of the name and the extra field, which the data follows
+            file.seek(sum(struct.unpack("<HH", file.read(4))), 1)
+            return _map(file)
+    with tempfile.TemporaryFile() as unpacked, archive.open(entry) as packed:
+        if entry.file_size > shutil.disk_usage(tempfile.gettempdir()).free:
+            raise OSError(f"its {entry.file_size:,} bytes do not fit in the temporary folder")
+        shutil.copyfileobj(packed, unpacked)
+        unpacked.seek(0)
+        return _map(unpacked)
+
+
+def _map(file: IO[bytes]) -> np.ndarray:
+    version = np.lib.format.read_magic(file)
+    read_header = np.lib.format.read_array_header_1_0 if version == (1, 0) else np.lib.format.read_array_header_2_0
+    shape, by_column, dtype = read_header(file)
+    if dtype.hasobject:
+        raise ValueError("allow_pickle")
+    return np.memmap(file, dtype, "c", file.tell(), shape, "F" if by_column else "C")
+
+
+MASK = "attention_mask"
+
+
+@dataclass(frozen=True)
+class MemmapCollator(Collator):
+    """A large array, as a rule in a mapped file."""
+
+    array: Tensor
+    convert: Callable[[Tensor], Tensor]
+
+    def batch(self, examples: Examples, rows: Rows) -> Batch:
+        return replace(super().batch(examples, rows), x=self.convert(self.array[examples.x[rows]]))
+
+    def identity(self, examples: Examples, row: int) -> bytes:
+        return row_bytes(self.convert(self.array[examples.x[row : row + 1]]))
+
+
+@dataclass(frozen=True)
+class NamedInputCollator(Collator):
+    """Several named inputs. With `lengths`, a batch's rows all have one length and no padding is left in it."""
+
+    arrays: dict[str, Tensor]
+    as_keywords: bool = True
+    lengths: Tensor | None = None
+
+    def unpadded(self, examples: Examples) -> Examples:
+        """Each row's real positions come first, by its attention mask."""
+        mask = self.arrays[MASK] != 0
+        if mask.dim() != 2 or not mask.any(1).all():
+            raise SpecError(f"{examples.source}: {MASK} must be [n, time], with a 1 in every row. Check it.")
+        order = (~mask).to(torch.uint8).argsort(dim=1, stable=True)
+        rows = torch.arange(len(mask)).unsqueeze(1)
+        arrays = {name: each[rows, order] if self._timed(each) else each for name, each in self.arrays.items()}
+        y = examples.y
+        if y is not None and y.shape[1:] == mask.shape[1:]:
+            y = y.long().where(mask, PADDING)[rows, order]
+        return replace(examples, y=y, collator=replace(self, arrays=arrays, lengths=mask.sum(1)))
+
+    def calling(self, as_keywords: bool) -> Self:
+        return replace(self, as_keywords=as_keywords)
+
+    def _timed(self, array: Tensor) -> bool:
+        return array.shape[1:2] == self.arrays[MASK].shape[1:]
+
+    def divide(self, examples: Examples, batch_size: int) -> Sequence[Rows]:
+        if self.lengths is None:
+            return super().divide(examples, batch_size)
+        return self.epoch(examples, batch_size, torch.Generator().manual_seed(0))
+
+    def epoch(self, examples: Examples, batch_size: int, generator: torch.Generator) -> Sequence[Rows]:
+        if self.lengths is None:
+            return super().epoch(examples, batch_size, generator)
+        return by_length(
+            self.lengths[examples.x], torch.randperm(len(examples), generator=generator), batch_size, generator
+        )
+
+    def batch(self, examples: Examples, rows: Rows) -> Batch:
+        index, y = examples.x[rows], super().batch(examples, rows).y
+        arrays = {name: array[index] for name, array in self.arrays.items()}
+        if self.lengths is not None:
+            length = int(self.lengths[index].max())
+            arrays = {
+                name: each[:, :length].contiguous() if self._timed(each) else each for name, each in arrays.items()
+            }
+            y = y[:, :length] if y is not None and y.dim() == 2 and self._timed(y) else y
+        return Batch(Named(arrays, self.as_keywords), y)
+
+    def identity(self, examples: Examples, row: int) -> bytes:
+        x = self.batch(examples, slice(row, row + 1)).x
+        assert isinstance(x, Named)
+        return b"".join(row_bytes(array) for _, array in sorted(x.arrays.items()))

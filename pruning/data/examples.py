@@ -29,7 +29,7 @@ class Batch:
 
 
 @dataclass(frozen=True)
-class Form:
+class Collator:
     """Rows that the model takes as they are. Text has forms of its own."""
 
     def divide(self, examples: "Examples", batch_size: int) -> Sequence[Rows]:
@@ -69,7 +69,7 @@ class Examples:
     y: Tensor | None  # [rows, ...]; calibration needs none
     source: str  # how messages name it, as in "data 'valid.npz'"
     given: Tensor | None = None  # `y` as the user gave it, for their own scoring function
-    form: Form = field(default_factory=Form)
+    collator: Collator = field(default_factory=Collator)
     running: bool = False  # whether each row goes on where the one before it ends
     references: tuple[str, ...] = ()  # of parallel text: each row's translation, with its unknown words
 
@@ -92,7 +92,7 @@ class Examples:
         return [batch.x for batch in self.batches(batch_size)]
 
     def batches(self, batch_size: int, device: torch.device | None = None) -> "Batches":
-        return Batches(self, self.form.divide(self, batch_size), device)
+        return Batches(self, self.collator.divide(self, batch_size), device)
 
 
 class Batches:
@@ -115,7 +115,7 @@ class Batches:
 
     def __getitem__(self, index: int) -> Batch:
         if index not in self._kept:
-            batch = self._examples.form.batch(self._examples, self._parts[index])
+            batch = self._examples.collator.batch(self._examples, self._parts[index])
             self._kept[index] = batch = batch if self._device is None else batch.to(self._device)
             self._room_bytes -= batch.x.nbytes if isinstance(batch.x, Tensor) else 0
             if self._device is None or self._room_bytes < 0:

@@ -10,7 +10,7 @@ import torch
 from PIL import Image, UnidentifiedImageError
 from torch import Tensor, nn
 
-from evoprune.pruning.data.examples import Batch, Examples, Form, Rows
+from evoprune.pruning.data.examples import Batch, Collator, Examples, Rows
 from evoprune.pruning.spec.archives import files_under, is_hidden
 from evoprune.pruning.spec.errors import SpecError, listing
 from evoprune.pruning.spec.job import JobSpec
@@ -48,7 +48,7 @@ class Pixels:
 
 
 @dataclass(frozen=True)
-class Images(Form):
+class ImageCollator(Collator):
     """`x` numbers the files."""
 
     folder: Path

@@ -8,7 +8,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from evoprune.pruning.data.tables.columns import number
+from evoprune.pruning.data.tables import number
 from evoprune.pruning.spec.errors import SpecError, listing, suggest
 
 

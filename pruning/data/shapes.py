@@ -7,10 +7,9 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from evoprune.pruning.data.examples import Examples, Form
-from evoprune.pruning.data.images import Images
-from evoprune.pruning.data.mapping import MAPPED_FROM_BYTES
-from evoprune.pruning.data.stored import MASK, Fields, Mapped
+from evoprune.pruning.data.arrays import MAPPED_FROM_BYTES, MASK, MemmapCollator, NamedInputCollator
+from evoprune.pruning.data.examples import Collator, Examples
+from evoprune.pruning.data.images import ImageCollator
 from evoprune.pruning.models.outputs import forward
 from evoprune.pruning.spec.errors import SpecError, describe
 
@@ -32,26 +31,26 @@ def _arrangements(x: Tensor) -> dict[str, Callable[[Tensor], Tensor]]:
 
 
 @dataclass(frozen=True)
-class Fitted:
+class AdaptedInputs:
     examples: Examples
     sample: Tensor  # the model's output for a few rows
     notes: list[str]
 
 
-def fit_inputs(model: nn.Module, examples: Examples, keywords: bool) -> Fitted:
+def adapt_inputs(model: nn.Module, examples: Examples, keywords: bool) -> AdaptedInputs:
     """Convert the inputs so that they run through the model. No output is scored here.
 
     `keywords` says that it is a Hugging Face model.
     """
-    if keywords and type(examples.form) is Form and not examples.x.is_floating_point():
+    if keywords and type(examples.collator) is Collator and not examples.x.is_floating_point():
         examples = _with_mask(model, examples)
-    if type(examples.form) is Form:
+    if type(examples.collator) is Collator:
         return _fit_array(model, examples)
-    readings, form = [examples], examples.form
-    if isinstance(form, Images):
-        readings.append(replace(examples, form=replace(form, flat=True)))
-    elif isinstance(form, Fields) and not keywords:
-        readings = [replace(examples, form=form.calling(as_keywords)) for as_keywords in (True, False)]
+    readings, collator = [examples], examples.collator
+    if isinstance(collator, ImageCollator):
+        readings.append(replace(examples, collator=replace(collator, flat=True)))
+    elif isinstance(collator, NamedInputCollator) and not keywords:
+        readings = [replace(examples, collator=collator.calling(as_keywords)) for as_keywords in (True, False)]
     errors = []
     for reading in readings:
         try:
@@ -61,8 +60,12 @@ def fit_inputs(model: nn.Module, examples: Examples, keywords: bool) -> Fitted:
         except Exception as error:
             errors.append(describe(error))
         else:
-            return _unpadded(model, Fitted(reading, sample, []), keywords)
-    advice = "Check image_size" if isinstance(form, Images) else "Check that it is of the kind that the model takes"
+            return _unpadded(model, AdaptedInputs(reading, sample, []), keywords)
+    advice = (
+        "Check image_size"
+        if isinstance(collator, ImageCollator)
+        else "Check that it is of the kind that the model takes"
+    )
     raise SpecError(
         f"{examples.source}: on its first row the model raised {' or '.join(dict.fromkeys(errors))}. {advice}."
     )
@@ -70,7 +73,7 @@ def fit_inputs(model: nn.Module, examples: Examples, keywords: bool) -> Fitted:
 
 def _first_outputs(model: nn.Module, examples: Examples) -> Tensor:
     """For the first row, twice over, since a single one would trip models that squeeze."""
-    return forward(model, examples.form.batch(examples, torch.zeros(2, dtype=torch.long)).x)
+    return forward(model, examples.collator.batch(examples, torch.zeros(2, dtype=torch.long)).x)
 
 
 def _with_mask(model: nn.Module, examples: Examples) -> Examples:
@@ -78,27 +81,29 @@ def _with_mask(model: nn.Module, examples: Examples) -> Examples:
     x, pad = examples.x.long(), getattr(model.config, "pad_token_id", None)
     if x.dim() != 2 or pad is None or model.can_generate():  # type: ignore[operator]
         return examples
-    return replace(examples, x=torch.arange(len(x)), form=Fields({"input_ids": x, MASK: (x != pad).long()}))
+    return replace(
+        examples, x=torch.arange(len(x)), collator=NamedInputCollator({"input_ids": x, MASK: (x != pad).long()})
+    )
 
 
-def _unpadded(model: nn.Module, fitted: Fitted, surely: bool) -> Fitted:
+def _unpadded(model: nn.Module, fitted: AdaptedInputs, surely: bool) -> AdaptedInputs:
     """Without padding, if there is a mask to tell it by and the model gives the same outputs without."""
-    form = fitted.examples.form
-    if not isinstance(form, Fields) or MASK not in form.arrays or form.lengths is not None:
+    collator = fitted.examples.collator
+    if not isinstance(collator, NamedInputCollator) or MASK not in collator.arrays or collator.lengths is not None:
         return fitted
-    examples = form.unpadded(fitted.examples)
+    examples = collator.unpadded(fitted.examples)
     if not surely:
-        row = [int((form.arrays[MASK] != 0).sum(1).argmin())]
+        row = [int((collator.arrays[MASK] != 0).sum(1).argmin())]
         try:
             torch.testing.assert_close(
                 *(_first_outputs(model, each.take(row)) for each in (examples, fitted.examples)), atol=1e-3, rtol=1e-2
             )
         except (AssertionError, RuntimeError, ValueError, IndexError):
             return fitted
-    return Fitted(examples, _first_outputs(model, examples), [])
+    return AdaptedInputs(examples, _first_outputs(model, examples), [])
 
 
-def _fit_array(model: nn.Module, examples: Examples) -> Fitted:
+def _fit_array(model: nn.Module, examples: Examples) -> AdaptedInputs:
     """Exactly one reading of the axes and the dtype must fit."""
     x, source = examples.x, examples.source
     # Two batch sizes: with one, an unbatched reading or a hard-coded view can fit by accident.
@@ -122,13 +127,13 @@ def _fit_array(model: nn.Module, examples: Examples) -> Fitted:
             if x.numel() * dtype.itemsize < MAPPED_FROM_BYTES:
                 _check_ids(model, fitted := replace(examples, x=convert(x)))
             else:
-                fitted = replace(examples, x=torch.arange(len(x)), form=Mapped(x, convert))
+                fitted = replace(examples, x=torch.arange(len(x)), collator=MemmapCollator(x, convert))
             notes = (
                 [] if way == AS_GIVEN else [f"{source}: x {list(x.shape)} was read {way}: {_shape(convert(x[:1]))}."]
             )
             if x.dtype == torch.uint8 and dtype.is_floating_point:
                 notes.append(f"{source}: x is uint8 and was not rescaled. If the model expects 0 to 1, divide by 255.")
-            return Fitted(fitted, sample, notes)
+            return AdaptedInputs(fitted, sample, notes)
     assert failure is not None
     _check_ids(model, examples)
     if isinstance(failure, _OutputShapeError):

@@ -15,7 +15,7 @@ LEAST_ROWS = 2
 
 def fingerprints(examples: Examples, rows: list[int] | None = None) -> Iterator[bytes]:
     """One digest per row, equal for equal inputs."""
-    identities = (examples.form.identity(examples, row) for row in (range(len(examples)) if rows is None else rows))
+    identities = (examples.collator.identity(examples, row) for row in (range(len(examples)) if rows is None else rows))
     return (hashlib.blake2b(identity, digest_size=16).digest() for identity in identities)
 
 

@@ -5,8 +5,8 @@ from functools import partial
 
 import numpy as np
 
-from evoprune.pruning.data.text.parallel import Pairs
-from evoprune.pruning.data.text.running import Windows
+from evoprune.pruning.data.text.running import TextCollator
+from evoprune.pruning.data.text.translation import Seq2SeqCollator
 from evoprune.pruning.evaluation.calibrating import examine_dense, near_chance
 from evoprune.pruning.runtime.pool import Pool
 from evoprune.pruning.runtime.workload import Workload
@@ -32,7 +32,7 @@ def score_baseline(spec: JobSpec, workload: Workload, pool: Pool) -> tuple[Score
         if not math.isfinite(metric.value(scores[0])):
             raise SpecError(f"The dense model's {name} on {source} is NaN or infinite. Check the data and the weights.")
     if guessing and _judged_by_labels(spec, workload) and not _ranks_well(spec, workload, scores[0]):
-        causes = _CAUSES[isinstance(workload.splits["search"].form, Windows | Pairs)]
+        causes = _CAUSES[isinstance(workload.splits["search"].collator, TextCollator | Seq2SeqCollator)]
         raise SpecError(
             f"The dense model scores near chance on {source}: {guessing}. Every candidate would pass. Check that "
             f"the model has its trained weights, {causes}."

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from evoprune.pruning.data.examples import Examples
-from evoprune.pruning.data.images import Images
+from evoprune.pruning.data.images import ImageCollator
 from evoprune.pruning.data.labels import ClassMap
 from evoprune.pruning.data.splits import draw
 from evoprune.pruning.evaluation.effort import Cost, plan_effort
@@ -23,7 +23,7 @@ from evoprune.pruning.runtime.workload import Split, Workload
 from evoprune.pruning.spec.errors import SpecError, describe
 from evoprune.pruning.spec.metrics import METRICS, OWN_SCORE
 from evoprune.pruning.structures.planning import plan_structure
-from evoprune.pruning.tasks.datasets import read_sets
+from evoprune.pruning.tasks.datasets import load_datasets
 
 _INSPECTION_ROWS, _INSPECTION_BATCH_SIZE = 32, 8
 _MOST_INSPECTION_ROWS, _INSPECTION_MACS, _FIRST_INSPECTION_MACS = 2048, 1e10, 3e10
@@ -54,7 +54,7 @@ def check_job(inputs: Inputs, gpu: bool, bfloat16: bool = False) -> Checked:
     dense, pretrained = load_model(spec, inputs.model, inputs.open)
     inputs.limits.check_model(sum(dense.state[names[0]].nbytes for names in dense.tied))
     model = dense.build(own=set())
-    read = read_sets(inputs, model, pretrained, notes)
+    read = load_datasets(inputs, model, pretrained, notes)
     task, sets = read.task, read.examples
     search, holdout, held = selection.split_data(sets, task, spec.seed, notes)
     inspection = _inspected(model, search, spec.seed, pretrained.keywords, notes)
@@ -149,5 +149,5 @@ def _final_relu(outputs: Tensor, y: Tensor) -> list[str]:
 def _decode_images(splits: dict[Split, Examples]) -> None:
     """So that an unreadable one is named now, and not after the search."""
     for split in ("calibration", "search", "holdout", "test"):
-        if split in splits and isinstance((examples := splits[split]).form, Images):
-            examples.form.check(examples)
+        if split in splits and isinstance((examples := splits[split]).collator, ImageCollator):
+            examples.collator.check(examples)

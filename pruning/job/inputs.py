@@ -13,12 +13,11 @@ from torch import Tensor, nn
 from evoprune.pruning.data.arrays import read_arrays
 from evoprune.pruning.export.packing import as_bytes
 from evoprune.pruning.search.given import Given
-from evoprune.pruning.spec.archives import Unpacker, files_under
+from evoprune.pruning.spec.archives import InputLimits, Unpacker, files_under
 from evoprune.pruning.spec.errors import SpecError
-from evoprune.pruning.spec.files import existing_path, read_rates
-from evoprune.pruning.spec.hashes import sha256_of
+from evoprune.pruning.spec.files import existing_path, sha256_of
 from evoprune.pruning.spec.job import JobSpec
-from evoprune.pruning.spec.limits import InputLimits
+from evoprune.pruning.spec.job_files import read_rates
 from evoprune.pruning.spec.references import parse_model
 from evoprune.pruning.tasks.own_score import OwnScore
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from evoprune.pruning.data.examples import PADDING, Examples
 from evoprune.pruning.data.splits import LEAST_ROWS, draw, fingerprints, halve
-from evoprune.pruning.data.text.running import Windows
+from evoprune.pruning.data.text.running import TextCollator
 from evoprune.pruning.evaluation.effort import Effort
 from evoprune.pruning.runtime.workload import Split
 from evoprune.pruning.spec.errors import SpecError
@@ -25,7 +25,7 @@ def split_data(
         search, holdout = halve(data, task.strata(data.targets), seed)
         return search, holdout, set() if data.running else set(fingerprints(holdout))
     held = set(fingerprints(sets["holdout"]))
-    if isinstance(data.form, Windows):
+    if isinstance(data.collator, TextCollator):
         if _shared_text(data, sets["holdout"]) > 0.9:
             raise SpecError(f"{data.source} has the same text as holdout. Give different text, or drop holdout.")
         return without_held_out_lines(data, sets["holdout"], notes), sets["holdout"], set()
@@ -74,7 +74,7 @@ def calibration_splits(
 
 def overlap_warnings(test: Examples, splits: dict[Split, Examples]) -> list[str]:
     """Only a warning: dropping such rows elsewhere would let the test data steer the result."""
-    if isinstance(test.form, Windows):
+    if isinstance(test.collator, TextCollator):
         shared = round(len(test) * max(_shared_text(test, each) for each in splits.values() if each.running))
     else:
         used = {mark for examples in splits.values() for mark in fingerprints(examples)}
@@ -86,9 +86,9 @@ def overlap_warnings(test: Examples, splits: dict[Split, Examples]) -> list[str]
 
 def without_held_out_lines(train: Examples, holdout: Examples, notes: list[str]) -> Examples:
     """Windows of running text are rarely equal, even where the text is, so its lines are compared."""
-    if not isinstance(train.form, Windows):
+    if not isinstance(train.collator, TextCollator):
         return train
-    train, dropped = train.form.without_lines_of(train, holdout)
+    train, dropped = train.collator.without_lines_of(train, holdout)
     if dropped:
         notes.append(
             f"{dropped} lines or windows of {train.source} also occur in the held-out half, and were left out."
@@ -98,9 +98,9 @@ def without_held_out_lines(train: Examples, holdout: Examples, notes: list[str])
 
 def _shared_text(examples: Examples, other: Examples) -> float:
     """The share of the first text that also occurs in the other."""
-    assert isinstance(examples.form, Windows)
+    assert isinstance(examples.collator, TextCollator)
     try:
-        left, _ = examples.form.without_lines_of(examples, other)
+        left, _ = examples.collator.without_lines_of(examples, other)
     except SpecError:  # Nothing is left.
         return 1.0
     return 1 - float((left.targets != PADDING).sum() / (examples.targets != PADDING).sum())
@@ -108,7 +108,7 @@ def _shared_text(examples: Examples, other: Examples) -> float:
 
 def training_rows(train: Examples, search: Examples, held: set[bytes], notes: list[str]) -> Examples:
     """All of `train` but its held-out rows. Those of the search half go too, if they are not most of it."""
-    if isinstance(train.form, Windows):  # Its held-out lines are gone already.
+    if isinstance(train.collator, TextCollator):  # Its held-out lines are gone already.
         notes += [_FLATTERED] * (_shared_text(search, train) > 0.5)
         return train
     marks, searched = list(fingerprints(train)), set(fingerprints(search))

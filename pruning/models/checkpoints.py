@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from evoprune.pruning.spec.errors import SpecError, listing
-from evoprune.pruning.spec.shards import shard_names
+from evoprune.pruning.spec.files import shard_names
 
 State = dict[str, Tensor]
 _CONVERT = "torch.save(torch.load(PATH, weights_only=False).state_dict(), 'weights.pt')"

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from evoprune.pruning.data.examples import Batch
-from evoprune.pruning.data.text.running import Carry
+from evoprune.pruning.data.text.running import StatefulRunner
 from evoprune.pruning.evaluation.rounding import bfloat16_will_do
 from evoprune.pruning.models.memory_format import channels_last
 from evoprune.pruning.models.outputs import ModelInput, forward
@@ -25,15 +25,15 @@ class Lessons:
         self._replica, self._train, self._batch_size = replica, replica.workload.splits["train"], batch_size
         self._seed = [replica.workload.seed, round_number]
         self._coarse = bfloat16_will_do(replica, damage)
-        self.steps_per_epoch = len(self._train.form.epoch(self._train, batch_size, torch.Generator()))
+        self.steps_per_epoch = len(self._train.collator.epoch(self._train, batch_size, torch.Generator()))
 
     def __iter__(self) -> Iterator[tuple[Batch, Tensor, Tensor]]:
         replica, train, taught = self._replica, self._train, self._taught_once()
         for epoch in count():
             generator = torch.Generator().manual_seed(int(np.random.default_rng([*self._seed, epoch]).integers(2**62)))
             pupil, teacher = self._runner(replica.model), self._runner(replica.dense)
-            for rows in train.form.epoch(train, self._batch_size, generator):
-                batch = train.form.batch(train, rows).to(replica.device)
+            for rows in train.collator.epoch(train, self._batch_size, generator):
+                batch = train.collator.batch(train, rows).to(replica.device)
                 with in_bfloat16(replica.device, self._coarse):
                     with torch.no_grad():
                         dense = teacher(batch.x) if taught is None else taught[rows]
@@ -42,7 +42,7 @@ class Lessons:
 
     def _runner(self, model: nn.Module) -> Callable[[ModelInput], Tensor]:
         if self._train.running:
-            return Carry(model, self._train).step
+            return StatefulRunner(model, self._train).step
 
         def run(x: ModelInput) -> Tensor:
             with channels_last(self._replica.workload.effort.channels_last):

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from evoprune.pruning.data.examples import Batches
-from evoprune.pruning.data.text.running import Carry
+from evoprune.pruning.data.text.running import StatefulRunner
 from evoprune.pruning.evaluation.levels import levels_folder
 from evoprune.pruning.export.load import resize
 from evoprune.pruning.models.checkpoints import State
@@ -166,9 +166,9 @@ class Replica:
 
         return run
 
-    def _carry(self, model: nn.Module, split: Split) -> Carry | None:
+    def _carry(self, model: nn.Module, split: Split) -> StatefulRunner | None:
         examples = self.workload.splits[split]
-        return carry if examples.running and (carry := Carry(model, examples)).has_state else None
+        return carry if examples.running and (carry := StatefulRunner(model, examples)).has_state else None
 
     def _reuse(self, batch: int) -> AbstractContextManager[None]:
         if self._held is None or not self.workload.dense.by_keywords:

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from evoprune.pruning.data.text.parallel import Pairs
+from evoprune.pruning.data.text.translation import Seq2SeqCollator
 from evoprune.pruning.models.outputs import Tokens
 from evoprune.pruning.runtime.replica import Replica
 from evoprune.pruning.runtime.workload import Split
@@ -44,13 +44,13 @@ def score(
     sums |= task.derive(sums) if metrics else {}
     if own and examples.given is not None:
         sums[OWN_SCORE] = _weighted(own.observe(torch.cat(kept).cpu(), examples.given[batches.order()]), counts)
-    if decode and isinstance(examples.form, Pairs):
+    if decode and isinstance(examples.collator, Seq2SeqCollator):
         said: list[str] = []
         for batch in batches:
             assert isinstance(batch.x, Tokens)
-            said += examples.form.translate(model, batch.x)
+            said += examples.collator.translate(model, batch.x)
         meant = [examples.references[row] for row in batches.order().tolist()]
-        sums[BLEU] = _weighted(observe_bleu(said, meant, examples.form.bleu_tokenizer), counts)
+        sums[BLEU] = _weighted(observe_bleu(said, meant, examples.collator.bleu_tokenizer), counts)
     return Scores(sums, counts)
 
 

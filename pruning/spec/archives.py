@@ -1,4 +1,4 @@
-"""Folders that arrive as zips."""
+"""Folders that arrive as zips, and the limits on what a job may load."""
 
 import shutil
 import stat
@@ -6,10 +6,24 @@ import tempfile
 import weakref
 import zipfile
 import zlib
+from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from evoprune.pruning.spec.errors import SpecError
-from evoprune.pruning.spec.limits import InputLimits
+
+
+@dataclass(frozen=True)
+class InputLimits:
+    unpacked_bytes: int = 256 << 30  # of one zip
+    model_bytes: int | None = None
+
+    def check_model(self, size_bytes: int) -> None:
+        if self.model_bytes is not None and size_bytes > self.model_bytes:
+            raise SpecError(
+                f"model: it has {size_bytes:,} bytes, and this server takes {self.model_bytes:,}. "
+                "Give a smaller one, or have EVOPRUNE_MAX_MODEL_BYTES raised."
+            )
+
 
 MOST_ENTRIES = 2_000_000
 _MOST_RATIO, _SMALL_BYTES = 200, 256 << 20  # Weights and images hardly compress; a small zip may do as it likes.

@@ -1,19 +1,10 @@
-"""Job files, and the check that a named file is there."""
+"""Opening, decoding and hashing the files that users name."""
 
+import hashlib
 import json
-import re
-from collections import Counter
-from collections.abc import Hashable
 from pathlib import Path
-from typing import Any
 
-import yaml
-
-from evoprune.pruning.spec.encoding import decode_text
 from evoprune.pruning.spec.errors import SpecError
-from evoprune.pruning.spec.job import FILE_FIELDS, JobSpec, field_name
-from evoprune.pruning.spec.rates import rates_in, trunk_in
-from evoprune.pruning.spec.references import is_file_id, parse_model, unclear_model
 
 
 def existing_file(text: str | Path, field: str) -> Path:
@@ -35,97 +26,33 @@ def existing_path(text: str | Path, field: str) -> Path:
     return path if (path := Path(text).expanduser()).is_dir() else existing_file(text, field)
 
 
-def local_file(spec: JobSpec, field: str) -> Path:
-    """The file or folder that the spec names under that key of its `files`."""
-    text = spec.files()[field]
-    if field == "model" and text == spec.model and not Path(text).expanduser().exists():
-        raise unclear_model(text)
-    return existing_path(text, field)
+def decode_text(raw: bytes) -> str:
+    return raw.decode(_encoding(raw), errors="replace")
 
 
-def _each_once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Of a repeated key, parsers would silently keep the last: a second `budget:` would drop the first."""
-    if repeated := [name for name, count in Counter(name for name, _ in pairs).items() if count > 1]:
-        raise ValueError(f"'{repeated[0]}' is given twice; give it once, with a list for several values")
-    return dict(pairs)
+def text_encoding(path: Path) -> str:
+    with path.open("rb") as file:
+        return _encoding(file.read(1 << 24))
 
 
-class _Loader(yaml.SafeLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
-        _each_once([(field_name(k.value) if node.start_mark.column == 0 else str(k.value), v) for k, v in node.value])
-        return super().construct_mapping(node, deep)
+def _encoding(raw: bytes) -> str:
+    """UTF-16 by its mark; UTF-8, even with a few broken characters; else Windows' Western encoding."""
+    if raw[:2] in (b"\xff\xfe", b"\xfe\xff"):
+        return "utf-16"
+    text = raw.decode("utf-8-sig", errors="replace")
+    broken = text.count("\N{REPLACEMENT CHARACTER}")
+    beyond_ascii = len(text) - len(text.encode("ascii", errors="ignore"))
+    return "utf-8-sig" if 2 * broken <= beyond_ascii else "cp1252"
 
 
-# YAML 1.1 takes 1e-5 for text, which would reach a model's callable as such.
-_Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+\.?\d*[eE][-+]?\d+$"), list("-+0123456789")
-)
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def read_document(text: str | Path, field: str) -> Any:
-    """What a YAML or JSON file holds."""
-    path = existing_file(text, field)
+def shard_names(index: Path) -> list[str]:
+    """As the index writes them. Raises ValueError if it is none."""
     try:
-        return _parse(decode_text(path.read_bytes()))
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        reason = " ".join(str(error).replace('in "<unicode string>", ', "at ").split())
-        hint = " Quote a value that starts with *." if "alias" in reason else ""
-        raise SpecError(f"{field}: '{text}' does not read as YAML or JSON: {reason}.{hint}") from None
-
-
-def read_rates(text: str | Path) -> tuple[dict[str, float], dict[str, float] | None]:
-    """Also those of their trunk."""
-    document = read_document(text, "rates")
-    try:
-        return rates_in(document), trunk_in(document)
-    except SpecError as error:
-        raise SpecError(f"rates: '{text}' {error}") from None
-
-
-def read_job_file(text: str | Path) -> dict[str, Any]:
-    """The fields of a YAML or JSON job file. Paths in it are relative to the file."""
-    path, values = Path(text).expanduser(), read_document(text, "job file")
-    if not isinstance(values, dict):
-        raise SpecError(f"job file: '{text}' must map field names to values, as in `budget: accuracy:1pt`.")
-    values = {field_name(key): value for key, value in values.items()}
-
-    def beside(value: Any) -> Any:
-        is_path = isinstance(value, str) and not is_file_id(value)
-        return str(path.parent / Path(value).expanduser()) if is_path else value
-
-    for field, value in values.items():
-        if (field in FILE_FIELDS and not str(value).lstrip().startswith("{")) or (
-            field == "model" and isinstance(value, str) and _is_path(value)
-        ):
-            values[field] = [beside(each) for each in value] if isinstance(value, list) else beside(value)
-    return values
-
-
-def over_job_file(text: str | Path | None, given: dict[str, Any]) -> dict[str, Any]:
-    """The job file's fields with those `given` on top.
-
-    A given budget replaces the file's target, and the reverse. Rates replace its target and its trunk.
-    """
-    replaces = {"budget": ["target"], "target": ["budget"], "rates": ["target"]}
-    replaced = {each for name, others in replaces.items() if _is_set(given.get(name)) for each in others}
-    replaced |= {"trunk"} if "rates" in given else set()
-    values = read_job_file(text) if text else {}
-    return {name: value for name, value in values.items() if name not in replaced} | given
-
-
-def _is_set(value: Any) -> bool:
-    return value is not None and not (isinstance(value, list | tuple) and not value)
-
-
-def _is_path(model: str) -> bool:
-    try:
-        return parse_model(model).is_path
-    except SpecError:
-        return False
-
-
-def _parse(content: str) -> Any:
-    try:
-        return json.loads(content, object_pairs_hook=_each_once)  # YAML would not join the halves of an escaped emoji.
-    except json.JSONDecodeError:
-        return yaml.load(content.expandtabs(4).replace("\N{NO-BREAK SPACE}", " "), _Loader)
+        return sorted({str(name) for name in json.loads(index.read_bytes())["weight_map"].values()})
+    except (KeyError, TypeError, AttributeError):
+        raise ValueError(f"{index.name} has no weight_map") from None

@@ -16,17 +16,17 @@ from pydantic import (
     model_validator,
 )
 
-from evoprune.pruning.spec import lenient
-from evoprune.pruning.spec.consistency import check_files, check_goal, check_retraining, check_structure
+from evoprune.pruning.spec import coercion
+from evoprune.pruning.spec.coercion import trunk_in
 from evoprune.pruning.spec.errors import SpecError, suggest
 from evoprune.pruning.spec.quantities import Budget, parse_budget, parse_duration, parse_target
-from evoprune.pruning.spec.rates import trunk_in
 from evoprune.pruning.spec.references import parse_model
 
 DATA_FIELDS = ("data", "holdout", "train", "test")
 PAIRED_FIELDS = (*DATA_FIELDS, "vocabulary")  # Parallel text has two files for each.
 FILE_FIELDS = ("weights", *PAIRED_FIELDS, "rates")
 LEAST_POPULATION = 4
+_OF_RETRAINING = ("optimizer", "learning_rate", "clip_norm", "train_batch_size")
 
 
 def field_name(key: object) -> str:
@@ -183,19 +183,19 @@ class JobSpec(BaseModel):
                 raise SpecError(f"Unknown field '{key}'.{hint}")
         if tidy.get("trunk") is None:
             with suppress(SpecError):  # The field's own check will say what is wrong.
-                tidy["trunk"] = trunk_in(lenient.text_or_map(tidy.get("rates")))
-        return {key: lenient.plain_path(value) for key, value in tidy.items() if value is not None}
+                tidy["trunk"] = trunk_in(coercion.text_or_map(tidy.get("rates")))
+        return {key: coercion.plain_path(value) for key, value in tidy.items() if value is not None}
 
-    _words = _reading(lenient.word, "task", "minimize", "method", "search", "optimizer")
-    _paths = _reading(lenient.one_or_two_paths, *PAIRED_FIELDS)
-    _lists = _reading(lenient.one_or_many, "budget", "include", "exclude")
-    _commas = _reading(lenient.listed, "text_column", "classes", "image_size", "mean", "std")
-    _maps = _reading(lenient.json_text, "model_args", "initial_rate", "trunk")
-    _structure = _reading(lenient.structure, "structure")
-    _formats = _reading(lenient.formats, "export")
-    _grouping = _reading(lenient.grouping, "groups")
-    _rates = _reading(lenient.file_or_rates, "rates")
-    _bounds = _reading(lenient.bounds, "bounds")
+    _words = _reading(coercion.word, "task", "minimize", "method", "search", "optimizer")
+    _paths = _reading(coercion.one_or_two_paths, *PAIRED_FIELDS)
+    _lists = _reading(coercion.one_or_many, "budget", "include", "exclude")
+    _commas = _reading(coercion.listed, "text_column", "classes", "image_size", "mean", "std")
+    _maps = _reading(coercion.json_text, "model_args", "initial_rate", "trunk")
+    _structure = _reading(coercion.structure, "structure")
+    _formats = _reading(coercion.formats, "export")
+    _grouping = _reading(coercion.grouping, "groups")
+    _rates = _reading(coercion.file_or_rates, "rates")
+    _bounds = _reading(coercion.bounds, "bounds")
 
     @field_validator("budget")
     @classmethod
@@ -268,3 +268,54 @@ def _explain(error: Mapping[str, Any]) -> str:
     if error["type"] == "value_error":
         return f"{field}{error['ctx']['error']}"
     return f"{field}{error['msg']}, not {ascii(error['input'])[:80]}."
+
+
+def check_goal(spec: JobSpec) -> None:
+    if spec.rates and spec.target:
+        raise SpecError("target: the rates already set the size. Drop one of the two.")
+    if spec.trunk and not spec.rates:
+        raise SpecError("trunk: applies to given rates. Give rates, or drop it.")
+    if not spec.rates and bool(spec.budget) == bool(spec.target):
+        raise SpecError("Give either a budget, as in accuracy:1pt, or a target, as in 10x, and not both.")
+    if spec.confidence and not spec.budget:
+        raise SpecError("confidence: it bounds a budget, and this job has none. Give one, or drop it.")
+    if spec.target and spec.search == "classic":
+        raise SpecError("search: classic needs a budget. Give one in place of the target, or use search: ncs.")
+    if spec.bounds and spec.bounds[0] > spec.bounds[1]:
+        raise SpecError(f"bounds {list(spec.bounds)} are the wrong way round. Give the lowest rate first.")
+
+
+def check_structure(spec: JobSpec) -> None:
+    channels = spec.structure == "channels"
+    if spec.minimize == "latency" and not channels:
+        raise SpecError("minimize: zeros do not change latency on ordinary hardware. Give structure: channels.")
+    for field in ("round_to", "uniform_widths"):
+        if getattr(spec, field) and not channels:
+            raise SpecError(f"{field}: applies to structure: channels. Give that, or drop it.")
+    if spec.search == "classic" and (spec.structure, spec.minimized) != ("weights", "weights"):
+        raise SpecError("search: classic only minimises single weights. Use search: ncs or rules.")
+    if channels and spec.method not in ("auto", "magnitude"):
+        raise SpecError(f"method: {spec.method} prunes single weights. For channels give auto or magnitude.")
+    if spec.uniform_widths and spec.groups != "tensor":
+        raise SpecError("groups: under uniform_widths the config decides what shares a width. Drop one of the two.")
+
+
+def check_retraining(spec: JobSpec) -> None:
+    if spec.epochs and not spec.train:
+        raise SpecError("epochs: retraining needs training data. Give it as train; it needs no labels.")
+    given = [field for field in _OF_RETRAINING if getattr(spec, field) is not None]
+    if not spec.epochs and (given := ["rounds"] * (spec.rounds > 1) + given):
+        raise SpecError(f"{given[0]}: applies to retraining, but epochs is 0. Give epochs and train, or drop it.")
+
+
+def check_files(spec: JobSpec, paired: tuple[str, ...]) -> None:
+    sides = len(spec.paths("data"))
+    for field in paired:
+        count = len(spec.paths(field))
+        if count not in (0, sides) and (field != "vocabulary" or count > sides):
+            raise SpecError(
+                f"{field}: has {count} and data has {sides} files. Parallel text has two for each, the source and "
+                "then the target, and other data one."
+            )
+    if spec.prefix and sides != 2:
+        raise SpecError("prefix: applies to parallel text. Give data as two files, or drop it.")

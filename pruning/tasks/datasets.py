@@ -6,18 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from evoprune.pruning.data.arrays import holds_arrays
+from evoprune.pruning.data.arrays import NamedInputCollator, holds_arrays
 from evoprune.pruning.data.examples import PADDING, Examples
 from evoprune.pruning.data.labels import ClassMap, class_map
-from evoprune.pruning.data.shapes import fit_inputs
-from evoprune.pruning.data.sources import DataInputs, Read, Reader
+from evoprune.pruning.data.reader import DataInputs, RawDataset, Reader
+from evoprune.pruning.data.shapes import adapt_inputs
 from evoprune.pruning.data.splits import LEAST_ROWS
-from evoprune.pruning.data.stored import Fields
-from evoprune.pruning.data.tables.columns import number
-from evoprune.pruning.data.tables.formats import is_surely_table
-from evoprune.pruning.data.text.lines import is_text
-from evoprune.pruning.data.text.parallel import Pairs
-from evoprune.pruning.data.text.running import Windows
+from evoprune.pruning.data.tables import is_surely_table, number
+from evoprune.pruning.data.text.running import TextCollator
+from evoprune.pruning.data.text.translation import Seq2SeqCollator
+from evoprune.pruning.data.text.vocabulary import is_text
 from evoprune.pruning.data.text.words import DEFAULT_WINDOW, read_text
 from evoprune.pruning.models.pretrained.base import Pretrained
 from evoprune.pruning.spec.errors import SpecError
@@ -38,21 +36,21 @@ _APPLIES_TO = {
 
 
 @dataclass(frozen=True)
-class Sets:
+class Datasets:
     task: Task
     examples: dict[str, Examples]  # by field
     settled: dict[str, Any] = field(default_factory=dict)  # the spec's fields on reading, with defaults filled in
     classes: ClassMap | None = None
 
 
-def read_sets(inputs: DataInputs, model: nn.Module, pretrained: Pretrained, notes: list[str]) -> Sets:
+def load_datasets(inputs: DataInputs, model: nn.Module, pretrained: Pretrained, notes: list[str]) -> Datasets:
     spec = inputs.spec
     if not pretrained.keywords and _has_words(inputs, model):
         sets = _words(inputs, model, notes)
     else:
         reader = Reader(inputs, model, pretrained, notes)
         read = {name: reader.read(name) for name in DATA_FIELDS if name in inputs.data or getattr(spec, name)}
-        if isinstance(read["data"].examples.form, Windows | Pairs):
+        if isinstance(read["data"].examples.collator, TextCollator | Seq2SeqCollator):
             sets = _text_sets(inputs, model, {name: each.examples for name, each in read.items()}, reader.settled)
         else:
             sets = _fit(inputs, model, pretrained, read, notes)
@@ -70,7 +68,7 @@ def _has_words(inputs: DataInputs, model: nn.Module) -> bool:
     return paths[0].is_file() and is_text(paths[0]) and not (holds_arrays(paths[0]) or is_surely_table(paths[0]))
 
 
-def _words(inputs: DataInputs, model: nn.Module, notes: list[str]) -> Sets:
+def _words(inputs: DataInputs, model: nn.Module, notes: list[str]) -> Datasets:
     if inputs.data:
         raise SpecError(f"{next(iter(inputs.data))}: holds arrays, but data is text. Give all in one form.")
     spec, sets = inputs.spec, read_text(inputs.spec, model, notes)
@@ -78,22 +76,24 @@ def _words(inputs: DataInputs, model: nn.Module, notes: list[str]) -> Sets:
     return _text_sets(inputs, model, sets, {"vocabulary": spec.vocabulary, **window})
 
 
-def _text_sets(inputs: DataInputs, model: nn.Module, sets: dict[str, Examples], settled: dict[str, Any]) -> Sets:
+def _text_sets(inputs: DataInputs, model: nn.Module, sets: dict[str, Examples], settled: dict[str, Any]) -> Datasets:
     data = sets["data"]
     if inputs.own_score:
         raise SpecError("score: takes arrays, not text. Give the token ids as x and y, or use a built-in metric.")
     for examples in sets.values():
-        if type(examples.form) is not type(data.form):
+        if type(examples.collator) is not type(data.collator):
             raise SpecError(f"{examples.source} is not text of the kind that data is. Give all in one form.")
-    width = fit_inputs(model, data, keywords=False).sample.shape[2]
-    return Sets(text_task(inputs.spec, width, parallel=bool(data.references)), sets, settled)
+    width = adapt_inputs(model, data, keywords=False).sample.shape[2]
+    return Datasets(text_task(inputs.spec, width, parallel=bool(data.references)), sets, settled)
 
 
-def _fit(inputs: DataInputs, model: nn.Module, pretrained: Pretrained, read: dict[str, Read], notes: list[str]) -> Sets:
+def _fit(
+    inputs: DataInputs, model: nn.Module, pretrained: Pretrained, read: dict[str, RawDataset], notes: list[str]
+) -> Datasets:
     spec = inputs.spec.model_copy(update={"task": inputs.spec.task or pretrained.task})
     if "train" in read and not spec.epochs:
-        read["train"] = Read(replace(read["train"].examples, y=None), None, read["train"].folders)
-    fitted = {name: fit_inputs(model, each.examples, pretrained.keywords) for name, each in read.items()}
+        read["train"] = RawDataset(replace(read["train"].examples, y=None), None, read["train"].folders)
+    fitted = {name: adapt_inputs(model, each.examples, pretrained.keywords) for name, each in read.items()}
     sample = fitted["data"].sample
     classes = _classes(spec, pretrained, read, sample[0].numel())
     labelled = {name: _with_labels(fitted[name].examples, each.labels, classes) for name, each in read.items()}
@@ -116,9 +116,9 @@ def _fit(inputs: DataInputs, model: nn.Module, pretrained: Pretrained, read: dic
             examples = replace(examples, y=task.targets(examples.y, examples.source), given=given)
         converted[name] = examples
     if type(task) is not Classification:
-        return Sets(task, converted)
+        return Datasets(task, converted)
     classes = classes or class_map(spec.classes, pretrained.label_names(), {"0"}, task.classes, folders=False)
-    return Sets(task, converted, {"classes": spec.classes}, classes)
+    return Datasets(task, converted, {"classes": spec.classes}, classes)
 
 
 def _may_count_from_one(labels: list[str], classes: ClassMap) -> bool:
@@ -131,7 +131,7 @@ def _shifted(examples: Examples, sample: Tensor) -> Examples:
     if sample.dim() != 3 or examples.y is None or examples.y.dim() != 2:
         return examples
     ids, y = (
-        examples.form.arrays.get("input_ids") if isinstance(examples.form, Fields) else examples.x,
+        examples.collator.arrays.get("input_ids") if isinstance(examples.collator, NamedInputCollator) else examples.x,
         examples.y.long(),
     )
     if ids is None or ids.shape != y.shape or not ((y == ids) | (y == PADDING)).all():
@@ -141,11 +141,11 @@ def _shifted(examples: Examples, sample: Tensor) -> Examples:
 
 def _first_targets(examples: Examples) -> Tensor:
     """`y`, or where padding is cut from batches, as much of it as the first row's outputs cover."""
-    y, first = examples.targets, examples.form.batch(examples, slice(0, 1)).targets
+    y, first = examples.targets, examples.collator.batch(examples, slice(0, 1)).targets
     return y[:, : first.shape[1]] if y.dim() == 2 else y
 
 
-def _classes(spec: JobSpec, pretrained: Pretrained, read: dict[str, Read], width: int) -> ClassMap | None:
+def _classes(spec: JobSpec, pretrained: Pretrained, read: dict[str, RawDataset], width: int) -> ClassMap | None:
     """None where no file has labels to map, or they are the numbers of a regression. `test` has no say."""
     known = [each for name, each in read.items() if name != "test"]
     labels = {label for each in known for label in (*(each.labels or ()), *each.folders)}

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from evoprune.pruning.spec.archives import files_under, is_hidden, package_root
-from evoprune.pruning.spec.shards import shard_names
+from evoprune.pruning.spec.files import shard_names
 
 Bundle = dict[str, Path]  # by the name within the zip
 

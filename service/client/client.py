@@ -61,8 +61,8 @@ class Client:
 
     def submit(self, job_file: str | os.PathLike[str] | None = None, /, **fields: Any) -> Job:
         """Queue a job. `fields` are those of JobSpec, on top of the job file's. Local files are uploaded."""
-        from evoprune.pruning.spec.files import over_job_file
         from evoprune.pruning.spec.job import JobSpec
+        from evoprune.pruning.spec.job_files import over_job_file
         from evoprune.service.client.uploads import with_uploads
 
         spec = JobSpec(**over_job_file(os.fspath(job_file) if job_file else None, fields))

@@ -6,7 +6,7 @@ from urllib.parse import quote
 from evoprune.pruning.export.folder import claim_folder
 from evoprune.pruning.export.names import ARTIFACTS, EXTRAS, MODEL, REPORT
 from evoprune.pruning.spec.errors import JobError, SpecError
-from evoprune.pruning.spec.hashes import sha256_of
+from evoprune.pruning.spec.files import sha256_of
 from evoprune.service.client.connection import Connection
 from evoprune.service.records import ArtifactRecord, Job
 

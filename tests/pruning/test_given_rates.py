@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from evoprune import JobSpec, SpecError
-from evoprune.pruning.spec.rates import rates_in
+from evoprune.pruning.spec.coercion import rates_in
 from tests.support import blobs, quick, rates
 
 

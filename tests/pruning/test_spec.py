@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from evoprune import JobSpec, SpecError
-from evoprune.pruning.spec.files import read_job_file
+from evoprune.pruning.spec.job_files import read_job_file
 from evoprune.pruning.spec.quantities import Budget, parse_budget, parse_duration, parse_target
 
 BASE = {"model": "net.py:build", "data": "valid.npz", "budget": "accuracy:1pt"}

@@ -9,9 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from evoprune import SpecError
+from evoprune.pruning.data import columns
+from evoprune.pruning.data import tables as reading
 from evoprune.pruning.data.labels import class_map
-from evoprune.pruning.data.tables import columns, reading
-from evoprune.pruning.data.tables.table import Table
+from evoprune.pruning.data.tables import Table
 from tests.support import quick
 
 ROWS = [

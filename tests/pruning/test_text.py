@@ -10,7 +10,7 @@ from torch import nn
 
 from evoprune import JobSpec, SpecError
 from evoprune.pruning.data.examples import PADDING
-from evoprune.pruning.data.text.running import Windows
+from evoprune.pruning.data.text.running import TextCollator
 from evoprune.pruning.job.check import check_job
 from evoprune.pruning.job.inputs import Inputs
 from evoprune.pruning.models.outputs import Convention
@@ -126,7 +126,7 @@ def test_held_out_lines_never_reach_training_wherever_the_windows_fall(plain, tm
 
 @given(st.lists(st.integers(0, 9), min_size=2, max_size=90), st.integers(1, 12), st.integers(1, 5))
 def test_windows_hold_every_token_once_and_training_reads_on_in_each_lane(stream, window, batch_size):
-    form = Windows(0, Convention())
+    form = TextCollator(0, Convention())
     examples = form.cut(stream, window, "text")
     assert examples.y[examples.y != PADDING].tolist() == stream[1:]
     steps = torch.stack(form.epoch(examples, batch_size, torch.Generator().manual_seed(0)))

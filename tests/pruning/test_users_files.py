@@ -13,7 +13,8 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 
 from evoprune import JobSpec, SpecError
-from evoprune.pruning.data import fitting, reading
+from evoprune.pruning.data import arrays as reading
+from evoprune.pruning.data import shapes as fitting
 from evoprune.pruning.models.loading import load_model
 from evoprune.pruning.spec import archives
 from evoprune.pruning.tasks.classification import Classification

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-from evoprune.pruning.data.images import Images
+from evoprune.pruning.data.images import ImageCollator
 from evoprune.pruning.models.sources import CodeModel, CopiedModel
 from evoprune.pruning.runtime.pool import Members, Needs, Progress
 from evoprune.pruning.runtime.results import ResultTensor
@@ -67,7 +67,7 @@ class RayPool(RemotePool):
         if isinstance(code := source.source if isinstance(source, CopiedModel) else source, CodeModel) and code.file:
             self._mirror.attach(*code.sources())
         for examples in workload.splits.values():
-            if isinstance(form := examples.form, Images):
+            if isinstance(form := examples.collator, ImageCollator):
                 self._mirror.attach(form.folder, [form.folder / form.names[row] for row in examples.x.tolist()])
         self._write_workload(workload, self._mirror.pickling())
         self._exchange([None] * len(self.actors), range(len(self.actors)))

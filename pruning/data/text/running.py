@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from evoprune.pruning.data.examples import PADDING, Batch, Examples, Form, Rows
+from evoprune.pruning.data.examples import PADDING, Batch, Collator, Examples, Rows
 from evoprune.pruning.models.outputs import Convention, ModelInput, Tokens, forward
 from evoprune.pruning.spec.errors import SpecError
 
@@ -17,7 +17,7 @@ _LEAST_LINE = 4  # Shorter lines, such as blank ones, recur in any text.
 
 
 @dataclass(frozen=True)
-class Windows(Form):
+class TextCollator(Collator):
     end: int  # the id that ends a line
     convention: Convention
 
@@ -30,7 +30,7 @@ class Windows(Form):
             nn.functional.pad(part, (0, missing), value=value).view(-1, window)
             for part, value in ((stream[:-1], self.end), (stream[1:], PADDING))
         )
-        return Examples(x, y, source, form=self, running=True)
+        return Examples(x, y, source, collator=self, running=True)
 
     def without_lines_of(self, examples: Examples, other: Examples) -> tuple[Examples, int]:
         """The text less the lines that also occur in `other`, wherever windows cut them, and how many those were."""
@@ -58,7 +58,7 @@ class Windows(Form):
         return replace(super().batch(examples, rows), x=Tokens((examples.x[rows],), self.convention))
 
 
-class Carry:
+class StatefulRunner:
     """Runs a model so that each recurrent layer starts where it ended in the call before, whatever `forward` takes."""
 
     def __init__(self, model: nn.Module, examples: Examples) -> None:
@@ -67,7 +67,7 @@ class Carry:
         self._layers: list[nn.Module] = [
             m for m in model.modules() if isinstance(m, kinds) and not getattr(m, "bidirectional", False)
         ]
-        if isinstance(examples.form, Windows) and examples.form.convention.takes_state:
+        if isinstance(examples.collator, TextCollator) and examples.collator.convention.takes_state:
             self._layers.append(model)  # It is given back the state that it returns.
         self._states: dict[nn.Module, Any] = {}
 

@@ -8,10 +8,10 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from evoprune.pruning.data.arrays import MASK, NamedInputCollator
 from evoprune.pruning.data.examples import Examples, Rows
-from evoprune.pruning.data.stored import MASK, Fields
-from evoprune.pruning.data.text.parallel import Pairs, padded
-from evoprune.pruning.data.text.running import Windows
+from evoprune.pruning.data.text.running import TextCollator
+from evoprune.pruning.data.text.translation import Seq2SeqCollator, padded
 from evoprune.pruning.models.outputs import Convention, Tokens
 from evoprune.pruning.models.pretrained.huggingface import quiet_transformers
 from evoprune.pruning.spec.errors import SpecError
@@ -39,11 +39,13 @@ def classified_texts(tokenizer: Any, columns: list[list[str]], window: int, sour
     if cut := lengths.count(window):
         notes.append(f"{source}: {cut:,} texts were cut to {window} tokens.")
     arrays = {name: padded(rows, max(lengths)).clamp(min=0) for name, rows in encoded.items()}
-    return Examples(torch.arange(len(lengths)), None, source, form=Fields(arrays, lengths=torch.tensor(lengths)))
+    return Examples(
+        torch.arange(len(lengths)), None, source, collator=NamedInputCollator(arrays, lengths=torch.tensor(lengths))
+    )
 
 
 @dataclass(frozen=True)
-class TokenWindows(Windows):
+class TokenizedTextCollator(TextCollator):
     """Each window stands alone, as perplexity is usually reported for these models: its first token is no target."""
 
     def cut(self, ids: list[int], window: int, source: str) -> Examples:
@@ -51,7 +53,7 @@ class TokenWindows(Windows):
         if not rows:
             raise SpecError(f"{source} has under two tokens. Give more text.")
         tokens = padded(rows, window)
-        return Examples(tokens[:, :-1].clamp(min=0), tokens[:, 1:].contiguous(), source, form=self, running=True)
+        return Examples(tokens[:, :-1].clamp(min=0), tokens[:, 1:].contiguous(), source, collator=self, running=True)
 
     def without_lines_of(self, examples: Examples, other: Examples) -> tuple[Examples, int]:
         """Tokens do not keep to lines, so the windows that share a long run of them go."""
@@ -77,11 +79,11 @@ def _runs(ids: Tensor) -> Tensor:
 def running_text(tokenizer: Any, text: str, window: int, source: str) -> Examples:
     with quiet_transformers():
         ids = tokenizer(text, add_special_tokens=False, return_attention_mask=False)["input_ids"]
-    return TokenWindows(0, Convention(names=("input_ids",))).cut(ids, window, source)
+    return TokenizedTextCollator(0, Convention(names=("input_ids",))).cut(ids, window, source)
 
 
 @dataclass(frozen=True)
-class TokenPairs(Pairs):
+class TokenizedSeq2SeqCollator(Seq2SeqCollator):
     tokenizer: Any
     bleu_tokenizer: ClassVar[str] = "13a"
 
@@ -104,8 +106,8 @@ def parallel_text(tokenizer: Any, model: nn.Module, sides: list[list[str]], wind
     if hasattr(model, "prepare_decoder_input_ids_from_labels"):  # mBART's start is the language, at the labels' end.
         start = int(model.prepare_decoder_input_ids_from_labels(labels=torch.tensor(encoded["labels"][:1]))[0, 0])  # type: ignore[operator]
     convention = Convention(names=("input_ids", "decoder_input_ids"))
-    form = TokenPairs(settings.bos_token_id if start is None else start, 0, (), convention, tokenizer)
-    return Examples(x, y, source, form=form, references=tuple(sides[1]))
+    collator = TokenizedSeq2SeqCollator(settings.bos_token_id if start is None else start, 0, (), convention, tokenizer)
+    return Examples(x, y, source, collator=collator, references=tuple(sides[1]))
 
 
 def prefix_for(spec: JobSpec, config: Any, first_source: str, notes: list[str]) -> str:

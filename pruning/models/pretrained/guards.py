@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from evoprune.pruning.spec.errors import SpecError, describe
-from evoprune.pruning.spec.shards import shard_names
+from evoprune.pruning.spec.files import shard_names
 
 # Kernels on the hub are code, and the others make transformers or timm open further files or models.
 _IMPLEMENTATION = re.compile(r"_?(attn|experts)_implementation(_internal)?")

@@ -7,18 +7,17 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
+from evoprune.pruning.data import columns
 from evoprune.pruning.data.arrays import holds_arrays, read_examples
 from evoprune.pruning.data.examples import Examples
-from evoprune.pruning.data.images import Images, Transform, choose_transform, list_images
-from evoprune.pruning.data.tables import columns
-from evoprune.pruning.data.tables.formats import is_surely_table, read_table
-from evoprune.pruning.data.tables.table import Table
+from evoprune.pruning.data.images import ImageCollator, Transform, choose_transform, list_images
+from evoprune.pruning.data.tables import Table, is_surely_table, read_table
 from evoprune.pruning.data.text import tokenized as texts
-from evoprune.pruning.data.text.lines import is_text, read_lines, read_parallel
+from evoprune.pruning.data.text.vocabulary import is_text, read_lines, read_parallel
 from evoprune.pruning.models.pretrained.base import Pretrained
 from evoprune.pruning.spec.archives import files_under
-from evoprune.pruning.spec.encoding import text_encoding
 from evoprune.pruning.spec.errors import SpecError
+from evoprune.pruning.spec.files import text_encoding
 from evoprune.pruning.spec.job import JobSpec
 
 _MOST_CHARACTERS = 16 << 20  # of plain text for a tokenizer: about four million tokens
@@ -41,7 +40,7 @@ class DataInputs(Protocol):
 
 
 @dataclass(frozen=True)
-class Read:
+class RawDataset:
     examples: Examples
     labels: list[str] | None = None  # as the file writes them, where `y` is yet to be made
     folders: set[str] = field(default_factory=set)  # of an image folder: its classes
@@ -55,9 +54,9 @@ class Reader:
         self._features: list[str] = []
         self.settled: dict[str, Any] = {}  # the spec's fields that reading made use of, with their values
 
-    def read(self, name: str) -> Read:
+    def read(self, name: str) -> RawDataset:
         if name in self._inputs.data:
-            return Read(read_examples(self._inputs.data[name], name))
+            return RawDataset(read_examples(self._inputs.data[name], name))
         paths = self._spec.paths(name)
         source = f"{name} '{paths[0]}'"
         if len(paths) == 2:
@@ -69,7 +68,7 @@ class Reader:
         if path.is_dir():
             return self._images(path, source, name)
         if holds_arrays(path) or not (is_surely_table(path) or is_text(path)):
-            return Read(read_examples(path if path != Path(paths[0]).expanduser() else paths[0], name))
+            return RawDataset(read_examples(path if path != Path(paths[0]).expanduser() else paths[0], name))
         if self._generates() and not self._config.is_encoder_decoder:
             return self._running(path, source)
         if name == "train" and len(self.settled.get("text_column", ())) == 1 and paths[0].lower().endswith(".txt"):
@@ -105,7 +104,7 @@ class Reader:
         self.settled.setdefault("label_column", label := columns.label_column(table, given, taken))
         return label
 
-    def _table(self, table: Table, name: str) -> Read:
+    def _table(self, table: Table, name: str) -> RawDataset:
         if not self._pretrained.keywords:
             label = self._label_column(table, name, [])
             self._features = self._features or columns.feature_columns(table, label)
@@ -118,9 +117,9 @@ class Reader:
             label, cells = self._label_column(table, name, names), [table.columns[each] for each in names]
             examples = texts.classified_texts(self._tokenizer, cells, window, table.source, self._notes)
         wanted = label is not None and (name != "train" or (self._spec.epochs and "" not in table.columns[label]))
-        return Read(examples, table.filled(label) if wanted and label else None)
+        return RawDataset(examples, table.filled(label) if wanted and label else None)
 
-    def _running(self, path: Path, source: str) -> Read:
+    def _running(self, path: Path, source: str) -> RawDataset:
         window = self._window(source)
         if is_surely_table(path) or self._spec.text_column:
             table = read_table(path, source, self._spec.seed, self._notes)
@@ -131,17 +130,17 @@ class Reader:
                 text = file.read(_MOST_CHARACTERS + 1)
         if len(text) > _MOST_CHARACTERS:
             self._notes.append(f"Of {source}, the first {_MOST_CHARACTERS:,} characters were read.")
-        return Read(texts.running_text(self._tokenizer, text[:_MOST_CHARACTERS], window, source))
+        return RawDataset(texts.running_text(self._tokenizer, text[:_MOST_CHARACTERS], window, source))
 
-    def _pairs(self, sides: list[list[str]], source: str) -> Read:
+    def _pairs(self, sides: list[list[str]], source: str) -> RawDataset:
         if not self._generates() or not self._config.is_encoder_decoder:
             raise SpecError(f"{source} is parallel text, but the model is no seq2seq model. Check both.")
         if "prefix" not in self.settled:
             self.settled["prefix"] = texts.prefix_for(self._spec, self._config, sides[0][0], self._notes)
         sides = [[self.settled["prefix"] + line for line in sides[0]], sides[1]]
-        return Read(texts.parallel_text(self._tokenizer, self._model, sides, self._window(source), source))
+        return RawDataset(texts.parallel_text(self._tokenizer, self._model, sides, self._window(source), source))
 
-    def _images(self, folder: Path, source: str, name: str) -> Read:
+    def _images(self, folder: Path, source: str, name: str) -> RawDataset:
         names, labels, classes = list_images(folder, source)
         if labels is None and name != "train":
             raise SpecError(f"{source} has no sub-folders. Put each class's images in a folder of its name.")
@@ -151,5 +150,5 @@ class Reader:
                 self._notes.append("The model has no image processor, so pixels were only scaled. Check mean and std.")
             self._transform = choose_transform(self._spec, self._model, own, folder / names[0], source)
             self.settled |= {field: getattr(self._spec, field) for field in ("image_size", "mean", "std")}
-        form = Images(folder.absolute(), tuple(names), self._transform)
-        return Read(Examples(torch.arange(len(names)), None, source, form=form), labels, classes)
+        collator = ImageCollator(folder.absolute(), tuple(names), self._transform)
+        return RawDataset(Examples(torch.arange(len(names)), None, source, collator=collator), labels, classes)

@@ -1,42 +1,14 @@
 """Which of a table's columns hold what. A column is inferred only where one reading fits."""
 
-import math
 import re
 
 import torch
 from torch import Tensor
 
-from evoprune.pruning.data.tables.table import Table
+from evoprune.pruning.data.tables import LABEL_NAMES, TEXT_PAIR_NAMES, Table, number, plain_name
 from evoprune.pruning.spec.errors import SpecError, listing, suggest
 
-_LABELS = ("label", "labels", "y", "target", "class", "goldlabel")
-_PAIRS = (
-    ("sentence1", "sentence2"),
-    ("premise", "hypothesis"),
-    ("question1", "question2"),
-    ("question", "sentence"),
-    ("text1", "text2"),
-    ("texta", "textb"),
-    ("source", "target"),
-)
 _COUNTERS = ("", "id", "idx", "index", "unnamed0", "row")
-
-
-def plain_name(name: str) -> str:
-    return re.sub(r"[\s_:-]", "", name.casefold())
-
-
-def is_known_name(name: str) -> bool:
-    return plain_name(name) in (*_LABELS, "text", "sentence", *(each for pair in _PAIRS for each in pair))
-
-
-def number(text: str) -> float | None:
-    """With a decimal point or a decimal comma."""
-    try:
-        value = float(text.replace("\N{MINUS SIGN}", "-").replace(",", ".") if "_" not in text else "")
-    except ValueError:
-        return None
-    return value if math.isfinite(value) else None
 
 
 def named(table: Table, name: str, field: str) -> str:
@@ -56,7 +28,7 @@ def label_column(table: Table, given: str | None, texts: list[str]) -> str:
         return named(table, given, "label_column")
     free = [name for name in table.columns if name not in texts and plain_name(name) not in _COUNTERS]
     few = [name for name in free if 1 < len(set(table.columns[name])) <= max(2, len(table.lines) // 3)]
-    by_name = [name for name in free if plain_name(name) in _LABELS]
+    by_name = [name for name in free if plain_name(name) in LABEL_NAMES]
     if len(found := next(filter(None, [by_name, few, free]), [])) != 1:
         raise SpecError(
             f"{table.source}: {listing(found) or 'none of ' + listing(list(table.columns))} could be the labels. "
@@ -69,7 +41,7 @@ def text_columns(table: Table, given: list[str], label: str | None) -> list[str]
     if given:
         return [named(table, name, "text_column") for name in given]
     free = [name for name in table.columns if plain_name(name) not in (*_COUNTERS, plain_name(label or ""))]
-    for pair in _PAIRS:
+    for pair in TEXT_PAIR_NAMES:
         if all(found := [next((name for name in free if plain_name(name) == each), "") for each in pair]) and all(
             number(table.columns[name][0]) is None and " " in "".join(table.columns[name][:50]) for name in found
         ):

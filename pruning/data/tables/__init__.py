@@ -1,1 +1,0 @@
-"""CSV, TSV, JSON Lines and Parquet."""
