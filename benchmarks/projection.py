@@ -21,7 +21,8 @@ from evoprune.pruning.data.text.tokenized import DEFAULT_WINDOW
 from evoprune.pruning.evaluation.effort import Cost, Effort, plan_effort
 from evoprune.pruning.evaluation.levels import write_tensors
 from evoprune.pruning.evaluation.sparse import Level
-from evoprune.pruning.export.checkpoint import reload, write_checkpoint
+from evoprune.pruning.export.base import CompressedModel
+from evoprune.pruning.export.packed import Packed
 from evoprune.pruning.job.check import check_job
 from evoprune.pruning.job.inputs import Inputs
 from evoprune.pruning.models.recording.layout import Layout
@@ -63,8 +64,8 @@ def host_seconds(folder: Path) -> dict[str, float]:
     timed("write", partial(write_tensors, {"weight": pruned}, rung))
     timed("read", lambda: load_file(rung)["weight"].clone())
     timed("level", partial(write_tensors, vars(Level.of(pruned)), folder / "level.safetensors"))
-    timed("pack", partial(write_checkpoint, workload, rung, folder))
-    timed("unpack", partial(reload, workload, folder))
+    timed("pack", partial(Packed().write, CompressedModel(workload.dense, {"weight": pruned}), folder))
+    timed("unpack", partial(Packed().load, workload.dense, folder))
     return seconds
 
 

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor, nn
 
 from evoprune.pruning.data.arrays import read_arrays
-from evoprune.pruning.export.checkpoint import reload
-from evoprune.pruning.export.folder import claim_folder, copy_artifacts
+from evoprune.pruning.export.artifacts import claim_folder, copy_artifacts
+from evoprune.pruning.job.files import reload
 from evoprune.pruning.job.inputs import Inputs
 from evoprune.pruning.job.pipeline import Finished
 from evoprune.pruning.runtime.events import Event

@@ -1,1 +1,1 @@
-"""The files that a job leaves."""
+"""The files that a job delivers. Each `Format` writes one kind, and opens it again as a user would."""

@@ -7,6 +7,7 @@ model = load_pruned(MyModel(), "packed.safetensors")
 
 from __future__ import annotations
 
+import copy
 import json
 import math
 import os
@@ -27,22 +28,18 @@ def load_pruned(model: Model, path: str | os.PathLike[str]) -> Model:
     """
     state, header = read_state(path), _header(path)
     own = model.state_dict(keep_vars=True)
+    if "packed" not in header and state.keys() != own.keys() and hasattr(model, "save_pretrained"):
+        state = _as_transformers_reads_it(model, state, header.get("settings", {}))
     for name, dense_shape in header.get("resized", {}).items():
         if name not in own or list(own[name].shape) not in (dense_shape, list(state[name].shape)):
             raise ValueError(f"{path} is from a model whose {name} was {dense_shape}. Build that model, or load it.")
-    resize(model, {k: state[k].to(own[k], copy=True) for k in header.get("resized", {})}, header.get("attributes", {}))
+    for name in header.get("resized", {}):
+        own[name].grad, own[name].data = None, state[name].to(own[name], copy=True)
+    for name, value in header.get("attributes", {}).items():
+        module, _, leaf = name.rpartition(".")
+        setattr(attrgetter(module)(model) if module else model, leaf, value)
     model.load_state_dict(state)
     return model
-
-
-def resize(model: torch.nn.Module, tensors: dict[str, torch.Tensor], attributes: dict[str, int]) -> None:
-    """Give the model's parameters and buffers these values, of any shape, and its modules these attributes."""
-    for name, tensor in tensors.items():
-        own = attrgetter(name)(model)
-        own.grad, own.data = None, tensor
-    for name, value in attributes.items():
-        path, _, leaf = name.rpartition(".")
-        setattr(attrgetter(path)(model) if path else model, leaf, value)
 
 
 def read_state(path: str | os.PathLike[str]) -> dict[str, torch.Tensor]:
@@ -60,6 +57,19 @@ def read_state(path: str | os.PathLike[str]) -> dict[str, torch.Tensor]:
     for name, original in header.get("tied", {}).items():
         state[name] = state[original]
     return state
+
+
+def _as_transformers_reads_it(model: Any, state: dict[str, torch.Tensor], settings: dict[str, int]) -> dict[str, Any]:
+    """save_pretrained drops tied tensors, and renames or splits others. Only the model's own class can undo that."""
+    config = copy.deepcopy(model.config)
+    config.update(settings)
+    opened, found = type(model).from_pretrained(
+        None, config=config, state_dict=dict(state), dtype=model.dtype, output_loading_info=True
+    )
+    faulty = sorted({*found["missing_keys"], *found["unexpected_keys"]})
+    if faulty:
+        raise ValueError(f"The file is not from a {type(model).__name__} like this one: {faulty[:6]} do not fit.")
+    return opened.state_dict()
 
 
 def _header(path: str | os.PathLike[str]) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from evoprune.pruning.data.images import ImageCollator
 from evoprune.pruning.data.labels import ClassMap
 from evoprune.pruning.data.splits import draw
 from evoprune.pruning.evaluation.effort import Cost, plan_effort
-from evoprune.pruning.export.onnx.runtime import ONNX_MODULES, onnx_module
+from evoprune.pruning.export.onnx import ONNX_MODULES, onnx_module
 from evoprune.pruning.job import splits as selection
 from evoprune.pruning.job.inputs import Inputs
 from evoprune.pruning.models.behaviour import check_behaviour

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from evoprune.pruning.data.arrays import read_arrays
-from evoprune.pruning.export.packing import as_bytes
+from evoprune.pruning.models.tensors import as_bytes
 from evoprune.pruning.search.given import Given
 from evoprune.pruning.spec.archives import InputLimits, Unpacker, files_under
 from evoprune.pruning.spec.errors import SpecError

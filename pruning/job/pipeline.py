@@ -8,16 +8,19 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import load_file
 
 from evoprune.pruning.evaluation.calibrating import calibrate, score_dense
 from evoprune.pruning.evaluation.candidates import Evaluator
-from evoprune.pruning.export.checkpoint import measure_latency, score_reloaded, write_checkpoint
-from evoprune.pruning.export.names import MODEL, PAGE
-from evoprune.pruning.export.onnx.comparing import export_dense, export_pruned
+from evoprune.pruning.export.artifacts import PAGE
+from evoprune.pruning.export.model_folder import ModelFolder
+from evoprune.pruning.export.packed import Packed
 from evoprune.pruning.job.baseline import broken_holdout, budget_warnings, score_baseline, trusts_training_labels
 from evoprune.pruning.job.check import check_job
+from evoprune.pruning.job.files import compressed_model, measure_latency, score_reloaded
 from evoprune.pruning.job.inputs import Inputs
 from evoprune.pruning.job.journal import Journal
+from evoprune.pruning.job.onnx_comparison import export_dense, export_pruned
 from evoprune.pruning.job.outcome import Outcome, Pruning
 from evoprune.pruning.job.report import write_report
 from evoprune.pruning.models.precision import has_bfloat16
@@ -131,8 +134,11 @@ class _Job:
         self._journal.warn(broken_holdout(spec, workload, pool) + [_MISSED.format(" and ".join(spec.budget))] * missed)
 
         self._begin("export", "Writing the checkpoint, and scoring it as reloaded")
-        state = write_checkpoint(workload, verified.chosen.rung.path if verified.chosen else None, folder)
-        checked.pretrained.save_beside((folder / MODEL).parent, workload.structure.settings(state))
+        checkpoint = verified.chosen.rung.path if verified.chosen else None
+        model = compressed_model(workload, load_file(checkpoint) if checkpoint else {})
+        folder.mkdir(parents=True, exist_ok=True)
+        Packed().write(model, folder)
+        ModelFolder(checked.pretrained).write(model, folder)
         dense, pruned = self._final_scores(workload, folder)
         if verified.chosen and not missed and verifier.spent(pruned["search"], pruned["holdout"]) > 1:
             raise JobError(
@@ -142,7 +148,7 @@ class _Job:
         (latency,) = pool.run([partial(measure_latency, folder, threads)])
         if spec.export:
             self._begin("export", "Writing ONNX, and comparing it with int8 in onnxruntime")
-        onnx = export_pruned(pool, folder, threads) if spec.export else None
+        onnx = export_pruned(pool, checkpoint, folder, threads) if spec.export else None
         self._journal.warn([*pool.notes, *([_SLOWER] if latency["slower"] and verified.chosen else [])])
         outcome = Outcome(
             spec=spec.model_copy(update=checked.settled | {"population": self._population, "latency_threads": threads}),
@@ -150,7 +156,7 @@ class _Job:
             checked=replace(checked, workload=workload),
             dense_cost=space.dense_cost,
             pruning=pruning,
-            state=state,
+            state=model.changed | model.state,
             dense={"search": dense_search, "holdout": verified.dense_holdout, **dense},
             pruned=pruned,
             latency=latency,

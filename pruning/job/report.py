@@ -6,7 +6,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from evoprune.pruning.export.names import MODEL, PACKED, REPORT
+from evoprune.pruning.export.artifacts import PACKED, REPORT
+from evoprune.pruning.export.model_folder import dense_bytes
 from evoprune.pruning.job.outcome import Outcome
 from evoprune.pruning.job.points import Points
 from evoprune.pruning.runtime.events import plain
@@ -139,16 +140,12 @@ class _Report:
 
     def _size(self) -> dict[str, Any]:
         outcome, dense = self._outcome, self._workload.dense
-        copies = sum(dense.state[name].nbytes for _, *aliases in dense.tied for name in aliases)
-        copies *= not dense.by_keywords  # Such a model's file has them once.
-        once = [names[:1] if dense.by_keywords else names for names in dense.tied]
-        cut = sum(dense.state[name].nbytes - outcome.state[name].nbytes for names in once for name in names)
         sizes, dense_size, dense_weights = {}, outcome.checked.dense_size, self._workload.weights
         pruned_weights = [weight.holding(outcome.state[weight.name]) for weight in dense_weights]
         nonzero = sum(int(outcome.state[name].count_nonzero()) for name in outcome.checked.parameters)
-        dense_bytes, packed_bytes = ((self._folder / name).stat().st_size for name in (MODEL, PACKED))
+        packed_bytes = (self._folder / PACKED).stat().st_size
         for side, state, weights, count, size_bytes in (
-            ("dense", dense.state, dense_weights, dense_size["nonzero"], dense_bytes + cut - copies),
+            ("dense", dense.state, dense_weights, dense_size["nonzero"], dense_bytes(dense, self._folder)),
             ("pruned", outcome.state, pruned_weights, nonzero, packed_bytes),
         ):
             macs = dense_size["macs"] - sum(w.macs for w in dense_weights) + sum(w.macs for w in weights)
@@ -192,8 +189,10 @@ class _Report:
             "No clear speed-up was measured. minimize: latency searches for one.": narrower
             and not self._outcome.latency["faster"]
             and spec.minimize != "latency",
-            "The config does not state the new shapes, so from_pretrained cannot open model/. Use load.py, or run the "
-            "job with uniform_widths.": narrower and self._workload.dense.by_keywords and not spec.uniform_widths,
+            "The config does not state the new shapes, so model/ has zeros for the removed units. Use load.py, or "
+            "run the job with uniform_widths.": narrower
+            and self._workload.dense.by_keywords
+            and not spec.uniform_widths,
             "The time limit cut the work short: more time may prune further, and the same seed may give another "
             "answer.": self._outcome.clock.intervened,
         }

@@ -8,8 +8,7 @@ from typing import Any
 from torch import nn
 
 from evoprune.pruning.models.architectures.shapes import Shapes
-from evoprune.pruning.models.checkpoints import State, read_checkpoint
-from evoprune.pruning.models.matching import match_checkpoint
+from evoprune.pruning.models.checkpoints import State, match_checkpoint, read_checkpoint
 from evoprune.pruning.models.pretrained.base import Pretrained
 from evoprune.pruning.models.pretrained.hub import cached_folder, download
 from evoprune.pruning.models.pretrained.huggingface import (
@@ -18,11 +17,11 @@ from evoprune.pruning.models.pretrained.huggingface import (
     is_hugging_face,
     open_folder,
     quiet_transformers,
+    with_keys_in_memory,
 )
 from evoprune.pruning.models.pretrained.vision import VisionModel
-from evoprune.pruning.models.projects import within_project
-from evoprune.pruning.models.sources import BuiltinModel, CodeModel, CopiedModel, LiveModel, ModelSource
-from evoprune.pruning.models.ties import overlapping_names, tie, tied_names
+from evoprune.pruning.models.sources import BuiltinModel, CodeModel, CopiedModel, LiveModel, ModelSource, within_project
+from evoprune.pruning.models.tensors import overlapping_names, tie, tied_names
 from evoprune.pruning.spec.errors import SpecError, describe, listing
 from evoprune.pruning.spec.files import existing_path
 from evoprune.pruning.spec.job import JobSpec
@@ -80,6 +79,8 @@ def load_model(
     tie(model, tied)
     state, checkpoint = dict(model.state_dict()), {}
     if sets:
+        if known.keywords:
+            sets = {place: with_keys_in_memory(model, saved) for place, saved in sets.items()}
         match = match_checkpoint(model, sets, str(spec.weights))
         state, checkpoint = match.state, {"found_under": match.place, "renamed": match.renamed}
     if isinstance(source, BuiltinModel) and model.extra_repr():

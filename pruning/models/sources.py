@@ -5,8 +5,11 @@ import hashlib
 import importlib
 import importlib.machinery
 import importlib.util
+import re
 import sys
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import reduce
 from pathlib import Path
 from types import ModuleType
@@ -17,7 +20,6 @@ from torch import nn
 
 from evoprune.pruning.models.architectures import ARCHITECTURES
 from evoprune.pruning.models.architectures.shapes import Shapes
-from evoprune.pruning.models.projects import python_files
 from evoprune.pruning.spec.archives import files_under, package_root
 from evoprune.pruning.spec.errors import SpecError, describe, listing, suggest
 from evoprune.pruning.spec.references import ModelReference
@@ -86,7 +88,7 @@ class CodeModel:
         assert self.file is not None
         if self.project:
             return self.project, files_under(self.project)
-        return (root := package_root(self.file.parent)), list({self.file, *python_files(root)})
+        return (root := package_root(self.file.parent)), list({self.file, *_python_files(root)})
 
     def build(self) -> nn.Module:
         location, name = self.reference.location, self.reference.name
@@ -138,3 +140,32 @@ def _import_file(path: Path) -> ModuleType:
             del sys.modules[name]
             raise
     return sys.modules[name]
+
+
+def _python_files(folder: Path, depth: int = 4) -> Iterator[Path]:
+    """Those that a file in the folder could import by name. Virtual environments are left out."""
+    with suppress(OSError):
+        for each in folder.iterdir():
+            if each.suffix == ".py" and each.is_file():
+                yield each
+            elif depth and each.name.isidentifier() and each.is_dir() and not (each / "pyvenv.cfg").exists():
+                yield from _python_files(each, depth - 1)
+
+
+def within_project(reference: ModelReference, folder: Path) -> ModelReference:
+    sources = {path.relative_to(folder).as_posix(): path for path in files_under(folder) if path.suffix == ".py"}
+    if reference.inner:
+        # The name may still start with the folder that was zipped.
+        found = [name for name in sources if f"/{reference.inner}".endswith(f"/{name}")]
+        found = sorted(found, key=len)[-1:] or [name for name in sources if name.endswith(f"/{reference.inner}")]
+    else:
+        name = re.escape(reference.name.partition(".")[0])
+        definition = re.compile(rf"^((def|class) +{name}\b|{name} *=)".encode(), re.MULTILINE)
+        found = [name for name, path in sources.items() if definition.search(path.read_bytes())]
+    if len(found) != 1:
+        raise SpecError(
+            f"model: in '{reference.location}', {listing(found) or 'no file'} {'fit' if found else 'fits'} "
+            f"'{reference.inner or reference.name}'. Name one, as in {reference.location}:FILE.py:{reference.name}. "
+            f"It has {listing(list(sources)) or 'no Python file'}."
+        )
+    return replace(reference, location=str(sources[found[0]]))

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from evoprune.pruning.export.names import PACKED
+from evoprune.pruning.export.artifacts import PACKED
 from evoprune.pruning.report.charts import charts_of
 from evoprune.pruning.report.tables import Table, best_rule, tables_of
 from evoprune.pruning.report.wording import (

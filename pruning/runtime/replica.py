@@ -15,11 +15,11 @@ from torch import Tensor, nn
 from evoprune.pruning.data.examples import Batches
 from evoprune.pruning.data.text.running import StatefulRunner
 from evoprune.pruning.evaluation.levels import levels_folder
-from evoprune.pruning.export.load import resize
 from evoprune.pruning.models.checkpoints import State
 from evoprune.pruning.models.memory_format import channels_last
 from evoprune.pruning.models.outputs import ModelInput, forward_in_parts, tensor_at
 from evoprune.pruning.models.precision import in_bfloat16, native_products
+from evoprune.pruning.models.tensors import set_attributes
 from evoprune.pruning.runtime.memory import forgo_huge_pages, release_freed
 from evoprune.pruning.runtime.prefixes import Prefixes
 from evoprune.pruning.runtime.results import ResultTensor
@@ -128,7 +128,7 @@ class Replica:
                 own.data = tensor.to(own, copy=True)
         if self.workload.structure.reshapes:
             tensors_now = {name: tensor_at(self.model, name) for name in self._changing}
-            resize(self.model, {}, self.workload.structure.attributes(tensors_now))
+            set_attributes(self.model, self.workload.structure.attributes(tensors_now))
 
     def reset(self, model: nn.Module) -> None:
         """Undo what earlier passes may have left in buffers or the random state, for models that use them in eval."""

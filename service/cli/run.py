@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from evoprune.pruning.export.folder import RESUME, claim_folder, copy_artifacts
+from evoprune.pruning.export.artifacts import RESUME, claim_folder, copy_artifacts
 from evoprune.pruning.runtime.snapshots import Snapshots
 from evoprune.pruning.spec.errors import JobError, SpecError
 from evoprune.pruning.spec.job import JobSpec

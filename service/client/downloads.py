@@ -3,8 +3,7 @@
 from pathlib import Path
 from urllib.parse import quote
 
-from evoprune.pruning.export.folder import claim_folder
-from evoprune.pruning.export.names import ARTIFACTS, EXTRAS, MODEL, REPORT
+from evoprune.pruning.export.artifacts import ARTIFACTS, EXTRAS, MODEL, REPORT, claim_folder
 from evoprune.pruning.spec.errors import JobError, SpecError
 from evoprune.pruning.spec.files import sha256_of
 from evoprune.service.client.connection import Connection

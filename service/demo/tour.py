@@ -8,8 +8,7 @@ from typing import Any
 from safetensors.torch import save_file
 from torch import nn
 
-from evoprune.pruning.export.folder import claim_folder, copy_artifacts
-from evoprune.pruning.export.names import LOADER, PACKED
+from evoprune.pruning.export.artifacts import LOADER, PACKED, claim_folder, copy_artifacts
 from evoprune.pruning.spec.errors import JobError
 from evoprune.service.cli.progress import as_event, show_progress
 from evoprune.service.cli.summary import print_summary

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from sqlalchemy.exc import SQLAlchemyError
 
-from evoprune.pruning.export.names import REPORT, artifacts_in
+from evoprune.pruning.export.artifacts import REPORT, artifacts_in
 from evoprune.pruning.report.progress import Progress
 from evoprune.pruning.report.wording import gain, headline
 from evoprune.pruning.runtime.events import Event

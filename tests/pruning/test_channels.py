@@ -16,8 +16,8 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from evoprune import JobSpec, SpecError
-from evoprune.pruning.export import checkpoint
 from evoprune.pruning.export.load import load_pruned
+from evoprune.pruning.job import files
 from evoprune.pruning.job.check import check_job
 from evoprune.pruning.job.inputs import Inputs
 from evoprune.pruning.models.groups import Group
@@ -170,7 +170,7 @@ def test_widths_are_multiples_of_round_to():
 
 
 def test_a_slower_result_is_flagged(mlp, data, monkeypatch):
-    monkeypatch.setattr(checkpoint, "in_turns", lambda *_: {"dense": [1.0, 1.1, 0.9], "pruned": [1.5, 1.4, 1.6]})
+    monkeypatch.setattr(files, "in_turns", lambda *_: {"dense": [1.0, 1.1, 0.9], "pruned": [1.5, 1.4, 1.6]})
     report = cut(mlp, data).report
     assert (report["latency"]["slower"], report["latency"]["faster"]) == (True, False)
     assert report["latency"]["pruned_ms"] == pytest.approx({"low": 1.45, "median": 1.5, "high": 1.55})

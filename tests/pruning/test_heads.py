@@ -69,7 +69,7 @@ def test_heads_and_neurons_go_and_a_fresh_process_without_evoprune_loads_the_res
         assert [each[:2] for each in groups[-4:]] == [("heads", heads), ("channels", 64)] * 2, family
         assert all(rate > 0 for *_, rate in groups[-4:])
         assert report["frontier"][0]["search"] == pytest.approx(report["metrics"]["search"]["pruned"], rel=1e-4)
-        assert any("from_pretrained cannot open" in note for note in report["notes"])
+        assert any("zeros for the removed units" in note for note in report["notes"])
     save_file(inputs, tmp_path / "x.safetensors")
     subprocess.run([sys.executable, "-I", "-c", RELOAD, *FAMILIES], cwd=tmp_path, check=True)
     torch.testing.assert_close(load_file(tmp_path / "outputs.safetensors"), expected, rtol=1e-3, atol=1e-3)

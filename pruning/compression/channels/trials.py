@@ -14,10 +14,10 @@ from torch import Tensor, nn
 
 from evoprune.pruning.compression.channels.cutting import Attribute, attribute_values, axis_masks, cut, layer_attributes
 from evoprune.pruning.compression.channels.sets import ChannelSet
-from evoprune.pruning.export.load import resize
 from evoprune.pruning.models.checkpoints import State
 from evoprune.pruning.models.outputs import ModelInput, forward, tensor_at
 from evoprune.pruning.models.precision import widened
+from evoprune.pruning.models.tensors import resize
 
 # Set whenever their values fit, even if `forward` does not read them.
 _COUNTS = re.compile(r"\w*heads|n_?head|num_head|all_head_size|split_size|inner_dim|intermediate_size")

@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass
 from typing import Any, Self
 
-from evoprune.pruning.models.checkpoints import State
-from evoprune.pruning.models.matching import bare_key, same_values
+from evoprune.pruning.models.checkpoints import State, bare_key
+from evoprune.pruning.models.tensors import same_values
 from evoprune.pruning.spec.errors import SpecError, listing
 
 

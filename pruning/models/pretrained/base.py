@@ -1,7 +1,6 @@
 """What a library knows about its model beyond the weights."""
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
@@ -31,6 +30,3 @@ class Pretrained:
     def spared(self, model: nn.Module) -> set[str]:
         """The parameters that are pruned only if `include` names them."""
         return set()
-
-    def save_beside(self, folder: Path, settings: dict[str, int]) -> None:
-        """Write what the library needs next to the weights to open them, with these changes to its settings."""

@@ -7,16 +7,18 @@ import tempfile
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from PIL import ImageOps
 from torch import Tensor, nn
 
+from evoprune.pruning.models.checkpoints import State
 from evoprune.pruning.models.pretrained.base import Pretrained
-from evoprune.pruning.models.pretrained.guards import checked_config, link_preprocessing
+from evoprune.pruning.models.pretrained.hub import checked_config, link_preprocessing
 from evoprune.pruning.spec.errors import SpecError, describe, listing
 from evoprune.pruning.spec.optional import require
 
@@ -64,15 +66,21 @@ class HuggingFaceModel:
         with quiet_transformers(), require("transformers.initialization", "hf", "It").no_init_weights():
             model = self.kind._from_config(copy.deepcopy(self.config))  # type: ignore[attr-defined]
         model.tie_weights()
-        if getattr(model.config, "pad_token_id", 0) is None and not model.can_generate():
-            model.config.pad_token_id = -1  # Such a classifier refuses batches without one. Ours hold no padding.
+        _allow_batches(model)
         if self.generation_config is not None:
             model.generation_config = copy.deepcopy(self.generation_config)
         return model
 
 
+def _allow_batches(model: Any) -> None:
+    """A classifier such as GPT-2's refuses batches unless it has a padding id. Ours hold no padding."""
+    if getattr(model.config, "pad_token_id", 0) is None and not model.can_generate():
+        model.config.pad_token_id = -1
+
+
 @dataclass(frozen=True)
 class HuggingFace(Pretrained):
+    stock_class: Any  # None for a class that is not transformers' own, which no Auto class or pipeline would build
     config: Any
     generation_config: Any
     folder: Path | None  # with the tokenizer or the image processor
@@ -83,7 +91,12 @@ class HuggingFace(Pretrained):
     def of(cls, model: nn.Module, folder: Path | None, revision: str | None = None) -> "HuggingFace":
         config: Any = copy.deepcopy(model.config)
         config.architectures, config.dtype = [type(model).__name__], model.dtype
-        return cls(config, getattr(model, "generation_config", None), folder, revision)
+        stock_class = type(model) if type(model).__module__.startswith("transformers.") else None
+        return cls(stock_class, config, getattr(model, "generation_config", None), folder, revision)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without the cached tokenizer, which may point into this process's temporary folder."""
+        return {each.name: getattr(self, each.name) for each in fields(self)}
 
     def label_names(self) -> list[str] | None:
         names = [str(name) for _, name in sorted((self.config.id2label or {}).items())]
@@ -134,14 +147,63 @@ class HuggingFace(Pretrained):
         inside -= {id(parameter) for module in spared for parameter in module.parameters()}
         return {name for name, each in model.named_parameters() if id(each) not in inside or "embeddings." in name}
 
-    def save_beside(self, folder: Path, settings: dict[str, int]) -> None:
+    def _config_with(self, settings: dict[str, int]) -> Any:
+        config = copy.deepcopy(self.config)
+        config.update(settings)
+        return config
+
+    def _without_weights(self, settings: dict[str, int]) -> Any:
+        with torch.device("meta"):
+            return HuggingFaceModel(self.stock_class, self._config_with(settings), None).build()
+
+    def states_shapes(self, settings: dict[str, int], state: State) -> bool:
+        """Whether the config, with these changes, describes tensors of these shapes."""
+        stated = self._without_weights(settings).state_dict()
+        return all(name in stated and stated[name].shape == tensor.shape for name, tensor in state.items())
+
+    def save(self, state: State, settings: dict[str, int], folder: Path) -> None:
+        """By save_pretrained, which gives the tensors the names that every version of transformers reads."""
+        model = self._without_weights(settings)
+        model._keys_to_ignore_on_save = None  # Computed again at loading, they could differ from the input's.
+        with quiet_transformers() as transformers:
+            if model.can_generate():  # save_pretrained refuses settings that loading lets pass.
+                model.generation_config = transformers.GenerationConfig()
+            model.save_pretrained(folder, state_dict=dict(state), max_shard_size=sys.maxsize)
+            self._config_with(settings).save_pretrained(folder)  # without our padding id
+            if self.generation_config is not None:
+                self.generation_config.to_json_file(folder / "generation_config.json", use_diff=True)
+
+    def save_preprocessing(self, folder: Path) -> None:
         with quiet_transformers():
-            (config := copy.deepcopy(self.config)).update(settings)
-            for part in (config, self._tokenizer, self._processor):
+            for part in (self._tokenizer, self._processor):
                 if part is not None:
                     part.save_pretrained(folder)
-            if self.generation_config is not None:  # save_pretrained refuses settings that loading lets pass.
-                self.generation_config.to_json_file(folder / "generation_config.json", use_diff=True)
+
+    def open(self, folder: Path) -> nn.Module:
+        """What `save` wrote. Raises ValueError for a key that does not fit, where transformers would only log it."""
+        with quiet_transformers():
+            model, found = self.stock_class.from_pretrained(
+                folder, ignore_mismatched_sizes=True, output_loading_info=True, **_LOCAL
+            )
+        faulty = {*found["missing_keys"], *found["unexpected_keys"], *(key for key, *_ in found["mismatched_keys"])}
+        if faulty:
+            raise ValueError(f"from_pretrained finds {listing(sorted(faulty))} missing, unexpected or of another shape")
+        _allow_batches(model)
+        return model
+
+
+def with_keys_in_memory(model: Any, saved: State) -> State:
+    """Undo the renaming and splitting of save_pretrained, if that makes the tensors fit."""
+    if saved.keys() <= model.state_dict().keys():
+        return saved
+    with quiet_transformers():
+        try:
+            opened, found = type(model).from_pretrained(
+                None, config=copy.deepcopy(model.config), state_dict=dict(saved), output_loading_info=True
+            )
+        except Exception:  # Matching the keys will say what does not fit.
+            return saved
+    return saved if any(found.values()) else dict(opened.state_dict())
 
 
 def _pixel_values(processor: Any, mode: str, image: Any) -> Tensor:

@@ -1,7 +1,9 @@
-"""Parameters that share their values."""
+"""A module's tensors: which of them share their values, and giving them new shapes."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from itertools import combinations
+from operator import attrgetter
 
 import torch
 from torch import Tensor, nn
@@ -47,3 +49,35 @@ def tie(model: nn.Module, tied: list[list[str]]) -> None:
             if first in parameters and name in parameters and parameters[name] is not parameters[first]:
                 path, _, leaf = name.rpartition(".")
                 setattr(model.get_submodule(path), leaf, parameters[first])
+
+
+def set_tensors(model: nn.Module, tensors: Mapping[str, Tensor]) -> None:
+    """Give parameters and buffers copies of these values, of any shape. They keep their device, dtype and ties."""
+    for name, tensor in tensors.items():
+        own = attrgetter(name)(model)
+        own.grad, own.data = None, tensor.to(own, copy=True)
+
+
+def set_attributes(model: nn.Module, attributes: Mapping[str, int]) -> None:
+    """By their paths, as in {"fc.out_features": 12}."""
+    for name, value in attributes.items():
+        path, _, leaf = name.rpartition(".")
+        setattr(attrgetter(path)(model) if path else model, leaf, value)
+
+
+def resize(model: nn.Module, tensors: Mapping[str, Tensor], attributes: Mapping[str, int]) -> None:
+    """Both of the above, but with these very tensors, so that a change can be undone without a copy."""
+    for name, tensor in tensors.items():
+        own = attrgetter(name)(model)
+        own.grad, own.data = None, tensor
+    set_attributes(model, attributes)
+
+
+def same_values(first: Tensor, second: Tensor) -> bool:
+    """At the precision of the first."""
+    return first.shape == second.shape and torch.equal(first.nan_to_num(), second.to(first.dtype).nan_to_num())
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    """[elements, bytes of one]"""
+    return tensor.contiguous().flatten().view(torch.uint8).view(tensor.numel(), tensor.element_size())

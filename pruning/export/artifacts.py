@@ -1,4 +1,4 @@
-"""The user's output folder. Nothing here imports torch."""
+"""The names of a job's files, and the user's folder that they go into. Nothing here imports torch."""
 
 import json
 import shutil
@@ -6,17 +6,29 @@ import tempfile
 from collections.abc import Container
 from pathlib import Path
 
-from evoprune.pruning.export.names import ARTIFACTS, EXTRAS, REPORT, artifacts_in
-from evoprune.pruning.runtime.snapshots import read_snapshot
 from evoprune.pruning.spec.errors import JobError, SpecError
 
+MODEL = "model/model.safetensors"
+PACKED = "packed.safetensors"
+LOADER = "load.py"
+REPORT, PAGE = "report.json", "report.html"
+ONNX, ONNX_INT8 = "model.onnx", "model.int8.onnx"
+EXTRAS = (ONNX, f"{ONNX}.data", ONNX_INT8, f"{ONNX_INT8}.data")
+ARTIFACTS = (MODEL, PACKED, LOADER, PAGE, REPORT)  # The report comes last: where it is, the others are whole.
 RESUME = ".resume"  # the folder of an unfinished job's snapshot
 
 
+def artifacts_in(folder: Path) -> list[str]:
+    """Those that every job has, after what a Hugging Face model keeps beside its weights, and further formats."""
+    files = [path for path in (folder / MODEL).parent.rglob("*") if path.is_file() and path != folder / MODEL]
+    beside = sorted(path.relative_to(folder).as_posix() for path in files)
+    return [*beside, *(name for name in EXTRAS if (folder / name).exists()), *ARTIFACTS]
+
+
 def check_writable(folder: Path) -> None:
+    nearest = next(each for each in (folder, *folder.absolute().parents) if each.exists())
     try:
-        with tempfile.TemporaryFile(dir=next(each for each in (folder, *folder.absolute().parents) if each.exists())):
-            pass
+        tempfile.TemporaryFile(dir=nearest).close()
     except OSError as error:
         raise SpecError(f"out: cannot write to '{folder}' ({error.strerror}). Choose another folder.") from None
 
@@ -27,13 +39,13 @@ def claim_folder(folder: Path, fingerprint: str | None, own: Container[str] = ()
     Those are known by the report beside them, or with no `fingerprint` only by being named in `own`.
     """
     check_writable(folder)
-    taken = [name for name in (*ARTIFACTS, *EXTRAS) if name not in own and (folder / name).exists()]
-    if (snapshot := read_snapshot(folder / RESUME)) and snapshot.get("fingerprint") != fingerprint:
+    if _fingerprint_in(folder / RESUME / "snapshot.json") not in (None, fingerprint):
         raise SpecError(
             f"out: '{folder}' already holds a different job, which has not finished. Run that one again to resume it, "
             f"choose another folder, or remove {folder / RESUME}."
         )
-    if taken and (fingerprint is None or _fingerprint_in(folder) != fingerprint):
+    taken = [name for name in (*ARTIFACTS, *EXTRAS) if name not in own and (folder / name).exists()]
+    if taken and (fingerprint is None or _fingerprint_in(folder / REPORT) != fingerprint):
         raise SpecError(
             f"out: '{folder}' already holds {', '.join(taken)}, and not from this job. "
             "Choose another folder, or remove those files."
@@ -41,12 +53,15 @@ def claim_folder(folder: Path, fingerprint: str | None, own: Container[str] = ()
 
 
 def copy_artifacts(source: Path, folder: Path) -> None:
-    """Copy all under temporary names first, so that a full disk leaves nothing half written."""
+    """Into a claimed folder. All go under temporary names first, so that a full disk leaves nothing half written."""
     partials = {name: folder / f"{name}.part" for name in artifacts_in(source)}
     try:
         for name, partial in partials.items():
             partial.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(source / name, partial)
+        # An earlier run of this job may have delivered files that this report says nothing about.
+        for name in set(EXTRAS) - partials.keys():
+            (folder / name).unlink(missing_ok=True)
         for name, partial in partials.items():
             partial.replace(folder / name)
     except OSError as error:
@@ -57,8 +72,8 @@ def copy_artifacts(source: Path, folder: Path) -> None:
                 partial.unlink()
 
 
-def _fingerprint_in(folder: Path) -> str | None:
+def _fingerprint_in(path: Path) -> str | None:
     try:
-        return json.loads((folder / REPORT).read_text(encoding="utf-8"))["fingerprint"]
+        return json.loads(path.read_text(encoding="utf-8"))["fingerprint"]
     except (OSError, ValueError, KeyError, TypeError):
         return None

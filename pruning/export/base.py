@@ -1,0 +1,63 @@
+"""What is exported, and the contract of a file format."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+from torch import Tensor, nn
+
+from evoprune.pruning.models.checkpoints import State
+from evoprune.pruning.models.loading import DenseModel
+from evoprune.pruning.models.tensors import set_attributes, set_tensors
+
+
+class NotExportableError(Exception):
+    """The format cannot hold this model. The message is the cause alone, to go into a sentence."""
+
+
+@dataclass(frozen=True)
+class CompressedModel:
+    """A dense model and how it was changed. With no changes, it is the dense model itself."""
+
+    dense: DenseModel
+    changed: State = field(default_factory=dict)  # Keys that are not in `dense.state` are ignored.
+    attributes: dict[str, int] = field(default_factory=dict)  # of modules, by path: {"fc.out_features": 12}
+    settings: dict[str, int] = field(default_factory=dict)  # of a Hugging Face config: {"intermediate_size": 12}
+    # For each (tensor, axis) that was cut, a mask over the dense axis.
+    kept: dict[tuple[str, int], Tensor] = field(default_factory=dict)
+
+    @cached_property
+    def state(self) -> State:
+        """The whole state dict. Tied keys hold one tensor, whichever of them was changed."""
+        state = dict(self.dense.state)
+        for names in self.dense.tied:
+            tensor = next((self.changed[name] for name in names if name in self.changed), state[names[0]])
+            state.update(dict.fromkeys(names, tensor))
+        return state
+
+    @property
+    def resized(self) -> dict[str, list[int]]:
+        """The dense shape of each tensor that now has another."""
+        dense = self.dense.state
+        return {name: list(dense[name].shape) for name in dense if dense[name].shape != self.state[name].shape}
+
+    def build(self) -> nn.Module:
+        """A fresh module on the CPU, in eval mode and without gradients."""
+        model = self.dense.build()
+        set_tensors(model, {name: self.state[name] for name in self.resized})
+        set_attributes(model, self.attributes)
+        model.load_state_dict(self.state)
+        return model
+
+
+class Format(ABC):
+    """One kind of file. It is picklable, and it scores and times nothing."""
+
+    @abstractmethod
+    def write(self, model: CompressedModel, folder: Path) -> None:
+        """Into an empty folder of its own, under the names that users get. Raises NotExportableError."""
+
+    @abstractmethod
+    def load(self, dense: DenseModel, folder: Path) -> nn.Module:
+        """Open what `write` left, the way a user would. The module is in eval mode and is called like the dense one."""

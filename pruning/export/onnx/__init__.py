@@ -1,1 +1,0 @@
-"""`export: onnx`: writing the graph, quantising it, and measuring both in onnxruntime."""
