@@ -3,7 +3,7 @@
 Each returns the pruned model and how far it is from the dense one, measured here on inputs that the job never saw.
 To print a release's figures, run this in a checkout of it:
 
-    PYTHONPATH=PATH/TO/THIS/REPOSITORY .venv/bin/python -m tests.compatibility.jobs weights channels
+    PYTHONPATH=$PWD:PATH/TO/THIS/REPOSITORY .venv/bin/python -m tests.compatibility.jobs weights channels
 """
 
 import copy
