@@ -21,8 +21,9 @@ from evoprune.pruning.data.examples import PADDING, Batch, Collator, Examples, R
 from evoprune.pruning.models.checkpoints import is_safetensors, read_safetensors
 from evoprune.pruning.models.outputs import Named
 from evoprune.pruning.spec.errors import SpecError, describe, listing
-from evoprune.pruning.spec.files import existing_file
+from evoprune.pruning.spec.files import existing_file, starts_with
 
+_ZIP = (b"PK\x03", b"PK\x05")  # with entries, and empty
 _TARGETS = ("y", "labels", "label", "targets", "target")
 _KNOWN_INPUTS = ("input_ids", "pixel_values")
 
@@ -86,7 +87,18 @@ def _inputs(arrays: Mapping[str, Any], target: str | None, source: str) -> Tenso
 
 
 def holds_arrays(path: Path) -> bool:
-    return any(recognises(path) for recognises in _FORMATS)
+    return is_safetensors(path) or starts_with(path, *_ZIP)
+
+
+def _read_file(path: Path, field: str) -> Mapping[str, Any]:
+    if is_safetensors(path):
+        return read_safetensors(path, field)
+    if starts_with(path, *_ZIP):
+        return _read_npz(path, field)
+    raise SpecError(
+        f"{field}: '{path}' is neither an .npz nor a .safetensors file, or is cut off. "
+        "Save arrays with numpy.savez(path, x=inputs, y=targets)."
+    )
 
 
 def _read_npz(path: Path, field: str) -> Mapping[str, Any]:
@@ -111,28 +123,6 @@ def _read_npz(path: Path, field: str) -> Mapping[str, Any]:
         if "allow_pickle" in str(error):
             raise SpecError(f"{field}: '{path}' holds Python objects. Save x and y as arrays of numbers.") from None
         raise SpecError(f"{field}: '{path}' is cut off or damaged ({error}). Write or copy it again.") from None
-
-
-def _is_zip(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(2) == b"PK"
-
-
-# Formats are told by content, since uploads keep whatever name the user gave them.
-_FORMATS: dict[Callable[[Path], bool], Callable[[Path, str], Mapping[str, Any]]] = {
-    is_safetensors: read_safetensors,
-    _is_zip: _read_npz,
-}
-
-
-def _read_file(path: Path, field: str) -> Mapping[str, Any]:
-    for recognises, read in _FORMATS.items():
-        if recognises(path):
-            return read(path, field)
-    raise SpecError(
-        f"{field}: '{path}' is neither an .npz nor a .safetensors file, a table or text, or is cut off. "
-        "Save arrays with numpy.savez(path, x=inputs, y=targets)."
-    )
 
 
 def _pair(value: Any) -> Mapping[str, Any] | None:

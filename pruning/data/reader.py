@@ -11,13 +11,13 @@ from evoprune.pruning.data import columns
 from evoprune.pruning.data.arrays import holds_arrays, read_examples
 from evoprune.pruning.data.examples import Examples
 from evoprune.pruning.data.images import ImageCollator, Transform, choose_transform, list_images
-from evoprune.pruning.data.tables import Table, is_surely_table, read_table
-from evoprune.pruning.data.text import tokenized as texts
-from evoprune.pruning.data.text.vocabulary import is_text, read_lines, read_parallel
+from evoprune.pruning.data.tables import Table, is_surely_table, plain_name, read_table
+from evoprune.pruning.data.text import tokenized
+from evoprune.pruning.data.text.vocabulary import read_lines, read_parallel
 from evoprune.pruning.models.pretrained.base import Pretrained
 from evoprune.pruning.spec.archives import files_under
 from evoprune.pruning.spec.errors import SpecError
-from evoprune.pruning.spec.files import text_encoding
+from evoprune.pruning.spec.files import text_lines
 from evoprune.pruning.spec.job import JobSpec
 
 _MOST_CHARACTERS = 16 << 20  # of plain text for a tokenizer: about four million tokens
@@ -41,15 +41,24 @@ class DataInputs(Protocol):
 
 @dataclass(frozen=True)
 class RawDataset:
+    """One data field as it was read, before it is adapted to the model."""
+
     examples: Examples
     labels: list[str] | None = None  # as the file writes them, where `y` is yet to be made
     folders: set[str] = field(default_factory=set)  # of an image folder: its classes
 
 
 class Reader:
+    """Reads a job's data fields. Read `data` first: the others use its columns, window and image transform."""
+
     def __init__(self, inputs: DataInputs, model: nn.Module, pretrained: Pretrained, notes: list[str]) -> None:
-        self._inputs, self._spec, self._model, self._notes = inputs, inputs.spec, model, notes
-        self._pretrained, self._tokenizer = pretrained, pretrained.tokenizer()
+        self._inputs = inputs
+        self._spec = inputs.spec
+        self._model: Any = model
+        self._pretrained = pretrained
+        self._notes = notes
+        self._tokenizer = pretrained.tokenizer()
+        self._generates = pretrained.keywords and self._model.can_generate()
         self._transform: Transform | None = None
         self._features: list[str] = []
         self.settled: dict[str, Any] = {}  # the spec's fields that reading made use of, with their values
@@ -60,85 +69,93 @@ class Reader:
         paths = self._spec.paths(name)
         source = f"{name} '{paths[0]}'"
         if len(paths) == 2:
-            sides = [[" ".join(line) for line in side.words] for side in read_parallel(paths, name)]
-            return self._pairs(sides, source)
+            sides = read_parallel(paths, name, self._spec.encoding)
+            return self._parallel_text([[" ".join(line) for line in side.words] for side in sides], source)
         path = self._inputs.open(paths[0], name)
-        if path.is_dir() and len(inside := files_under(path)) == 1:  # a zipped table, say
-            path = inside[0]
         if path.is_dir():
-            return self._images(path, source, name)
-        if holds_arrays(path) or not (is_surely_table(path) or is_text(path)):
-            return RawDataset(read_examples(path if path != Path(paths[0]).expanduser() else paths[0], name))
-        if self._generates() and not self._config.is_encoder_decoder:
-            return self._running(path, source)
+            files = files_under(path)
+            if len(files) != 1:
+                return self._images(path, source, name)
+            path = files[0]  # a zipped table, say
+        if holds_arrays(path):
+            return RawDataset(read_examples(paths[0] if path == Path(paths[0]).expanduser() else path, name))
+        if self._generates and not self._model.config.is_encoder_decoder:
+            return self._running_text(path, source)
         if name == "train" and len(self.settled.get("text_column", ())) == 1 and paths[0].lower().endswith(".txt"):
-            lines = [" ".join(words) for words in read_lines(paths[0], name).words if words]
-            if self.settled["text_column"][0] not in lines[0].split():  # Without a header, each line is a text.
-                return self._table(
-                    Table({self.settled["text_column"][0]: lines}, list(range(len(lines))), source), name
-                )
-        return self._table(read_table(path, source, self._spec.seed, self._notes), name)
+            (column,) = self.settled["text_column"]
+            lines = [words for words in read_lines(paths[0], name, self._spec.encoding).words if words]
+            if column not in lines[0]:  # Without a header, each line is a text.
+                texts = [" ".join(words) for words in lines]
+                return self._from_table(Table({column: texts}, list(range(len(texts))), source), name)
+        return self._from_table(self._read_table(path, source), name)
 
-    @property
-    def _config(self) -> Any:
-        return self._model.config
-
-    def _generates(self) -> bool:
-        return self._pretrained.keywords and self._model.can_generate()  # type: ignore[operator]
+    def _read_table(self, path: Path, source: str) -> Table:
+        return read_table(path, source, self._spec.encoding, self._spec.seed, self._notes)
 
     def _window(self, source: str) -> int:
         if self._tokenizer is None:
             raise SpecError(f"{source} is text, but the model comes with no tokenizer. Save that into its folder.")
-        return self.settled.setdefault("window", texts.window_for(self._spec, self._config, self._tokenizer))
+        return self.settled.setdefault("window", tokenized.window_for(self._spec, self._model.config, self._tokenizer))
 
     def _text_columns(self, table: Table) -> list[str]:
-        """Every table is read by the columns of the first."""
         given = self.settled.get("text_column", self._spec.text_column)
-        self.settled.setdefault("text_column", names := columns.text_columns(table, given, self._spec.label_column))
+        names = columns.text_columns(table, given, self._spec.label_column)
+        self.settled.setdefault("text_column", names)
         return names
 
-    def _label_column(self, table: Table, name: str, taken: list[str]) -> str | None:
+    def _label_column(self, table: Table, taken: list[str], required: bool) -> str | None:
         given = self.settled.get("label_column", self._spec.label_column)
-        if name == "train" and columns.plain_name(given or "") not in map(columns.plain_name, table.columns):
+        if not required and plain_name(given or "") not in map(plain_name, table.columns):
             return None
-        self.settled.setdefault("label_column", label := columns.label_column(table, given, taken))
+        label = columns.label_column(table, given, taken)
+        self.settled.setdefault("label_column", label)
         return label
 
-    def _table(self, table: Table, name: str) -> RawDataset:
+    def _from_table(self, table: Table, name: str) -> RawDataset:
         if not self._pretrained.keywords:
-            label = self._label_column(table, name, [])
+            label = self._label_column(table, [], required=name != "train")
             self._features = self._features or columns.feature_columns(table, label)
             examples = Examples(columns.features(table, self._features), None, table.source)
         else:
-            window, names = self._window(table.source), self._text_columns(table)
-            if self._generates():
-                names = names if len(names) == 2 else [*names, self._label_column(table, "data", names) or ""]
-                return self._pairs([table.filled(each) for each in names], table.source)
-            label, cells = self._label_column(table, name, names), [table.columns[each] for each in names]
-            examples = texts.classified_texts(self._tokenizer, cells, window, table.source, self._notes)
-        wanted = label is not None and (name != "train" or (self._spec.epochs and "" not in table.columns[label]))
-        return RawDataset(examples, table.filled(label) if wanted and label else None)
+            window = self._window(table.source)
+            names = self._text_columns(table)
+            if self._generates:
+                if len(names) == 1:  # The labels are the texts to generate.
+                    names = [*names, self._label_column(table, names, required=True) or ""]
+                return self._parallel_text([table.filled(each) for each in names], table.source)
+            label = self._label_column(table, names, required=name != "train")
+            texts = [table.columns[each] for each in names]
+            examples = tokenized.classified_texts(self._tokenizer, texts, window, table.source, self._notes)
+        # Only retraining uses the labels of train, and only if every row has one.
+        if not label or (name == "train" and (not self._spec.epochs or "" in table.columns[label])):
+            return RawDataset(examples)
+        return RawDataset(examples, table.filled(label))
 
-    def _running(self, path: Path, source: str) -> RawDataset:
+    def _running_text(self, path: Path, source: str) -> RawDataset:
         window = self._window(source)
-        if is_surely_table(path) or self._spec.text_column:
-            table = read_table(path, source, self._spec.seed, self._notes)
+        if self._spec.text_column or is_surely_table(path, source, self._spec.encoding):
+            table = self._read_table(path, source)
             rows = zip(*(table.columns[each] for each in self._text_columns(table)), strict=True)
             text = "\n\n".join(" ".join(cells) for cells in rows)
         else:
-            with path.open(encoding=text_encoding(path), errors="replace") as file:
-                text = file.read(_MOST_CHARACTERS + 1)
+            lines, length = [], 0
+            for line in text_lines(path, source, self._spec.encoding):
+                lines.append(line)
+                length += len(line)
+                if length > _MOST_CHARACTERS:
+                    break
+            text = "".join(lines)
         if len(text) > _MOST_CHARACTERS:
             self._notes.append(f"Of {source}, the first {_MOST_CHARACTERS:,} characters were read.")
-        return RawDataset(texts.running_text(self._tokenizer, text[:_MOST_CHARACTERS], window, source))
+        return RawDataset(tokenized.running_text(self._tokenizer, text[:_MOST_CHARACTERS], window, source))
 
-    def _pairs(self, sides: list[list[str]], source: str) -> RawDataset:
-        if not self._generates() or not self._config.is_encoder_decoder:
+    def _parallel_text(self, sides: list[list[str]], source: str) -> RawDataset:
+        if not self._generates or not self._model.config.is_encoder_decoder:
             raise SpecError(f"{source} is parallel text, but the model is no seq2seq model. Check both.")
         if "prefix" not in self.settled:
-            self.settled["prefix"] = texts.prefix_for(self._spec, self._config, sides[0][0], self._notes)
+            self.settled["prefix"] = tokenized.prefix_for(self._spec, self._model.config, sides[0][0], self._notes)
         sides = [[self.settled["prefix"] + line for line in sides[0]], sides[1]]
-        return RawDataset(texts.parallel_text(self._tokenizer, self._model, sides, self._window(source), source))
+        return RawDataset(tokenized.parallel_text(self._tokenizer, self._model, sides, self._window(source), source))
 
     def _images(self, folder: Path, source: str, name: str) -> RawDataset:
         names, labels, classes = list_images(folder, source)
@@ -149,6 +166,6 @@ class Reader:
             if own is None and self._pretrained.keywords and not self._spec.mean:
                 self._notes.append("The model has no image processor, so pixels were only scaled. Check mean and std.")
             self._transform = choose_transform(self._spec, self._model, own, folder / names[0], source)
-            self.settled |= {field: getattr(self._spec, field) for field in ("image_size", "mean", "std")}
+            self.settled |= {"image_size": self._spec.image_size, "mean": self._spec.mean, "std": self._spec.std}
         collator = ImageCollator(folder.absolute(), tuple(names), self._transform)
         return RawDataset(Examples(torch.arange(len(names)), None, source, collator=collator), labels, classes)

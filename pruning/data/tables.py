@@ -1,4 +1,4 @@
-"""A table's cells, by column."""
+"""CSV, TSV, JSON and Parquet files as columns of text. Files are streamed, and a long one is sampled."""
 
 import csv
 import json
@@ -13,11 +13,11 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from evoprune.pruning.data.text.vocabulary import is_text
 from evoprune.pruning.spec.errors import SpecError, describe
-from evoprune.pruning.spec.files import text_encoding
+from evoprune.pruning.spec.files import starts_with, text_lines
 from evoprune.pruning.spec.optional import require
 
+MOST_ROWS = 200_000  # Twice the most that a job scores by default, and few enough to hold as Python strings.
 LABEL_NAMES = ("label", "labels", "y", "target", "class", "goldlabel")
 TEXT_PAIR_NAMES = (
     ("sentence1", "sentence2"),
@@ -28,23 +28,13 @@ TEXT_PAIR_NAMES = (
     ("texta", "textb"),
     ("source", "target"),
 )
+_KNOWN_NAMES = {*LABEL_NAMES, "text", "sentence", *(name for pair in TEXT_PAIR_NAMES for name in pair)}
+_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet")
+_PARQUET = b"PAR1"
+_SEPARATORS = "\t;,|"  # A tie goes to the first: commas are the likelier to be part of the text or of a number.
+_SNIFFED_ROWS = 300
 
-
-def plain_name(name: str) -> str:
-    return re.sub(r"[\s_:-]", "", name.casefold())
-
-
-def is_known_name(name: str) -> bool:
-    return plain_name(name) in (*LABEL_NAMES, "text", "sentence", *(each for pair in TEXT_PAIR_NAMES for each in pair))
-
-
-def number(text: str) -> float | None:
-    """With a decimal point or a decimal comma."""
-    try:
-        value = float(text.replace("\N{MINUS SIGN}", "-").replace(",", ".") if "_" not in text else "")
-    except ValueError:
-        return None
-    return value if math.isfinite(value) else None
+Row = tuple[int, list[str]]  # the line on which it ends, and its cells
 
 
 @dataclass(frozen=True)
@@ -54,7 +44,9 @@ class Table:
     source: str
 
     def filled(self, column: str) -> list[str]:
-        if "" in (values := self.columns[column]):
+        """The values of a column in which none may be missing."""
+        values = self.columns[column]
+        if "" in values:
             raise SpecError(
                 f"{self.source}: {values.count('')} rows have no '{column}', the first in line "
                 f"{self.lines[values.index('')]}. Fill or remove them."
@@ -62,92 +54,172 @@ class Table:
         return values
 
 
-MOST_ROWS = 200_000
-Row = tuple[int, list[str]]  # with the line on which it ends
-_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet")
+def plain_name(name: str) -> str:
+    """A column's name without case or punctuation."""
+    return re.sub(r"[\s_:-]", "", name.casefold())
 
 
-def is_parquet(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(4) == b"PAR1"
+def number(text: str) -> float | None:
+    """A finite number with a decimal point or a decimal comma, or None."""
+    if "_" in text:  # float() would read 1_2 as twelve.
+        return None
+    try:
+        value = float(text.replace("\N{MINUS SIGN}", "-").replace(",", "."))
+    except ValueError:
+        return None
+    return value if math.isfinite(value) else None
 
 
-def is_surely_table(path: Path) -> bool:
-    """For where it might also be plain text."""
-    return is_parquet(path) or path.suffix.lower() in _SUFFIXES or _start(path).startswith('{"')
+def is_surely_table(path: Path, source: str, encoding: str) -> bool:
+    """For a file that might also be plain text."""
+    if starts_with(path, _PARQUET) or path.suffix.lower() in _SUFFIXES:
+        return True
+    return _first_characters(path, source, encoding).startswith('{"')
 
 
-def read_table(path: Path, source: str, seed: int, notes: list[str]) -> Table:
-    if is_parquet(path):
-        rows = _records(_parquet(path, source), source)
-    elif not is_text(path):
-        raise SpecError(f"{source} is no table that can be read. Save it as CSV, TSV, JSON Lines or Parquet.")
-    elif _start(path).startswith(("{", "[{", "[\n", "[\r", "[ ")):
-        rows = _records(_json(path, source), source)
+def read_table(path: Path, source: str, encoding: str, seed: int, notes: list[str]) -> Table:
+    if starts_with(path, _PARQUET):
+        rows = _rows_of_records(_parquet_records(path, source), source)
+    elif _first_characters(path, source, encoding).startswith(("{", "[{", "[\n", "[ ")):
+        rows = _rows_of_records(_json_records(path, source, encoding), source)
     else:
-        rows = _below_titles(read_delimited(path, source))
+        rows = _skip_titles(_CsvFile(path, source, encoding).rows())
     first = next(rows, None)
-    kept, count = _sample(rows, seed)
+    kept, count = _reservoir_sample(rows, seed)
     if first is None or not kept:
         raise SpecError(f"{source} has no rows under a header. Give a row of column names, and one example a row.")
     if count > len(kept):
         notes.append(f"{source} has {count:,} rows, of which {len(kept):,} were drawn.")
-    header = first[1]
-    if _is_a_row(header, [cells for _, cells in kept]):
-        header, kept = [str(place) for place in range(1, len(header) + 1)], [first, *kept]
+    _, header = first
+    if not _is_header(header, kept):
+        header = [str(index + 1) for index in range(len(header))]
+        kept.insert(0, first)
         notes.append(f"{source} has no header, so its columns are called 1 to {len(header)}.")
-    if repeated := [name for name in header if name and header.count(name) > 1]:
-        raise SpecError(f"{source} has two columns called '{repeated[0]}'. Rename one.")
-    columns = {
-        name: [(cells + [""] * (place + 1 - len(cells)))[place] for _, cells in kept]
-        for place, name in enumerate(header)
-    }
+    columns: dict[str, list[str]] = {}
+    for index, name in enumerate(header):
+        if name and name in columns:
+            raise SpecError(f"{source} has two columns called '{name}'. Rename one.")
+        columns[name] = [cells[index] if index < len(cells) else "" for _, cells in kept]
     return Table(columns, [line for line, _ in kept], source)
 
 
-def _is_a_row(header: list[str], rows: list[list[str]]) -> bool:
-    """A label recurs in its column, whereas a name does not, and names are no fractions."""
-    whole = [name for name in header if name.isdecimal()]
-    if any(map(is_known_name, header)) or (len(whole) > 2 and whole == [str(n) for n in range(len(whole))]):
-        return False
-    counts = [
-        sum(cells[place : place + 1] == [name] for cells in rows[:2000]) for place, name in enumerate(header) if name
-    ]
-    return max(counts, default=0) > 1 or all(number(name) is not None for name in header)
+def _first_characters(path: Path, source: str, encoding: str) -> str:
+    return next((line.lstrip() for line in text_lines(path, source, encoding) if line.strip()), "")
 
 
-def _below_titles(rows: Iterator[Row]) -> Iterator[Row]:
+def _is_header(cells: list[str], rows: list[Row]) -> bool:
+    """A label recurs in its column and a name does not. Nor are names all numbers, unless pandas counted them."""
+    if any(plain_name(cell) in _KNOWN_NAMES for cell in cells):
+        return True
+    whole = [cell for cell in cells if cell.isdecimal()]
+    if len(whole) > 2 and whole == [str(index) for index in range(len(whole))]:
+        return True
+    counts = Counter(pair for _, row in rows[:2000] for pair in enumerate(row))
+    recurs = any(cell and counts[index, cell] > 1 for index, cell in enumerate(cells))
+    return not recurs and any(number(cell) is None for cell in cells)
+
+
+def _skip_titles(rows: Iterator[Row]) -> Iterator[Row]:
     """A title may have as many cells as the header. Then the header is told by a well-known name."""
     top = list(islice(rows, 5))
-    named = (
-        place for place, (_, cells) in enumerate(top) if any(is_known_name(cell) for cell in cells if len(cell) > 1)
-    )
-    start = next(named, 0)
-    recurs = top and any(
-        cell and cell == other
-        for _, cells in top[start + 1 :]
-        for cell, other in zip(top[start][1], cells, strict=True)
-    )
-    yield from top[0 if recurs else start :]
+    for index, (_, cells) in enumerate(top):
+        if any(len(cell) > 1 and plain_name(cell) in _KNOWN_NAMES for cell in cells):
+            # If a cell recurs below, this is a row whose label happens to be such a word.
+            if not any(a and a == b for _, below in top[index + 1 :] for a, b in zip(cells, below, strict=True)):
+                top = top[index:]
+            break
+    yield from top
     yield from rows
 
 
-def _sample(rows: Iterator[Row], seed: int) -> tuple[list[Row], int]:
-    chance, kept, count = random.Random(seed), list[Row](), 0
-    for count, row in enumerate(rows, 1):
-        if count <= MOST_ROWS:
-            kept.append(row)
-        elif (place := chance.randrange(count)) < MOST_ROWS:
-            kept[place] = row
+def _reservoir_sample(rows: Iterator[Row], seed: int) -> tuple[list[Row], int]:
+    """At most MOST_ROWS in the file's order, and how many there were. The first ones would not do: files are sorted."""
+    generator = random.Random(seed)
+    kept = list(islice(rows, MOST_ROWS))
+    count = len(kept)
+    for row in rows:
+        count += 1
+        index = generator.randrange(count)
+        if index < MOST_ROWS:
+            kept[index] = row
     return sorted(kept), count
 
 
-def _start(path: Path) -> str:
-    with path.open(encoding=text_encoding(path), errors="replace") as file:
-        return file.read(256).lstrip()
+class _UnclosedQuoteError(SpecError):
+    pass
 
 
-def _records(records: Iterator[tuple[int, Any]], source: str) -> Iterator[Row]:
+@dataclass(frozen=True)
+class _CsvFile:
+    """A delimited file as people save it: with any common separator, titles and empty rows.
+
+    csv.Sniffer is not used, since it needs a sample in which nearly every line has equally many separators.
+    """
+
+    path: Path
+    source: str
+    encoding: str
+
+    def rows(self) -> Iterator[Row]:
+        """The header and then the rows, all of one width."""
+        csv.field_size_limit(max(csv.field_size_limit(), 1 << 26))  # A cell may hold a whole document.
+        quoted = {separator: separator != "\t" or self._tabs_are_quoted() for separator in _SEPARATORS}
+        fits = {separator: self._fit(separator, quoted[separator]) for separator in _SEPARATORS}
+        separator = max(fits, key=lambda each: fits[each][0])
+        _, width = fits[separator]
+        header: list[str] = []
+        for line, cells in self._parse(separator, quoted[separator]):
+            if not header:
+                # Above the header, a title fills only its first cell, or few of many.
+                if len(cells) >= width and 2 * sum(map(bool, cells[1:width])) >= width - 1:
+                    header = cells[:width]
+                    yield line, header
+            elif any(cells[width:]):
+                raise SpecError(
+                    f"{self.source}: line {line} has {len(cells)} values, but the header has {width}. "
+                    f"Put text that holds {separator!r} in double quotes."
+                )
+            elif cells[:width] != header:  # Joined files repeat it.
+                yield line, (cells + [""] * width)[:width]
+
+    def _parse(self, separator: str, quoted: bool) -> Iterator[Row]:
+        lines = text_lines(self.path, self.source, self.encoding, newline="")
+        quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+        reader = csv.reader(lines, delimiter=separator, quoting=quoting, skipinitialspace=True, strict=True)
+        line = 0
+        try:
+            for row in reader:
+                line = reader.line_num
+                cells = [cell.replace("\x1a", "").strip() for cell in row]
+                if any(cells) and not (line == 1 and cells[0].lower().startswith("sep=")):  # Excel's hint
+                    yield line, cells
+        except csv.Error:
+            raise _UnclosedQuoteError(
+                f'{self.source}: near line {line + 1} a quote is not closed. Write a quote in text as "".'
+            ) from None
+
+    def _fit(self, separator: str, quoted: bool) -> tuple[float, int]:
+        """The share of the first rows to which this separator gives one width, and that width less empty columns."""
+        rows: list[list[str]] = []
+        with suppress(_UnclosedQuoteError):
+            for _, cells in islice(self._parse(separator, quoted), _SNIFFED_ROWS):
+                rows.append(cells)
+        lengths = Counter(len(cells) for cells in rows if len(cells) > 1)
+        if not lengths:
+            return 0.0, 1
+        length, agreeing = lengths.most_common(1)[0]
+        width = max(column for cells in rows if len(cells) == length for column, cell in enumerate(cells, 1) if cell)
+        return agreeing / max(len(rows), 3), width  # A row or two before a broken quote prove little.
+
+    def _tabs_are_quoted(self) -> bool:
+        """Many TSV files do no quoting. Read as quoted, they break, or one cell swallows several rows."""
+        try:
+            return not any("\t" in cell and "\n" in cell for _, cells in self._parse("\t", True) for cell in cells)
+        except _UnclosedQuoteError:
+            return False
+
+
+def _rows_of_records(records: Iterator[tuple[int, Any]], source: str) -> Iterator[Row]:
     """The header is yielded first, and grows as later records bring new keys."""
     header: list[str] = []
     yield 0, header
@@ -156,13 +228,16 @@ def _records(records: Iterator[tuple[int, Any]], source: str) -> Iterator[Row]:
             raise SpecError(
                 f'{source}: record {line} is no object. Give one such as {{"text": "...", "label": 1}} a line.'
             )
-        flat = dict(_flattened(record))
-        header += [key for key in flat if key not in header]
-        if any(flat.values()):
-            yield line, [flat.get(key, "") for key in header]
+        cells = dict(_flattened(record))
+        if re.search("[\ud800-\udfff]", "".join(cells.values())):  # JSON can escape it, and tokenizers crash on it.
+            raise SpecError(f"{source}: record {line} holds half of a character, such as \\ud83d alone. Remove it.")
+        header += [key for key in cells if key not in header]
+        if any(cells.values()):
+            yield line, [cells.get(key, "") for key in header]
 
 
 def _flattened(record: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    """One level of nesting becomes columns such as `translation.en`."""
     for key, value in record.items():
         if isinstance(value, dict) and not prefix:
             yield from _flattened(value, f"{key}.")
@@ -170,105 +245,32 @@ def _flattened(record: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, 
             yield f"{prefix}{key}".strip(), "" if value is None else str(value).strip()
 
 
-def _json(path: Path, source: str) -> Iterator[tuple[int, Any]]:
-    line = 0
-    with path.open(encoding=text_encoding(path), errors="replace") as file:
-        try:
-            if _start(path).startswith("["):
-                yield from enumerate(json.load(file, strict=False), 1)
-                return
-            for line, text in enumerate(file, 1):
-                if text := text.strip().strip("\x1a\ufeff"):
-                    yield line, json.loads(text, strict=False)
-        except (ValueError, RecursionError) as error:
-            raise SpecError(
-                f"{source}: line {line or getattr(error, 'lineno', 1)} is not JSON ({getattr(error, 'msg', error)}). "
-                "Give one whole object a line."
-            ) from None
+def _json_records(path: Path, source: str, encoding: str) -> Iterator[tuple[int, Any]]:
+    lines = text_lines(path, source, encoding)
+    if _first_characters(path, source, encoding).startswith("["):
+        yield from enumerate(_parse_json("".join(lines), 1, source), 1)
+        return
+    for line, text in enumerate(lines, 1):
+        text = text.strip().strip("\ufeff")  # Joined files keep their marks.
+        if text:
+            yield line, _parse_json(text, line, source)
 
 
-def _parquet(path: Path, source: str) -> Iterator[tuple[int, Any]]:
+def _parse_json(text: str, first_line: int, source: str) -> Any:
+    try:
+        return json.loads(text, strict=False)
+    except (ValueError, RecursionError) as error:
+        line = first_line + getattr(error, "lineno", 1) - 1
+        raise SpecError(
+            f"{source}: line {line} is not JSON ({getattr(error, 'msg', error)}). Give one whole object a line."
+        ) from None
+
+
+def _parquet_records(path: Path, source: str) -> Iterator[tuple[int, Any]]:
     parquet = require("pyarrow.parquet", "parquet", f"{source}, a Parquet file,")
     try:
         with path.open("rb") as file:
-            yield from enumerate(
-                (row for part in parquet.ParquetFile(file).iter_batches(4096) for row in part.to_pylist()), 1
-            )
+            batches = parquet.ParquetFile(file).iter_batches(4096)
+            yield from enumerate((record for batch in batches for record in batch.to_pylist()), 1)
     except (OSError, ValueError, NotImplementedError) as error:
         raise SpecError(f"{source} is cut off or damaged ({describe(error)}). Write or copy it again.") from None
-
-
-_SEPARATORS = "\t;,|"
-_SAMPLE_ROWS = 300
-
-
-class _QuotingError(ValueError):
-    pass
-
-
-def read_delimited(path: Path, source: str) -> Iterator[Row]:
-    """The header and then the rows, all of one width."""
-    csv.field_size_limit(max(csv.field_size_limit(), 1 << 26))
-    encoding = text_encoding(path)
-    quoted = {each: each != "\t" or _quotes_hold(path, encoding) for each in _SEPARATORS}
-    trials = {each: _trial(_rows(path, encoding, each, quoted[each])) for each in _SEPARATORS}
-    separator = max(trials, key=lambda each: trials[each][0])
-    _, width = trials[separator]
-    header: list[str] = []
-    try:
-        for line, cells in _rows(path, encoding, separator, quoted[separator]):
-            if not header:
-                # Above the header, a title fills only its first cell, or few of many.
-                if len(cells) >= width and (width == 1 or 2 * sum(map(bool, cells[1:width])) >= width - 1):
-                    yield line, (header := cells[:width])
-            elif any(cells[width:]):
-                raise SpecError(
-                    f"{source}: line {line} has {len(cells)} values, but the header has {width}. "
-                    f"Put text that holds {separator!r} in double quotes."
-                )
-            elif cells[:width] != header:  # Joined files repeat it.
-                yield line, (cells + [""] * width)[:width]
-    except _QuotingError as error:
-        raise SpecError(f'{source}: near line {error} a quote is not closed. Write a quote in text as "".') from None
-
-
-def _rows(path: Path, encoding: str, separator: str, quoted: bool) -> Iterator[Row]:
-    with path.open(encoding=encoding, errors="replace", newline="") as file:
-        quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-        lines = (line.replace("\0", "").replace("\x1a", "") for line in file)
-        reader = csv.reader(lines, delimiter=separator, quoting=quoting, skipinitialspace=True, strict=True)
-        line = 0
-        try:
-            for cells in reader:
-                line = reader.line_num
-                if any(cells := [cell.strip() for cell in cells]) and not _names_the_separator(line, cells):
-                    yield line, cells
-        except csv.Error:
-            raise _QuotingError(line + 1) from None
-
-
-def _names_the_separator(line: int, cells: list[str]) -> bool:
-    return line == 1 and cells[0].lower().startswith("sep=")
-
-
-def _trial(reading: Iterator[Row]) -> tuple[float, int]:
-    """How well one separator explains the first rows, and the width that it gives them."""
-    rows: list[list[str]] = []
-    with suppress(_QuotingError):
-        for _, cells in islice(reading, _SAMPLE_ROWS):
-            rows.append(cells)
-    if not (counts := Counter(len(cells) for cells in rows if len(cells) > 1)):
-        return 0.0, 1
-    fields, agreeing = counts.most_common(1)[0]
-    width = max(max(place for place, cell in enumerate(cells, 1) if cell) for cells in rows if len(cells) == fields)
-    return agreeing / max(len(rows), 3), width
-
-
-def _quotes_hold(path: Path, encoding: str) -> bool:
-    """Many TSV files do no quoting, and a quote in them is just text."""
-    try:
-        return not any(
-            "\t" in cell and "\n" in cell for _, cells in _rows(path, encoding, "\t", True) for cell in cells
-        )
-    except _QuotingError:
-        return False

@@ -1,13 +1,23 @@
-"""Opening, decoding and hashing the files that users name."""
+"""Opening, decoding and hashing the files that users name.
 
+The client imports this at start, so it needs nothing beyond the standard library.
+"""
+
+import codecs
 import hashlib
 import json
+import re
+from collections.abc import Iterator
 from pathlib import Path
 
 from evoprune.pruning.spec.errors import SpecError
 
+# Python lists these among its codecs, but no file is saved in them.
+_NO_FILE_ENCODINGS = ("idna", "punycode", "unicode-escape", "raw-unicode-escape", "charmap")
+
 
 def existing_file(text: str | Path, field: str) -> Path:
+    """A file that can be read and is not empty."""
     path = Path(text).expanduser()
     try:
         with path.open("rb") as file:
@@ -23,26 +33,69 @@ def existing_file(text: str | Path, field: str) -> Path:
 
 def existing_path(text: str | Path, field: str) -> Path:
     """A folder, or a file that can be read."""
-    return path if (path := Path(text).expanduser()).is_dir() else existing_file(text, field)
+    path = Path(text).expanduser()
+    return path if path.is_dir() else existing_file(text, field)
 
 
-def decode_text(raw: bytes) -> str:
-    return raw.decode(_encoding(raw), errors="replace")
-
-
-def text_encoding(path: Path) -> str:
+def starts_with(path: Path, *signatures: bytes) -> bool:
+    """Formats are told by content, since an upload keeps whatever name the user gave it."""
     with path.open("rb") as file:
-        return _encoding(file.read(1 << 24))
+        return file.read(max(map(len, signatures))).startswith(signatures)
 
 
-def _encoding(raw: bytes) -> str:
-    """UTF-16 by its mark; UTF-8, even with a few broken characters; else Windows' Western encoding."""
-    if raw[:2] in (b"\xff\xfe", b"\xfe\xff"):
-        return "utf-16"
-    text = raw.decode("utf-8-sig", errors="replace")
-    broken = text.count("\N{REPLACEMENT CHARACTER}")
-    beyond_ascii = len(text) - len(text.encode("ascii", errors="ignore"))
-    return "utf-8-sig" if 2 * broken <= beyond_ascii else "cp1252"
+def codec_name(encoding: str) -> str:
+    """Python's own name for a text encoding: `Windows-1252` gives `cp1252`."""
+    try:
+        "a".encode(encoding)  # Unlike the look-up, this refuses codecs such as base64 and zip.
+        name = codecs.lookup(encoding).name
+    except (LookupError, ValueError):
+        name = None
+    if name is None or name in _NO_FILE_ENCODINGS:
+        raise SpecError(
+            f"'{encoding[:80]}' is not a text encoding. Give one such as utf-8, utf-16, cp1252, cp1251, cp932 or gbk."
+        )
+    return name
+
+
+def text_lines(path: Path, source: str, encoding: str | None, newline: str | None = None) -> Iterator[str]:
+    """Stream a file's lines with their ends, without a byte order mark. All of users' text is decoded here.
+
+    Nothing is guessed or replaced: most legacy encodings accept each other's bytes, and a model scores the garbled
+    text without complaint. `encoding` is the spec's setting, or None for a file that is always UTF-8.
+    `newline` is `open`'s.
+    """
+    number = 0
+    try:
+        with path.open(encoding=encoding or "utf-8", newline=newline) as file:
+            for number, line in enumerate(file, 1):
+                if number == 1:
+                    line = line.removeprefix("\ufeff")
+                line = line.rstrip("\0\x1a")  # Some exports end in padding, or in DOS's end-of-file mark.
+                if "\0" in line:  # Valid UTF-8, but it is what UTF-16 with no mark and binary files look like.
+                    raise _not_text(source, number, encoding, "it holds a NUL byte")
+                yield line
+    except UnicodeError as error:
+        if not isinstance(error, UnicodeDecodeError):  # UTF-16 or UTF-32 with no mark, before Python 3.13
+            raise _not_text(source, 1, encoding, str(error)) from None
+        # Python decodes a block at a time, so the bad byte may be several lines past the last one read.
+        before = error.object[: error.start].decode(error.encoding)
+        number += 1 + len(re.findall(r"\r\n?|\n", before))
+        raise _not_text(source, number, encoding, f"byte {error.object[error.start]:#04x}: {error.reason}") from None
+
+
+def _not_text(source: str, line: int, encoding: str | None, reason: str) -> SpecError:
+    if encoding is None:
+        return SpecError(
+            f"{source}: line {line} is not UTF-8 text ({reason}). "
+            "Save the file as UTF-8: the encoding setting applies only to data and vocabularies."
+        )
+    message = (
+        f"{source}: line {line} is not text in the encoding {encoding} ({reason}). "
+        "Set encoding to the one that the file was saved in, such as cp1252 or utf-16."
+    )
+    if line == 1:  # Binary files fail here too.
+        message += " If it is not meant to be text: unpack it, or save arrays with numpy.savez(path, x=..., y=...)."
+    return SpecError(message)
 
 
 def sha256_of(path: Path) -> str:
@@ -51,8 +104,9 @@ def sha256_of(path: Path) -> str:
 
 
 def shard_names(index: Path) -> list[str]:
-    """As the index writes them. Raises ValueError if it is none."""
+    """The files that a sharded checkpoint's index lists. Raises ValueError if it is no such index."""
     try:
-        return sorted({str(name) for name in json.loads(index.read_bytes())["weight_map"].values()})
+        weight_map = json.loads(index.read_text(encoding="utf-8-sig"))["weight_map"]
+        return sorted({str(name) for name in weight_map.values()})
     except (KeyError, TypeError, AttributeError):
         raise ValueError(f"{index.name} has no weight_map") from None

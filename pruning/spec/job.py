@@ -1,4 +1,4 @@
-"""The job spec: one model for job files, flags, HTTP and keywords."""
+"""The job spec: one model for job files, flags, HTTP and keywords. Descriptions become `--help` and OpenAPI text."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -17,8 +17,8 @@ from pydantic import (
 )
 
 from evoprune.pruning.spec import coercion
-from evoprune.pruning.spec.coercion import trunk_in
 from evoprune.pruning.spec.errors import SpecError, suggest
+from evoprune.pruning.spec.files import codec_name
 from evoprune.pruning.spec.quantities import Budget, parse_budget, parse_duration, parse_target
 from evoprune.pruning.spec.references import parse_model
 
@@ -26,24 +26,26 @@ DATA_FIELDS = ("data", "holdout", "train", "test")
 PAIRED_FIELDS = (*DATA_FIELDS, "vocabulary")  # Parallel text has two files for each.
 FILE_FIELDS = ("weights", *PAIRED_FIELDS, "rates")
 LEAST_POPULATION = 4
-_OF_RETRAINING = ("optimizer", "learning_rate", "clip_norm", "train_batch_size")
+_RETRAINING_FIELDS = ("optimizer", "learning_rate", "clip_norm", "train_batch_size")
 
 
 def field_name(key: object) -> str:
+    """`Model args` and `model-args` both name `model_args`."""
     return "_".join(str(key).lower().replace("-", " ").split())
 
 
-def _reading(read: Callable[..., Any], *fields: str) -> Any:
+def _coerce(read: Callable[..., Any], *fields: str) -> Any:
     return field_validator(*fields, mode="before")(read)
 
 
-def _printable(text: str) -> str:
+def _without_nul(text: str) -> str:
+    """Neither a path nor PostgreSQL's text can hold one."""
     if "\0" in text:
         raise SpecError("holds a NUL character. Remove it.")
     return text
 
 
-Text = Annotated[str, Field(min_length=1, max_length=4096), AfterValidator(_printable)]
+Text = Annotated[str, Field(min_length=1, max_length=4096), AfterValidator(_without_nul)]
 Rate = Annotated[float, Field(ge=0, lt=1)]
 Files = Text | list[Text]
 
@@ -69,6 +71,9 @@ class JobSpec(BaseModel):
     test: Files | None = Field(None, description="Data scored once at the end and never used for a choice.")
     vocabulary: Files | None = Field(
         None, description="For text: one token a line; the source's, then the target's. Default: rebuilt from train."
+    )
+    encoding: Text = Field(
+        "utf-8", description="Of every table, text and vocabulary, such as cp1252 or utf-16. Default: utf-8."
     )
     window: int | None = Field(
         None,
@@ -103,7 +108,7 @@ class JobSpec(BaseModel):
         None, description="Build these, with no search: a file with a point of a report's frontier, or a JSON map."
     )
     trunk: dict[Text, Rate] | None = Field(
-        None, description="With rates: those of the rung that they are cut from. Default: the point's own, or none."
+        None, description="With rates: those of the checkpoint that they are pruned from. Default: the point's own."
     )
     confidence: float | None = Field(
         None, ge=0.5, lt=1, description="Hold the one-sided bound at this level within budget, e.g. 0.95."
@@ -168,8 +173,11 @@ class JobSpec(BaseModel):
         try:
             super().__init__(**values)
         except ValidationError as error:
-            problems = {str(each["loc"][0]) if each["loc"] else "": _explain(each) for each in reversed(error.errors())}
-            raise SpecError(" ".join(parts := list(reversed(problems.values()))), parts) from None
+            problems: dict[tuple[Any, ...], str] = {}
+            for each in error.errors():  # A union type fails once for each of its members: the first will do.
+                problems.setdefault(each["loc"][:1], _explain(each))
+            parts = list(problems.values())
+            raise SpecError(" ".join(parts), parts) from None
 
     @model_validator(mode="before")
     @classmethod
@@ -183,19 +191,24 @@ class JobSpec(BaseModel):
                 raise SpecError(f"Unknown field '{key}'.{hint}")
         if tidy.get("trunk") is None:
             with suppress(SpecError):  # The field's own check will say what is wrong.
-                tidy["trunk"] = trunk_in(coercion.text_or_map(tidy.get("rates")))
+                tidy["trunk"] = coercion.trunk_in(coercion.text_or_map(tidy.get("rates")))
         return {key: coercion.plain_path(value) for key, value in tidy.items() if value is not None}
 
-    _words = _reading(coercion.word, "task", "minimize", "method", "search", "optimizer")
-    _paths = _reading(coercion.one_or_two_paths, *PAIRED_FIELDS)
-    _lists = _reading(coercion.one_or_many, "budget", "include", "exclude")
-    _commas = _reading(coercion.listed, "text_column", "classes", "image_size", "mean", "std")
-    _maps = _reading(coercion.json_text, "model_args", "initial_rate", "trunk")
-    _structure = _reading(coercion.structure, "structure")
-    _formats = _reading(coercion.formats, "export")
-    _grouping = _reading(coercion.grouping, "groups")
-    _rates = _reading(coercion.file_or_rates, "rates")
-    _bounds = _reading(coercion.bounds, "bounds")
+    _words = _coerce(coercion.word, "task", "minimize", "method", "search", "optimizer")
+    _paths = _coerce(coercion.one_or_two_paths, *PAIRED_FIELDS)
+    _lists = _coerce(coercion.one_or_many, "budget", "include", "exclude")
+    _commas = _coerce(coercion.listed, "text_column", "classes", "image_size", "mean", "std")
+    _maps = _coerce(coercion.json_text, "model_args", "initial_rate", "trunk")
+    _structure = _coerce(coercion.structure, "structure")
+    _formats = _coerce(coercion.formats, "export")
+    _grouping = _coerce(coercion.grouping, "groups")
+    _rates = _coerce(coercion.file_or_rates, "rates")
+    _bounds = _coerce(coercion.bounds, "bounds")
+
+    @field_validator("encoding")
+    @classmethod
+    def _encoding(cls, text: str) -> str:
+        return codec_name(text)
 
     @field_validator("budget")
     @classmethod
@@ -218,7 +231,7 @@ class JobSpec(BaseModel):
     def _consistent(self) -> Self:
         for check in (check_goal, check_structure, check_retraining):
             check(self)
-        check_files(self, PAIRED_FIELDS)
+        check_files(self)
         return self
 
     @property
@@ -242,7 +255,10 @@ class JobSpec(BaseModel):
         return [value] if isinstance(value, str) else value if isinstance(value, list) else []
 
     def files(self, model: bool = True) -> dict[str, str]:
-        """Each file by its field, or by `field.source` and `field.target`. `model` is false where one is live."""
+        """Each file by its field, or by `field.source` and `field.target`.
+
+        Pass `model=False` where the model is a Python object, and so has no file.
+        """
         files: dict[str, str] = {}
         for field in FILE_FIELDS:
             paths = self.paths(field)
@@ -303,14 +319,16 @@ def check_structure(spec: JobSpec) -> None:
 def check_retraining(spec: JobSpec) -> None:
     if spec.epochs and not spec.train:
         raise SpecError("epochs: retraining needs training data. Give it as train; it needs no labels.")
-    given = [field for field in _OF_RETRAINING if getattr(spec, field) is not None]
-    if not spec.epochs and (given := ["rounds"] * (spec.rounds > 1) + given):
+    given = [field for field in _RETRAINING_FIELDS if getattr(spec, field) is not None]
+    if spec.rounds > 1:
+        given.insert(0, "rounds")
+    if given and not spec.epochs:
         raise SpecError(f"{given[0]}: applies to retraining, but epochs is 0. Give epochs and train, or drop it.")
 
 
-def check_files(spec: JobSpec, paired: tuple[str, ...]) -> None:
+def check_files(spec: JobSpec) -> None:
     sides = len(spec.paths("data"))
-    for field in paired:
+    for field in PAIRED_FIELDS:
         count = len(spec.paths(field))
         if count not in (0, sides) and (field != "vocabulary" or count > sides):
             raise SpecError(

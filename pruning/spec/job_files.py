@@ -11,7 +11,7 @@ import yaml
 
 from evoprune.pruning.spec.coercion import rates_in, trunk_in
 from evoprune.pruning.spec.errors import SpecError
-from evoprune.pruning.spec.files import decode_text, existing_file, existing_path
+from evoprune.pruning.spec.files import existing_file, existing_path, text_lines
 from evoprune.pruning.spec.job import FILE_FIELDS, JobSpec, field_name
 from evoprune.pruning.spec.references import is_file_id, parse_model, unclear_model
 
@@ -26,8 +26,9 @@ def local_file(spec: JobSpec, field: str) -> Path:
 
 def _each_once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     """Of a repeated key, parsers would silently keep the last: a second `budget:` would drop the first."""
-    if repeated := [name for name, count in Counter(name for name, _ in pairs).items() if count > 1]:
-        raise ValueError(f"'{repeated[0]}' is given twice; give it once, with a list for several values")
+    for name, count in Counter(name for name, _ in pairs).items():
+        if count > 1:
+            raise ValueError(f"'{name}' is given twice; give it once, with a list for several values")
     return dict(pairs)
 
 
@@ -44,10 +45,10 @@ _Loader.add_implicit_resolver(
 
 
 def read_document(text: str | Path, field: str) -> Any:
-    """What a YAML or JSON file holds."""
-    path = existing_file(text, field)
+    """What a YAML or JSON file holds. It is UTF-8: a job file cannot be read by a setting that stands in it."""
+    content = "".join(text_lines(existing_file(text, field), f"{field} '{text}'", encoding=None))
     try:
-        return _parse(decode_text(path.read_bytes()))
+        return _parse(content)
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         reason = " ".join(str(error).replace('in "<unicode string>", ', "at ").split())
         hint = " Quote a value that starts with *." if "alias" in reason else ""
@@ -55,7 +56,7 @@ def read_document(text: str | Path, field: str) -> Any:
 
 
 def read_rates(text: str | Path) -> tuple[dict[str, float], dict[str, float] | None]:
-    """Also those of their trunk."""
+    """The rates in a file, and those of their parent checkpoint if it has them."""
     document = read_document(text, "rates")
     try:
         return rates_in(document), trunk_in(document)
@@ -75,9 +76,8 @@ def read_job_file(text: str | Path) -> dict[str, Any]:
         return str(path.parent / Path(value).expanduser()) if is_path else value
 
     for field, value in values.items():
-        if (field in FILE_FIELDS and not str(value).lstrip().startswith("{")) or (
-            field == "model" and isinstance(value, str) and _is_path(value)
-        ):
+        names_files = field in FILE_FIELDS and not str(value).lstrip().startswith("{")  # `rates` may be a map.
+        if names_files or (field == "model" and isinstance(value, str) and _is_path(value)):
             values[field] = [beside(each) for each in value] if isinstance(value, list) else beside(value)
     return values
 
@@ -87,15 +87,13 @@ def over_job_file(text: str | Path | None, given: dict[str, Any]) -> dict[str, A
 
     A given budget replaces the file's target, and the reverse. Rates replace its target and its trunk.
     """
-    replaces = {"budget": ["target"], "target": ["budget"], "rates": ["target"]}
-    replaced = {each for name, others in replaces.items() if _is_set(given.get(name)) for each in others}
-    replaced |= {"trunk"} if "rates" in given else set()
     values = read_job_file(text) if text else {}
-    return {name: value for name, value in values.items() if name not in replaced} | given
-
-
-def _is_set(value: Any) -> bool:
-    return value is not None and not (isinstance(value, list | tuple) and not value)
+    for name, replaced in (("budget", "target"), ("target", "budget"), ("rates", "target")):
+        if given.get(name) not in (None, [], ()):
+            values.pop(replaced, None)
+    if "rates" in given:
+        values.pop("trunk", None)
+    return values | given
 
 
 def _is_path(model: str) -> bool:

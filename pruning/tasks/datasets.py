@@ -15,7 +15,6 @@ from evoprune.pruning.data.splits import LEAST_ROWS
 from evoprune.pruning.data.tables import is_surely_table, number
 from evoprune.pruning.data.text.running import TextCollator
 from evoprune.pruning.data.text.translation import Seq2SeqCollator
-from evoprune.pruning.data.text.vocabulary import is_text
 from evoprune.pruning.data.text.words import DEFAULT_WINDOW, read_text
 from evoprune.pruning.models.pretrained.base import Pretrained
 from evoprune.pruning.spec.errors import SpecError
@@ -62,10 +61,16 @@ def load_datasets(inputs: DataInputs, model: nn.Module, pretrained: Pretrained, 
 
 
 def _has_words(inputs: DataInputs, model: nn.Module) -> bool:
-    paths = [] if "data" in inputs.data else [inputs.open(path, "data") for path in inputs.spec.paths("data")]
-    if len(paths) != 1 or not any(isinstance(module, nn.Embedding) for module in model.modules()):
-        return len(paths) == 2
-    return paths[0].is_file() and is_text(paths[0]) and not (holds_arrays(paths[0]) or is_surely_table(paths[0]))
+    """Whether `data` is plain or parallel text, for a model with no tokenizer."""
+    if "data" in inputs.data:
+        return False
+    names = inputs.spec.paths("data")
+    if len(names) == 2:
+        return True
+    path = inputs.open(names[0], "data")
+    if path.is_dir() or holds_arrays(path) or not any(isinstance(each, nn.Embedding) for each in model.modules()):
+        return False
+    return not is_surely_table(path, f"data '{names[0]}'", inputs.spec.encoding)
 
 
 def _words(inputs: DataInputs, model: nn.Module, notes: list[str]) -> Datasets:

@@ -78,7 +78,7 @@ def test_any_value_is_refused_plainly_or_survives_a_round_trip(field, value):
     assert repr(JobSpec(**spec.model_dump())) == repr(spec)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_a_job_file_as_editors_save_it(tmp_path, encoding):
     path = tmp_path / "job.yaml"
     path.write_bytes("Name: café\r\nmodel: net.py:build\r\ndata: a.npz\r\nbudget:\r\n\t- loss: 1%\r\n".encode(encoding))

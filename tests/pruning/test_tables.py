@@ -40,7 +40,7 @@ def read(tmp_path_factory):
 
     def read_(content, text=(), label=None):
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        table = reading.read_table(path, "data", 0, [])
+        table = reading.read_table(path, "data", "utf-8", 0, [])
         names = columns.text_columns(table, list(text), label)
         names.append(columns.label_column(table, label, names))
         return list(zip(*(table.filled(name) for name in names), strict=True))
@@ -51,8 +51,8 @@ def read(tmp_path_factory):
 SAVED = {
     "clean": delimited(),
     "bom-and-semicolons": delimited(delimiter=";").encode("utf-8-sig"),
-    "utf-16-tabs": delimited(delimiter="\t").encode("utf-16"),
-    "windows-1252": delimited(delimiter="|").encode("cp1252"),
+    "tabs": delimited(delimiter="\t"),
+    "bars": delimited(delimiter="|"),
     "title-and-empty-rows": "Reviews, 2024\n\n".replace(",", "")
     + delimited([("", ""), *ROWS[:5], (), *ROWS[5:], ("", "")]),
     "padded-title": "sep=;\nReviews;;\n;;\n"

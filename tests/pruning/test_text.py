@@ -102,8 +102,8 @@ def test_the_vocabulary_is_rebuilt_from_train_in_order_of_first_appearance(plain
     "save",
     [
         lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
-        lambda text: text.replace("\n", "\r").encode("utf-16"),
-        lambda text: text.replace(" ", " \t").replace("\n", " \n").encode("cp1252").rstrip(),
+        lambda text: text.replace("\n", "\r").encode(),
+        lambda text: text.replace(" ", " \t").replace("\n", " \n").encode().rstrip(),
         lambda text: (text + "\n\n").encode(),
     ],
 )
@@ -209,7 +209,7 @@ def test_bad_text_is_named(plain, parallel, job, tmp_path):
         (parallel | {"data": short, "vocabulary": plain["vocabulary"]}, "Parallel text is two files"),
         (plain | {"vocabulary": None}, "needs the model's vocabulary"),
         (plain | {"budget": "bleu:1pt"}, "bleu does not apply to language-model"),
-        (plain | {"test": job["data"]}, "is not plain text"),
+        (plain | {"test": job["data"]}, "line 1 is not text"),
         (job | {"vocabulary": short}, "applies to text"),
         (job | {"data": parallel["data"], "vocabulary": plain["vocabulary"]}, "no nn.Embedding"),
     ]

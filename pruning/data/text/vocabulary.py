@@ -1,16 +1,15 @@
 """Text files as lines of words, and words as ids."""
 
-import re
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Self
 
 from evoprune.pruning.spec.errors import SpecError
-from evoprune.pruning.spec.files import decode_text, existing_file
+from evoprune.pruning.spec.files import existing_file, text_lines
 
-_LINE_END = re.compile(r"\r\n|\n|\r")  # str.splitlines also breaks at characters that occur inside sentences.
-_CONTROLS = re.compile(r"[\x00-\x08\x0e-\x19]")
+_END = ("<eos>", "</s>", "<EOS>", "[EOS]")
+_START = ("<bos>", "<sos>", "<s>", "<BOS>", "<SOS>", "[BOS]")
+_UNKNOWN = ("<unk>", "<UNK>", "[UNK]")
 
 
 @dataclass(frozen=True)
@@ -19,25 +18,20 @@ class Lines:
     source: str  # how messages name it, as in "data 'valid.txt'"
 
 
-def is_text(path: Path) -> bool:
-    with path.open("rb") as file:
-        start = file.read(4096)
-    return not start.startswith(b"PK\x03\x04") and not _CONTROLS.search(decode_text(start))
-
-
-def read_lines(text: str, field: str) -> Lines:
-    path, source = existing_file(text, field), f"{field} '{text}'"
-    if not is_text(path):
-        raise SpecError(f"{source} is not plain text. Give it as an unpacked text file, best in UTF-8.")
-    lines = [line.split() for line in _LINE_END.split(decode_text(path.read_bytes()).removesuffix("\x1a"))]
-    if not any(lines):
+def read_lines(text: str, field: str, encoding: str) -> Lines:
+    """Blank lines count, since each ends in the end mark."""
+    source = f"{field} '{text}'"
+    lines = text_lines(existing_file(text, field), source, encoding)
+    words = [line.split() for line in lines if line.endswith("\n") or line.strip()]
+    if not any(words):
         raise SpecError(f"{source} holds no words. Check the file.")
-    return Lines(lines if lines[-1] else lines[:-1], source)
+    return Lines(words, source)
 
 
-def read_parallel(texts: list[str], field: str) -> tuple[Lines, Lines]:
+def read_parallel(texts: list[str], field: str, encoding: str) -> tuple[Lines, Lines]:
     """Line i of one file translates line i of the other. Pairs of blank lines are left out."""
-    source, target = (read_lines(text, field) for text in texts)
+    source, target = (read_lines(text, field, encoding) for text in texts)
+    # Blank lines at the end of one file are no mismatch.
     lengths = [max(number for number, words in enumerate(side.words, 1) if words) for side in (source, target)]
     if len(source.words) != len(target.words) and lengths[0] != lengths[1]:
         raise SpecError(
@@ -48,27 +42,22 @@ def read_parallel(texts: list[str], field: str) -> tuple[Lines, Lines]:
     return Lines([pair[0] for pair in pairs], source.source), Lines([pair[1] for pair in pairs], target.source)
 
 
-_END = ("<eos>", "</s>", "<EOS>", "[EOS]")
-_START = ("<bos>", "<sos>", "<s>", "<BOS>", "<SOS>", "[BOS]")
-_UNKNOWN = ("<unk>", "<UNK>", "[UNK]")
-
-
 @dataclass(frozen=True)
 class Vocabulary:
     words: tuple[str, ...]  # by id
     source: str
 
     @classmethod
-    def read(cls, text: str) -> Self:
+    def read(cls, text: str, encoding: str) -> Self:
         """One token a line. A count after each, as some tools write, is ignored."""
-        file = read_lines(text, "vocabulary")
+        file = read_lines(text, "vocabulary", encoding)
         lines = list(file.words)
         while not lines[-1]:
             lines.pop()
-        counted = all(len(line) == 2 and line[1].isdecimal() for line in lines)
+        has_counts = all(len(line) == 2 and line[1].isdecimal() for line in lines)
         first: dict[str, int] = {}
         for number, line in enumerate(lines, 1):
-            if len(line) > 1 + counted:
+            if len(line) > (2 if has_counts else 1):
                 raise SpecError(f"{file.source}: line {number} holds {len(line)} words. Give one token a line.")
             if line and first.setdefault(line[0], number) != number:
                 raise SpecError(
@@ -103,20 +92,22 @@ class Vocabulary:
     @property
     def start(self) -> int:
         """What a decoder reads first."""
-        return self.end if (start := self._special(_START)) is None else start
+        start = self._special(_START)
+        return self.end if start is None else start
 
     def encode(self, lines: Lines, notes: list[str]) -> list[list[int]]:
         """Each line's ids, with the end mark."""
         ids, unknown, end = self._ids, self._special(_UNKNOWN), self.end
-        strangers = [word for line in lines.words for word in line if word not in ids]
-        if strangers and unknown is None:
+        missing = [word for line in lines.words for word in line if word not in ids]
+        if missing and unknown is None:
             raise SpecError(
-                f"{lines.source} has {len(strangers):,} words, such as '{strangers[0]}', that {self.source} lacks, "
+                f"{lines.source} has {len(missing):,} words, such as '{missing[0]}', that {self.source} lacks, "
                 "and that has no <unk> for them. Give the model's own vocabulary."
             )
-        if (share := len(strangers) / sum(map(len, lines.words))) > 0.2:
+        share = len(missing) / sum(map(len, lines.words))
+        if share > 0.2:  # A model's own vocabulary misses far fewer; this many points to other casing or tokenisation.
             notes.append(
-                f"{share:.0%} of the words of {lines.source}, such as '{strangers[0]}', are not in {self.source}. "
+                f"{share:.0%} of the words of {lines.source}, such as '{missing[0]}', are not in {self.source}. "
                 "Check that the text is tokenised and cased as in training."
             )
         return [[*(ids.get(word, unknown or 0) for word in line), end] for line in lines.words]

@@ -1,4 +1,4 @@
-"""A job's text files as examples."""
+"""Text for a model with no tokenizer: words are looked up in a vocabulary, and `forward` is found by trial."""
 
 import inspect
 
@@ -14,17 +14,20 @@ from evoprune.pruning.models.outputs import Convention, Tokens, forward
 from evoprune.pruning.spec.errors import SpecError, describe
 from evoprune.pruning.spec.job import DATA_FIELDS, JobSpec
 
-DEFAULT_WINDOW = 35
-_LONGEST_SENTENCE = 1000
+DEFAULT_WINDOW = 35  # as in PyTorch's word language model example
+_LONGEST_SENTENCE = 1000  # words; every row is padded to the longest
 Sides = tuple[Lines, ...]  # one for plain text; the source and the target for parallel text
 
 
 def read_text(spec: JobSpec, model: nn.Module, notes: list[str]) -> dict[str, Examples]:
-    """By field."""
+    """The examples of each data field that the spec gives."""
     texts: dict[str, Sides] = {}
     for field in DATA_FIELDS:
-        if paths := spec.paths(field):
-            texts[field] = read_parallel(paths, field) if len(paths) == 2 else (read_lines(paths[0], field),)
+        paths = spec.paths(field)
+        if len(paths) == 2:
+            texts[field] = read_parallel(paths, field, spec.encoding)
+        elif paths:
+            texts[field] = (read_lines(paths[0], field, spec.encoding),)
     vocabularies = _vocabularies(spec, texts)
     convention = fit_convention(model, vocabularies, texts["data"][0].source)
     ids = {
@@ -49,8 +52,11 @@ def read_text(spec: JobSpec, model: nn.Module, notes: list[str]) -> dict[str, Ex
 
 
 def _vocabularies(spec: JobSpec, texts: dict[str, Sides]) -> list[Vocabulary]:
-    if paths := spec.paths("vocabulary"):
-        return [Vocabulary.read(path) for path in paths] * (len(texts["data"]) // len(paths))
+    given = [Vocabulary.read(path, spec.encoding) for path in spec.paths("vocabulary")]
+    if len(given) == 1 and len(texts["data"]) == 2:
+        return [given[0], given[0]]  # Both languages share it.
+    if given:
+        return given
     if "train" not in texts:
         raise SpecError(
             f"{texts['data'][0].source} is text, which needs the model's vocabulary. Give that as vocabulary, one "
@@ -73,7 +79,7 @@ _ROWS, _LENGTHS = 3, (5, 4)  # All differ, so that no axis can pass for another.
 
 
 def fit_convention(model: nn.Module, vocabularies: list[Vocabulary], source: str) -> Convention:
-    """There is one vocabulary for plain text, and there are two for parallel text."""
+    """How the model takes token ids. Checks its sizes against the vocabulary, or the two of parallel text."""
     sizes = [module.num_embeddings for module in model.modules() if isinstance(module, nn.Embedding)]
     if not sizes:
         raise SpecError(f"{source} is text, but the model has no nn.Embedding to look words up in. Check both.")
@@ -83,7 +89,8 @@ def fit_convention(model: nn.Module, vocabularies: list[Vocabulary], source: str
     generator = torch.Generator().manual_seed(0)
     least = min(map(len, vocabularies))
     ids = tuple(torch.randint(least, (_ROWS, length), generator=generator) for length in _LENGTHS[: len(vocabularies)])
-    takes_state, problems = len(ids) == 1 and _required_arguments(model) == 2, []
+    takes_state = len(ids) == 1 and _required_arguments(model) == 2
+    problems = []
     for time_first in (False, True):
         x = Tokens(ids, Convention(time_first, takes_state))
         try:
@@ -91,7 +98,7 @@ def fit_convention(model: nn.Module, vocabularies: list[Vocabulary], source: str
         except Exception as error:
             problems.append(f"it raised {describe(error)}")
             continue
-        if mixes:
+        if mixes:  # A recurrent model runs with its axes swapped too, and then reads across the batch.
             problems.append("its output for one row depends on the others")
         elif width != len(vocabularies[-1]):
             raise _mismatch(vocabularies[-1], f"output has {width:,} scores")
