@@ -130,3 +130,17 @@ class RareBranch(nn.Module):
         if rows.any():
             out[rows] = self.rare(hidden[rows])
         return out
+
+
+class Auxiliary(nn.Module):
+    """Like Inception, it has a second head that runs only in training mode."""
+
+    def __init__(self, aux=None):
+        super().__init__()
+        self.first, self.second, self.out = unit(1, 8), unit(8, 12), head(12)
+        self.aux = aux or nn.Sequential(unit(8, 6, 1), nn.Dropout(), head(6))
+
+    def forward(self, x):
+        middle = self.first(x)
+        out = self.out(self.second(middle))
+        return (out, self.aux(middle)) if self.training else out

@@ -1,28 +1,19 @@
-"""Removing channels from users' own networks."""
+"""Jobs that remove channels from users' own networks. test_tracing.py has the couplings by themselves."""
 
 import functools
-import json
 import subprocess
 import sys
-from pathlib import Path
+import time
 
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from evoprune import JobSpec, SpecError
 from evoprune.pruning.export.load import load_pruned
-from evoprune.pruning.job import files
-from evoprune.pruning.job.check import check_job
-from evoprune.pruning.job.inputs import Inputs
-from evoprune.pruning.models.groups import Group
-from evoprune.pruning.runtime.replica import isolated
-from evoprune.pruning.search.choices import ChoiceSpace
 from tests import models, shapes
 from tests.support import accuracy, blobs, quick, trained
 
@@ -46,15 +37,8 @@ def network(name):
 
 
 def cut(model, data=None, **options):
-    goal = {} if "budget" in options else {"target": "2x"}
+    goal = {} if "budget" in options else {"target": "2x", "search": "rules"}
     return quick(model, data or blobs(600, 1, IMAGES), **goal | {"structure": "channels"} | options)
-
-
-def found(model, **options):
-    spec = JobSpec(model="live", data="live", target="2x", structure="channels", **options)
-    with isolated():
-        checked = check_job(Inputs(spec, model, {"data": blobs(100, 1, IMAGES)}), gpu=False)
-    return {each.name: each.units for each in checked.workload.structure.plan.sets}, checked.skipped
 
 
 def macs(model):
@@ -63,59 +47,8 @@ def macs(model):
     return counter.get_total_flops() / 2
 
 
-@pytest.mark.parametrize(
-    ("name", "sets"),
-    [
-        ("resnet", {"0.0.weight": 8, "1.first.0.weight": 12, "2.first.0.weight": 12, "2.second.0.weight": 16}),
-        ("mobilenet", {"0.0.weight": 8, "1.expand.0.weight": 24, "1.gate.0.weight": 6}),
-        ("DenseNet", {f"layers.{index}.2.weight": 6 for index in range(3)}),
-        ("grouped", {"0.weight": 8, "5.weight": 8}),
-        ("Gated", {"qkv.weight": 4, "up.weight": 20}),
-        ("Awkward", {"encoder.linear1.weight": 16, "last.weight": 16}),
-    ],
-)
-def test_what_is_coupled_is_found_from_the_model(name, sets):
-    assert found(getattr(shapes, name)())[0] == sets
-
-
-def test_what_cannot_be_followed_is_listed_with_its_reason():
-    skipped = found(shapes.Awkward())[1]
-    assert "fixed size in forward" in skipped["fixed.weight"]
-    assert "sort" in skipped["sorted.weight"]
-    assert "recurrent" in skipped["before.weight"] and "recurrent" in skipped["rnn.weight_hh_l0"]
-    assert "MultiheadAttention" in skipped["encoder.self_attn.in_proj_weight"]
-    assert "outputs of the model" in skipped["out.weight (outputs)"]
-    assert "LayerNorm" in found(shapes.Gated())[1]["embed.weight"]
-    with pytest.raises(SpecError, match="No channel can be removed.*outputs of the model"):
-        found(nn.Sequential(nn.Flatten(), nn.Linear(64, 4)))
-
-
-def test_half_precision_hides_no_wrong_cut():
-    model = cut(
-        trained(shapes.Heads, *blobs(500, 0, IMAGES), steps=30).bfloat16(), bounds=[0.25, 0.25], target="20%"
-    ).model
-    assert (model.h, model.mix.in_features) == (3, 24)
-
-
-def test_a_branch_that_few_rows_take_follows_the_cut():
-    model = cut(trained(shapes.RareBranch, *blobs(500, 0, IMAGES), steps=30)).model
-    assert model.rare.in_features == model.first.out_features == 8
-
-
-def test_scripted_modules_are_left_whole():
-    with pytest.raises(SpecError, match="give the model unscripted"):
-        found(torch.jit.script(shapes.wide()))
-
-
-def test_include_names_producers_and_exclude_protects_a_tensor():
-    assert set(found(shapes.resnet(), include="*.first.*")[0]) == {"1.first.0.weight", "2.first.0.weight"}
-    sets, skipped = found(shapes.resnet(), exclude="1.second.*")
-    assert set(sets) == {"2.first.0.weight", "2.second.0.weight"}
-    assert "matches exclude" in skipped["0.0.weight"]
-
-
 def test_a_fresh_process_without_evoprune_loads_the_model_that_was_scored(tmp_path):
-    names, held, expected = ["resnet", "mobilenet", "DenseNet", "grouped", "Gated", "wide"], blobs(200, 2, IMAGES), {}
+    names, held, expected = ["mobilenet", "grouped", "Gated", "wide"], blobs(200, 2, IMAGES), {}
     for name in names:
         result = cut(network(name), holdout=held, target="1.5x", distill_steps=5)
         report, size = result.report, result.report["size"]
@@ -128,7 +61,7 @@ def test_a_fresh_process_without_evoprune_loads_the_model_that_was_scored(tmp_pa
         assert name == "Gated" or size["pruned"]["macs"] == macs(result.model)
         assert accuracy(result.model, *held) > accuracy(network(name), *held) - 0.15, name
     save_file({"x": held[0]}, tmp_path / "x.safetensors")
-    (tmp_path / "load.py").write_bytes((tmp_path / "resnet/load.py").read_bytes())
+    (tmp_path / "load.py").write_bytes((tmp_path / "wide/load.py").read_bytes())
     subprocess.run([sys.executable, "-I", "-c", RELOAD, shapes.__file__, *names], cwd=tmp_path, check=True)
     outputs = load_file(tmp_path / "outputs.safetensors")
     assert len(outputs) == 2 * len(names)
@@ -169,12 +102,35 @@ def test_widths_are_multiples_of_round_to():
     assert (first % 8, second % 2) == (0, 0)
 
 
-def test_a_slower_result_is_flagged(mlp, data, monkeypatch):
-    monkeypatch.setattr(files, "in_turns", lambda *_: {"dense": [1.0, 1.1, 0.9], "pruned": [1.5, 1.4, 1.6]})
-    report = cut(mlp, data).report
-    assert (report["latency"]["slower"], report["latency"]["faster"]) == (True, False)
-    assert report["latency"]["pruned_ms"] == pytest.approx({"low": 1.45, "median": 1.5, "high": 1.55})
+def test_a_slower_result_is_flagged(mlp, data):
+    class SlowWhenNarrow(nn.Sequential):
+        def forward(self, x):
+            if self[2].weight.shape != (24, 48):
+                time.sleep(0.005)
+            return super().forward(x)
+
+    report = cut(SlowWhenNarrow(*mlp), data).report
+    latency = report["latency"]
+    assert (latency["slower"], latency["faster"]) == (True, False)
+    assert 5 <= latency["pruned_ms"]["low"] <= latency["pruned_ms"]["median"] <= latency["pruned_ms"]["high"]
     assert any("slower than the dense" in each for each in report["warnings"])
+
+
+def test_a_result_with_an_auxiliary_head_can_be_trained_further(tmp_path):
+    x, y = blobs(500, 0, IMAGES)
+    model = trained(lambda: shapes.Auxiliary().eval(), x, y, steps=30)
+    result = cut(model, bounds=[0.5, 0.5])
+    assert not any("neither eval nor training" in each for each in result.report["warnings"])
+    for narrow in (result.model, load_pruned(shapes.Auxiliary(), result.save(tmp_path) / "packed.safetensors")):
+        assert narrow.aux[0][0].in_channels == narrow.first[0].out_channels == 4
+        outputs = narrow.train().requires_grad_()(x)
+        sum(nn.functional.cross_entropy(each, y) for each in outputs).backward()
+        assert all(each.grad.any() for each in narrow.parameters())
+
+
+def test_a_model_with_no_channel_to_spare_is_refused_with_the_reasons():
+    with pytest.raises(SpecError, match="No channel can be removed.*outputs of the model"):
+        cut(nn.Sequential(nn.Flatten(), nn.Linear(64, 4)))
 
 
 def test_latency_is_searched_against_a_table_that_the_report_keeps():
@@ -211,7 +167,7 @@ def test_rounds_of_retraining_narrow_further_and_the_result_reloads(tmp_path):
 
 
 def test_zeros_and_dtypes_stay(mlp, data):
-    sparse = quick(mlp, data, target="3x").model.half()
+    sparse = quick(mlp, data, target="3x", search="rules").model.half()
     model = cut(sparse, data, target="1.3x", distill_steps=5).model
     assert model[2].weight.dtype == torch.half and model[2].weight.numel() < sparse[2].weight.numel()
     assert sum(map(torch.count_nonzero, model.parameters())) < sum(map(torch.count_nonzero, sparse.parameters()))
@@ -219,20 +175,10 @@ def test_zeros_and_dtypes_stay(mlp, data):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="on GPUs, workers cannot outnumber the devices")
 def test_one_seed_gives_the_same_weights_however_many_processes_run():
-    one, two = (cut(network("mobilenet"), workers=each, distill_steps=5).model.state_dict() for each in (1, 2))
+    one, two = (
+        cut(network("mobilenet"), search="ncs", workers=each, distill_steps=5).model.state_dict() for each in (1, 2)
+    )
     torch.testing.assert_close(one, two, rtol=0, atol=0)
-
-
-@given(st.lists(st.tuples(st.integers(2, 30), st.floats(-3, 0)), min_size=1, max_size=5), st.floats(0, 1))
-def test_a_candidate_is_within_its_cost_and_no_group_could_take_a_step_more(groups, share):
-    sizes, point = zip(*groups, strict=True)
-    options = [[(width,) for width in range(1, size + 1)] for size in sizes]
-    named = [Group(str(index), (index,)) for index in range(len(sizes))]
-    space = ChoiceSpace(named, options, sizes, lambda keeps: float(np.square(keeps).sum()), (0, 0.999), "macs")
-    cost = space.least_cost + share * (space.most_cost - space.least_cost)
-    candidate = space.candidate_at(np.array(point), cost)
-    assert cost - 2 * max(sizes) <= candidate.cost <= cost + 1e-6
-    assert space.candidate(space.point(candidate.rates)) == candidate
 
 
 @pytest.mark.parametrize(
@@ -249,12 +195,3 @@ def test_a_candidate_is_within_its_cost_and_no_group_could_take_a_step_more(grou
 def test_settings_that_do_not_go_together_are_refused(fields, words):
     with pytest.raises(SpecError, match=words):
         JobSpec(model="m.py:f", data="d", target="2x", **fields)
-
-
-def test_a_packed_file_of_unchanged_shapes_keeps_the_first_format(mlp, data, tmp_path):
-    formats = []
-    for structure in ("weights", "channels"):
-        raw = Path(cut(mlp, data, structure=structure).save(tmp_path / structure), "packed.safetensors").read_bytes()
-        header = json.loads(raw[8 : 8 + int.from_bytes(raw[:8], "little")])
-        formats.append(json.loads(header["__metadata__"]["evoprune"])["format"])
-    assert formats == [1, 2]

@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from evoprune import SpecError
 from tests import hub
+from tests.narrowing import parameters, trace
 from tests.support import quick
 
 SIZES = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -47,21 +48,41 @@ save_file(outputs, "outputs.safetensors")
 """
 
 
+def inputs_for(family, rows):
+    return torch.randn(rows, 3, 8, 8) if family == "vit" else torch.randint(1, 50, (rows, 10))
+
+
 def cut(family, build=None, **options):
     """The model's own answers are the labels."""
-    model = (build or FAMILIES[family])().eval()
-    x = torch.randn(300, 3, 8, 8) if family == "vit" else torch.randint(1, 50, (300, 10))
+    model, x = (build or FAMILIES[family])().eval(), inputs_for(family, 200)
     with torch.no_grad():
         y = model(x).logits.argmax(-1)
-    return quick(model, (x, y), structure="channels", **{"target": "50%", "generations": 1} | options), x, y
+    return quick(model, (x, y), structure="channels", **{"target": "50%", "search": "rules"} | options), x, y
 
 
-def test_heads_and_neurons_go_and_a_fresh_process_without_evoprune_loads_the_result(tmp_path):
+@pytest.mark.parametrize("family", FAMILIES)
+def test_without_some_heads_and_neurons_a_model_answers_as_with_them_masked(family):
+    x = inputs_for(family, 6)
+    traced = trace(FAMILIES[family](), x)
+    sets = [(each.heads, each.units) for each in traced.sets if "pooler" not in each.name]
+    assert sets[-4:] == [(True, 2 if family in ("llama", "qwen3") else 4), (False, 64)] * 2
+    assert not traced.warnings
+    sliced, masked = traced.sliced_and_masked()
+    assert parameters(sliced) < parameters(masked)
+    torch.testing.assert_close(sliced(x).logits, masked(x).logits, rtol=1e-4, atol=1e-4)
+    if sliced.can_generate():
+        said = [each.generate(x[:1], max_new_tokens=4, do_sample=False) for each in (sliced, masked)]
+        assert said[0].equal(said[1])
+    sliced.train().requires_grad_()(x).logits.sum().backward()
+    assert all(each.grad is not None for each in sliced.parameters())
+
+
+def test_a_fresh_process_without_evoprune_loads_the_result(tmp_path):
     inputs, expected = {}, {}
-    for family in FAMILIES:
-        result, inputs[family], _ = cut(family, search="rules", distill_steps=3)
+    for family in ("vit", "gpt2", "llama"):
+        result, inputs[family], _ = cut(family, distill_steps=3)
         result.save(tmp_path / family)
-        report, heads = result.report, 2 if family in ("llama", "qwen3") else 4
+        report, heads = result.report, 2 if family == "llama" else 4
         expected[family] = result.model(inputs[family]).logits
         groups = [
             (each["unit"], each["size"], each["rate"]) for each in report["groups"] if "pooler" not in each["name"]
@@ -71,7 +92,7 @@ def test_heads_and_neurons_go_and_a_fresh_process_without_evoprune_loads_the_res
         assert report["frontier"][0]["search"] == pytest.approx(report["metrics"]["search"]["pruned"], rel=1e-4)
         assert any("zeros for the removed units" in note for note in report["notes"])
     save_file(inputs, tmp_path / "x.safetensors")
-    subprocess.run([sys.executable, "-I", "-c", RELOAD, *FAMILIES], cwd=tmp_path, check=True)
+    subprocess.run([sys.executable, "-I", "-c", RELOAD, *inputs], cwd=tmp_path, check=True)
     torch.testing.assert_close(load_file(tmp_path / "outputs.safetensors"), expected, rtol=1e-3, atol=1e-3)
 
 
@@ -96,9 +117,9 @@ def test_uniform_widths_open_with_from_pretrained(family, settings, tmp_path):
 
 def test_uniform_widths_that_cannot_be_had_are_refused_before_the_search(mlp, data):
     with pytest.raises(SpecError, match="applies to a Hugging Face model"):
-        quick(mlp, data, structure="channels", uniform_widths=True)
+        trace(mlp, data[0], uniform_widths=True)
     with pytest.raises(SpecError, match="config cannot state"):
-        cut("bert", uniform_widths=True, include="*.attention.*")
+        trace(FAMILIES["bert"](), inputs_for("bert", 4), uniform_widths=True, include="*.attention.*")
 
 
 def test_a_classifier_with_its_table_keeps_its_budget_and_its_pipeline(tmp_path):

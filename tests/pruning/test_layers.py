@@ -1,4 +1,4 @@
-"""Whole jobs on each kind of layer."""
+"""Which weights are pruned, and jobs on unusual ones. test_recording.py has each kind of layer by itself."""
 
 import copy
 
@@ -7,8 +7,11 @@ import torch
 from safetensors.torch import load_file
 from torch import nn
 
-from evoprune import SpecError
+from evoprune import JobSpec, SpecError
 from evoprune.pruning.export.load import load_pruned
+from evoprune.pruning.models.loading import load_model
+from evoprune.pruning.models.recording.inspection import inspect_model
+from evoprune.pruning.models.weights import select_weights
 from tests import models
 from tests.support import blobs, chains, quick, rates, trained
 
@@ -16,7 +19,7 @@ from tests.support import blobs, chains, quick, rates, trained
 class Recurrent(nn.Module):
     def __init__(self, kind):
         super().__init__()
-        self.rnn = kind(8, 8) if kind.__name__.endswith("Cell") else kind(8, 8, 2, bidirectional=True, batch_first=True)
+        self.rnn = kind(8, 8) if kind.__name__.endswith("Cell") else kind(8, 8, bidirectional=True, batch_first=True)
 
     def forward(self, x):
         if isinstance(self.rnn, nn.RNNBase):
@@ -25,6 +28,31 @@ class Recurrent(nn.Module):
         for step in x.unbind(1):
             state = self.rnn(step, state)
         return state[0] if isinstance(state, tuple) else state
+
+
+class EveryKind(nn.Module):
+    """The layers stand side by side, so that the output depends on each of them directly."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(Recurrent(kind) for kind in (nn.LSTM, nn.GRUCell))
+        self.layers.append(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True))
+        self.layers.append(nn.Conv1d(4, 6, 6))
+        self.layers.append(nn.Sequential(nn.Unflatten(2, (2, 4)), nn.Conv2d(4, 4, 3, padding=1, groups=4)))
+        self.layers.append(nn.Sequential(nn.Unflatten(2, (2, 4)), nn.Conv2d(4, 6, 2, padding=1, groups=2, dilation=2)))
+
+    def forward(self, x):
+        return torch.cat([layer(x).flatten(1) for layer in self.layers], 1)
+
+
+@torch.no_grad()
+def selected(model, x, **options):
+    """The names of the weights that a job would prune, and the reasons for the others."""
+    spec = JobSpec(model="live", data="live", target="2x", **options)
+    dense, _ = load_model(spec, model)
+    model = dense.build()
+    weights, skipped = select_weights(spec, dense, model, inspect_model(model, [x]), set(), [])
+    return [each.name for each in weights], skipped
 
 
 def imitation(model, *shape):
@@ -39,37 +67,62 @@ def halved(model, data, **options):
     return quick(model, data, target="50%", search="rules", **options)
 
 
-def mse(result):
-    return result.report["metrics"]["holdout"]["pruned"]["mse"]
+def test_weights_that_cannot_be_pruned_safely_are_skipped_with_a_reason(mlp, data):
+    class Odd(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body, self.unused = mlp, nn.Linear(5, 5)
+            self.there, self.back = nn.Linear(12, 3), nn.Linear(3, 12)
+            self.back.weight = nn.Parameter(self.there.weight.T)
+            nn.utils.parametrizations.weight_norm(self.body[4])
+
+        def forward(self, x):
+            return {"logits": self.body(x + 0.01 * self.back(self.there(x)))}
+
+    names, reasons = selected(Odd(), data[0])
+    assert names == ["body.0.weight", "body.2.weight"]
+    assert "did not use it" in reasons["unused.weight"]
+    assert "shares memory" in reasons["back.weight"]
+    assert "weight_norm" in reasons["body.4.parametrizations.weight.original1"]
 
 
-@pytest.mark.parametrize(
-    ("build", "shape"),
-    [
-        *[(lambda kind=kind: Recurrent(kind), (5, 8)) for kind in (nn.LSTM, nn.GRU, nn.RNN)],
-        *[(lambda kind=kind: Recurrent(kind), (5, 8)) for kind in (nn.LSTMCell, nn.GRUCell, nn.RNNCell)],
-        (lambda: nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), (5, 8)),
-        (lambda: nn.Conv2d(4, 4, 3, groups=4), (4, 6, 6)),
-        (lambda: nn.Conv2d(4, 6, 3, groups=2, dilation=2), (4, 8, 8)),
-        (lambda: nn.Conv1d(4, 6, 3), (4, 9)),
-    ],
-)
+def test_finding_nothing_to_prune_is_an_error(mlp, data):
+    with pytest.raises(SpecError, match="nothing to prune.*matches exclude"):
+        selected(mlp, data[0], exclude="*")
+    with pytest.raises(SpecError, match="nothing to prune"):
+        selected(nn.BatchNorm1d(12), data[0])
+
+
 @pytest.mark.parametrize("method", ["sparsegpt", "admm"])
-def test_every_matrix_is_pruned_and_refitted_and_reloads(build, shape, method, tmp_path):
-    model = build()
-    data = imitation(model, *shape)
-    result = halved(model, data, method=method, bounds=(0.5, 0.51))
+def test_every_matrix_is_pruned_and_refitted_and_reloads(method, tmp_path):
+    model = EveryKind()
+    data = imitation(model, 4, 8)
+    result, plain = (halved(model, data, method=each, bounds=(0.5, 0.51)) for each in (method, "magnitude"))
     matrices = {name: weight for name, weight in model.named_parameters() if weight.dim() > 1}
     assert rates(result.report) == dict.fromkeys(matrices, 0.5)
     assert not result.report["warnings"]
     for name, dense in matrices.items():
         pruned = result.model.get_parameter(name)
         assert not torch.equal(pruned, dense * (pruned != 0)), f"{name} was not refitted"
-    assert mse(result) < mse(halved(model, data, method="magnitude", bounds=(0.5, 0.51)))
-    fresh = build().eval()
+    fresh = EveryKind().eval()
     fresh.load_state_dict(load_file(result.save(tmp_path) / "model/model.safetensors"))
     with torch.no_grad():
         assert torch.equal(fresh(data[0]), result.model(data[0]))
+        for layers in zip(model.layers, result.model.layers, plain.model.layers, strict=True):
+            dense, refitted, masked = (layer(data[0]) for layer in layers)
+            assert refitted.dist(dense) < masked.dist(dense), layers[0]
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm. is deprecated")
+@pytest.mark.parametrize(
+    ("wrap", "structure"), [(nn.utils.weight_norm, "weights"), (nn.utils.parametrizations.weight_norm, "channels")]
+)
+def test_the_report_counts_the_macs_of_a_layer_that_is_not_pruned(mlp, data, wrap, structure):
+    wrap(mlp[0])
+    result = halved(mlp, data, structure=structure)
+    width, size = result.model[2].out_features, result.report["size"]
+    assert size["dense"]["macs"] == 12 * 48 + 48 * 24 + 24 * 4
+    assert size["pruned"]["macs"] == 12 * 48 + 48 * width + width * 4
 
 
 def test_a_transposed_convolution_is_pruned_by_magnitude_with_a_note():
@@ -103,31 +156,11 @@ def test_a_tied_weight_has_one_mask_and_is_counted_once(tmp_path, same_object):
     assert result.model.decoder.weight is result.model.encoder.weight
 
 
-def test_weights_that_cannot_be_pruned_safely_are_skipped_with_a_reason(mlp, data):
-    class Odd(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.body, self.unused = mlp, nn.Linear(5, 5)
-            self.there, self.back = nn.Linear(12, 3), nn.Linear(3, 12)
-            self.back.weight = nn.Parameter(self.there.weight.T)
-            nn.utils.parametrizations.weight_norm(self.body[4])
-
-        def forward(self, x):
-            return {"logits": self.body(x + 0.01 * self.back(self.there(x)))}
-
-    report = quick(Odd(), data).report
-    reasons = {each["name"]: each["reason"] for each in report["skipped"]}
-    assert list(rates(report)) == ["body.0.weight", "body.2.weight"]
-    assert "did not use it" in reasons["unused.weight"]
-    assert "shares memory" in reasons["back.weight"]
-    assert "weight_norm" in reasons["body.4.parametrizations.weight.original1"]
-
-
 def test_a_frozen_model_and_a_call_without_gradients_give_the_same_answer(mlp, data):
-    expected = quick(mlp, data, distill_steps=10).model.state_dict()
+    expected = halved(mlp, data, distill_steps=10).model.state_dict()
     for mode in (torch.no_grad, torch.inference_mode):
         with mode():
-            result = quick(copy.deepcopy(mlp).requires_grad_(False), data, distill_steps=10)
+            result = halved(copy.deepcopy(mlp).requires_grad_(False), data, distill_steps=10)
         torch.testing.assert_close(result.model.state_dict(), expected, rtol=0, atol=0)
 
 
@@ -142,13 +175,6 @@ def test_a_forward_without_gradients_is_still_pruned(mlp, data):
     assert all("gradients could not" in warning for warning in report["warnings"]) and len(report["warnings"]) == 2
 
 
-def test_finding_nothing_to_prune_is_an_error(mlp, data):
-    with pytest.raises(SpecError, match="nothing to prune.*matches exclude"):
-        quick(mlp, data, exclude="*")
-    with pytest.raises(SpecError, match="nothing to prune"):
-        quick(nn.BatchNorm1d(12), (data[0], data[0]), "mse:1%")
-
-
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
 def test_other_precisions_with_large_inputs_keep_their_dtype(mlp, data, dtype, tmp_path):
     mlp[0].weight.data /= 100
@@ -160,7 +186,7 @@ def test_other_precisions_with_large_inputs_keep_their_dtype(mlp, data, dtype, t
 
 def test_a_half_precision_checkpoint_stays_one_in_a_float_model(mlp, job, tmp_path):
     torch.save(mlp.half().state_dict(), tmp_path / "half.pt")
-    result = quick(**job | {"weights": tmp_path / "half.pt"})
+    result = quick(**job | {"weights": tmp_path / "half.pt", "search": "rules"})
     saved = load_file(result.save(tmp_path) / "model/model.safetensors")
     assert {each.dtype for each in saved.values()} == {torch.float16}
     assert torch.equal(saved["0.weight"].float(), result.model[0].weight)
@@ -187,16 +213,17 @@ def test_the_scale_of_a_layer_does_not_matter(mlp, data):
 
 def test_batch_norm_statistics_are_exported_as_they_were_scored():
     model = trained(models.cnn, *blobs(1000, seed=0, shape=(1, 8, 8))).train()
-    result = quick(model, blobs(600, seed=1, shape=(1, 8, 8)), distill_steps=10)
+    data, held = (blobs(300, seed, shape=(1, 8, 8)) for seed in (1, 2))
+    result = quick(model, data, holdout=held, target="3x", search="rules", distill_steps=10)
     torch.testing.assert_close(result.model[1].state_dict(), model[1].state_dict(), rtol=0, atol=0)
-    kept = [rung for rung in result.report["ladder"] if rung["within_budget"]][-1]
-    assert kept["holdout"] == result.report["metrics"]["holdout"]["pruned"]
+    loss = nn.functional.cross_entropy(result.model(held[0]), held[1])
+    assert result.report["metrics"]["holdout"]["pruned"]["loss"] == pytest.approx(loss.item(), rel=1e-4)
 
 
 @pytest.mark.parametrize("method", ["auto", "magnitude", "wanda", "sparsegpt"])
 def test_zeros_stay_zeros_when_our_output_is_pruned_again(mlp, data, method):
-    first = quick(mlp, data, target="60%").model
-    second = quick(first, data, target="50%", method=method, distill_steps=10).model
+    first = quick(mlp, data, target="60%", search="rules").model
+    second = halved(first, data, method=method, distill_steps=10).model
     for index in (0, 2, 4):
         assert not second[index].weight[first[index].weight == 0].any()
     assert sum(second[index].weight.count_nonzero() for index in (0, 2, 4)) == int(1824 * 0.4) // 2

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from evoprune.pruning.models.groups import Group
 from evoprune.pruning.models.recording.layout import Layout
 from evoprune.pruning.models.weights import Weight
+from evoprune.pruning.search.choices import ChoiceSpace
 from evoprune.pruning.search.crossing import Crossing
 from evoprune.pruning.search.densities import DensitySpace
 from evoprune.pruning.search.sharing import at_one_rate
@@ -68,3 +69,15 @@ def test_the_crossing_is_found_exactly_and_soon_whatever_the_slope(count, last, 
 
 def test_a_hurried_ladder_starts_nearer_its_centre():
     assert thinned(80, 50, most=4)[:5] == [36, 44, 48, 50, 51]
+
+
+@given(st.lists(st.tuples(st.integers(2, 30), st.floats(-3, 0)), min_size=1, max_size=5), st.floats(0, 1))
+def test_a_candidate_is_within_its_cost_and_no_group_could_take_a_step_more(groups, share):
+    sizes, point = zip(*groups, strict=True)
+    options = [[(width,) for width in range(1, size + 1)] for size in sizes]
+    named = [Group(str(index), (index,)) for index in range(len(sizes))]
+    space = ChoiceSpace(named, options, sizes, lambda keeps: float(np.square(keeps).sum()), (0, 0.999), "macs")
+    cost = space.least_cost + share * (space.most_cost - space.least_cost)
+    candidate = space.candidate_at(np.array(point), cost)
+    assert cost - 2 * max(sizes) <= candidate.cost <= cost + 1e-6
+    assert space.candidate(space.point(candidate.rates)) == candidate

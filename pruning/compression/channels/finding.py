@@ -1,4 +1,4 @@
-"""From a model to a plan: trace it, drop what must stay or does not survive a trial, and say why."""
+"""From a model to a plan: trace it, drop the sets that must stay or that fail a trial cut, and say why."""
 
 from collections import Counter
 from dataclasses import replace
@@ -6,11 +6,12 @@ from itertools import chain
 
 import torch
 from torch import nn
+from torch.nn.modules.conv import _ConvNd
 
 from evoprune.pruning.compression.channels.consumers import Consumer
 from evoprune.pruning.compression.channels.labels import Axis
 from evoprune.pruning.compression.channels.plan import Plan, allowed_widths
-from evoprune.pruning.compression.channels.sets import ChannelSet, form_sets
+from evoprune.pruning.compression.channels.sets import ChannelSet, common_module, form_sets
 from evoprune.pruning.compression.channels.tracer import Tracer
 from evoprune.pruning.compression.channels.trials import Trials
 from evoprune.pruning.compression.channels.uniform import stated_by_config
@@ -20,11 +21,12 @@ from evoprune.pruning.models.loading import DenseModel
 from evoprune.pruning.models.outputs import ModelInput, Tokens
 from evoprune.pruning.models.recording.inspection import Inspection
 from evoprune.pruning.models.weights import Weight, check_globs, matches, select_weights
-from evoprune.pruning.spec.errors import SpecError, describe
+from evoprune.pruning.spec.errors import SpecError, describe, listing
 from evoprune.pruning.spec.job import JobSpec
 
+# Couplings do not depend on the size of a batch, and trials run it many times, so the first batches are tiny.
 _TRIAL_TOKENS, _FIRST_ROWS, _LATER_ROWS = 24, 2, 32
-_RIGID = {
+_RIGID_MODULES = {
     (torch.jit.ScriptModule,): "belongs to a scripted module; give the model unscripted",
     (nn.RNNBase, nn.RNNCellBase): "belongs to a recurrent layer, whose widths are not cut",
     (nn.MultiheadAttention,): "belongs to nn.MultiheadAttention, whose heads must add up to its input's width",
@@ -42,62 +44,67 @@ def find_channels(
 ) -> tuple[Plan, list[Weight], list[Group], dict[str, str]]:
     """Also the weights that may change, the groups of sets, and what is left whole."""
     check_globs("include", spec.include, list(dense.state))
+    tracer, parts = _traced(model, sample, set(inspection.layouts))
+    used_in_eval = inspection.used | tracer.used
+    tracer.trace_training(parts)
+    training_only = tracer.used - used_in_eval
     # `include` picks layers for their outputs. The layers that read those must follow, whatever their names.
     anything = spec.model_copy(update={"include": []})
-    weights, skipped = select_weights(anything, dense, model, inspection, set() if spec.include else spared, [])
-    tracer, parts = _traced(model, sample, set(inspection.layouts))
+    in_any_mode = replace(inspection, used=inspection.used | training_only)
+    weights, skipped = select_weights(anything, dense, model, in_any_mode, set() if spec.include else spared, [])
+    fixed = _fixed(spec, dense, model, tracer, skipped)
     sets, whole = form_sets(tracer)
-    fixed = _fixed(spec, dense, model, skipped)
-    fixed |= {
-        name: "is used in both directions" for name, axis in tracer.consumers if (name, 1 - axis) in tracer.consumers
-    }
 
-    def leave(unfit: list[ChannelSet], reason: str) -> None:
-        sets[:] = [each for each in sets if not any(each is other for other in unfit)]
-        whole.update({name: reason for each in unfit for name, _ in each.producers})
+    def leave_whole(reasons: dict[ChannelSet, str]) -> None:
+        for channels, reason in reasons.items():
+            sets.remove(channels)
+            whole.update((name, reason) for name, _ in channels.producers)
 
-    for each in list(sets):
-        if reason := _objection(spec, each, fixed, dense):
-            leave([each], reason)
-    trials = Trials(model, dense.state, parts)
-    trials.run(sets)
-    leave(trials.failed, "without some of them the model failed or answered wrongly; look for a fixed size in forward")
-    widths = {id(each): allowed_widths(each, spec.round_to) for each in sets}
-    families = stated_by_config(dense, sets, widths) if spec.uniform_widths else []
+    unseen = _within_reach_of_unused(sets, dense, model, tracer.used)
+    objections = {each: _objection(spec, each, fixed, dense) or unseen.get(each) for each in sets}
+    leave_whole({each: reason for each, reason in objections.items() if reason})
+    trials = Trials(model, dense.state, parts, sets)
+    leave_whole(trials.failed)
+
+    widths = {each: allowed_widths(each, spec.round_to) for each in sets}
     if spec.uniform_widths:
-        stated = {id(each): family.widths for family in families for each in family.sets}
-        leave([each for each in sets if id(each) not in stated], "the config cannot state another number of them")
-        widths |= stated
+        families = stated_by_config(dense, widths)
+        widths = {each: family.widths for family in families for each in family.sets}
+        leave_whole({each: "the config cannot state another number of them" for each in sets if each not in widths})
+        settings = [setting for family in families for setting in family.settings]
+        groups = [Group(family.settings[0].name, tuple(map(sets.index, family.sets))) for family in families]
+    else:
+        settings = []
+        groups = form_groups(spec, _stand_ins(sets, weights), model, list(inspection.layouts)) if sets else []
+
     consumers = [
         Consumer.of(axis, dense.state[axis[0]].shape, sets, _shift(axis, model, tracer, fixed))
         for axis in dict.fromkeys(axis for each in sets for axis in each.consumers)
     ]
-    settings = [setting for family in families for setting in family.settings]
-    plan = Plan(sets, [widths[id(each)] for each in sets], consumers, trials.attributes(sets), settings)
-    layers = [each for each in weights if each.name in plan.tensors and each.name in inspection.layouts]
-    if spec.uniform_widths:
-        places = {id(each): index for index, each in enumerate(sets)}
-        groups = [Group(each.settings[0].name, tuple(places[id(one)] for one in each.sets)) for each in families]
-    else:
-        groups = form_groups(spec, _stand_ins(sets, weights), model, list(inspection.layouts)) if sets else []
-    if sets and any(each.dim() > 1 and name not in inspection.used for name, each in model.named_parameters()):
-        notes.append("Some layers did not run on the data. They keep their shapes, and may not fit the narrower ones.")
-    return plan, layers, groups, skipped | _left_whole(weights, plan, whole, fixed)
-
-
-def _short(x: ModelInput) -> ModelInput:
-    return replace(x, ids=tuple(each[:, :_TRIAL_TOKENS] for each in x.ids)) if isinstance(x, Tokens) else x
+    plan = Plan(sets, [widths[each] for each in sets], consumers, trials.attributes(sets), settings)
+    unused = [name for name, each in model.named_parameters() if each.dim() > 1 and name not in in_any_mode.used]
+    if sets and unused:
+        notes.append(
+            f"{listing(unused)} ran in neither eval nor training mode and keep their shapes. No channels whose number "
+            "fits them were removed, but check the result before you use those layers."
+        )
+    changing = set(plan.tensors)
+    layers = [each for each in weights if each.name in changing and each.name in inspection.layouts]
+    whole |= dict.fromkeys(training_only, "it runs only in training mode")
+    return plan, layers, groups, skipped | _left_whole(weights, changing, whole, fixed)
 
 
 def _traced(model: nn.Module, sample: Examples, layers: set[str]) -> tuple[Tracer, list[ModelInput]]:
-    """Over as many rows as it takes for all these layers to run. Also the batches in which any ran first."""
-    tracer, parts, first = Tracer(model), [], min(len(sample), 2 * _FIRST_ROWS)
-    batches = sorted(sample.take(range(first)).batches(_FIRST_ROWS), key=lambda batch: -len(batch.x))
+    """Trace as many rows as it takes for all these layers to run. Also gives the batches in which any ran first."""
+    tracer, parts = Tracer(model), []
+    first_rows = sample.take(range(min(len(sample), 2 * _FIRST_ROWS)))
+    first = sorted(map(_shortened, first_rows.inputs(_FIRST_ROWS)), key=len, reverse=True)
     try:
-        for x in chain((_short(each.x) for each in batches), (each.x for each in sample.batches(_LATER_ROWS))):
+        for x in chain(first, (batch.x for batch in sample.batches(_LATER_ROWS))):
             seen = len(tracer.used)
             tracer.trace([x])
-            parts += [x] * (len(tracer.used) > seen)
+            if len(tracer.used) > seen:
+                parts.append(x)
             if layers <= tracer.used:
                 break
     except Exception as error:
@@ -107,47 +114,105 @@ def _traced(model: nn.Module, sample: Examples, layers: set[str]) -> tuple[Trace
     return tracer, parts
 
 
-def _fixed(spec: JobSpec, dense: DenseModel, model: nn.Module, skipped: dict[str, str]) -> dict[str, str]:
+def _shortened(x: ModelInput) -> ModelInput:
+    return replace(x, ids=tuple(each[:, :_TRIAL_TOKENS] for each in x.ids)) if isinstance(x, Tokens) else x
+
+
+def _fixed(
+    spec: JobSpec, dense: DenseModel, model: nn.Module, tracer: Tracer, skipped: dict[str, str]
+) -> dict[str, str]:
     """The tensors that must not change. Each reason goes on from the tensor's name."""
-    fixed = {name: f"is skipped: {reason}" for name, reason in skipped.items() if _is_matrix(dense, name)}
+    fixed = {}
+    for name, reason in skipped.items():
+        # A bias or a scale of shape [1, channels, 1, 1] is skipped as a weight, but is cut with its channels.
+        if sum(size > 1 for size in dense.state[name].shape) > 1 or name.endswith("weight"):
+            fixed[name] = f"is skipped: {reason}"
     fixed |= {names[0]: "matches exclude" for names in dense.tied if matches(names, spec.exclude)}
     fixed |= dict.fromkeys(dense.overlapping, "shares memory with another tensor")
     for path, module in model.named_modules():
-        for kinds, reason in _RIGID.items():
-            fixed |= {name: reason for name, _ in module.named_parameters(path)} if isinstance(module, kinds) else {}
+        for kinds, reason in _RIGID_MODULES.items():
+            if isinstance(module, kinds):
+                fixed |= {name: reason for name, _ in module.named_parameters(path)}
+    for name, axis in tracer.consumers:
+        if (name, 1 - axis) in tracer.consumers:
+            fixed[name] = "is used in both directions"
     return fixed
-
-
-def _is_matrix(dense: DenseModel, name: str) -> bool:
-    return sum(size > 1 for size in dense.state[name].shape) > 1 or name.endswith("weight")
 
 
 def _objection(spec: JobSpec, channels: ChannelSet, fixed: dict[str, str], dense: DenseModel) -> str | None:
     for name, _ in channels.places:
         if name in fixed:
             return f"they lie in {name}, which {fixed[name]}"
-    if spec.include and not matches(_aliases(channels, dense), spec.include):
+    producers = {name for name, _ in channels.producers}
+    aliases = [name for names in dense.tied if names[0] in producers for name in names]
+    if spec.include and not matches(aliases, spec.include):
         return "the layer does not match include"
     if len(allowed_widths(channels, spec.round_to)) < 2:
         return "they are too few to leave a smaller multiple of round_to" if spec.round_to else "they are too few"
     return None
 
 
-def _aliases(channels: ChannelSet, dense: DenseModel) -> list[str]:
-    producers = {name for name, _ in channels.producers}
-    return [name for names in dense.tied if names[0] in producers for name in names]
+def _within_reach_of_unused(
+    sets: list[ChannelSet], dense: DenseModel, model: nn.Module, used: set[str]
+) -> dict[ChannelSet, str]:
+    """The sets that a tensor which ran in neither mode may depend on, such as a head that runs only with labels.
+
+    No trace shows what such a layer reads or adds to, so this goes by widths.
+    """
+    modules = dict(model.named_modules())
+    unused = {}  # a layer's outputs and inputs, or the shape of anything else
+    for name in (names[0] for names in dense.tied if names[0] not in used):
+        module, tensor = modules.get(name.removesuffix(".weight")), dense.state[name]
+        if tensor.is_floating_point():
+            unused[name] = (module.out_channels, module.in_channels) if isinstance(module, _ConvNd) else tensor.shape
+
+    widths = {each: {dense.state[name].shape[axis] for name, axis in each.places} for each in sets}
+    reasons: dict[ChannelSet, str] = {}
+    for channels in sets if unused else ():
+        own = widths[channels] | {channels.units * channels.channels_each}
+        others = {width for each in sets if each is not channels for width in widths[each]}
+        block = _enclosing_block(channels, modules)
+        for name, sizes in unused.items():
+            # A block's inner channels are not handed out to be joined or flattened, and heads are not read at all.
+            inside = name.startswith(block)
+            fits = not own.isdisjoint(sizes) and (inside or not channels.heads)
+            if inside and len(sizes) == 2:
+                may_flatten = dense.state[channels.name].dim() > 2 and dense.state[name].dim() == 2
+                flattened = may_flatten and any(sizes[1] % width == 0 for width in own)
+                concatenated = any(sizes[1] - width in others for width in own)
+                fits = fits or flattened or concatenated
+            if fits:
+                reasons[channels] = (
+                    f"their width fits {name}, which ran in neither eval nor training mode and so cannot be cut with "
+                    "them; remove it from the model if it is not needed"
+                )
+                break
+    return reasons
+
+
+def _enclosing_block(channels: ChannelSet, modules: dict[str, nn.Module]) -> str:
+    """The prefix of the innermost module that holds all of the set's tensors and is more than a list of layers."""
+    path = common_module(name for name, _ in channels.places)
+    while path and isinstance(modules.get(".".join(path)), nn.Sequential | nn.ModuleList | nn.ModuleDict):
+        path.pop()
+    return "".join(f"{part}." for part in path)
 
 
 def _shift(axis: Axis, model: nn.Module, tracer: Tracer, fixed: dict[str, str]) -> tuple[str, int] | None:
-    """The layer's own bias, or else the running mean of a BatchNorm that alone reads its output."""
+    """What can take up the mean of a layer's removed inputs, and with which sign.
+
+    That is the layer's own bias, or else the running mean of a BatchNorm that reads its output and nothing else.
+    """
     name, state = axis[0], model.state_dict(keep_vars=True)
-    bias, readers = name.removesuffix("weight") + "bias", tracer.readers[name]
-    if name.endswith("weight") and bias in state and state[bias].shape == (state[name].shape[1 - axis[1]],):
+    bias, outputs = name.removesuffix("weight") + "bias", state[name].shape[1 - axis[1]]
+    if name.endswith("weight") and bias in state and state[bias].shape == (outputs,):
         shared = sum(each is state[bias] for each in state.values()) > 1
         return None if bias in fixed or shared else (bias, 1)
-    mean = next(iter(readers)) if len(readers) == 1 else None
-    alone = sum(mean in each for each in tracer.readers.values()) == 1
-    return (mean, -1) if mean and alone and mean not in fixed else None
+    if len(tracer.readers[name]) != 1:
+        return None
+    (mean,) = tracer.readers[name]
+    shared = sum(mean in each for each in tracer.readers.values()) > 1
+    return None if mean is None or mean in fixed or shared else (mean, -1)
 
 
 def _stand_ins(sets: list[ChannelSet], weights: list[Weight]) -> list[Weight]:
@@ -161,9 +226,11 @@ def _stand_ins(sets: list[ChannelSet], weights: list[Weight]) -> list[Weight]:
     return stand_ins
 
 
-def _left_whole(weights: list[Weight], plan: Plan, whole: dict[str, str], fixed: dict[str, str]) -> dict[str, str]:
+def _left_whole(
+    weights: list[Weight], changing: set[str], whole: dict[str, str], fixed: dict[str, str]
+) -> dict[str, str]:
     """A layer that may still lose inputs is listed for its outputs alone."""
-    changing, listed = set(plan.tensors), {}
+    listed = {}
     for name in (weight.name for weight in weights):
         if name in fixed:
             listed[name] = f"it {fixed[name]}"

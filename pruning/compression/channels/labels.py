@@ -1,4 +1,7 @@
-"""Labels: one number for each index along an axis of a stored tensor. Labels that are joined can only go together.
+"""The dependency graph of a model's channels.
+
+Its nodes are *labels*: one number for each index along an axis of a stored tensor, such as one row of a weight. An edge
+*joins* two labels that can only be removed together, so each connected component is one coupled channel.
 
 While a model is traced, each activation has a tensor of labels beside it, which says for each element whose channel it
 is, or 0 for nobody's. That tensor has size 1 along the axes on which it is constant.
@@ -13,10 +16,12 @@ from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
 Axis = tuple[str, int]  # a stored tensor's name, and one of its axes
-_OF_LAYERS = 1 << 29  # added to the labels of layers, so that they outrank those of vectors
+# Added to the labels of layers, so that they outrank those of vectors. A label's *number* is the label without it.
+_OF_LAYERS = 1 << 29
 
 
 def compact(labels: Tensor) -> Tensor:
+    """With size 1 along each axis on which they are constant."""
     for axis in sorted(range(labels.dim()), key=labels.stride):
         first = labels.narrow(axis, 0, min(1, labels.shape[axis]))
         if labels.shape[axis] > 1 and (not labels.stride(axis) or labels.equal(first.expand_as(labels))):
@@ -37,21 +42,23 @@ class Labels:
     def __init__(self, device: torch.device) -> None:
         self.spans: dict[Axis, slice] = {}  # of the numbers
         self.frozen: list[tuple[Tensor, str]] = []  # numbers that must stay, and why
-        self.count, self._device = 1, device
-        self._pairs = [torch.zeros(0, dtype=torch.long)]
+        self.count = 1  # of the numbers given out, with the 0 that is nobody's
+        self._device = device
+        self._edges = [torch.zeros(0, dtype=torch.long)]  # each as one integer, so that `unique` can drop repeats
 
     def along(self, axis: Axis, size: int, layer: bool = True) -> Tensor:
+        """[size]: the labels of a stored tensor's axis."""
         if axis not in self.spans:
             self.spans[axis] = slice(self.count, self.count + size)
             self.count += size
-        start = self.spans[axis].start + _OF_LAYERS * layer
+        start = self.spans[axis].start + (_OF_LAYERS if layer else 0)
         return torch.arange(start, start + size, dtype=torch.int32, device=self._device)
 
     def join(self, first: Tensor, second: Tensor) -> Tensor:
         """Element by element, with broadcasting. Gives one label of each pair."""
         first, second = torch.broadcast_tensors(first, second)
         new = (first != second) & (first != 0) & (second != 0)
-        self._pairs.append((numbers(first[new]) * _OF_LAYERS + numbers(second[new])).unique())
+        self._edges.append((numbers(first[new]) * _OF_LAYERS + numbers(second[new])).unique())
         return compact(torch.maximum(first, second))
 
     def merge(self, labels: Tensor, axes: Iterable[int]) -> Tensor:
@@ -64,7 +71,7 @@ class Labels:
         self.frozen.append((found[found != 0], reason))
 
     def units(self) -> Tensor:
-        """[count]: for each number, that of the unit to which it belongs."""
-        pairs = torch.cat(self._pairs).numpy()
-        graph = coo_array((np.ones(len(pairs)), np.divmod(pairs, _OF_LAYERS)), (self.count, self.count))
+        """[count]: for each number, its connected component."""
+        edges = torch.cat(self._edges).numpy()
+        graph = coo_array((np.ones(len(edges)), np.divmod(edges, _OF_LAYERS)), (self.count, self.count))
         return torch.from_numpy(connected_components(graph, directed=False)[1]).long()

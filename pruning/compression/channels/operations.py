@@ -1,9 +1,13 @@
-"""How labels pass through torch's operations, other than those of layers with weights."""
+"""How labels pass through torch's operations, other than those of layers with weights.
+
+An operation that moves elements moves their labels in the same way. One that computes an element from several joins
+their labels, since removing one of those channels alone would change the others.
+"""
 
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -11,6 +15,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from evoprune.pruning.compression.channels.labels import Labels, compact, of_layers
+from evoprune.pruning.models.recording.inspection import tensors_in
 
 
 @dataclass(frozen=True)
@@ -29,11 +34,11 @@ class Step:
 
     @property
     def tensors(self) -> list[Tensor]:
-        return [each for each in tree_leaves(self.given) if isinstance(each, Tensor)]
+        return tensors_in(self.given)
 
     @property
     def outputs(self) -> list[Tensor]:
-        return [each for each in tree_leaves(self.result) if isinstance(each, Tensor)]
+        return tensors_in(self.result)
 
     def first(self) -> Tensor:
         return self.labels_of(self.tensors[0])
@@ -51,8 +56,8 @@ def as_channels(labels: Tensor, like: Tensor) -> Tensor:
     return labels.reshape(1, -1, *[1] * (like.dim() - 2))
 
 
-def combine(labels: Labels, first: Tensor, second: Tensor) -> Tensor:
-    """A vector that several channels share, as all heads share a rotary embedding, does not tie them together."""
+def _combine(labels: Labels, first: Tensor, second: Tensor) -> Tensor:
+    """Join two operands' labels. A vector that channels share, as heads do a rotary embedding, does not couple them."""
     rank = max(first.dim(), second.dim())
     first, second = (each[(None,) * (rank - each.dim())] for each in (first, second))
     for vector, other in ((first, second), (second, first)):
@@ -63,7 +68,18 @@ def combine(labels: Labels, first: Tensor, second: Tensor) -> Tensor:
 
 
 def _pointwise(step: Step) -> list[Tensor]:
-    return [reduce(lambda first, second: combine(step.labels, first, second), map(step.labels_of, step.tensors))]
+    return [reduce(partial(_combine, step.labels), map(step.labels_of, step.tensors))]
+
+
+def _copied(step: Step) -> list[Tensor]:
+    if step.tensors[0]._base is not None and not step.first().all():
+        raise ValueError("written into a view, the labels would not reach the tensor that it is part of")
+    return _pointwise(step)
+
+
+def _unlabelled(step: Step) -> list[Tensor]:
+    """The operation takes only a shape or a dtype from its input."""
+    return []
 
 
 def _reshaped(step: Step) -> list[Tensor]:
@@ -74,14 +90,16 @@ def _rearranged(step: Step) -> list[Tensor]:
     """The same operation, on the labels."""
     (name, data), *rest = step.given.items()
     whole = tree_map_only(Tensor, lambda each: step.labels_of(each).expand(each.shape), data)
-    others = [0 if key == "value" else value for key, value in rest]
+    others = [0 if key == "value" else value for key, value in rest]  # Padding is nobody's channel.
     moved = step.func(whole, *others) if name in ("self", "tensors") else step.func(**{name: whole}, **dict(rest))
     return [compact(each) for each in tree_leaves(moved)]
 
 
 def _along(step: Step) -> list[int]:
     axes, rank = step.given.get("dim"), step.tensors[0].dim()
-    return [axis % max(rank, 1) for axis in ([axes] if isinstance(axes, int) else axes or range(rank))]
+    if isinstance(axes, int):
+        axes = [axes]
+    return [axis % max(rank, 1) for axis in axes or range(rank)]
 
 
 def _mixed(step: Step) -> list[Tensor]:
@@ -94,6 +112,7 @@ def _reduced(step: Step) -> list[Tensor]:
 
 
 def _spatial(step: Step) -> list[Tensor]:
+    """Pooling, padding and resizing mix the last axes, as many as the name says: two for max_pool2d."""
     axes = int(re.findall(r"(\d)d", step.name)[0])
     return [step.labels.merge(step.first(), range(-axes, 0))] * len(step.outputs)
 
@@ -105,30 +124,33 @@ def _layer_norm(step: Step) -> list[Tensor]:
 def _channel_norm(step: Step) -> list[Tensor]:
     x, *vectors = step.tensors
     channels = reduce(step.labels.join, map(step.labels_of, vectors), step.channels(x)).expand(x.shape[1])
-    if groups := step.given.get("group"):
-        step.labels.merge(channels.reshape(groups, -1), [1])
+    if "group" in step.given:  # GroupNorm's channels share their statistics, so only whole groups can go.
+        step.labels.merge(channels.reshape(step.given["group"], -1), [1])
     return [compact(as_channels(channels, x))]
 
 
 def _product(step: Step) -> list[Tensor]:
     """Of two activations. What is summed over goes together, which is how attention makes a head of its channels."""
     *added, left, right = map(step.labels_of, step.tensors)
-    labels = combine(step.labels, step.labels.merge(left, [-1]), step.labels.merge(right, [-2]))
-    return [reduce(lambda first, second: combine(step.labels, first, second), added, labels)]
+    labels = _combine(step.labels, step.labels.merge(left, [-1]), step.labels.merge(right, [-2]))
+    return [reduce(partial(_combine, step.labels), added, labels)]
 
 
 def _attention(step: Step) -> list[Tensor]:
     count, heads = step.tensors[0].shape[-3], []
     for tensor in step.tensors:  # query, key, value and perhaps a bias
         labels = step.labels.merge(step.labels_of(tensor), [-1, -2])
-        grouped = labels.dim() > 2 and 1 < labels.shape[-3] < count
-        heads.append(labels.repeat_interleave(count // labels.shape[-3], -3) if grouped else labels)
+        if labels.dim() > 2 and 1 < labels.shape[-3] < count:  # Several query heads share each key-value head.
+            labels = labels.repeat_interleave(count // labels.shape[-3], -3)
+        heads.append(labels)
     return [reduce(step.labels.join, heads)]
 
 
 _NAMED: dict[Rule, str] = {
-    _pointwise: "clone to_copy detach alias copy lift_fresh native_dropout hardswish hardtanh hardsigmoid prelu_kernel "
-    "log_sigmoid_forward masked_fill leaky_relu elu celu gelu silu mish softplus threshold relu rrelu_with_noise",
+    _pointwise: "clone to_copy detach alias bernoulli lift_fresh native_dropout hardswish hardtanh hardsigmoid "
+    "prelu_kernel log_sigmoid_forward masked_fill leaky_relu elu celu gelu silu mish softplus threshold relu "
+    "rrelu_with_noise",
+    _copied: "copy",
     _reshaped: "view unsafe_view reshape_alias",
     _rearranged: "t transpose permute expand squeeze unsqueeze select slice split unsafe_split split_with_sizes unbind "
     "repeat flip roll unfold pixel_shuffle pixel_unshuffle channel_shuffle index index_select "
@@ -138,7 +160,7 @@ _NAMED: dict[Rule, str] = {
     "any all",
     _layer_norm: "native_layer_norm fused_rms_norm",
     _product: "mm bmm addmm baddbmm",
-    lambda _: []: "zeros_like ones_like empty_like full_like new_zeros new_ones new_empty new_full",
+    _unlabelled: "zeros_like ones_like empty_like full_like rand_like randn_like new_zeros new_ones new_empty new_full",
 }
 _RULES = {name: rule for rule, names in _NAMED.items() for name in names.split()}
 _FAMILIES: dict[str, Rule] = {
@@ -151,8 +173,9 @@ _FAMILIES: dict[str, Rule] = {
 def rule_for(step: Step) -> Rule | None:
     if torch.Tag.pointwise in step.func.tags:
         return _pointwise
-    family = next((rule for pattern, rule in _FAMILIES.items() if re.search(pattern, step.name)), None)
-    return _RULES.get(step.name, family)
+    if step.name in _RULES:
+        return _RULES[step.name]
+    return next((rule for pattern, rule in _FAMILIES.items() if re.search(pattern, step.name)), None)
 
 
 def attends(step: Step) -> bool:

@@ -1,7 +1,12 @@
-"""Sets of coupled channels. A *unit* is the least that can go: one channel, one neuron, a head or a group of heads."""
+"""Sets of coupled channels, which Torch-Pruning calls dependency groups.
+
+A *unit* is the least that can go: one channel, one neuron, a head or a group of heads, with all that is coupled to it.
+"""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import Self
 
 import torch
@@ -11,14 +16,14 @@ from evoprune.pruning.compression.channels.labels import Axis
 from evoprune.pruning.compression.channels.tracer import Tracer
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class ChannelSet:
     """Units that lie in the same tensors in the same way, so that any of them can go in place of any other."""
 
-    places: dict[Axis, Tensor]  # [units, indices of one unit along that axis]
-    producers: tuple[Axis, ...]
-    consumers: tuple[Axis, ...]
-    heads: bool
+    places: dict[Axis, Tensor]  # [units, indices of one unit along that axis]; also of layers that run only in training
+    producers: tuple[Axis, ...]  # the layers whose outputs they are, in eval mode
+    consumers: tuple[Axis, ...]  # the layers that read them, in eval mode
+    heads: bool  # whether the units are attention heads
 
     @property
     def name(self) -> str:
@@ -37,50 +42,66 @@ class ChannelSet:
         """An axis of size 1 would vanish in a model that squeezes."""
         return 1 if self.channels_each > 1 else 2
 
+    def may_be_counted_by(self, value: object) -> bool:
+        """Whether an attribute or a setting with this value could count the units, or equal parts of them."""
+        if type(value) is not int or value <= 0 or value % self.units:
+            return False
+        return any(indices.shape[1] % (value // self.units) == 0 for indices in self.places.values())
+
     def renumbered(self, kept: Tensor, masks: dict[Axis, Tensor]) -> Self:
         """The set in tensors that have been cut by `masks`, which leave it the units in the mask `kept`."""
         places = {axis: (masks[axis].cumsum(0) - 1)[each[kept]] for axis, each in self.places.items()}
         return replace(self, places=places)
 
 
+def common_module(tensors: Iterable[str]) -> list[str]:
+    """The parts of the path of the innermost module that holds all these tensors."""
+    by_depth = zip(*(name.split(".")[:-1] for name in tensors), strict=False)
+    return [parts[0] for parts in takewhile(lambda parts: len(set(parts)) == 1, by_depth)]
+
+
 def form_sets(tracer: Tracer) -> tuple[list[ChannelSet], dict[str, str]]:
     """The sets, and for each layer with outputs outside them, why those must stay."""
-    labels, unit_of = tracer.labels, tracer.labels.units()
-    along = {axis: unit_of[span] for axis, span in labels.spans.items()}
-    why = torch.full((labels.count,), -1)
-    for index, (frozen, _) in reversed(list(enumerate(labels.frozen))):
-        why[unit_of[frozen]] = index
-    whole = {
-        name: labels.frozen[int(reasons[reasons >= 0].min())][1]
-        for name, axis in tracer.producers
-        if (reasons := why[along[name, axis]]).max() >= 0
-    }
+    frozen, unit_of = tracer.labels.frozen, tracer.labels.units()
+    along = {axis: unit_of[span] for axis, span in tracer.labels.spans.items()}  # the unit at each index
+    first_freeze = torch.full((tracer.labels.count,), len(frozen))  # by unit; past the end if it is free
+    for index in reversed(range(len(frozen))):
+        first_freeze[unit_of[frozen[index][0]]] = index
+    whole = {}
+    for name, axis in tracer.producers:
+        index = int(first_freeze[along[name, axis]].min())
+        if index < len(frozen):
+            whole[name] = frozen[index][1]
+
     attended = set(unit_of[torch.cat(tracer.attended)].tolist()) if tracer.attended else set()
     sets = []
-    for units, axes in _alike(along, why < 0, [*tracer.producers, *along]):
-        producers, consumers = (tuple(a for a in role if a in axes) for role in (tracer.producers, tracer.consumers))
+    for units, axes in _alike(along, first_freeze == len(frozen), [*tracer.producers, *along]):
+        producers = tuple(axis for axis in tracer.producers if axis in axes)
+        consumers = tuple(axis for axis in tracer.consumers if axis in axes)
         if producers and consumers and len(units) > 1:
             places = {axis: _places(along[axis], torch.tensor(units)) for axis in axes}
-            sets.append(ChannelSet(places, producers, consumers, units[0] in attended))
-        else:
-            reason = "they can only go all at once, as where a LayerNorm or a lone key-value head mixes them"
-            whole = {name: reason if len(units) == 1 else "no layer reads them" for name, _ in producers} | whole
+            sets.append(ChannelSet(places, producers, consumers, heads=units[0] in attended))
+            continue
+        reason = "they can only go all at once, as where a LayerNorm or a lone key-value head mixes them"
+        for name, _ in producers:
+            whole.setdefault(name, reason if len(units) == 1 else "no layer reads them")
     return sets, whole
 
 
 def _alike(along: dict[Axis, Tensor], free: Tensor, order: list[Axis]) -> list[tuple[list[int], list[Axis]]]:
     """The free units, gathered by the axes that they lie on and how often."""
-    found: dict[int, list[tuple[Axis, int]]] = defaultdict(list)
+    signatures: dict[int, list[tuple[Axis, int]]] = defaultdict(list)
     for axis in dict.fromkeys(order):
         units, counts = along[axis][free[along[axis]]].unique(return_counts=True)
         for unit, count in zip(units.tolist(), counts.tolist(), strict=True):
-            found[unit].append((axis, count))
+            signatures[unit].append((axis, count))
     alike = defaultdict(list)
-    for unit, signature in found.items():
+    for unit, signature in signatures.items():
         alike[tuple(signature)].append(unit)
     return [(sorted(units), [axis for axis, _ in signature]) for signature, units in alike.items()]
 
 
 def _places(along: Tensor, units: Tensor) -> Tensor:
+    """[units, indices of one unit]"""
     indices = torch.isin(along, units).nonzero().flatten()
     return indices[along[indices].argsort(stable=True)].view(len(units), -1)

@@ -1,27 +1,81 @@
-"""Following every channel through a model's own forward pass, operation by operation."""
+"""Following every channel through a model's own forward pass, operation by operation.
 
+Beside each activation the tracer keeps its labels (see labels.py). A layer gives its outputs fresh labels, and joins
+the labels of its inputs to those of its weight's columns. Other operations pass labels on by the rules in
+operations.py. Where there is no rule, the labels are frozen: those channels stay, and the user is told why.
+"""
+
+import random
+import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 from evoprune.pruning.compression.channels.labels import Axis, Labels, compact, numbers, of_layers
 from evoprune.pruning.compression.channels.operations import Step, as_channels, attends, rule_for
-from evoprune.pruning.models.outputs import ModelInput, forward
+from evoprune.pruning.models.outputs import ModelInput, call, named_outputs
+from evoprune.pruning.models.pretrained.huggingface import is_hugging_face
+from evoprune.pruning.models.recording.layers import RECURRENT_KINDS
 
+Watch = Callable[[Step, str | None, Tensor | None], None]
 _FIXED = "they meet the model's input, or another tensor of fixed width"
+_WEIGHT_ARGUMENTS = {"mm": "mat2", "addmm": "mat2", "convolution": "weight", "embedding": "weight"}
 _PRODUCTS = (nn.functional.linear, torch.matmul, Tensor.matmul, Tensor.__matmul__)
-_RECURRENT = [getattr(torch, kind + cell) for kind in ("lstm", "gru", "rnn_tanh", "rnn_relu") for cell in ("", "_cell")]
-_RIGID = dict.fromkeys(_RECURRENT, "they enter a recurrent layer") | {
-    nn.functional.multi_head_attention_forward: "they enter nn.MultiheadAttention"
-}
+_RECURRENT = [getattr(torch, kind + cell) for kind in RECURRENT_KINDS for cell in ("", "_cell")]
+
+
+@contextmanager
+def seeded() -> Iterator[None]:
+    """The same random numbers each time, and afterwards the caller's random state."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+    with torch.random.fork_rng(gpus):
+        for generator in (torch.default_generator, *(torch.cuda.default_generators[index] for index in gpus)):
+            generator.manual_seed(0)
+        random.seed(0)
+        np.random.seed(0)
+        try:
+            yield
+        finally:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
+
+
+@contextmanager
+def in_training(model: nn.Module) -> Iterator[None]:
+    """Training mode that leaves no trace on the model's tensors, modes and attributes, or on the random state."""
+    modules = [(each, each.training, dict(vars(each)), dict(each._buffers.items())) for each in model.modules()]
+    # Hugging Face's models write to no parameter, and may be too large to copy.
+    tensors = [*model.buffers()] if is_hugging_face(model) else [*model.buffers(), *model.parameters()]
+    originals = [(tensor, tensor.data, tensor.requires_grad) for tensor in tensors]
+    try:
+        for tensor in tensors:
+            tensor.data = tensor.data.clone()
+        with seeded(), warnings.catch_warnings(action="ignore"):
+            model.train()
+            yield
+    finally:
+        for tensor, data, requires_grad in originals:
+            tensor.data, tensor.requires_grad = data, requires_grad
+        for module, training, attributes, buffers in modules:
+            vars(module).clear()
+            vars(module).update(attributes)
+            module.training = training  # A scripted module keeps it elsewhere.
+            for name, buffer in buffers.items():
+                module._buffers[name] = buffer
+
+
+def training_batch(x: ModelInput) -> ModelInput:
+    """BatchNorm refuses to train on a single row."""
+    return x if len(x) > 1 else x[[0, 0]]
 
 
 class _Calls(TorchFunctionMode):
@@ -34,8 +88,10 @@ class _Calls(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _PRODUCTS and len(args) > 1 and args[1].dim() == 2:
             args = args[0].contiguous(), *args[1:]  # Or the weight might be copied for each row, and not be known.
-        elif func in _RIGID and args:
-            self._freeze(args[0], _RIGID[func])
+        elif func in _RECURRENT and args:
+            self._freeze(args[0], "they enter a recurrent layer")
+        elif func is nn.functional.multi_head_attention_forward and args:
+            self._freeze(args[0], "they enter nn.MultiheadAttention")
         return func(*args, **kwargs or {})
 
 
@@ -45,9 +101,7 @@ class Tracer(TorchDispatchMode):
     `watch` is given each step, with the name of the layer that it applies, if any, and its first output's labels.
     """
 
-    def __init__(
-        self, model: nn.Module, watch: Callable[[Step, str | None, Tensor | None], None] | None = None
-    ) -> None:
+    def __init__(self, model: nn.Module, watch: Watch | None = None) -> None:
         super().__init__()
         self._model, self._watch = model, watch
         self._device = next(model.parameters()).device
@@ -57,54 +111,68 @@ class Tracer(TorchDispatchMode):
         self.attended: list[Tensor] = []  # numbers that passed through attention
         self.readers: dict[str, set[str | None]] = defaultdict(set)  # of a layer's output: running means, or None
         self.used: set[str] = set()  # of the stored tensors
-        self._stored: dict[int, str] = {}
+        self._stored: dict[int, str] = {}  # by id; a tied tensor has its first name
         for name, tensor in model.state_dict(keep_vars=True).items():
             self._stored.setdefault(id(tensor), name)
-        self._labels, self._flipped, self._made_by = (WeakIdKeyDictionary() for _ in range(3))
+        self._labels = WeakIdKeyDictionary()  # of activations
+        self._weight_views = WeakIdKeyDictionary()  # the weight's name, and whether the view is its transpose
+        self._made_by = WeakIdKeyDictionary()  # the layer whose output an activation is
 
     def trace(self, parts: Iterable[ModelInput]) -> None:
-        def ended(_: nn.Module, __: Any, output: Any) -> None:
-            results.extend(each for each in tree_leaves(output) if isinstance(each, Tensor))
-
         for x in parts:
-            results: list[Tensor] = []
-            hook = None if isinstance(self._model, torch.jit.ScriptModule) else self._model.register_forward_hook(ended)
-            try:
-                with _Calls(self._freeze), self:
-                    results.append(forward(self._model, x))
-            finally:
-                if hook:
-                    hook.remove()
-            for each in results:
-                self._freeze(each, "they are outputs of the model")
+            with _Calls(self._freeze), self:
+                returned = call(self._model, x)
+            for output in named_outputs(returned).values():
+                self._freeze(output, "they are outputs of the model")
 
-    def _freeze(self, tensor: Tensor, reason: str) -> None:
-        if tensor in self._labels:
-            self.labels.freeze(self._labels[tensor], reason)
+    def trace_training(self, parts: Iterable[ModelInput]) -> None:
+        """Add the couplings that exist only in training mode, such as those of an auxiliary head.
+
+        Such layers are cut along with the others. They do not count as producers or consumers, since calibration
+        never runs them and the predictions do not depend on them.
+        """
+        in_eval = self.producers, self.consumers, self.readers
+        self.producers, self.consumers, self.readers = {}, {}, defaultdict(set)
+        known = len(self.labels.frozen)
+        for x in parts:
+            # Some models train only when given labels. The layers that they do not reach then count as unused.
+            with suppress(Exception), in_training(self._model):
+                self.trace([training_batch(x)])
+        self.producers, self.consumers, self.readers = in_eval
+        self.labels.frozen[known:] = [(each, f"in training mode {why}") for each, why in self.labels.frozen[known:]]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
         given = dict(zip((each.name for each in func._schema.arguments), args, strict=False)) | (kwargs or {})
         step = Step(func, given, result, self.labels, self._labels_of)
         for tensor in step.tensors:
-            self.used.update([self._stored[id(tensor)]] if id(tensor) in self._stored else [])
+            if id(tensor) in self._stored:
+                self.used.add(self._stored[id(tensor)])
             if tensor in self._made_by:
                 self.readers[self._made_by[tensor]].add(self._stored.get(id(given.get("running_mean"))))
-        layer, labels = self._layer(step) or (None, self._passed(step))
+
+        weight = self._weight(given[_WEIGHT_ARGUMENTS[step.name]]) if step.name in _WEIGHT_ARGUMENTS else None
+        if weight:
+            layer, labels = weight[0], [self._through_layer(step, *weight)]
+            self._made_by[result] = layer
+        else:
+            layer, labels = None, self._through_operation(step)
         for output, each in zip(step.outputs, labels, strict=False):
             self._labels[output] = each[(None,) * (output.dim() - each.dim())]
-        if layer:
-            self._made_by[result] = layer
         if self._watch:
             self._watch(step, layer, labels[0] if labels else None)
         return result
 
+    def _freeze(self, tensor: Tensor, reason: str) -> None:
+        if tensor in self._labels:
+            self.labels.freeze(self._labels[tensor], reason)
+
     def _labels_of(self, tensor: Tensor) -> Tensor:
         if tensor in self._labels:
             return self._labels[tensor]
-        long = [axis for axis, size in enumerate(tensor.shape) if size > 1]
-        if id(tensor) in self._stored and len(long) == 1:
-            axis = self._stored[id(tensor)], long[0]
+        long_axes = [axis for axis, size in enumerate(tensor.shape) if size > 1]
+        if id(tensor) in self._stored and len(long_axes) == 1:  # a bias, a scale or a running statistic
+            axis = self._stored[id(tensor)], long_axes[0]
             return self.labels.along(axis, tensor.numel(), layer=False).view(tensor.shape)
         return torch.zeros([1] * tensor.dim(), dtype=torch.int32, device=self._device)
 
@@ -112,54 +180,59 @@ class Tracer(TorchDispatchMode):
         """Its name, and whether this is its transpose."""
         if id(tensor) in self._stored and tensor.dim() > 1:
             return self._stored[id(tensor)], False
-        return self._flipped.get(tensor)
+        return self._weight_views.get(tensor)
 
-    def _passed(self, step: Step) -> list[Tensor]:
-        weights = [(weight, tensor) for tensor in step.tensors if (weight := self._weight(tensor))]
-        if weights and step.name in ("t", "transpose", "permute") and step.result.dim() == 2:
-            (name, flipped), tensor = weights[0]
-            self._flipped[step.result] = name, flipped != (step.result.stride() != tensor.stride())
-            return []
+    def _through_operation(self, step: Step) -> list[Tensor]:
+        """The labels of the outputs of anything but a layer."""
         reason = f"they pass through {step.name}, which cannot be followed"
-        for (name, flipped), tensor in weights:
-            for axis in (0, 1) if sum(size > 1 for size in tensor.shape) > 1 else ():
-                self.labels.freeze(self.labels.along((name, axis), tensor.shape[axis ^ flipped]), reason)
-        labelled = [labels for each in step.tensors if each.numel() and (labels := self._labels_of(each)).any()]
-        into_view = step.name == "copy" and step.tensors[0]._base is not None  # The whole would not get the labels.
-        if labelled and not into_view and (rule := rule_for(step)):
+        for tensor in step.tensors:
+            weight = self._weight(tensor)
+            if weight is None:
+                continue
+            name, flipped = weight
+            if step.name in ("t", "transpose", "permute") and step.result.dim() == 2:
+                self._weight_views[step.result] = name, flipped != (step.result.stride() != tensor.stride())
+                return []
+            if sum(size > 1 for size in tensor.shape) > 1:  # A matrix that is used in any other way keeps its shape.
+                for axis in (0, 1):
+                    self.labels.freeze(self.labels.along((name, axis), tensor.shape[axis ^ flipped]), reason)
+
+        inputs = [self._labels_of(each) for each in step.tensors if each.numel()]
+        labelled = [labels for labels in inputs if labels.any()]
+        rule = rule_for(step) if labelled else None
+        if rule:
             with suppress(RuntimeError, IndexError, ValueError):  # an overload, or an empty tensor, that it is not for
-                passed = rule(step)
-                if attends(step) and of_layers(passed[0]):
-                    self.attended.append(numbers(passed[0]))
-                return passed
+                outputs = rule(step)
+                if attends(step) and of_layers(outputs[0]):
+                    self.attended.append(numbers(outputs[0]))
+                return outputs
         for labels in labelled:
             self.labels.freeze(labels, reason)
         for output in step.outputs:
             self._labels.pop(output, None)
         return []
 
-    def _layer(self, step: Step) -> tuple[str, list[Tensor]] | None:
-        key = {"mm": "mat2", "addmm": "mat2", "convolution": "weight", "embedding": "weight"}.get(step.name)
-        if key is None or (weight := self._weight(step.given[key])) is None:
-            return None
-        (name, flipped), given = weight, step.given
+    def _through_layer(self, step: Step, name: str, flipped: bool) -> Tensor:
+        """The labels of a layer's output. In `x @ matrix`, the matrix is [inputs, outputs] unless it is `flipped`."""
+        input_axis, output_axis = (1, 0) if flipped else (0, 1)
         if step.name == "embedding":
-            labels, bias = self._produced((name, 1 ^ flipped), step.result.shape[-1]), None
+            labels, bias = self._produced((name, output_axis), step.result.shape[-1]), None
         elif step.name == "convolution":
-            labels, bias = self._convolved(name, step), given["bias"]
+            labels, bias = self._convolved(name, step), step.given["bias"]
         else:
-            self._consumed((name, int(flipped)), step.channels(step.tensors[-2]))
-            labels = self._produced((name, 1 ^ flipped), step.result.shape[-1])
-            bias = given["self"] if step.name == "addmm" else None
-        labels = labels if bias is None else self.labels.join(labels, self._labels_of(bias))
-        return name, [compact(as_channels(labels, step.result) if step.name == "convolution" else labels)]
+            self._consumed((name, input_axis), step.channels(step.tensors[-2]))
+            labels = self._produced((name, output_axis), step.result.shape[-1])
+            bias = step.given["self"] if step.name == "addmm" else None
+        if bias is not None:
+            labels = self.labels.join(labels, self._labels_of(bias))
+        return compact(as_channels(labels, step.result) if step.name == "convolution" else labels)
 
     def _convolved(self, name: str, step: Step) -> Tensor:
-        inputs, width = step.channels(step.given["input"]), step.result.shape[1]
-        groups, transposed = step.given["groups"], int(step.given["transposed"])
+        inputs, width, groups = step.channels(step.given["input"]), step.result.shape[1], step.given["groups"]
         if groups == 1:
-            self._consumed((name, 1 - transposed), inputs)
-            return self._produced((name, transposed), width)
+            input_axis, output_axis = (0, 1) if step.given["transposed"] else (1, 0)
+            self._consumed((name, input_axis), inputs)
+            return self._produced((name, output_axis), width)
         # A grouped or depthwise convolution only loses whole groups: their inputs, filters and outputs.
         filters = self.labels.along((name, 0), len(step.given["weight"])).view(groups, -1)
         self.labels.freeze(filters[(inputs.reshape(groups, -1) == 0).any(1)], _FIXED)
@@ -168,11 +241,12 @@ class Tracer(TorchDispatchMode):
 
     def _consumed(self, axis: Axis, inputs: Tensor) -> None:
         self.consumers[axis] = None
-        own = self.labels.along(axis, len(inputs))
-        self.labels.join(own, inputs)
-        self.labels.freeze(own[inputs == 0], _FIXED)
+        columns = self.labels.along(axis, len(inputs))
+        self.labels.join(columns, inputs)
+        self.labels.freeze(columns[inputs == 0], _FIXED)
 
     def _produced(self, axis: Axis, width: int) -> Tensor:
-        """A lone output, such as a gate on all channels, gets no label: it would tie those together."""
         self.producers[axis] = None
-        return self.labels.along(axis, width) * (width > 1)
+        labels = self.labels.along(axis, width)
+        # A lone output, such as a gate on all channels, gets no label: it would couple those to each other.
+        return labels if width > 1 else torch.zeros_like(labels)

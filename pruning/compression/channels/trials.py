@@ -1,127 +1,158 @@
-"""Trying each set: with some units cut out, the model must run, and answer as it does with those units silenced.
+"""Trial cuts, which catch what no trace shows, such as a width written into `forward`.
 
-That catches what no trace shows, such as a width written into `forward`, and finds the attributes that hold a width.
+With some units of a set cut out, the model must answer as it does with those units masked, and must still run in
+training mode. Where it does not, an attribute such as `self.num_heads` may hold the width, so the trial is repeated
+with likely attributes scaled along with the cut.
 """
 
 import re
 from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import dataclass, field
-from itertools import combinations, islice, takewhile
+from contextlib import contextmanager, suppress
+from itertools import combinations, islice
 
 import torch
 from torch import Tensor, nn
 
 from evoprune.pruning.compression.channels.cutting import Attribute, attribute_values, axis_masks, cut, layer_attributes
-from evoprune.pruning.compression.channels.sets import ChannelSet
+from evoprune.pruning.compression.channels.sets import ChannelSet, common_module
+from evoprune.pruning.compression.channels.tracer import in_training, seeded, training_batch
 from evoprune.pruning.models.checkpoints import State
-from evoprune.pruning.models.outputs import ModelInput, forward, tensor_at
+from evoprune.pruning.models.outputs import ModelInput, call, named_outputs, tensor_at
 from evoprune.pruning.models.precision import widened
 from evoprune.pruning.models.tensors import resize
 
 # Set whenever their values fit, even if `forward` does not read them.
 _COUNTS = re.compile(r"\w*heads|n_?head|num_head|all_head_size|split_size|inner_dim|intermediate_size")
-_MOST_GUESSES = 40
+_MOST_GUESSES = 40  # Each costs forward passes. This covers every pair among eight attributes.
+_IN_EVAL = "without some of them the model failed or answered wrongly; look for a fixed size in forward"
+_IN_TRAINING = "without some of them the model failed in training mode; look for a fixed size in forward"
 
 
-@dataclass
 class Trials:
-    model: nn.Module
-    state: State
-    parts: list[ModelInput]
-    passed: list[ChannelSet] = field(default_factory=list)
-    failed: list[ChannelSet] = field(default_factory=list)
-    _own: dict[int, list[Attribute]] = field(default_factory=dict)  # by a set's id: those of modules around its layers
+    """Tries `sets` on the batches `parts`, and leaves the model as it was."""
 
-    def run(self, sets: list[ChannelSet]) -> None:
-        self._own = {id(each): [a for a in self._suspects(each) if _is_count(a)] for each in sets}
-        with widened(self.model):  # In half precision, rounding would hide a wrong cut.
-            self._add(sets)
+    def __init__(self, model: nn.Module, state: State, parts: list[ModelInput], sets: list[ChannelSet]) -> None:
+        self._model, self._state, self._parts = model, state, parts
+        self.passed: list[ChannelSet] = []
+        self.failed: dict[ChannelSet, str] = {}  # with the reason
+        self._attributes = {
+            each: [one for one in self._suspects(each) if _COUNTS.fullmatch(one.name.rpartition(".")[2])]
+            for each in sets
+        }
+        with widened(model):  # In half precision, rounding would hide a wrong cut.
+            self._dense_errors = self._training_errors()
+            self._bisect(sets)
 
     def attributes(self, sets: list[ChannelSet]) -> list[Attribute]:
-        return [*layer_attributes(self.model, sets, self.state), *(a for each in sets for a in self._own[id(each)])]
+        """All that must follow when these sets are cut."""
+        guessed = [attribute for each in sets for attribute in self._attributes[each]]
+        return layer_attributes(self._model, sets, self._state) + guessed
 
-    def _add(self, sets: list[ChannelSet]) -> None:
-        if not sets or self._works([*self.passed, *sets]):
+    def _bisect(self, sets: list[ChannelSet]) -> None:
+        """Most sets pass, so they are tried together, and halved only to find those that do not."""
+        fault = self._fault([*self.passed, *sets]) if sets else None
+        if fault is None:
             self.passed += sets
         elif len(sets) > 1:
-            self._add(sets[: len(sets) // 2])
-            self._add(sets[len(sets) // 2 :])
+            self._bisect(sets[: len(sets) // 2])
+            self._bisect(sets[len(sets) // 2 :])
         else:
-            (each,) = sets
-            for guess in islice(self._guesses(each), _MOST_GUESSES):
-                self._own[id(each)] = guess
-                if self._works([*self.passed, each]):
-                    return self.passed.append(each)
-            self.failed.append(each)
-        return None
+            (channels,) = sets
+            for guess in islice(self._guesses(channels), _MOST_GUESSES):
+                self._attributes[channels] = guess
+                if self._fault([*self.passed, channels]) is None:
+                    self.passed.append(channels)
+                    return
+            self.failed[channels] = fault
 
-    def _guesses(self, each: ChannelSet) -> Iterator[list[Attribute]]:
-        """The fewest changes first."""
-        likely, suspects = self._own[id(each)], self._suspects(each)
+    def _guesses(self, channels: ChannelSet) -> Iterator[list[Attribute]]:
+        """Choices of attributes to scale, those nearest to the first choice first."""
+        likely, suspects = self._attributes[channels], self._suspects(channels)
         for count in (1, 2, 3):
             for toggled in combinations(suspects, count):
-                yield [a for a in suspects if (a in likely) != (a in toggled)]
+                yield [each for each in suspects if (each in likely) != (each in toggled)]
 
-    def _suspects(self, each: ChannelSet) -> list[Attribute]:
-        """Whole numbers that the count of units divides, on the modules that hold the set's layers."""
-        filled = [(name, axis) for (name, axis), at in each.places.items() if at.numel() == self._size(name, axis)]
-        paths = [name.split(".")[:-1] for name, _ in (*each.producers, *each.consumers)]
-        top = len(list(takewhile(lambda parts: len(set(parts)) == 1, zip(*paths, strict=False))))
+    def _suspects(self, channels: ChannelSet) -> list[Attribute]:
+        """Whole numbers that could be a width of the set, on the modules that hold its layers."""
+        # An attribute is scaled with the size of an axis, so that axis must hold nothing but this set.
+        filled = [(name, i) for (name, i), at in channels.places.items() if at.numel() == self._state[name].shape[i]]
+        if not filled:
+            return []
+        size = self._state[filled[0][0]].shape[filled[0][1]]
+        weights = [name for name, _ in channels.places if self._state[name].dim() > 1]
+        paths, top = [name.split(".")[:-1] for name in weights], len(common_module(weights))
         owners = {".".join(path[:end]) for path in paths for end in range(top, max(len(path), 1))}
-        modules, each_has = dict(self.model.named_modules()), [places.shape[1] for places in each.places.values()]
+        modules = dict(self._model.named_modules())
         return [
-            Attribute(f"{path}.{name}".lstrip("."), filled[0], value, self._size(*filled[0]))
+            Attribute(f"{path}.{name}".lstrip("."), filled[0], value, size)
             for path in sorted(owners & modules.keys())
             for name, value in vars(modules[path]).items()
-            if filled and type(value) is int and value > 0 and value % each.units == 0
-            if any(count % (value // each.units) == 0 for count in each_has)
+            if channels.may_be_counted_by(value)
         ]
 
-    def _size(self, name: str, axis: int) -> int:
-        return self.state[name].shape[axis]
-
-    def _works(self, sets: list[ChannelSet]) -> bool:
+    def _fault(self, sets: list[ChannelSet]) -> str | None:
+        """What goes wrong when these sets are cut together, if anything."""
         generator, attributes = torch.Generator().manual_seed(0), self.attributes(sets)
-        for narrowest in (0.0, 0.5):  # the chance that a set keeps as little as it may
-            masks = axis_masks(sets, [_some(each, narrowest, generator) for each in sets], self.state)
-            narrow, silenced = cut(self.state, masks), dict[str, Tensor]()
-            if (found := self._outputs(narrow, attributes)) is None:
-                return False
+        for narrowest in (0.0, 0.5):
+            masks = axis_masks(sets, [_random_cut(each, narrowest, generator) for each in sets], self._state)
+            masked: State = {}
             for name, axis in dict.fromkeys(axis for each in sets for axis in each.consumers):
                 gone = (~masks[name, axis]).nonzero().flatten()
-                silenced[name] = silenced.get(name, self.state[name]).index_fill(axis, gone, 0)
-            expected = self._outputs(silenced, [])
-            if expected is None or expected.shape != found.shape or _differ(expected, found):
-                return False
-        return True
+                masked[name] = masked.get(name, self._state[name]).index_fill(axis, gone, 0)
+            try:
+                with self._holding(cut(self._state, masks), attributes):
+                    found, errors = self._outputs(), self._training_errors()
+                with self._holding(masked, []):
+                    expected = self._outputs()
+            except Exception:  # The user's code can fail in any way.
+                return _IN_EVAL
+            if len(expected) != len(found) or any(map(_differ, expected, found)):
+                return _IN_EVAL
+            if any(error and error != dense for error, dense in zip(errors, self._dense_errors, strict=True)):
+                return _IN_TRAINING
+        return None
 
-    def _outputs(self, tensors: State, attributes: list[Attribute]) -> Tensor | None:
-        """None if the model raises. Either way it is left as it was."""
-        before = {name: tensor_at(self.model, name).data for name in tensors}
+    @contextmanager
+    def _holding(self, tensors: State, attributes: list[Attribute]) -> Iterator[None]:
+        before = {name: tensor_at(self._model, name).data for name in tensors}
         try:
-            with suppress(Exception), torch.random.fork_rng([]):
-                torch.default_generator.manual_seed(0)
-                resize(
-                    self.model, {k: v.to(before[k]) for k, v in tensors.items()}, attribute_values(attributes, tensors)
-                )
-                return torch.cat([forward(self.model, x).flatten() for x in self.parts])
-            return None
+            converted = {name: tensor.to(before[name]) for name, tensor in tensors.items()}
+            resize(self._model, converted, attribute_values(attributes, tensors))
+            yield
         finally:
             with suppress(RuntimeError):  # A scripted module's constants could not be set in the first place.
-                resize(self.model, before, attribute_values(attributes, before))
+                resize(self._model, before, attribute_values(attributes, before))
+
+    def _outputs(self) -> list[Tensor]:
+        with seeded():
+            return [output for x in self._parts for output in named_outputs(call(self._model, x)).values()]
+
+    def _training_errors(self) -> list[str | None]:
+        """What each batch raises in training mode. A model that needs labels there raises even when it is whole.
+
+        The outputs cannot be compared, since dropout draws other masks for other shapes.
+        """
+        errors: list[str | None] = []
+        for x in self._parts:
+            try:
+                with in_training(self._model):
+                    call(self._model, training_batch(x))
+                errors.append(None)
+            except Exception as error:
+                errors.append(repr(error))
+        return errors
 
 
-def _is_count(attribute: Attribute) -> bool:
-    return bool(_COUNTS.fullmatch(attribute.name.rpartition(".")[2]))
-
-
-def _some(each: ChannelSet, narrowest: float, generator: torch.Generator) -> Tensor:
+def _random_cut(channels: ChannelSet, narrowest: float, generator: torch.Generator) -> Tensor:
+    """A mask that keeps 50 to 95% of the units or, with the chance `narrowest`, as few as it may."""
     chance, share = torch.rand(2, generator=generator).tolist()
-    count = each.fewest if chance < narrowest else max(each.fewest, int(each.units * (0.5 + 0.45 * share)))
-    return torch.randperm(each.units, generator=generator) < count
+    count = 0 if chance < narrowest else int(channels.units * (0.5 + 0.45 * share))
+    return torch.randperm(channels.units, generator=generator) < max(count, channels.fewest)
 
 
 def _differ(expected: Tensor, found: Tensor) -> bool:
-    expected, found = (each.nan_to_num(0, 0, 0).double() for each in (expected, found))
+    """By more than summing in another order explains in fp32."""
+    if expected.shape != found.shape:
+        return True
+    expected, found = (each.double().nan_to_num(0, 0, 0) for each in (expected, found))
     return bool((expected - found).norm() > 1e-3 * expected.norm() + 1e-6)

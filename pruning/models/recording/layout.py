@@ -32,12 +32,5 @@ class Use:
 
     weight: Tensor
     layout: Layout
-    macs: int = 0
     inputs: Callable[[], Tensor] | None = None  # [blocks, vectors, inputs]; for an embedding, the ids
     block: int | None = None  # the one block that the inputs belong to, if not all
-
-
-def product(weight: Tensor, x: Tensor, transposed: bool = False) -> Use:
-    """`weight` applied along the last axis of `x`."""
-    macs = x.numel() // max(x.shape[-1], 1) * weight.numel()
-    return Use(weight, Layout(multiplies=True, transposed=transposed), macs, lambda: x.reshape(1, -1, x.shape[-1]))

@@ -4,30 +4,14 @@ Torch functions are watched, not modules: hooks miss out_proj, functional calls 
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
-from torch.nn import functional
 from torch.overrides import TorchFunctionMode
+from torch.utils._mode_utils import no_dispatch
 
-from evoprune.pruning.models.recording import attention, convolution, linear, recurrent
+from evoprune.pruning.models.recording.layers import READERS
 from evoprune.pruning.models.recording.layout import Use
-
-_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
-READERS: dict[Any, Callable[..., Iterator[Use]]] = {
-    functional.linear: linear.linear,
-    functional.embedding: linear.embedding,
-    functional.multi_head_attention_forward: attention.attention,
-    **dict.fromkeys((torch.matmul, Tensor.matmul, Tensor.__matmul__), linear.matmul),
-    **dict.fromkeys((torch.mm, Tensor.mm), linear.mm),
-    **dict.fromkeys((torch.addmm, Tensor.addmm), linear.addmm),
-    **dict.fromkeys((torch.conv1d, torch.conv2d, torch.conv3d), convolution.convolution),
-    **{getattr(torch, f"conv_transpose{axes}d"): convolution.transposed_convolution for axes in (1, 2, 3)},
-    **{getattr(torch, kind): partial(recurrent.stack, kind) for kind in _RECURRENT},
-    **{getattr(torch, f"{kind}_cell"): recurrent.cell for kind in _RECURRENT},
-}
 
 
 class Recorder(TorchFunctionMode):
@@ -42,18 +26,22 @@ class Recorder(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
-        if any(_tensors([result])):  # Reading a weight's shape or device is no use of it.
-            self.touched.update(self._names[key] for key in _tensors([*args, *kwargs.values()]) if key in self._names)
+        if any(_tensor_ids([result])):  # Reading a weight's shape or device is no use of it.
+            self.touched.update(
+                self._names[key] for key in _tensor_ids([*args, *kwargs.values()]) if key in self._names
+            )
         if func in READERS:
-            for use in READERS[func](*args, **kwargs):
-                if name := self._names.get(id(use.weight)):
-                    self._on_use(name, use)
+            with no_dispatch():  # Some readers run the layer again, which must not count as the model's work.
+                uses = list(READERS[func](*args, **kwargs))
+            for use in uses:
+                if id(use.weight) in self._names:
+                    self._on_use(self._names[id(use.weight)], use)
         return result
 
 
-def _tensors(values: Iterable[Any]) -> Iterator[int]:
+def _tensor_ids(values: Iterable[Any]) -> Iterator[int]:
     for value in values:
         if isinstance(value, Tensor):
             yield id(value)
         elif isinstance(value, list | tuple):
-            yield from _tensors(value)
+            yield from _tensor_ids(value)

@@ -1,0 +1,54 @@
+"""Tracing a model and cutting its channels, without a job."""
+
+import copy
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from evoprune import JobSpec
+from evoprune.pruning.compression.channels.cutting import attribute_values, axis_masks, cut
+from evoprune.pruning.compression.channels.finding import find_channels
+from evoprune.pruning.data.examples import Examples
+from evoprune.pruning.models.loading import load_model
+from evoprune.pruning.models.recording.inspection import inspect_model
+from evoprune.pruning.models.tensors import resize
+
+
+class Traced(NamedTuple):
+    model: nn.Module
+    sets: list
+    attributes: list
+    skipped: dict
+    warnings: list
+
+    @property
+    def units(self):
+        return {each.name: each.units for each in self.sets}
+
+    def sliced_and_masked(self, seed=0):
+        """Without a random half of each set, and at full size with zeros in the weights that read that half."""
+        generator, state = torch.Generator().manual_seed(seed), self.model.state_dict()
+        kept = [
+            torch.randperm(each.units, generator=generator) < max(each.units // 2, each.fewest) for each in self.sets
+        ]
+        masks = axis_masks(self.sets, kept, state)
+        sliced, masked, tensors = copy.deepcopy(self.model), copy.deepcopy(self.model), cut(state, masks)
+        resize(sliced, copy.deepcopy(tensors), attribute_values(self.attributes, tensors))
+        for name, axis in (axis for each in self.sets for axis in each.consumers):
+            masked.get_parameter(name).data.movedim(axis, 0)[~masks[name, axis]] = 0
+        return sliced, masked
+
+
+@torch.no_grad()
+def trace(model, x, **options):
+    spec = JobSpec(model="live", data="live", target="2x", structure="channels", **options)
+    dense, pretrained = load_model(spec, model)
+    model, examples, warnings = dense.build(), Examples(x, None, "data"), []
+    inspection = inspect_model(model, examples.inputs(32))
+    found, _, _, skipped = find_channels(spec, dense, model, inspection, pretrained.spared(model), examples, warnings)
+    return Traced(model, found.sets, found.attributes, skipped, warnings)
+
+
+def parameters(model):
+    return sum(each.numel() for each in model.parameters())
