@@ -30,8 +30,8 @@ def check_behaviour(model: nn.Module, sample: ModelInput, source: str) -> list[s
 
 
 def mixes_rows(model: nn.Module, x: ModelInput) -> bool:
-    """For a model that is random as well, it cannot be told."""
-    return not _differ(forward(model, x), forward(model, x)) and _mixes_rows(lambda x: forward(model, x), x)
+    """Whether one example's output depends on the others. False for a random model, of which it cannot be told."""
+    return not _differ(forward(model, x), forward(model, x)) and _depends_on_neighbours(lambda x: forward(model, x), x)
 
 
 def _differ(first: Tensor, second: Tensor) -> bool:
@@ -39,15 +39,16 @@ def _differ(first: Tensor, second: Tensor) -> bool:
     return bool((first - second).norm() > _TOLERANCE * first.norm())
 
 
-def _mixes_rows(run: Callable[[Any], Tensor], x: ModelInput) -> bool:
+def _depends_on_neighbours(run: Callable[[Any], Tensor], x: ModelInput) -> bool:
     """Whether the last row's output changes when the others become copies of it."""
     return _differ(run(x)[-1], run(x[[-1] * len(x)])[-1])
 
 
 def _takes_time_first(model: nn.Module, x: Tensor) -> bool:
+    """Whether it has such a layer, and stops mixing examples once they lie along the second axis."""
     if all(getattr(module, "batch_first", True) for module in model.modules()):
         return False
     try:
-        return not _mixes_rows(lambda x: forward(model, x.transpose(0, 1).contiguous()).transpose(0, 1), x)
+        return not _depends_on_neighbours(lambda x: forward(model, x.transpose(0, 1).contiguous()).transpose(0, 1), x)
     except (RuntimeError, IndexError, ValueError, AssertionError):
         return False

@@ -53,14 +53,16 @@ def _read_file(path: Path) -> Any:
 
 def _read_shards(path: Path) -> Any:
     """The files that an index names, or else a folder's only checkpoint or all its safetensors files."""
-    folder, indices = (path, sorted(path.glob("*.index.json"))) if path.is_dir() else (path.parent, [path])
+    folder = path if path.is_dir() else path.parent
+    indices = sorted(path.glob("*.index.json")) if path.is_dir() else [path]
     try:
         names = sorted({Path(name).name for name in shard_names(indices[0])}) if indices else []
     except ValueError:
         raise SpecError(f"weights: '{indices[0].name}' has no weight_map. Write or copy it again.") from None
     others = [each for each in folder.iterdir() if each.suffix in (".pt", ".pth", ".bin", ".ckpt")]
     files = [folder / name for name in names] or sorted(folder.glob("*.safetensors")) or sorted(others)
-    if absent := [each.name for each in files if not each.is_file()]:
+    absent = [each.name for each in files if not each.is_file()]
+    if absent:
         raise SpecError(
             f"weights: the shards {listing(absent)} are missing. Give the whole folder; over HTTP, as a zip."
         )
@@ -68,15 +70,18 @@ def _read_shards(path: Path) -> Any:
         return _read_file(files[0])
     merged: dict[str, Any] = {}
     for file in files:
-        if not isinstance(shard := _read_file(file), Mapping) or merged.keys() & shard.keys():
+        shard = _read_file(file)
+        if not isinstance(shard, Mapping) or merged.keys() & shard.keys():
             raise SpecError(f"weights: {listing([each.name for each in files])} are not shards of one model. Give one.")
         merged |= shard
     return merged
 
 
 def _harmless_types() -> list[Any]:
+    """What training scripts often save beside the weights: their arguments, and a best score from numpy."""
     scalar = np.float64(0).__reduce__()[0]
     kinds = {type(np.dtype(code)) for code in "?bBhHiIlLefd"}
+    # numpy 1 pickled its scalars under another module's name.
     return [argparse.Namespace, np.dtype, scalar, (scalar, "numpy.core.multiarray.scalar"), *kinds]
 
 
@@ -105,7 +110,8 @@ def _tensor_sets(content: Any, place: str, depth: int) -> Iterator[tuple[str, St
     if not isinstance(content, Mapping) or depth < 0:
         return
     named = {key: value for key, value in content.items() if isinstance(key, str)}
-    if tensors := {key: value.detach() for key, value in named.items() if isinstance(value, Tensor)}:
+    tensors = {key: value.detach() for key, value in named.items() if isinstance(value, Tensor)}
+    if tensors:
         yield place, tensors
     for key, value in named.items():
         yield from _tensor_sets(value, f"{place}/{key}".lstrip("/"), depth - 1)
@@ -117,15 +123,16 @@ class Match:
     place: str  # where in the checkpoint the tensors lay
     renamed: dict[str, str]  # checkpoint key -> model key, where they differ
     problems: list[str]
-    misfits: int
+    misfits: int  # the number of keys that those are about
 
 
 def match_checkpoint(model: nn.Module, sets: dict[str, State], file: str) -> Match:
     """The one set of tensors that covers the model exactly, whatever wrappers its keys passed through."""
     sets = {place: _masks_folded(state, model) for place, state in sets.items()}
-    best = [_best_reading(model, state, place) for place, state in sets.items()]
+    best = [_best_match(model, state, place) for place, state in sets.items()]
     if all(each.misfits for each in best):
-        best += [_best_reading(model, state, place) for place, state in _merged(sets)]
+        best += [_best_match(model, state, place) for place, state in _merged(sets)]
+    # Merged parts can fit in several ways, which count as one.
     fitting = list({each.place: each for each in best if not each.misfits}.values())
     if len(fitting) > 1:
         raise SpecError(
@@ -141,10 +148,9 @@ def match_checkpoint(model: nn.Module, sets: dict[str, State], file: str) -> Mat
     return fitting[0]
 
 
-def _best_reading(model: nn.Module, state: State, place: str) -> Match:
-    return min(
-        (_match(model, state, keys, place) for keys in key_readings(state, model)), key=lambda each: each.misfits
-    )
+def _best_match(model: nn.Module, state: State, place: str) -> Match:
+    matches = (_match(model, state, keys, place) for keys in _renamings(state, model))
+    return min(matches, key=lambda each: each.misfits)
 
 
 def _masks_folded(state: State, model: nn.Module) -> State:
@@ -160,16 +166,18 @@ def _masks_folded(state: State, model: nn.Module) -> State:
 def _merged(sets: dict[str, State]) -> Iterator[tuple[str, State]]:
     """Sets of tensors taken together, each under its own keys or as the child that its place names."""
     places = [place for place in sets if "optim" not in place][:_MOST_PARTS]
-    for parts in (parts for count in range(2, len(places) + 1) for parts in combinations(places, count)):
-        children = [re.sub(r"_?state(_dict)?$", "", place.rpartition("/")[2]) for place in parts]
-        for prefixes in product(*(("", f"{child}." if child else "") for child in children)):
-            pairs = zip(prefixes, parts, strict=True)
-            state = {prefix + key: tensor for prefix, place in pairs for key, tensor in sets[place].items()}
-            if len(state) == sum(len(sets[place]) for place in parts):
-                yield " + ".join(parts), state
+    for count in range(2, len(places) + 1):
+        for parts in combinations(places, count):
+            # The part "encoder_state_dict" may belong to the child `encoder`.
+            children = [re.sub(r"_?state(_dict)?$", "", place.rpartition("/")[2]) for place in parts]
+            for prefixes in product(*(("", f"{child}." if child else "") for child in children)):
+                pairs = zip(prefixes, parts, strict=True)
+                state = {prefix + key: tensor for prefix, place in pairs for key, tensor in sets[place].items()}
+                if len(state) == sum(len(sets[place]) for place in parts):  # No key was in two parts.
+                    yield " + ".join(parts), state
 
 
-def key_readings(state: State, model: nn.Module) -> Iterator[dict[str, str]]:
+def _renamings(state: State, model: nn.Module) -> Iterator[dict[str, str]]:
     """Ways to rename the keys, the least changed first, so that a real child named `module` keeps its name."""
     keys = {key: key for key in state}
     yield keys
@@ -187,6 +195,7 @@ def _shared_wrapper(keys: list[str]) -> str | None:
 
 
 def bare_key(key: str) -> str:
+    """Without wrappers' names, at any depth."""
     *path, leaf = key.split(".")
     return ".".join([*(part for part in path if f"{part}." not in _WRAPPERS), leaf])
 
@@ -195,6 +204,7 @@ def _match(model: nn.Module, saved: State, keys: dict[str, str], place: str) -> 
     wanted = model.state_dict()
     state = {keys[key]: tensor for key, tensor in saved.items()}
     untied = []
+    # A tied tensor may be stored under any of its keys.
     for names in tied_names(model):
         present = [name for name in names if name in state]
         if any(not same_values(state[present[0]], state[name]) for name in present[1:]):

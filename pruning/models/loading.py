@@ -43,14 +43,15 @@ class DenseModel:
     def build(self, own: set[str] | None = None) -> nn.Module:
         """A fresh copy for scoring: in eval mode, without gradients.
 
-        With `own`, only those parameters will be written to. A model that is known to write to none itself then shares
-        the others with `state`.
+        `own` promises that only those parameters will be written to. A Hugging Face model then shares the others with
+        `state`, to save memory. A user's `forward` might write to any parameter, so other models never share.
         """
         model = self.source.build().cpu()
         tie(model, self.tied)
-        for name, parameter in model.named_parameters() if own is not None and self.by_keywords else ():
-            if name not in (own or ()) and parameter.dtype == self.state[name].dtype:
-                parameter.data = self.state[name]
+        if own is not None and self.by_keywords:
+            for name, parameter in model.named_parameters():
+                if name not in own and parameter.dtype == self.state[name].dtype:
+                    parameter.data = self.state[name]
         try:
             model.load_state_dict(self.state)
         except RuntimeError as error:
@@ -68,28 +69,36 @@ def load_model(
 ) -> tuple[DenseModel, Pretrained]:
     """`revision` overrides that of an `hf:` model, so that a resumed job meets the commit that it began with."""
     sets = read_checkpoint(locate(spec.weights, "weights")) if spec.weights else None
-    source, original, known = (
-        _source(spec, sets, locate, revision) if live is None else (LiveModel(live), live, _known_of(live))
-    )
-    if lazy := [name for name, each in original.named_parameters() if nn.parameter.is_lazy(each) or each.is_meta]:
+    source: ModelSource
+    if live is None:
+        source, original, pretrained = _open(spec, sets, locate, revision)
+    else:
+        source, original, pretrained = LiveModel(live), live, _pretrained_of(live)
+    lazy = [name for name, each in original.named_parameters() if nn.parameter.is_lazy(each) or each.is_meta]
+    if lazy:
         raise SpecError(f"model: {listing(lazy)} have no values yet. Run the model once before you hand it over.")
+
+    # The user's own module is never changed, not even moved to the CPU.
     model = (source.build() if isinstance(source, LiveModel | CopiedModel) else original).cpu()
     # From the original: copying separates parameters that share their memory without being one object.
     tied, overlapping = tied_names(original), overlapping_names(original)
     tie(model, tied)
+    if live is not None:
+        source = LiveModel(model)  # Workers get the CPU copy, whose tensors are those of `state`.
+
     state, checkpoint = dict(model.state_dict()), {}
     if sets:
-        if known.keywords:
+        if pretrained.keywords:
             sets = {place: with_keys_in_memory(model, saved) for place, saved in sets.items()}
         match = match_checkpoint(model, sets, str(spec.weights))
         state, checkpoint = match.state, {"found_under": match.place, "renamed": match.renamed}
     if isinstance(source, BuiltinModel) and model.extra_repr():
         checkpoint["layers"] = model.extra_repr()
-    if broken := [name for name, _ in model.named_parameters() if name in state and not state[name].isfinite().all()]:
+    broken = [name for name, _ in model.named_parameters() if name in state and not state[name].isfinite().all()]
+    if broken:
         raise SpecError(f"weights: {listing(broken)} hold NaN or infinite values. Use an earlier checkpoint.")
-    # Live models travel to the members as the CPU copy, whose tensors are the state's own.
-    source = source if live is None else LiveModel(model)
-    return DenseModel(source, state, tied, overlapping, checkpoint, known.keywords, known.revision), known
+    dense = DenseModel(source, state, tied, overlapping, checkpoint, pretrained.keywords, pretrained.revision)
+    return dense, pretrained
 
 
 def _share_memory(first: nn.Module, second: nn.Module) -> bool:
@@ -97,10 +106,10 @@ def _share_memory(first: nn.Module, second: nn.Module) -> bool:
     return bool(places[0] & places[1])
 
 
-def _source(
+def _open(
     spec: JobSpec, sets: dict[str, State] | None, locate: Locate, revision: str | None
 ) -> tuple[ModelSource, nn.Module, Pretrained]:
-    """Also a first model, with the weights that its library has for it."""
+    """The source, a first model with the weights that its library has for it, and what else that library knows."""
     reference = parse_model(spec.model)
     if reference.kind in ("hf", "folder"):
         if reference.kind == "hf":
@@ -108,30 +117,35 @@ def _source(
                 folder = download(reference.name, revision or reference.revision)
         else:
             folder = locate(reference.location, "model")
-        model = open_folder(folder, spec.model, spec.task, spec.model_args, whole=not sets)
-        known = HuggingFace.of(model, folder, folder.name if reference.kind == "hf" else None)
-        return HuggingFaceModel(type(model), known.config, known.generation_config), model, known
+        model = open_folder(folder, spec.model, spec.task, spec.model_args, needs_weights=not sets)
+        pretrained = HuggingFace.of(model, folder, folder.name if reference.kind == "hf" else None)
+        return HuggingFaceModel(type(model), pretrained.config, pretrained.generation_config), model, pretrained
     if reference.kind in ("timm", "torchvision"):
         named = VisionModel(reference.kind, reference.name, spec.model_args)
         model = named.build(pretrained=not sets)
-        return named, model, named.knowledge(model, pretrained=not sets)
+        return named, model, named.preprocessing_and_labels(model, pretrained=not sets)
     if reference.kind == "builtin":
         if not sets:
             raise SpecError(f"model: {spec.model} reads its sizes from the checkpoint. Give that as weights.")
+        # A training checkpoint also holds smaller sets of tensors, such as its losses.
         largest = max(sets.values(), key=lambda state: sum(tensor.numel() for tensor in state.values()))
         built = BuiltinModel(Shapes.of(reference.name, largest, spec.model_args))
         return built, built.build(), Pretrained()
-    root = locate(reference.location, "model") if reference.kind == "file" else None
-    root = root.resolve() if root and root.is_dir() else None
-    reference = within_project(reference, root) if root else reference
-    file = Path(reference.location).expanduser().resolve() if reference.kind == "file" else None
-    code: ModelSource = CodeModel(reference, spec.model_args, spec.seed, file, root)
-    if _share_memory(model := code.build(), code.build()):
+    file, project = None, None
+    if reference.kind == "file":
+        found = locate(reference.location, "model")
+        if found.is_dir():
+            project = found.resolve()
+            reference = within_project(reference, project)
+        file = Path(reference.location).expanduser().resolve()
+    code: ModelSource = CodeModel(reference, spec.model_args, spec.seed, file, project)
+    model = code.build()
+    if _share_memory(model, code.build()):  # Pruning one would then prune the dense model too.
         code = CopiedModel(code)
-    return code, model, _known_of(model)
+    return code, model, _pretrained_of(model)
 
 
-def _known_of(model: nn.Module) -> Pretrained:
+def _pretrained_of(model: nn.Module) -> Pretrained:
     """A Hugging Face model that was loaded elsewhere still says where from."""
     if not is_hugging_face(model):
         return Pretrained()

@@ -24,7 +24,7 @@ def takes_channels_last(model: nn.Module, x: ModelInput) -> bool:
     try:
         with _ChannelsLast():
             return bool((forward(model, x) - plain).norm() <= 1e-4 * plain.norm())
-    except Exception:
+    except Exception:  # The model's code relies on the usual layout.
         return False
 
 

@@ -53,8 +53,10 @@ def native_products(model: nn.Module) -> AbstractContextManager[object]:
 
 class _Widened(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _PRODUCTS and not kwargs and len(dtypes := {a.dtype for a in args if isinstance(a, Tensor)}) == 1:
-            return func(*(a.float() if is_half(a) else a for a in args)).to(dtypes.pop())
+        if func in _PRODUCTS and not kwargs:
+            dtypes = {each.dtype for each in args if isinstance(each, Tensor)}
+            if len(dtypes) == 1:  # Mixed dtypes are the model's own error, which widening would hide.
+                return func(*(each.float() if is_half(each) else each for each in args)).to(dtypes.pop())
         return func(*args, **kwargs or {})
 
 

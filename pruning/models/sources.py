@@ -88,7 +88,8 @@ class CodeModel:
         assert self.file is not None
         if self.project:
             return self.project, files_under(self.project)
-        return (root := package_root(self.file.parent)), list({self.file, *_python_files(root)})
+        root = package_root(self.file.parent)
+        return root, list({self.file, *_python_files(root)})
 
     def build(self) -> nn.Module:
         location, name = self.reference.location, self.reference.name
@@ -96,7 +97,7 @@ class CodeModel:
         # For the file's neighbours. Last, so that they shadow no library.
         roots = [folder, package_root(folder), self.project]
         sys.path += [root for root in dict.fromkeys(str(root) for root in roots if root) if root not in sys.path]
-        torch.default_generator.manual_seed(self.seed)
+        torch.default_generator.manual_seed(self.seed)  # Random tensors outside the state must agree in all processes.
         try:
             module = _import_file(self.file) if self.file else importlib.import_module(location)
         except (Exception, SystemExit) as error:
@@ -122,6 +123,7 @@ class CodeModel:
 
 def _import_file(path: Path) -> ModuleType:
     """Import within a private package, so that the file may be called anything and may import relatively."""
+    # Named by the file's contents, so that an edited file is imported anew.
     package = f"_evoprune_model_{hashlib.sha256(bytes(path) + path.read_bytes()).hexdigest()[:16]}"
     folders = [path.parent]
     while folders[0] != package_root(path.parent):
@@ -129,7 +131,8 @@ def _import_file(path: Path) -> ModuleType:
     for depth, folder in enumerate(folders):
         package += f".{folder.name.replace('.', '_')}" if depth else ""
         sys.modules.setdefault(package, ModuleType(package)).__path__ = [str(folder)]
-    if (name := f"{package}.{path.stem.replace('.', '_')}") not in sys.modules:
+    name = f"{package}.{path.stem.replace('.', '_')}"
+    if name not in sys.modules:
         loader = importlib.machinery.SourceFileLoader(name, str(path))
         spec = importlib.util.spec_from_file_location(name, path, loader=loader)
         assert spec is not None
@@ -153,6 +156,7 @@ def _python_files(folder: Path, depth: int = 4) -> Iterator[Path]:
 
 
 def within_project(reference: ModelReference, folder: Path) -> ModelReference:
+    """The reference to the one Python file of an unpacked zip that it names, or that defines its callable."""
     sources = {path.relative_to(folder).as_posix(): path for path in files_under(folder) if path.suffix == ".py"}
     if reference.inner:
         # The name may still start with the folder that was zipped.

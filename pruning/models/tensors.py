@@ -20,6 +20,7 @@ def tied_names(model: nn.Module) -> list[list[str]]:
                 f"model: its state '{key}' is not an ordinary tensor, so safetensors cannot hold it. "
                 "Make it one, or a buffer with persistent=False."
             )
+        # Empty tensors all have the same address.
         names[(tensor.data_ptr(), tensor.shape, tensor.stride()) if tensor.numel() else key].append(key)
     return list(names.values())
 
@@ -29,6 +30,7 @@ def overlapping_names(model: nn.Module) -> set[str]:
     state, by_storage = model.state_dict(), defaultdict(list)
     for names in tied_names(model):
         tensor = state[names[0]]
+        # From its first element to its last.
         span = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
         if tensor.numel():
             by_storage[tensor.untyped_storage().data_ptr()].append((tensor.storage_offset(), span, names))
@@ -66,7 +68,7 @@ def set_attributes(model: nn.Module, attributes: Mapping[str, int]) -> None:
 
 
 def resize(model: nn.Module, tensors: Mapping[str, Tensor], attributes: Mapping[str, int]) -> None:
-    """Both of the above, but with these very tensors, so that a change can be undone without a copy."""
+    """Like `set_tensors` and `set_attributes`, but without copies, so that a trial change is cheap to undo."""
     for name, tensor in tensors.items():
         own = attrgetter(name)(model)
         own.grad, own.data = None, tensor
@@ -79,5 +81,5 @@ def same_values(first: Tensor, second: Tensor) -> bool:
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
-    """[elements, bytes of one]"""
+    """As uint8, of shape [elements, bytes per element]."""
     return tensor.contiguous().flatten().view(torch.uint8).view(tensor.numel(), tensor.element_size())

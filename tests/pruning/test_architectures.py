@@ -5,20 +5,17 @@ import torch
 from safetensors.torch import save_file, save_model
 from torch import nn
 
-from evoprune import JobSpec, SpecError
-from evoprune.pruning.models.architectures.translation import Luong, RnnSearch
-from evoprune.pruning.models.loading import load_model
+from evoprune import SpecError
+from evoprune.pruning.models.architectures.recurrent import Luong, RnnSearch
 from tests import models
+from tests.exporting import dense_model
 
 
 @pytest.fixture
 def opened(tmp_path):
     def open_(name, state, save=torch.save, **model_args):
         save(state, tmp_path / "weights")
-        spec = JobSpec(
-            model=f"builtin:{name}", weights=tmp_path / "weights", data="-", target="2x", model_args=model_args
-        )
-        return load_model(spec)[0].build()
+        return dense_model(f"builtin:{name}", weights=tmp_path / "weights", model_args=model_args).build()
 
     return open_
 

@@ -8,18 +8,18 @@ import torch
 from safetensors.torch import save_file, save_model
 from torch import nn
 
-from evoprune import JobSpec, SpecError
-from evoprune.pruning.models.loading import load_model
+from evoprune import SpecError
 from tests import models
+from tests.exporting import assert_same_state, dense_model
 from tests.support import MODELS
 
 
-def load(path=None, live=None, model=f"{MODELS}:mlp", **more):
-    return load_model(JobSpec(model=model, weights=path, data="unused", target="2x", **more), live)[0]
+def load(path=None, model=f"{MODELS}:mlp", **more):
+    return dense_model(model, weights=path, **more)
 
 
 def assert_loaded(dense, model):
-    torch.testing.assert_close(dict(dense.build().state_dict()), dict(model.state_dict()), rtol=0, atol=0)
+    assert_same_state(dense.build(), model)
 
 
 @pytest.mark.parametrize("prefix", ["", "module.", "_orig_mod.", "model.", "model._orig_mod.module."])

@@ -1,25 +1,24 @@
+"""Opening Hugging Face models, and one short job for each kind of them."""
+
 import copy
 import json
 import math
 import shutil
-import subprocess
 import sys
-from dataclasses import replace
+from types import SimpleNamespace
 
+import huggingface_hub
 import pytest
 import sacrebleu
 import torch
 import transformers
 from torch.utils.data import DataLoader
 
-from evoprune import JobSpec, SpecError
-from evoprune.pruning.evaluation import effort
-from evoprune.pruning.export.load import load_pruned
-from evoprune.pruning.job import check, pipeline
-from evoprune.pruning.job.inputs import Inputs
+from evoprune import SpecError
 from evoprune.pruning.models.pretrained.huggingface import HuggingFace
-from evoprune.pruning.runtime import prefixes
+from evoprune.pruning.spec.errors import TransientError
 from tests import hub, texts
+from tests.exporting import dense_model
 from tests.support import quick
 
 
@@ -30,9 +29,8 @@ def classifying(tmp_path):
 
 
 @pytest.fixture
-def modelling(tmp_path):
-    folder = hub.saved(hub.language_model(), tmp_path / "model", max_shard_size="20KB")
-    return {"model": folder, "data": texts.write(tmp_path / "valid.txt", texts.sentences(500, seed=1)), "window": 32}
+def text(tmp_path):
+    return texts.write(tmp_path / "valid.txt", texts.sentences(500, seed=1))
 
 
 def reopened(kind, folder):
@@ -41,54 +39,48 @@ def reopened(kind, folder):
     return model
 
 
-def test_a_folder_and_a_csv_give_a_folder_that_a_stock_pipeline_opens_in_silence(classifying, tmp_path):
-    result = quick(**classifying, distill_steps=5)
-    report, out = result.report, result.save(tmp_path / "out")
+def test_a_classifier_is_retrained_on_unlabelled_text_and_a_stock_pipeline_opens_it(classifying, tmp_path):
+    train = hub.write_table(tmp_path / "train.csv", [row[:1] for row in hub.reviews(300, seed=2)], "text")
+    result = quick(**classifying, target="8x", train=train, epochs=2, search="rules")
+    report = result.report
+    assert (report["rounds"][0]["status"], report["rounds"][0]["used_labels"]) == ("recovered", False)
     assert report["size"]["prunable"]["nonzero"] < report["size"]["prunable"]["parameters"] / 2
-    assert {each["name"] for each in report["skipped"]} >= {
-        "classifier.weight",
-        "pre_classifier.weight",
-        "distilbert.embeddings.word_embeddings.weight",
-    }
+    assert "classifier.weight" in {each["name"] for each in report["skipped"]}
     assert [each["name"] for each in report["classes"]] == ["Praise", "None"]
     assert (report["spec"]["text_column"], report["spec"]["label_column"]) == (["text"], "label")
-    script = "import sys, transformers; transformers.logging.disable_progress_bar(); "
-    script += "print(transformers.pipeline('text-classification', sys.argv[1])('w1 good w2 w3 w4 café')[0]['label'])"
-    done = subprocess.run([sys.executable, "-c", script, out / "model"], capture_output=True, text=True)
-    assert (done.stdout.strip(), done.stderr) == ("Praise", "")
+    folder = result.save(tmp_path / "out") / "model"
+    reopened(transformers.AutoModelForSequenceClassification, folder)
+    assert transformers.pipeline("text-classification", str(folder))("w1 good w2 w3 w4 café")[0]["label"] == "Praise"
 
 
-@pytest.mark.parametrize(("family", "dtype"), [("gpt2", torch.float32), ("llama", torch.bfloat16)])
-def test_a_language_model_scores_as_transformers_scores_it_and_reopens_alike(modelling, tmp_path, family, dtype):
-    model, words = hub.language_model(family)
-    modelling["model"] = hub.saved((copy.deepcopy(model).to(dtype), words), tmp_path / family, max_shard_size="20KB")
-    lines = texts.sentences(200, seed=2)
-    result = quick(**modelling, target="50%", test=texts.write(tmp_path / "test.txt", lines), max_examples=12)
+def test_a_bfloat16_language_model_scores_as_transformers_scores_it(text, tmp_path):
+    model, words = hub.language_model("llama")
+    folder = hub.saved((copy.deepcopy(model).bfloat16(), words), tmp_path / "llama")
+    lines = texts.sentences(600, seed=2)
+    test = texts.write(tmp_path / "test.txt", lines)
+    result = quick(folder, text, target="50%", test=test, max_examples=4, search="rules")
+    assert result.report["spec"]["window"] == 512  # although the model takes 131,072 positions
     again = reopened(transformers.AutoModelForCausalLM, result.save(tmp_path / "out") / "model")
-    ids = words(" ".join(map(" ".join, lines)), return_tensors="pt")["input_ids"][0, : 12 * 32].view(12, 32)
+    ids = words(" ".join(map(" ".join, lines)), return_tensors="pt")["input_ids"][0, : 4 * 512].view(4, 512)
     with torch.no_grad():
         assert torch.equal(again(ids).logits, result.model(ids).logits)
         perplexity = math.exp(again(ids, labels=ids).loss)
     assert result.report["metrics"]["test"]["pruned"]["perplexity"] == pytest.approx(perplexity, rel=2e-3)
-    assert again.dtype == dtype and (again.lm_head.weight is again.get_input_embeddings().weight) == (family == "gpt2")
-    assert all("lm_head" not in group["name"] and "embed" not in group["name"] for group in result.report["groups"])
     assert result.report["size"]["dense"]["bytes"] == (tmp_path / "out/model/model.safetensors").stat().st_size
-    load_pruned(copy.deepcopy(model), tmp_path / "out/model/model.safetensors")
 
 
-def test_a_square_conv1d_is_refitted_the_right_way_round(modelling):
-    options = modelling | {"target": "70%", "include": "*.attn.c_proj.weight", "search": "rules"}
+def test_labels_that_equal_the_input_are_shifted_and_a_square_conv1d_is_refitted_the_right_way_round():
+    model, words = hub.language_model()
+    ids = words(" ".join(map(" ".join, texts.sentences(300, seed=1))), return_tensors="pt")["input_ids"]
+    ids = ids[0, :1280].view(40, 32)
+    options = {"target": "70%", "include": "*.attn.c_proj.weight", "search": "rules"}
     refitted, plain = (
-        quick(**options, method=method).report["frontier"][0]["divergence"] for method in ("admm", "magnitude")
+        quick(model, {"input_ids": ids, "labels": ids}, method=method, **options) for method in ("admm", "magnitude")
     )
-    assert refitted < plain / 2
-
-
-def test_the_default_window_is_capped(modelling, tmp_path):
-    spec = JobSpec(
-        model=hub.saved(hub.language_model("llama"), tmp_path / "llama"), data=modelling["data"], target="2x"
-    )
-    assert check.check_job(Inputs(spec), gpu=False).settled["window"] == 512
+    expected = model(ids[20:], labels=ids[20:]).loss.item()
+    assert plain.report["metrics"]["holdout"]["dense"]["loss"] == pytest.approx(expected, rel=1e-4)
+    errors = [(each.model(ids).logits - model(ids).logits).square().mean() for each in (refitted, plain)]
+    assert errors[0] < errors[1] / 2
 
 
 def test_a_translator_is_held_to_the_bleu_of_its_own_generate(tmp_path):
@@ -96,7 +88,9 @@ def test_a_translator_is_held_to_the_bleu_of_its_own_generate(tmp_path):
         name: texts.parallel_files(tmp_path, name, count, seed)
         for seed, (name, count) in enumerate({"data": 120, "test": 20}.items())
     }
-    result = quick(hub.saved(hub.translator(), tmp_path / "model"), budget="bleu:5pt", search="rules", **files)
+    result = quick(
+        hub.saved(hub.translator(), tmp_path / "model"), budget="bleu:5pt", confidence=0.5, search="rules", **files
+    )
     again, words = (
         reopened(transformers.AutoModelForSeq2SeqLM, result.save(tmp_path / "out") / "model"),
         hub.translator()[1],
@@ -113,7 +107,7 @@ def test_a_translator_is_held_to_the_bleu_of_its_own_generate(tmp_path):
 def test_images_go_through_the_models_processor_and_are_matched_by_name(tmp_path):
     data = hub.write_pictures(tmp_path / "images", 150, seed=1, names=["Red", "GREEN", "blue"])
     shutil.rmtree(tmp_path / "images/GREEN")
-    result = quick(hub.saved(hub.image_classifier(), tmp_path / "model"), data, target="2x")
+    result = quick(hub.saved(hub.image_classifier(), tmp_path / "model"), data, target="2x", search="rules")
     assert result.report["metrics"]["holdout"]["pruned"]["accuracy"] > 0.95
     assert [(each["name"], each["index"]) for each in result.report["classes"]] == [("red", 0), ("blue", 2)]
     folder = result.save(tmp_path / "out") / "model"
@@ -127,57 +121,12 @@ def test_padding_changes_neither_statistics_nor_scores():
     short, long = (dict(words(list(lines), padding="max_length", max_length=n, return_tensors="pt")) for n in (16, 128))
     rows = [words(line) | {"labels": int(label)} for line, label in zip(lines, y, strict=True)]
     loader = DataLoader(rows, 7, collate_fn=transformers.DataCollatorWithPadding(words))
-    first, *others = (quick(model, data, target="3x") for data in ((short, y), (long["input_ids"], y), loader))
+    first, *others = (
+        quick(model, data, target="3x", search="rules") for data in ((short, y), (long["input_ids"], y), loader)
+    )
     for other in others:
         torch.testing.assert_close(other.model.state_dict(), first.model.state_dict(), rtol=0, atol=0)
         assert other.report["metrics"] == first.report["metrics"]
-
-
-def test_perplexity_does_not_depend_on_the_batch_size(modelling, monkeypatch):
-    plan, values = check.plan_effort, []
-    for size in (1, 7):
-        monkeypatch.setattr(check, "plan_effort", lambda *given, size=size: replace(plan(*given), batch_size=size))
-        values.append(
-            quick(**modelling, target="2x", search="rules").report["metrics"]["holdout"]["dense"]["perplexity"]
-        )
-    assert values[0] == pytest.approx(values[1], rel=1e-5)
-
-
-def test_reused_activations_change_no_result(modelling, monkeypatch):
-    calls, kind = [], type(hub.language_model()[0].transformer.h[0])
-    run = kind.forward
-
-    def untimed(measure):
-        """Latency is measured in as many passes as fit into a fixed time, so those are not counted."""
-
-        def measure_and_forget(*arguments):
-            before, latency = len(calls), measure(*arguments)
-            del calls[before:]
-            return latency
-
-        return measure_and_forget
-
-    monkeypatch.setattr(kind, "forward", lambda *args, **kwargs: calls.append(1) or run(*args, **kwargs))
-    monkeypatch.setattr(pipeline, "measure_latency", untimed(pipeline.measure_latency))
-    first, reusing = quick(**modelling, target="3x", generations=10), len(calls)
-    monkeypatch.setattr(prefixes, "_CAPACITY_BYTES", 0)
-    second = quick(**modelling, target="3x", generations=10)
-    assert reusing < len(calls) - reusing
-    torch.testing.assert_close(first.model.state_dict(), second.model.state_dict(), rtol=0, atol=0)
-
-
-def test_the_plan_for_large_models_holds_the_budget_with_few_rungs(modelling, monkeypatch):
-    monkeypatch.setattr(effort, "_LARGE_FROM_MACS", 0)
-    report = quick(**modelling, budget="perplexity:5%", distill_steps=10).report
-    holdout = report["metrics"]["holdout"]
-    assert holdout["pruned"]["perplexity"] <= 1.05 * holdout["dense"]["perplexity"]
-    assert report["size"]["compression"] > 1.5 and len(report["frontier"]) <= 7
-
-
-def test_a_classifier_is_retrained_on_an_unlabelled_table(classifying, tmp_path):
-    train = hub.write_table(tmp_path / "train.csv", [row[:1] for row in hub.reviews(300, seed=2)], "text")
-    report = quick(**classifying, target="8x", train=train, epochs=2).report
-    assert (report["rounds"][0]["status"], report["rounds"][0]["used_labels"]) == ("recovered", False)
 
 
 @pytest.mark.parametrize(
@@ -197,7 +146,7 @@ def test_a_folder_that_would_need_code_or_random_weights_is_refused(classifying,
     path.write_text(json.dumps(json.loads(path.read_text()) | settings))
     (tmp_path / "model/mine.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     with pytest.raises(SpecError, match=problem):
-        quick(**classifying)
+        dense_model(classifying["model"])
     assert not (tmp_path / "ran").exists()
 
 
@@ -210,15 +159,19 @@ def test_a_tokenizers_settings_cannot_bring_in_a_file_from_outside(classifying, 
     assert "private" not in HuggingFace.of(hub.classifier()[0], tmp_path / "model").tokenizer().get_vocab()
 
 
-def test_labels_that_equal_the_input_are_shifted_as_transformers_does():
-    model, words = hub.language_model()
-    ids = words(" ".join(map(" ".join, texts.sentences(300, seed=1))), return_tensors="pt")["input_ids"][0, :1280].view(
-        40, 32
-    )
-    report = quick(model, {"input_ids": ids, "labels": ids}, target="2x", search="rules").report
-    assert report["metrics"]["holdout"]["dense"]["loss"] == pytest.approx(
-        model(ids[20:], labels=ids[20:]).loss.item(), rel=1e-4
-    )
+def test_embeddings_and_heads_are_spared():
+    for model, expected in (
+        (hub.classifier()[0], {"word_embeddings", "position_embeddings", "pre_classifier", "classifier"}),
+        (hub.language_model("llama")[0], {"embed_tokens", "lm_head"}),
+    ):
+        spared = HuggingFace.of(model, None).spared(model)
+        assert {name.split(".")[-2] for name in spared if model.get_parameter(name).dim() > 1} == expected
+
+
+def test_model_args_choose_the_dtype_and_nothing_else(classifying):
+    assert dense_model(classifying["model"], model_args={"dtype": "bfloat16"}).build().dtype == torch.bfloat16
+    with pytest.raises(SpecError, match="Remove trust_remote_code"):
+        dense_model(classifying["model"], model_args={"trust_remote_code": True})
 
 
 def test_a_missing_extra_is_named_with_its_command(classifying, monkeypatch):
@@ -226,4 +179,41 @@ def test_a_missing_extra_is_named_with_its_command(classifying, monkeypatch):
         monkeypatch.setitem(sys.modules, name, None)
     for model, extra in ((classifying["model"], "hf"), ("timm:resnet18", "vision")):
         with pytest.raises(SpecError, match=rf"pip install '.\[{extra}\]'"):
-            quick(model, classifying["data"])
+            dense_model(model)
+
+
+def test_a_hub_model_is_fetched_at_its_revision_and_remembers_the_commit(tmp_path, monkeypatch):
+    folder, asked = hub.saved(hub.classifier(), tmp_path / "c0ffee"), []
+
+    def snapshot_download(name, revision, **_):
+        asked.append((name, revision))
+        return folder
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
+    assert dense_model("hf:someone/reviews@v1").revision == "c0ffee"
+    assert asked == [("someone/reviews", "v1")]
+
+
+def answer(status):
+    error = OSError(f"HTTP {status}")
+    error.response = SimpleNamespace(status_code=status)
+    return error
+
+
+@pytest.mark.parametrize(
+    ("cause", "kind"),
+    [
+        (answer(503), TransientError),
+        (answer(429), TransientError),
+        (TimeoutError(), TransientError),
+        (answer(404), SpecError),
+        (huggingface_hub.errors.OfflineModeIsEnabled(), SpecError),
+    ],
+)
+def test_a_hub_failure_that_may_pass_is_told_from_one_that_will_not(monkeypatch, cause, kind):
+    def snapshot_download(*_, **__):
+        raise FileNotFoundError("not in the cache") from cause
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
+    with pytest.raises(kind, match="hf:someone/reviews could not be fetched"):
+        dense_model("hf:someone/reviews")

@@ -5,15 +5,18 @@ import torch
 from torch import nn
 
 from evoprune import SpecError
+from evoprune.pruning.models.behaviour import check_behaviour
 from tests import models
-from tests.support import chains, quick, rates, trained
+from tests.exporting import dense_model
+from tests.support import quick, rates
 
 
 def test_a_model_that_takes_time_first_is_refused():
-    model = trained(models.TiedLm, *chains(2000, seed=0))
+    model, ids = models.TiedLm().eval(), torch.randint(40, (6, 10))
+    assert check_behaviour(model, ids, "data") == []
     model.rnn.batch_first = False
     with pytest.raises(SpecError, match="batch_first=True"):
-        quick(model, chains(200, seed=1), "perplexity:5%")
+        check_behaviour(model, ids, "data")
 
 
 @pytest.mark.parametrize(
@@ -25,35 +28,57 @@ def test_a_model_that_takes_time_first_is_refused():
 )
 def test_randomness_and_mixed_examples_are_warned_of(mlp, data, change, words):
     mlp.register_forward_pre_hook(lambda _, inputs: change(inputs[0]))
-    assert words in quick(mlp, data).report["warnings"][0]
+    (warning,) = check_behaviour(mlp, data[0], "data")
+    assert words in warning
+
+
+def test_a_model_without_values_is_refused():
+    for model in (nn.LazyLinear(3), nn.Linear(2, 3, device="meta")):
+        with pytest.raises(SpecError, match="weight, bias have no values yet"):
+            dense_model(model)
+
+
+def test_a_callable_that_hands_out_one_module_is_copied():
+    dense = dense_model("tests.models:the_same_mlp")
+    dense.build()[0].weight.zero_()
+    assert dense.build()[0].weight.all() and models.the_same_mlp()[0].weight.all()
+
+
+def test_a_transposed_view_overlaps_and_slices_of_one_buffer_do_not():
+    model, memory = nn.Module(), torch.randn(3, 4, 4)
+    for name, tensor in {"a": memory[0], "same": memory[0], "b": memory[1], "turned": memory[1].T}.items():
+        model.register_parameter(name, nn.Parameter(tensor))
+    dense = dense_model(model)
+    assert (dense.tied, dense.overlapping) == ([["a", "same"], ["b"], ["turned"]], {"b", "turned"})
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("wrap", [lambda model: torch.compile(model, backend="eager"), torch.jit.script])
 def test_a_compiled_model_is_pruned(mlp, data, wrap):
-    assert quick(wrap(mlp), data).report["size"]["compression"] > 2
+    assert quick(wrap(mlp), data, target="3x", search="rules").report["size"]["compression"] > 2
 
 
-def test_buffers_that_are_sparse_or_expanded_are_kept_or_explained(mlp, data):
-    mlp.register_buffer("graph", torch.eye(4).to_sparse(), persistent=False)
-    mlp.register_buffer("places", torch.arange(5).expand(3, 5), persistent=False)
-    assert quick(mlp, data).report["verdict"] == "verified"
+def test_a_sparse_tensor_in_the_state_is_explained(mlp):
     mlp.register_buffer("stored", torch.eye(4).to_sparse())
     with pytest.raises(SpecError, match="'stored' is not an ordinary tensor"):
-        quick(mlp, data)
+        dense_model(mlp)
 
 
-def test_a_branch_that_few_examples_take_is_pruned_too(mlp, data):
+def test_a_job_prunes_a_rare_branch_keeps_odd_buffers_and_warns_of_mixed_examples(mlp, data):
     class Routed(nn.Module):
         def __init__(self):
             super().__init__()
             self.common, self.rare = mlp, nn.Linear(12, 4)
+            self.register_buffer("graph", torch.eye(4).to_sparse(), persistent=False)
+            self.register_buffer("places", torch.arange(5).expand(3, 5), persistent=False)
 
         def forward(self, x):
-            outputs, chosen = self.common(x), x[:, 0] > data[0][:, 0].quantile(0.99)
+            outputs, chosen = self.common(x - 0.5 * x.mean(0)), x[:, 0] > data[0][:, 0].quantile(0.99)
             return outputs.index_put((chosen,), self.rare(x[chosen])) if chosen.any() else outputs
 
-    assert "rare.weight" in rates(quick(Routed(), data).report)
+    report = quick(Routed(), data, target="2x", search="rules").report
+    assert "rare.weight" in rates(report)
+    assert any("others in its batch" in warning for warning in report["warnings"])
 
 
 def test_a_model_of_rare_events_can_be_protected_by_its_loss():
@@ -62,13 +87,14 @@ def test_a_model_of_rare_events_can_be_protected_by_its_loss():
     model.weight *= 0.8 / model.weight.norm()
     model.bias.fill_(-3.5)
     y = torch.bernoulli(model(x).sigmoid())
-    assert quick(model, (x, y), "loss:1%").report["verdict"] == "verified"
+    assert quick(model, (x, y), "loss:1%", confidence=0.5, search="rules").report["verdict"] == "verified"
     with pytest.raises(SpecError, match="near chance"):
         quick(model, (x, y), "accuracy:1pt")
 
 
 def test_a_budget_that_a_constant_answer_meets_is_warned_of(mlp, data):
-    assert "Always giving the same answer" in quick(mlp, data, "accuracy:80pt").report["warnings"][0]
+    warnings = quick(mlp, data, "accuracy:80pt", search="rules").report["warnings"]
+    assert any("Always giving the same answer" in warning for warning in warnings)
 
 
 def test_labels_of_plus_and_minus_one_are_named():

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from evoprune.pruning.data.examples import PADDING, Batch, Collator, Examples, Rows, by_length, row_bytes
-from evoprune.pruning.models.architectures.translation import Translator
+from evoprune.pruning.models.architectures.recurrent import Translator
 from evoprune.pruning.models.outputs import Convention, Tokens, forward
 
 

@@ -4,13 +4,13 @@ from collections.abc import Callable
 
 from torch import nn
 
-from evoprune.pruning.models.architectures import feedforward, translation, words
+from evoprune.pruning.models.architectures import feedforward, recurrent
 from evoprune.pruning.models.architectures.shapes import Shapes
 
 ARCHITECTURES: dict[str, Callable[[Shapes], nn.Module]] = {
     "mlp": feedforward.mlp,
     "lenet5": feedforward.lenet5,
-    "word-rnn": words.word_rnn,
-    "luong": translation.luong,
-    "rnnsearch": translation.rnnsearch,
+    "word-rnn": recurrent.word_rnn,
+    "luong": recurrent.luong,
+    "rnnsearch": recurrent.rnnsearch,
 }

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import pairwise, permutations
 
 from torch import Tensor, nn
@@ -12,7 +12,7 @@ from evoprune.pruning.models.architectures.shapes import Shapes
 from evoprune.pruning.spec.errors import SpecError, listing
 
 _ACTIVATIONS = ("relu", "tanh", "sigmoid")
-_MOST_SHUFFLED = 8  # layers whose names do not tell their order
+_MOST_SHUFFLED = 8  # layers of which every order is tried: 8 have 40,320
 
 
 class Feedforward(nn.Module):
@@ -22,7 +22,7 @@ class Feedforward(nn.Module):
         self, layers: dict[str, nn.Module], activation: str = "relu", pooling: str = "max", final: str = "none"
     ) -> None:
         super().__init__()
-        for name, layer in layers.items():
+        for name, layer in layers.items():  # A name such as features.0 needs empty modules above it.
             *path, leaf = name.split(".")
             owner: nn.Module = self
             for part in path:
@@ -30,10 +30,11 @@ class Feedforward(nn.Module):
                     owner.add_module(part, nn.Module())
                 owner = owner.get_submodule(part)
             owner.add_module(leaf, layer)
-        self._pooling, unbroken = pooling, _unbroken(list(layers))
-        self._activations = {name: "none" if name in unbroken else activation for name in layers} | {
-            list(layers)[-1]: final
-        }
+        self._pooling = pooling
+        self._activations = dict.fromkeys(layers, activation)
+        for name in _without_activation(list(layers)):
+            self._activations[name] = "none"
+        self._activations[list(layers)[-1]] = final
 
     def forward(self, x: Tensor) -> Tensor:
         for name, activation in self._activations.items():
@@ -95,10 +96,15 @@ def _chained(shapes: Shapes, dimensions: int) -> list[str]:
     def by_kind(order: Sequence[str]) -> list[str]:
         return sorted(order, key=lambda name: re.sub(r"\d+", "", name))
 
+    orders: Iterable[Sequence[str]]
+    if given:
+        orders = [given]
+    elif len(names) > _MOST_SHUFFLED or (shapes.ordered and chains(names)):
+        orders = [names]
+    else:
+        orders = permutations(names)
+    fitting = [list(order) for order in orders if chains(order)]
     # fc1 comes before fc2 in any case, but only a torch file tells where `head` stands.
-    known = given or shapes.ordered or len(names) > _MOST_SHUFFLED
-    orders = [given or names] if known and (given or chains(names)) else permutations(names[:_MOST_SHUFFLED])
-    fitting = [list(order) for order in orders if len(order) == len(names) and chains(order)]
     fitting = [order for order in fitting if by_kind(order) == by_kind(names)] or fitting
     if not fitting:
         raise shapes.misfit("needs layers in which each takes what the one before it gives")
@@ -110,7 +116,7 @@ def _chained(shapes: Shapes, dimensions: int) -> list[str]:
     return fitting[0]
 
 
-def _unbroken(names: list[str]) -> set[str]:
+def _without_activation(names: list[str]) -> set[str]:
     """The layers of an nn.Sequential that the next one follows at once, with no room for an activation."""
     places = [(name, *name.rpartition(".")[::2]) for name in names]
     gaps = {

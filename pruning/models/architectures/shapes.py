@@ -24,7 +24,8 @@ class Shapes:
         return cls(architecture, {key: tuple(each.shape) for key, each in named.items()}, frozenset(equal), arguments)
 
     def matrix(self, key: str) -> tuple[int, int]:
-        if len(shape := self.by_key.get(key, ())) != 2 or 0 in shape:
+        shape = self.by_key.get(key, ())
+        if len(shape) != 2 or 0 in shape:
             raise self.misfit(f"needs a matrix {key}")
         return shape[0], shape[1]
 
@@ -52,12 +53,15 @@ class Shapes:
 
     def option(self, name: str, choices: tuple[str, ...]) -> str:
         """The first choice is the default."""
-        if (value := str(self.arguments.get(name, choices[0])).lower()) not in choices:
+        value = str(self.arguments.get(name, choices[0])).lower()
+        if value not in choices:
             raise SpecError(f"model_args: {name} is '{value}', but must be one of {', '.join(choices)}.")
         return value
 
     def takes(self, *names: str) -> None:
-        if unknown := [name for name in self.arguments if name not in names]:
+        """Refuse any model_args but these."""
+        unknown = [name for name in self.arguments if name not in names]
+        if unknown:
             raise SpecError(
                 f"model_args: builtin:{self.architecture} reads its sizes from the checkpoint, and takes "
                 f"{'only ' + ', '.join(names) if names else 'no model_args'}. Remove {listing(unknown)}."

@@ -86,6 +86,7 @@ def cached_folder(name: str, revision: str | None) -> Path | None:
 
 
 def checked_config(folder: Path, shown: str) -> dict[str, Any]:
+    """config.json, if opening the folder would run no code and read no file outside it. A server relies on that."""
     try:
         settings = dict(json.loads((folder / "config.json").read_text(encoding="utf-8")))
         shards = [shard for index in folder.glob("*.index.json") for shard in shard_names(index)]
@@ -96,6 +97,7 @@ def checked_config(folder: Path, shown: str) -> dict[str, Any]:
         ) from None
     if any(Path(shard).name != shard for shard in shards) or (folder / "adapter_config.json").exists():
         raise SpecError(f"model: '{shown}' needs weights from outside its folder. Merge them, and use save_pretrained.")
+    # The keys of label2id are the user's class names, and one may well be "file".
     for key, value in _entries({key: value for key, value in settings.items() if key != "label2id"}):
         if (key in _REFUSED and value) or (_IMPLEMENTATION.fullmatch(key) and value not in (None, "eager", "sdpa")):
             raise SpecError(f"model: '{shown}' sets {key} in config.json. Give the plain model, without that setting.")
@@ -112,9 +114,13 @@ def link_preprocessing(folder: Path, into: Path) -> None:
 
 
 def _entries(value: Any) -> Iterator[tuple[str, Any]]:
-    for key, each in value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ():
-        yield str(key), each
-        yield from _entries(each)
+    """Every key with its value, at any depth."""
+    if isinstance(value, dict):
+        yield from value.items()
+        value = list(value.values())
+    if isinstance(value, list):
+        for each in value:
+            yield from _entries(each)
 
 
 def _without_paths(settings: dict[str, Any]) -> dict[str, Any]:

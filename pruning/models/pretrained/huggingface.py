@@ -103,17 +103,19 @@ class HuggingFace(Pretrained):
         return None if all(re.fullmatch(r"LABEL_\d+", name) for name in names) else names
 
     @cached_property
-    def _harmless(self) -> "tempfile.TemporaryDirectory[str]":
+    def _safe_folder(self) -> "tempfile.TemporaryDirectory[str]":
+        """It lasts as long as this object, since a tokenizer reads its files again when it is saved."""
         assert self.folder is not None
-        link_preprocessing(self.folder, Path((folder := tempfile.TemporaryDirectory(prefix="evoprune-")).name))
+        folder = tempfile.TemporaryDirectory(prefix="evoprune-")
+        link_preprocessing(self.folder, Path(folder.name))
         return folder
 
-    def _part(self, auto_class: str, patterns: tuple[str, ...]) -> Any:
+    def _load_if_present(self, auto_class: str, patterns: tuple[str, ...]) -> Any:
         if self.folder is None or not any(any(self.folder.glob(pattern)) for pattern in patterns):
             return None
         with quiet_transformers() as transformers:
             try:
-                return getattr(transformers, auto_class).from_pretrained(self._harmless.name, **_LOCAL)
+                return getattr(transformers, auto_class).from_pretrained(self._safe_folder.name, **_LOCAL)
             except Exception as error:
                 raise SpecError(
                     f"model: {auto_class} cannot open it ({describe(error)}). Save it again with save_pretrained."
@@ -121,11 +123,11 @@ class HuggingFace(Pretrained):
 
     @cached_property
     def _tokenizer(self) -> Any:
-        return self._part("AutoTokenizer", _TOKENIZER_FILES)
+        return self._load_if_present("AutoTokenizer", _TOKENIZER_FILES)
 
     @cached_property
     def _processor(self) -> Any:
-        return self._part("AutoImageProcessor", ("preprocessor_config.json", "processor_config.json"))
+        return self._load_if_present("AutoImageProcessor", ("preprocessor_config.json", "processor_config.json"))
 
     def tokenizer(self) -> Any:
         return copy.deepcopy(self._tokenizer)  # Using one changes its settings, and the original is saved.
@@ -143,7 +145,9 @@ class HuggingFace(Pretrained):
         base: Any = model.base_model
         inside = {id(parameter) for parameter in base.parameters()}
         spared = [module for module in model.modules() if isinstance(module, nn.Embedding)]
-        spared += [head] if (head := model.get_output_embeddings()) is not None else []  # type: ignore[operator]
+        head = model.get_output_embeddings()  # type: ignore[operator]
+        if head is not None:
+            spared.append(head)
         inside -= {id(parameter) for module in spared for parameter in module.parameters()}
         return {name for name, each in model.named_parameters() if id(each) not in inside or "embeddings." in name}
 
@@ -185,9 +189,9 @@ class HuggingFace(Pretrained):
             model, found = self.stock_class.from_pretrained(
                 folder, ignore_mismatched_sizes=True, output_loading_info=True, **_LOCAL
             )
-        faulty = {*found["missing_keys"], *found["unexpected_keys"], *(key for key, *_ in found["mismatched_keys"])}
+        faulty = [*_left_random(found), *found["unexpected_keys"]]
         if faulty:
-            raise ValueError(f"from_pretrained finds {listing(sorted(faulty))} missing, unexpected or of another shape")
+            raise ValueError(f"from_pretrained finds {listing(faulty)} missing, unexpected or of another shape")
         _allow_batches(model)
         return model
 
@@ -210,9 +214,12 @@ def _pixel_values(processor: Any, mode: str, image: Any) -> Tensor:
     return processor(ImageOps.exif_transpose(image).convert(mode), return_tensors="pt")["pixel_values"][0]
 
 
-def open_folder(folder: Path, shown: str, task: str | None, arguments: dict[str, Any], whole: bool) -> nn.Module:
-    """The model; if `whole`, with all of its weights. `arguments` may hold `dtype`."""
-    if unknown := [name for name in arguments if name != "dtype"]:
+def open_folder(
+    folder: Path, shown: str, task: str | None, arguments: dict[str, Any], needs_weights: bool
+) -> nn.Module:
+    """With `needs_weights`, a model that would be partly random is refused. `arguments` may hold `dtype`."""
+    unknown = [name for name in arguments if name != "dtype"]
+    if unknown:
         raise SpecError(
             f"model_args: a Hugging Face model takes only dtype, as in bfloat16. Remove {listing(unknown)}."
         )
@@ -226,12 +233,17 @@ def open_folder(folder: Path, shown: str, task: str | None, arguments: dict[str,
             raise SpecError(
                 f"model: '{shown}' does not open ({describe(error)}). Check that its files are whole."
             ) from error
-    if whole and (faulty := sorted({*found["missing_keys"], *(key for key, *_ in found["mismatched_keys"])})):
+    faulty = _left_random(found)
+    if needs_weights and faulty:
         raise SpecError(
             f"model: in '{shown}', {listing(faulty)} are missing or have the wrong shape, so they would be random. "
             "Give a model that was trained for this task."
         )
     return model
+
+
+def _left_random(loading_info: dict[str, Any]) -> list[str]:
+    return sorted({*loading_info["missing_keys"], *(key for key, *_ in loading_info["mismatched_keys"])})
 
 
 def _auto_class(settings: dict[str, Any], shown: str, task: str | None) -> str:
@@ -246,8 +258,10 @@ def _auto_class(settings: dict[str, Any], shown: str, task: str | None) -> str:
     for kind, classes in known.items():
         if set(saved_as) & set([classes] if isinstance(classes, str) else classes or ()):
             return kind
-    if known.get(kind := _TASKS.get(task or "", "SequenceClassification" if task else "")):
-        return kind
+    if task:  # The config names no class that we know, so the user's word decides.
+        kind = _TASKS.get(task, "SequenceClassification")
+        if known[kind]:
+            return kind
     raise SpecError(
         f"model: '{shown}' is a {listing(saved_as) or family}. Give one for sequence classification, image "
         "classification, causal language modelling or seq2seq; if it is one, say so with task."

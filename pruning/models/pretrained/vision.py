@@ -1,7 +1,7 @@
 """timm's and torchvision's models, by name."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
@@ -34,7 +34,7 @@ class VisionModel:
             kind = TransientError if is_transient(error) else SpecError
             raise kind(f"model: {self.library}:{self.name} failed with {describe(error)}. {advice}.") from error
 
-    def knowledge(self, model: nn.Module, pretrained: bool) -> "Vision":
+    def preprocessing_and_labels(self, model: nn.Module, pretrained: bool) -> "Vision":
         """Label names hold only for the library's own weights. Its preprocessing is the best guess for any."""
         library = require(self.library, "vision", f"{self.library}:{self.name}")
         if self.library == "torchvision":
@@ -42,7 +42,8 @@ class VisionModel:
             return Vision(weights.transforms(), weights.meta.get("categories") if pretrained else None)
         data = require("timm.data", "vision", "timm")
         settings = data.resolve_data_config(self.arguments, model=model)
-        names, subset = None, data.infer_imagenet_subset(model) if pretrained else None
+        names = None
+        subset = data.infer_imagenet_subset(model) if pretrained else None
         if subset:
             info = data.ImageNetInfo(subset)
             names = [
@@ -54,7 +55,7 @@ class VisionModel:
 @dataclass(frozen=True)
 class Vision(Pretrained):
     transform: Callable[[Any], Tensor]
-    names: list[str] | None = field(default=None)
+    names: list[str] | None = None
     mode: str = "RGB"
 
     def label_names(self) -> list[str] | None:
@@ -67,6 +68,7 @@ class Vision(Pretrained):
         return self.transform(image.convert(self.mode))
 
     def spared(self, model: nn.Module) -> set[str]:
+        """A transformer's embeddings and head, as for Hugging Face's. Nothing of a convolutional network."""
         names = [name for name, _ in model.named_parameters()]
         if not any("attn" in name or "attention" in name for name in names):
             return set()

@@ -1,4 +1,4 @@
-"""builtin:luong and builtin:rnnsearch. Both take ids [n, time], and sources without padding."""
+"""builtin:word-rnn, builtin:luong and builtin:rnnsearch. They take token ids [n, time], without padding."""
 
 from abc import ABC, abstractmethod
 
@@ -11,7 +11,42 @@ State = list[Tensor]
 _SOURCE, _TARGET, _GENERATOR = "source_embedding.weight", "target_embedding.weight", "generator.weight"
 
 
+class WordRnn(nn.Module):
+    """Gives next-token logits [n, time, vocabulary]. Its keys are those of PyTorch's word language model example."""
+
+    def __init__(self, encoder: nn.Embedding, rnn: nn.RNNBase, decoder: nn.Linear) -> None:
+        super().__init__()
+        self.encoder, self.rnn, self.decoder = encoder, rnn, decoder
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.decoder(self.rnn(self.encoder(tokens))[0])
+
+
+def word_rnn(shapes: Shapes) -> nn.Module:
+    shapes.takes("nonlinearity")
+    # safetensors' save_model keeps only one key of a tied pair.
+    stored = [key for key in ("encoder.weight", "decoder.weight") if key in shapes.by_key]
+    words, width = shapes.matrix(stored[0] if stored else "encoder.weight")
+    rows, hidden = shapes.matrix("rnn.weight_hh_l0")
+    sizes = width, hidden, shapes.count(r"rnn\.weight_hh_l\d+"), "rnn.bias_hh_l0" in shapes.by_key
+    rnn: nn.RNNBase
+    if rows == 4 * hidden:  # Each gate has `hidden` rows.
+        rnn = nn.LSTM(*sizes, batch_first=True)
+    elif rows == 3 * hidden:
+        rnn = nn.GRU(*sizes, batch_first=True)
+    elif rows == hidden:
+        rnn = nn.RNN(*sizes[:3], shapes.option("nonlinearity", ("tanh", "relu")), sizes[3], batch_first=True)
+    else:
+        raise shapes.misfit(f"opens an LSTM, a GRU or a plain RNN, and none has a weight_hh of [{rows}, {hidden}]")
+    model = WordRnn(nn.Embedding(words, width), rnn, nn.Linear(hidden, words, bias="decoder.bias" in shapes.by_key))
+    if width == hidden and (len(stored) == 1 or ("decoder.weight", "encoder.weight") in shapes.equal):
+        model.decoder.weight = model.encoder.weight
+    return model
+
+
 class Translator(nn.Module, ABC):
+    """An encoder and a decoder that can be stepped, so that decoding need not start over for each word."""
+
     source_embedding: nn.Embedding
     target_embedding: nn.Embedding
     generator: nn.Linear
@@ -150,6 +185,7 @@ def _embeddings(shapes: Shapes) -> tuple[int, int, int, int]:
 
 
 def _tied(model: Translator, shapes: Shapes) -> Translator:
+    """Tie the matrices that the checkpoint stores with equal values, or stores only once."""
     absent = {key for key in (_SOURCE, _TARGET, _GENERATOR) if key not in shapes.by_key}
     # Where only the target's embedding is absent and both others could stand for it, it is the generator's.
     fits = model.generator.weight.shape == model.target_embedding.weight.shape
