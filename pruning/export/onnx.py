@@ -15,6 +15,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+import psutil
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -40,6 +41,7 @@ from evoprune.pruning.spec.optional import require
 ONNX_MODULES = "onnx", "onnxscript", "onnxruntime"
 _ONE_FILE_BYTES = 1.9e9  # Protocol buffers end at 2 GiB, and the graph needs some of that.
 _TOLERANCE = 1e-3  # of an output's norm: far above fp32 rounding, and far below what a wrong branch changes
+_QUANTIZER_COPIES = 8  # of the model in memory. onnxruntime 1.32 peaked at 7.2 for an MLP of 256 MB.
 _MOST_ADDED = 32  # positions, to try a longer input without a long pass
 _MAIN = "output"  # The others are `output.NAME`, with the names that `named_outputs` gives.
 _CPU = torch.device("cpu")
@@ -104,6 +106,10 @@ class OnnxInt8(Format):
     others: OtherOutputs
 
     def write(self, model: CompressedModel, folder: Path) -> None:
+        # Running out of memory would get the whole job killed, for a file that it can do without.
+        needed_bytes = _QUANTIZER_COPIES * sum(each.stat().st_size for each in self.source_folder.glob(f"{ONNX}*"))
+        if needed_bytes > psutil.virtual_memory().available:
+            raise NotExportableError(f"quantising it needs about {needed_bytes / 1e9:.1f} GB of free memory")
         try:
             with _quietly():
                 self._quantize(model.dense, folder / ONNX_INT8)

@@ -2,7 +2,9 @@
 
 import json
 import os
+from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
 import transformers
@@ -162,6 +164,13 @@ def test_a_file_for_each_tensor_is_gathered_into_one(mlp, data, tmp_path, monkey
     written(Onnx(data[0], {}), mlp, tmp_path)
     assert names_in(tmp_path) == ["model.onnx", "model.onnx.data"]
     assert_close(served(tmp_path / "model.onnx", input=data[0])["output"], mlp(data[0]))
+
+
+def test_int8_is_not_tried_where_memory_would_run_out(mlp, data, tmp_path, monkeypatch, older_exporter):
+    written(Onnx(data[0], {}), mlp, tmp_path / "fp32")
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=20_000))
+    with pytest.raises(NotExportableError, match="free memory"):
+        written(OnnxInt8(tmp_path / "fp32", [data[0]], False, {}), mlp, tmp_path / "int8")
 
 
 def test_a_length_at_which_the_graph_would_be_wrong_is_fixed(tmp_path):
