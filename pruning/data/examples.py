@@ -1,17 +1,19 @@
-"""A set of examples, and how its rows reach the model."""
+"""A set of examples, and the collators that turn its rows into batches."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
-from evoprune.pruning.models.outputs import ModelInput
+from evoprune.pruning.models.outputs import ModelInput, Named
+from evoprune.pruning.spec.errors import SpecError
 
 PADDING = -100  # PyTorch's ignore_index
+MASK = "attention_mask"
 Rows = Tensor | slice
-_KEPT_BYTES = (128 << 20, 2 << 30)  # of each split: on the CPU, and on a GPU
+_CPU_CACHE_BYTES, _GPU_CACHE_BYTES = 128 << 20, 2 << 30  # of each split's batches
 
 
 @dataclass(frozen=True)
@@ -25,15 +27,15 @@ class Batch:
         return self.y
 
     def to(self, device: torch.device) -> "Batch":
-        return replace(self, x=self.x.to(device), y=None if self.y is None else self.y.to(device))
+        return Batch(self.x.to(device), None if self.y is None else self.y.to(device))
 
 
 @dataclass(frozen=True)
 class Collator:
-    """Rows that the model takes as they are. Text has forms of its own."""
+    """For an `x` that is the model's input as it is. In some subclasses `x` only numbers rows kept elsewhere."""
 
     def divide(self, examples: "Examples", batch_size: int) -> Sequence[Rows]:
-        """Batches of nearly equal size: unless asked for, one of a single row would trip models that squeeze."""
+        """The batches for scoring, of nearly equal size: a last one of a single row would trip models that squeeze."""
         count = max(1, min(math.ceil(len(examples) / batch_size), len(examples) // min(batch_size, 2)))
         size, larger = divmod(len(examples), count)
         edges = [index * size + min(index, larger) for index in range(count + 1)]
@@ -48,19 +50,8 @@ class Collator:
         return Batch(examples.x[rows], None if examples.y is None else examples.y[rows])
 
     def identity(self, examples: "Examples", row: int) -> bytes:
-        """Equal for equal inputs."""
+        """Equal for equal inputs, so that copies of a held-out row can be kept from the search."""
         return row_bytes(examples.x[row])
-
-
-def row_bytes(row: Tensor) -> bytes:
-    return row.contiguous().flatten().view(torch.uint8).numpy().tobytes()
-
-
-def by_length(lengths: Tensor, order: Tensor, batch_size: int, generator: torch.Generator) -> list[Tensor]:
-    """Shuffled batches whose rows have one length. Rows that are near in `order` go together."""
-    alike = [order[lengths[order] == length] for length in lengths.unique()]
-    parts = [part for rows in alike for part in rows.tensor_split(math.ceil(len(rows) / batch_size))]
-    return [parts[index] for index in torch.randperm(len(parts), generator=generator)]
 
 
 @dataclass(frozen=True)
@@ -96,29 +87,117 @@ class Examples:
 
 
 class Batches:
-    """Each is made when it is asked for. The first are then kept, as far as there is room, and so is the last."""
+    """Made on demand. With a device, the first are cached there as far as they fit; the latest always is.
+
+    An LRU cache would never hit, since every candidate scans the batches in the same order.
+    """
 
     def __init__(self, examples: Examples, parts: Sequence[Rows], device: torch.device | None) -> None:
         self._examples, self._parts, self._device = examples, parts, device
-        self._kept: dict[int, Batch] = {}
-        self._room_bytes, self._last = 0 if device is None else _KEPT_BYTES[device.type != "cpu"], -1
+        self._cache: dict[int, Batch] = {}
+        self._free_bytes = _GPU_CACHE_BYTES if device and device.type != "cpu" else _CPU_CACHE_BYTES
+        self._latest = -1
 
     def __len__(self) -> int:
         return len(self._parts)
 
     def order(self) -> Tensor:
         """The examples' rows as the batches give them."""
-        return torch.cat([torch.arange(len(self._examples))[rows] for rows in self._parts])
+        rows = torch.arange(len(self._examples))
+        return torch.cat([rows[part] for part in self._parts])
 
     def __iter__(self) -> Iterator[Batch]:
         return (self[index] for index in range(len(self)))
 
     def __getitem__(self, index: int) -> Batch:
-        if index not in self._kept:
+        if index not in self._cache:
             batch = self._examples.collator.batch(self._examples, self._parts[index])
-            self._kept[index] = batch = batch if self._device is None else batch.to(self._device)
-            self._room_bytes -= batch.x.nbytes if isinstance(batch.x, Tensor) else 0
-            if self._device is None or self._room_bytes < 0:
-                self._kept.pop(self._last, None)
-                self._last = index
-        return self._kept[index]
+            self._cache[index] = batch if self._device is None else batch.to(self._device)
+            if isinstance(batch.x, Tensor):
+                self._free_bytes -= batch.x.nbytes
+            if self._device is None or self._free_bytes < 0:
+                self._cache.pop(self._latest, None)
+                self._latest = index
+        return self._cache[index]
+
+
+def row_bytes(row: Tensor) -> bytes:
+    return row.contiguous().flatten().view(torch.uint8).numpy().tobytes()
+
+
+def by_length(lengths: Tensor, order: Tensor, batch_size: int, generator: torch.Generator) -> list[Tensor]:
+    """Shuffled batches whose rows have one length. Rows that are near in `order` go together."""
+    alike = [order[lengths[order] == length] for length in lengths.unique()]
+    parts = [part for rows in alike for part in rows.tensor_split(math.ceil(len(rows) / batch_size))]
+    return [parts[index] for index in torch.randperm(len(parts), generator=generator)]
+
+
+@dataclass(frozen=True)
+class MemmapCollator(Collator):
+    """An array too large to convert at once. `x` numbers its rows."""
+
+    array: Tensor
+    convert: Callable[[Tensor], Tensor]
+
+    def batch(self, examples: Examples, rows: Rows) -> Batch:
+        return replace(super().batch(examples, rows), x=self.convert(self.array[examples.x[rows]]))
+
+    def identity(self, examples: Examples, row: int) -> bytes:
+        return row_bytes(self.convert(self.array[examples.x[row : row + 1]]))
+
+
+@dataclass(frozen=True)
+class NamedInputCollator(Collator):
+    """Several named inputs, whose rows `x` numbers.
+
+    With `lengths`, a batch's rows all have one length, so no padding enters calibration statistics.
+    """
+
+    arrays: dict[str, Tensor]
+    as_keywords: bool = True  # or else as one dict
+    lengths: Tensor | None = None
+
+    def examples(self, y: Tensor | None, source: str) -> Examples:
+        return Examples(torch.arange(len(next(iter(self.arrays.values())))), y, source, collator=self)
+
+    def unpadded(self, examples: Examples) -> Examples:
+        """The examples with `lengths` from their attention mask, and any left padding moved to the right."""
+        mask = self.arrays[MASK] != 0
+        if mask.dim() != 2 or not mask.any(1).all():
+            raise SpecError(f"{examples.source}: {MASK} must be [n, time], with a 1 in every row. Check it.")
+        order = (~mask).to(torch.uint8).argsort(dim=1, stable=True)
+        rows = torch.arange(len(mask)).unsqueeze(1)
+        arrays = {name: each[rows, order] if self._by_token(each) else each for name, each in self.arrays.items()}
+        y = examples.y
+        if y is not None and y.shape[1:] == mask.shape[1:]:
+            y = y.long().where(mask, PADDING)[rows, order]
+        return replace(examples, y=y, collator=replace(self, arrays=arrays, lengths=mask.sum(1)))
+
+    def _by_token(self, array: Tensor) -> bool:
+        return array.shape[1:2] == self.arrays[MASK].shape[1:]
+
+    def divide(self, examples: Examples, batch_size: int) -> Sequence[Rows]:
+        if self.lengths is None:
+            return super().divide(examples, batch_size)
+        return self.epoch(examples, batch_size, torch.Generator().manual_seed(0))
+
+    def epoch(self, examples: Examples, batch_size: int, generator: torch.Generator) -> Sequence[Rows]:
+        if self.lengths is None:
+            return super().epoch(examples, batch_size, generator)
+        order = torch.randperm(len(examples), generator=generator)
+        return by_length(self.lengths[examples.x], order, batch_size, generator)
+
+    def batch(self, examples: Examples, rows: Rows) -> Batch:
+        index, y = examples.x[rows], super().batch(examples, rows).y
+        arrays = {name: array[index] for name, array in self.arrays.items()}
+        if self.lengths is not None:
+            length = int(self.lengths[index].max())
+            arrays |= {name: each[:, :length].contiguous() for name, each in arrays.items() if self._by_token(each)}
+            if y is not None and y.dim() == 2 and self._by_token(y):
+                y = y[:, :length]
+        return Batch(Named(arrays, self.as_keywords), y)
+
+    def identity(self, examples: Examples, row: int) -> bytes:
+        x = self.batch(examples, slice(row, row + 1)).x
+        assert isinstance(x, Named)
+        return b"".join(row_bytes(array) for _, array in sorted(x.arrays.items()))

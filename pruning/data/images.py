@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from operator import attrgetter
 from pathlib import Path
 from typing import TypeVar
 
@@ -22,8 +23,8 @@ Transform = Callable[[Image.Image], Tensor]
 
 
 @dataclass(frozen=True)
-class Pixels:
-    """Resized as a whole, scaled to between 0 and 1, and normalised."""
+class DefaultTransform:
+    """For a model that brings no preprocessing: resize with no crop, scale to between 0 and 1, normalise."""
 
     mode: str
     size: tuple[int, int]  # height, width
@@ -42,19 +43,18 @@ class Pixels:
                 )
             image = image.resize(self.size[::-1], Image.Resampling.BILINEAR)
         pixels = torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1) / 255
-        return (pixels - torch.tensor(self.mean or [0.0]).view(-1, 1, 1)) / torch.tensor(self.std or [1.0]).view(
-            -1, 1, 1
-        )
+        mean, std = torch.tensor(self.mean or [0.0]), torch.tensor(self.std or [1.0])
+        return (pixels - mean.view(-1, 1, 1)) / std.view(-1, 1, 1)
 
 
 @dataclass(frozen=True)
 class ImageCollator(Collator):
-    """`x` numbers the files."""
+    """`x` numbers the files in `names`."""
 
     folder: Path
     names: tuple[str, ...]
     transform: Transform
-    flat: bool = False
+    flat: bool = False  # for a model that takes an image as one vector
 
     def batch(self, examples: Examples, rows: Rows) -> Batch:
         files = (self.names[index] for index in examples.x[rows].tolist())
@@ -63,16 +63,17 @@ class ImageCollator(Collator):
 
     def check(self, examples: Examples) -> None:
         """Raises SpecError for a file that does not decode."""
-        quick = self.transform if isinstance(self.transform, Pixels) else Image.Image.tobytes
+        # Ours also checks the size. A model's own takes any size, and is slow.
+        use = self.transform if isinstance(self.transform, DefaultTransform) else Image.Image.tobytes
         for index in examples.x.tolist():
-            _decoded(self.folder, self.names[index], quick, examples.source)
+            _decoded(self.folder, self.names[index], use, examples.source)
 
     def identity(self, examples: Examples, row: int) -> bytes:
         return (self.folder / self.names[int(examples.x[row])]).read_bytes()
 
 
 def list_images(folder: Path, source: str) -> tuple[list[str], list[str] | None, set[str]]:
-    """The files, each one's class unless some lie outside any, and all classes, empty ones too."""
+    """The images, each one's class (None if none lies in a sub-folder), and all classes, empty ones too."""
     names = [path.relative_to(folder) for path in files_under(folder) if path.suffix.lower() in _SUFFIXES]
     if not names:
         raise SpecError(f"{source} is a folder with no images. Give one with a sub-folder of images for each class.")
@@ -88,25 +89,23 @@ def choose_transform(spec: JobSpec, model: nn.Module, own: Transform | None, fir
         return own
     if own is not None and not (spec.image_size and spec.mean and spec.std):
         raise SpecError("image_size, mean and std replace the model's own preprocessing. Give all three, or none.")
-    mode, height, width = _decoded(
-        first.parent, first.name, lambda image: (image.mode, image.height, image.width), source
-    )
+    mode, (width, height) = _decoded(first.parent, first.name, attrgetter("mode", "size"), source)
     channels = next((each.in_channels for each in model.modules() if isinstance(each, nn.Conv2d)), None)
     channels = channels or (1 if mode in ("1", "L", "LA", "I", "I;16") else 3)
     if channels not in (1, 3, 4):
         raise SpecError(f"{source} holds images, but the model takes {channels} channels. Give the data as arrays.")
     for field in ("mean", "std"):
-        if (count := len(getattr(spec, field))) not in (0, 1, channels):
+        count = len(getattr(spec, field))
+        if count not in (0, 1, channels):
             raise SpecError(f"{field}: has {count} values, but the model takes {channels} channels. Give one for each.")
     size = (spec.image_size[0], spec.image_size[-1]) if spec.image_size else (height, width)
-    return Pixels({1: "L", 3: "RGB", 4: "RGBA"}[channels], size, bool(spec.image_size), spec.mean, spec.std)
+    return DefaultTransform({1: "L", 3: "RGB", 4: "RGBA"}[channels], size, bool(spec.image_size), spec.mean, spec.std)
 
 
 def _decoded(folder: Path, name: str, use: Callable[[Image.Image], T], source: str) -> T:
+    formats = [each for each in _FORMATS if each in Image.registered_extensions().values()]
     try:
-        with Image.open(
-            folder / name, formats=[each for each in _FORMATS if each in Image.registered_extensions().values()]
-        ) as image:
+        with Image.open(folder / name, formats=formats) as image:
             return use(image)
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         reason = "it is no image" if isinstance(error, UnidentifiedImageError) else error

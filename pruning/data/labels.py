@@ -19,25 +19,28 @@ class ClassMap:
     numbers: bool = True  # whether a whole number that is no name stands for that output
 
     @cached_property
-    def _indices(self) -> list[dict[str, list[int]]]:
-        """By the name as it is, without case, and by each of its synonyms, which ImageNet lists with commas."""
-        indices: list[dict[str, list[int]]] = [defaultdict(list) for _ in range(3)]
-        for place, name in enumerate(self.names):
-            for index, keys in zip(indices, ({name}, {_plain(name)}, set(map(_plain, name.split(",")))), strict=True):
-                for key in keys:
-                    index[key].append(place)
-        return indices
+    def _outputs(self) -> tuple[dict[str, set[int]], ...]:
+        """By exact name, by name without case, and by each synonym, which ImageNet's names list with commas."""
+        exact, plain, synonyms = (defaultdict[str, set[int]](set) for _ in range(3))
+        for output, name in enumerate(self.names):
+            exact[name].add(output)
+            plain[_plain(name)].add(output)
+            for synonym in name.split(","):
+                synonyms[_plain(synonym)].add(output)
+        return exact, plain, synonyms
 
     def encode(self, labels: list[str], source: str) -> Tensor:
-        places = {label: self._place(label, source) for label in dict.fromkeys(labels)}
-        return torch.tensor([places[label] for label in labels])
+        outputs = {label: self._output(label, source) for label in dict.fromkeys(labels)}
+        return torch.tensor([outputs[label] for label in labels])
 
-    def _place(self, label: str, source: str) -> int:
-        for index, key in zip(self._indices, (label, _plain(label), _plain(label)), strict=True):
-            if len(index[key]) == 1:
-                return index[key][0]
-        if self.numbers and (place := _whole(label)) is not None and 0 <= place < len(self.names):
-            return place
+    def _output(self, label: str, source: str) -> int:
+        exact, plain, synonyms = self._outputs
+        for matches in (exact[label], plain[_plain(label)], synonyms[_plain(label)]):
+            if len(matches) == 1:
+                return min(matches)
+        output = _integer(label)
+        if self.numbers and output is not None and 0 <= output < len(self.names):
+            return output
         raise SpecError(
             f"{source}: the label '{label}' is none of the model's {len(self.names)} classes ({listing(self.names)})."
             f"{suggest(label, self.names)} Rename it, or give the names in the order of the outputs as classes."
@@ -45,26 +48,26 @@ class ClassMap:
 
 
 def class_map(given: list[str], own: list[str] | None, labels: set[str], count: int, folders: bool) -> ClassMap:
-    """`labels` are all that the data has, `count` is the model's classes, and `folders` says that they name folders."""
+    """Match the data's `labels` to the model's `count` outputs: by the spec's names, the model's own, or the labels."""
     if given:
         if len(given) != count or len(set(given)) != count:
             raise SpecError(
                 f"classes: has {len(set(given))} different names, but the model has {count}. Give each once."
             )
-        return ClassMap(given, "classes", numbers=all(_whole(name) is None for name in given))
-    if (
-        own
-        and len(own) == count
-        and not all(re.fullmatch(r"n\d{8}", label) and len(labels) == count for label in labels)
-    ):
-        return ClassMap(own, "the model's label names", numbers=all(_whole(name) is None for name in own))
-    distinct = (
-        sorted(labels) if folders else sorted({_plain(label): label for label in sorted(labels)}.values(), key=_plain)
-    )
+        return ClassMap(given, "classes", numbers=all(_integer(name) is None for name in given))
+    # ImageNet's folders are named by WordNet ids, which models do not list but are ordered by.
+    wordnet = len(labels) == count and all(re.fullmatch(r"n\d{8}", label) for label in labels)
+    if own and len(own) == count and not wordnet:
+        return ClassMap(own, "the model's label names", numbers=all(_integer(name) is None for name in own))
+    if folders:
+        distinct = sorted(labels)
+    else:
+        distinct = sorted({_plain(label): label for label in sorted(labels)}.values(), key=_plain)
     if folders and len(distinct) == count:
         return ClassMap(distinct, "the folders in alphabetical order, as ImageFolder numbers them", numbers=False)
-    if all(_whole(label) is not None for label in labels) and (count <= 10 or not folders):
-        return ClassMap([str(place) for place in range(count)], "the labels' numbers")
+    # Beyond ten, numbered folders are ambiguous: ImageFolder puts 10 before 2.
+    if all(_integer(label) is not None for label in labels) and (count <= 10 or not folders):
+        return ClassMap([str(output) for output in range(count)], "the labels' numbers")
     if len(distinct) == count:
         return ClassMap(distinct, "the labels in alphabetical order", numbers=False)
     raise SpecError(
@@ -74,14 +77,13 @@ def class_map(given: list[str], own: list[str] | None, labels: set[str], count: 
 
 
 def _plain(label: str) -> str:
-    return (
-        str(whole)
-        if (whole := _whole(label)) is not None
-        else re.sub(r"[\s_]+|(?<=\w)-(?=\w)", " ", label.casefold()).strip()
-    )
+    """Without case, word separators, or the spelling of a number."""
+    value = _integer(label)
+    return re.sub(r"[\s_]+|(?<=\w)-(?=\w)", " ", label.casefold()).strip() if value is None else str(value)
 
 
-def _whole(label: str) -> int | None:
+def _integer(label: str) -> int | None:
+    """1 for `1`, `1.0`, `True`, and transformers' default name `LABEL_1`."""
     text = label.casefold().removeprefix("label_")
     value = {"false": 0.0, "true": 1.0}.get(text, number(text))
     return int(value) if value is not None and value.is_integer() else None

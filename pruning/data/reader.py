@@ -31,7 +31,7 @@ class DataInputs(Protocol):
 
     @property
     def data(self) -> dict[str, Any]:
-        """By field: the live objects that stand in for files."""
+        """By field: the tensors, Datasets or loaders that a Python caller gave in place of files."""
 
     @property
     def own_score(self) -> object: ...
@@ -58,7 +58,7 @@ class Reader:
         self._pretrained = pretrained
         self._notes = notes
         self._tokenizer = pretrained.tokenizer()
-        self._generates = pretrained.keywords and self._model.can_generate()
+        self._generates = pretrained.keywords and model.can_generate()  # type: ignore[operator]
         self._transform: Transform | None = None
         self._features: list[str] = []
         self.settled: dict[str, Any] = {}  # the spec's fields that reading made use of, with their values

@@ -29,19 +29,20 @@ def halve(examples: Examples, strata: list[int] | None, seed: int) -> tuple[Exam
     copies = defaultdict(list)
     for row, fingerprint in enumerate(fingerprints(examples)):
         copies[fingerprint].append(row)
-    units = list(copies.values())
+    groups = list(copies.values())  # of rows with equal inputs
     search: list[int] = []
     held: list[int] = []
     if strata is None:
-        for unit in units:
-            (search if len(search) < len(examples) // 2 else held).extend(unit)
+        for group in groups:
+            (search if len(search) < len(examples) // 2 else held).extend(group)
     else:
-        shuffled = [units[index] for index in np.random.default_rng([seed, 0]).permutation(len(units))]
-        for unit in sorted(shuffled, key=lambda unit: (strata[unit[0]], -len(unit))):
-            (search if len(search) <= len(held) else held).extend(unit)
+        shuffled = [groups[index] for index in np.random.default_rng([seed, 0]).permutation(len(groups))]
+        # Within a class the largest groups are dealt first, so that single rows can even the halves out.
+        for group in sorted(shuffled, key=lambda group: (strata[group[0]], -len(group))):
+            (search if len(search) <= len(held) else held).extend(group)
     if min(len(search), len(held)) < LEAST_ROWS:
         raise SpecError(
-            f"{examples.source} has only {len(units)} different examples, too few to split into a search half and a "
+            f"{examples.source} has only {len(groups)} different examples, too few to split into a search half and a "
             "held-out half. Give more; a few thousand are best."
         )
     return examples.take(sorted(search)), examples.take(sorted(held))
@@ -50,7 +51,7 @@ def halve(examples: Examples, strata: list[int] | None, seed: int) -> tuple[Exam
 def draw(examples: Examples, count: int, avoid: set[bytes], seed: int) -> tuple[list[int], int]:
     """Up to `count` rows in seeded order whose inputs are not in `avoid`, and how many were passed over."""
     order = np.random.default_rng([seed, 1]).permutation(len(examples)).tolist()
-    allowed = (row for row, mark in zip(order, fingerprints(examples, order), strict=True) if mark not in avoid)
+    allowed = (row for row, digest in zip(order, fingerprints(examples, order), strict=True) if digest not in avoid)
     rows = list(islice(allowed, count))
     looked_at = order.index(rows[-1]) + 1 if len(rows) == count else len(order)
     return rows, looked_at - len(rows)

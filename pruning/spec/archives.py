@@ -7,9 +7,13 @@ import weakref
 import zipfile
 import zlib
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path, PureWindowsPath
 
 from evoprune.pruning.spec.errors import SpecError
+
+# Against zip bombs. Weights and images hardly compress; what unpacks to a small size may have any ratio.
+MOST_ENTRIES = 2_000_000
+_MOST_RATIO, _SMALL_BYTES = 200, 256 << 20
 
 
 @dataclass(frozen=True)
@@ -23,10 +27,6 @@ class InputLimits:
                 f"model: it has {size_bytes:,} bytes, and this server takes {self.model_bytes:,}. "
                 "Give a smaller one, or have EVOPRUNE_MAX_MODEL_BYTES raised."
             )
-
-
-MOST_ENTRIES = 2_000_000
-_MOST_RATIO, _SMALL_BYTES = 200, 256 << 20  # Weights and images hardly compress; a small zip may do as it likes.
 
 
 def is_zipped_folder(path: Path) -> bool:
@@ -66,8 +66,8 @@ class Unpacker:
                 raise SpecError(
                     f"{field}: '{path}' does not unpack ({error}). Zip it again, with no password."
                 ) from None
-            while len(inside := list(folder.iterdir())) == 1 and inside[0].is_dir():
-                folder = inside[0]
+            while [each.is_dir() for each in folder.iterdir()] == [True]:
+                (folder,) = folder.iterdir()
             self._folders[path] = folder
         return self._folders[path]
 
@@ -84,29 +84,25 @@ def _unpack(path: Path, folder: Path, field: str, most_bytes: int) -> None:
                 f"{MOST_ENTRIES:,} files. Give a smaller one, or run the job on the folder itself."
             )
         for entry in entries:
-            name = PurePosixPath(entry.filename.replace("\\", "/"))
-            outside = name.is_absolute() or ".." in name.parts or ":" in "".join(name.parts[:1])[:2]
+            entry.filename = entry.filename.replace("\\", "/")  # as some Windows tools write it
+            name = PureWindowsPath(entry.filename)  # Its anchor is `/` or a drive, on any system.
+            outside = name.anchor or ".." in name.parts
             if outside or stat.S_ISLNK(entry.external_attr >> 16):
                 raise SpecError(
                     f"{field}: '{entry.filename}' in '{path}' is a link or points outside its folder. "
                     "Zip the folder itself, with links replaced by their files."
                 )
-            if is_hidden(name.parts):
-                continue
-            if entry.filename.endswith(("/", "\\")):
-                (folder / name).mkdir(parents=True, exist_ok=True)
-            else:
-                (folder / name).parent.mkdir(parents=True, exist_ok=True)
-                with archive.open(entry) as packed, (folder / name).open("wb") as unpacked:
-                    shutil.copyfileobj(packed, unpacked)
+            if not is_hidden(name.parts):
+                archive.extract(entry, folder)
 
 
 def files_under(folder: Path) -> list[Path]:
-    """In a fixed order, without hidden ones. Links to folders are followed, once."""
+    """In a fixed order, without hidden ones. A linked folder is entered once, so that a loop of links ends."""
     files, seen, waiting = [], set(), [folder]
     while waiting:
-        if (real := (current := waiting.pop()).resolve()) not in seen:
-            seen.add(real)
+        current = waiting.pop()
+        if current.resolve() not in seen:
+            seen.add(current.resolve())
             inside = [each for each in current.iterdir() if not is_hidden((each.name,))]
             files += [each for each in inside if not each.is_dir()]
             waiting += sorted(each for each in inside if each.is_dir())

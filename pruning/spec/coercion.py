@@ -33,18 +33,22 @@ def text_or_map(value: Any) -> Any:
 
 
 def one_or_many(value: Any) -> list[Any]:
-    # YAML reads `accuracy: 1pt`, with a space, as a map.
-    pairs = [[f"{k}:{v}" for k, v in each.items()] if isinstance(each, dict) else [each] for each in _many(value)]
-    return [each for pair in pairs for each in pair]
+    items = []
+    for each in _many(value):
+        if isinstance(each, dict):  # YAML reads `accuracy: 1pt`, with a space, as a map.
+            items += [f"{name}:{amount}" for name, amount in each.items()]
+        else:
+            items.append(each)
+    return items
 
 
 def listed(value: Any, info: ValidationInfo) -> list[Any]:
-    """One text with commas stands for a list."""
+    """One text with commas stands for a list, except as a column's name, which may hold one."""
     many = _many(value)
     if len(many) == 1 and isinstance(many[0], str) and info.field_name != "text_column":
-        parts = many[0].strip("[]() ").replace("x", ",") if info.field_name == "image_size" else many[0].strip("[]")
-        many = [part.strip() for part in parts.split(",")]
-    return [str(each) if isinstance(each, bool) else each for each in many]
+        text = many[0].strip("[]() ").replace("x", ",") if info.field_name == "image_size" else many[0].strip("[]")
+        many = [part.strip() for part in text.split(",")]
+    return [str(each) if isinstance(each, bool) else each for each in many]  # A class may be called `true`.
 
 
 def one_or_two_paths(value: Any) -> Any:
@@ -107,20 +111,22 @@ def rates_in(document: Any) -> dict[str, float]:
     document = _unwrapped(document)
     if isinstance(document, dict) and isinstance(document.get("rates"), dict):
         document = document["rates"]
-    elif isinstance(document, dict) and isinstance(groups := document.get("groups"), list):
-        document = {str(each.get("name")): each.get("rate") for each in groups if isinstance(each, dict)}
+    elif isinstance(document, dict) and isinstance(document.get("groups"), list):
+        document = {str(each.get("name")): each.get("rate") for each in document["groups"] if isinstance(each, dict)}
     if not isinstance(document, dict) or not document or isinstance(document.get("frontier"), list):
         raise SpecError('needs one point of a report\'s frontier, or a map such as {"fc.weight": 0.9}.')
     return {str(name): _rate(name, rate) for name, rate in document.items()}
 
 
 def trunk_in(document: Any) -> dict[str, float] | None:
-    """The rates of the rung that a point, or a report's result, was cut from."""
-    trunk = document.get("trunk") if isinstance(document := _unwrapped(document), dict) else None
+    """The rates of the parent checkpoint that a point, or a report's result, was pruned from."""
+    document = _unwrapped(document)
+    trunk = document.get("trunk") if isinstance(document, dict) else None
     return rates_in({"rates": trunk}) if isinstance(trunk, dict) else None
 
 
 def _unwrapped(document: Any) -> Any:
+    """A filter over the frontier gives a list of one point."""
     return document[0] if isinstance(document, list) and len(document) == 1 else document
 
 

@@ -27,19 +27,17 @@ class TransientError(JobError):
 
 
 class MemberLostError(JobError):
-    """A process ended without a word, which says nothing against the job."""
+    """A worker process died without reporting an error, so the job is worth another attempt."""
 
 
 def describe(error: BaseException) -> str:
-    """The error on one line, with the innermost place outside installed packages and evoprune that it passed."""
+    """The error on one line, with the innermost line of the user's own code that it passed through."""
     text = f"{type(error).__name__}: {' '.join(str(error).split())[:400]}".removesuffix(": ").rstrip(".")
-    own = [Path(__file__).parents[2] / package for package in ("pruning", "workers", "service")]
+    ours = [Path(__file__).parents[2] / package for package in ("pruning", "workers", "service")]
+    not_users = [*ours, Path(traceback.__file__).parent]  # and the standard library
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
         path = Path(frame.filename)
-        library = "site-packages" in path.parts or frame.filename.startswith(
-            ("<", str(Path(traceback.__file__).parent))
-        )
-        if path.is_absolute() and not library and not any(path.is_relative_to(package) for package in own):
+        if path.is_absolute() and "site-packages" not in path.parts and not any(map(path.is_relative_to, not_users)):
             return f"{text} ({path.name}, line {frame.lineno})"
     return text
 

@@ -6,7 +6,6 @@ The client imports this at start, so it needs nothing beyond the standard librar
 import codecs
 import hashlib
 import json
-import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -14,6 +13,10 @@ from evoprune.pruning.spec.errors import SpecError
 
 # Python lists these among its codecs, but no file is saved in them.
 _NO_FILE_ENCODINGS = ("idna", "punycode", "unicode-escape", "raw-unicode-escape", "charmap")
+
+# Python decodes a block at a time, so its error cannot tell the line. Bad bytes are marked, and their line refused.
+_BAD_BYTES = "\udc00"  # a lone surrogate, which no valid text holds
+codecs.register_error("evoprune.mark", lambda error: (_BAD_BYTES, error.end))
 
 
 def existing_file(text: str | Path, field: str) -> Path:
@@ -64,33 +67,27 @@ def text_lines(path: Path, source: str, encoding: str | None, newline: str | Non
     text without complaint. `encoding` is the spec's setting, or None for a file that is always UTF-8.
     `newline` is `open`'s.
     """
-    number = 0
     try:
-        with path.open(encoding=encoding or "utf-8", newline=newline) as file:
+        with path.open(encoding=encoding or "utf-8", errors="evoprune.mark", newline=newline) as file:
             for number, line in enumerate(file, 1):
                 if number == 1:
                     line = line.removeprefix("\ufeff")
                 line = line.rstrip("\0\x1a")  # Some exports end in padding, or in DOS's end-of-file mark.
-                if "\0" in line:  # Valid UTF-8, but it is what UTF-16 with no mark and binary files look like.
-                    raise _not_text(source, number, encoding, "it holds a NUL byte")
+                if _BAD_BYTES in line or "\0" in line:  # NUL is valid UTF-8, but a sign of UTF-16 or of binary data.
+                    raise _not_text(source, number, encoding)
                 yield line
-    except UnicodeError as error:
-        if not isinstance(error, UnicodeDecodeError):  # UTF-16 or UTF-32 with no mark, before Python 3.13
-            raise _not_text(source, 1, encoding, str(error)) from None
-        # Python decodes a block at a time, so the bad byte may be several lines past the last one read.
-        before = error.object[: error.start].decode(error.encoding)
-        number += 1 + len(re.findall(r"\r\n?|\n", before))
-        raise _not_text(source, number, encoding, f"byte {error.object[error.start]:#04x}: {error.reason}") from None
+    except UnicodeError:  # UTF-16 or UTF-32 with no byte order mark
+        raise _not_text(source, 1, encoding) from None
 
 
-def _not_text(source: str, line: int, encoding: str | None, reason: str) -> SpecError:
+def _not_text(source: str, line: int, encoding: str | None) -> SpecError:
     if encoding is None:
         return SpecError(
-            f"{source}: line {line} is not UTF-8 text ({reason}). "
+            f"{source}: line {line} is not UTF-8 text. "
             "Save the file as UTF-8: the encoding setting applies only to data and vocabularies."
         )
     message = (
-        f"{source}: line {line} is not text in the encoding {encoding} ({reason}). "
+        f"{source}: line {line} is not text in the encoding {encoding}. "
         "Set encoding to the one that the file was saved in, such as cp1252 or utf-16."
     )
     if line == 1:  # Binary files fail here too.

@@ -9,12 +9,12 @@ from evoprune.pruning.spec.metrics import ALIASES, METRICS
 
 _AMOUNT = re.compile(r"([+-]?(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?)([a-z%]*)")
 _BUDGET_UNITS = {"%": "%", "percent": "%", "abs": "abs"} | dict.fromkeys(("pt", "pts", "point", "points", "pp"), "pt")
-_SECONDS = {
-    word: seconds
-    for seconds, words in {1: "s sec second", 60: "m min minute", 3600: "h hr hour", 86400: "d day"}.items()
-    for stem in words.split()
-    for word in ((stem, stem + "s") if len(stem) > 1 else (stem,))
-}
+_SECONDS = (
+    dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1)
+    | dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60)
+    | dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600)
+    | dict.fromkeys(("d", "day", "days"), 86400)
+)
 
 
 @dataclass(frozen=True)

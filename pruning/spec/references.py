@@ -10,6 +10,7 @@ _DOTTED = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)*")
 _NAME = re.compile(r"\w[\w.-]*", re.ASCII)
 _HUB_ID = re.compile(rf"{_NAME.pattern}(/{_NAME.pattern})?", re.ASCII)
 _REVISION = re.compile(rf"{_NAME.pattern}(/{_NAME.pattern})*", re.ASCII)  # main, v1.0, refs/pr/1 or a commit
+# project.zip:build or project.zip:nets/small.py:build. An upload is named by its file id.
 _IN_ARCHIVE = re.compile(
     r"(?P<archive>.+\.zip|.+\.py(?=:.+\.py:)|file_[0-9a-f]+):(?:(?P<inner>.+\.py):)?(?P<name>[^:/]+)", re.IGNORECASE
 )
@@ -44,7 +45,8 @@ def is_file_id(text: str) -> bool:
 
 def parse_model(text: str) -> ModelReference:
     prefix, _, rest = text.partition(":")
-    if (prefix := prefix.lower()) == "builtin":
+    prefix = prefix.lower()
+    if prefix == "builtin":
         if rest not in BUILTINS:
             raise SpecError(f"'{text}' is not a built-in architecture. Known: {', '.join(BUILTINS)}.")
         return ModelReference("builtin", prefix, rest)
@@ -60,7 +62,8 @@ def parse_model(text: str) -> ModelReference:
         if not _NAME.fullmatch(rest):
             raise SpecError(f"'{text}' needs a plain name, as in {prefix}:resnet18.")
         return ModelReference("timm" if prefix == "timm" else "torchvision", prefix, rest)
-    if (match := _IN_ARCHIVE.fullmatch(text)) and _DOTTED.fullmatch(match["name"]):
+    match = _IN_ARCHIVE.fullmatch(text)
+    if match and _DOTTED.fullmatch(match["name"]):
         return ModelReference("file", match["archive"], match["name"], match["inner"] or "")
     location, _, name = text.rpartition(":")
     if location and _DOTTED.fullmatch(name):

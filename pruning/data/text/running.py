@@ -13,7 +13,7 @@ from evoprune.pruning.data.examples import PADDING, Batch, Collator, Examples, R
 from evoprune.pruning.models.outputs import Convention, ModelInput, Tokens, forward
 from evoprune.pruning.spec.errors import SpecError
 
-_LEAST_LINE = 4  # Shorter lines, such as blank ones, recur in any text.
+_LEAST_LINE_TOKENS = 4  # Shorter lines, such as blank ones, recur in any text.
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class TextCollator(Collator):
 
     def without_lines_of(self, examples: Examples, other: Examples) -> tuple[Examples, int]:
         """The text less the lines that also occur in `other`, wherever windows cut them, and how many those were."""
-        known = {tuple(line) for line in self._lines(other) if len(line) >= _LEAST_LINE}
+        known = {tuple(line) for line in self._lines(other) if len(line) >= _LEAST_LINE_TOKENS}
         lines = self._lines(examples)
         kept = [line for line in lines if tuple(line) not in known]
         ids = [each for line in kept for each in line]
@@ -49,10 +49,10 @@ class TextCollator(Collator):
         return lines
 
     def epoch(self, examples: Examples, batch_size: int, generator: torch.Generator) -> Sequence[Rows]:
-        """Each row of a batch reads on in a stretch of its own, so that state can be carried between batches."""
-        lanes = min(batch_size, len(examples))
-        steps, start = len(examples) // lanes, torch.randint(len(examples), (), generator=generator)
-        return [(start + torch.arange(lanes) * steps + step) % len(examples) for step in range(steps)]
+        """As in truncated backpropagation through time: row i of a batch goes on from row i of the one before."""
+        rows = min(batch_size, len(examples))
+        steps, start = len(examples) // rows, torch.randint(len(examples), (), generator=generator)
+        return [(start + torch.arange(rows) * steps + step) % len(examples) for step in range(steps)]
 
     def batch(self, examples: Examples, rows: Rows) -> Batch:
         return replace(super().batch(examples, rows), x=Tokens((examples.x[rows],), self.convention))
@@ -77,10 +77,12 @@ class StatefulRunner:
 
     def step(self, x: ModelInput) -> Tensor:
         """Row i goes on from row i of the call before. Gradients stop at the border."""
+        # A model that returns its state passes it to its layers itself. Otherwise the hooks do.
         waiting = {self._model: self._states[self._model]} if self._model in self._states else self._states
         self._states = {}
 
         def restore(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            # Only in its first call: a cell is called once for each position.
             others = {name: value for name, value in kwargs.items() if name != "hx"}
             return ((args[0], waiting.pop(layer)), others) if layer in waiting else None
 

@@ -8,8 +8,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from evoprune.pruning.data.arrays import MASK, NamedInputCollator
-from evoprune.pruning.data.examples import Examples, Rows
+from evoprune.pruning.data.examples import MASK, Examples, NamedInputCollator, Rows
 from evoprune.pruning.data.text.running import TextCollator
 from evoprune.pruning.data.text.translation import Seq2SeqCollator, padded
 from evoprune.pruning.models.outputs import Convention, Tokens
@@ -18,12 +17,13 @@ from evoprune.pruning.spec.errors import SpecError
 from evoprune.pruning.spec.job import JobSpec
 
 DEFAULT_WINDOW = 512  # however many positions the model has: the cost of a window grows faster than its length
-_SHARED_RUN = 24  # tokens
+_NGRAM_TOKENS = 24  # So many equal tokens in a row are taken for copied text.
 
 
 def window_for(spec: JobSpec, config: Any, tokenizer: Any) -> int:
     positions = getattr(config, "max_position_embeddings", None) or 0
-    positions -= 2 * any(name in config.model_type for name in ("roberta", "camembert", "mpnet"))  # They count from 2.
+    if any(name in config.model_type for name in ("roberta", "camembert", "mpnet")):
+        positions -= 2  # Their position ids start at 2.
     most = min(limit for limit in (positions, tokenizer.model_max_length) if limit > 0)
     if spec.window and not 2 <= spec.window <= most:
         raise SpecError(f"window: is {spec.window}, but the model takes 2 to {most} tokens. Give one within that.")
@@ -36,12 +36,10 @@ def classified_texts(tokenizer: Any, columns: list[list[str]], window: int, sour
     lengths = [len(ids) for ids in encoded[MASK]]
     if not min(lengths):
         raise SpecError(f"{source}: the text '{columns[0][lengths.index(0)][:40]}' has no tokens. Remove its row.")
-    if cut := lengths.count(window):
-        notes.append(f"{source}: {cut:,} texts were cut to {window} tokens.")
-    arrays = {name: padded(rows, max(lengths)).clamp(min=0) for name, rows in encoded.items()}
-    return Examples(
-        torch.arange(len(lengths)), None, source, collator=NamedInputCollator(arrays, lengths=torch.tensor(lengths))
-    )
+    if window in lengths:
+        notes.append(f"{source}: {lengths.count(window):,} texts were cut to {window} tokens.")
+    arrays = {name: padded(rows).clamp(min=0) for name, rows in encoded.items()}
+    return NamedInputCollator(arrays, lengths=torch.tensor(lengths)).examples(None, source)
 
 
 @dataclass(frozen=True)
@@ -56,9 +54,9 @@ class TokenizedTextCollator(TextCollator):
         return Examples(tokens[:, :-1].clamp(min=0), tokens[:, 1:].contiguous(), source, collator=self, running=True)
 
     def without_lines_of(self, examples: Examples, other: Examples) -> tuple[Examples, int]:
-        """Tokens do not keep to lines, so the windows that share a long run of them go."""
-        known = set(_runs(other.x.flatten()[None])[0].tolist())
-        kept = [row for row, runs in enumerate(_runs(examples.x)) if known.isdisjoint(runs.tolist())]
+        """Tokens do not keep to lines, so whole windows are dropped: those that share a long n-gram with `other`."""
+        known = set(_ngram_hashes(other.x.flatten()[None])[0].tolist())
+        kept = [row for row, hashes in enumerate(_ngram_hashes(examples.x)) if known.isdisjoint(hashes.tolist())]
         if not kept:
             raise SpecError(f"{examples.source} holds only held-out text. Give other text, or drop train.")
         return examples.take(kept), len(examples) - len(kept)
@@ -67,12 +65,12 @@ class TokenizedTextCollator(TextCollator):
         return torch.randperm(len(examples), generator=generator).split(batch_size)
 
 
-def _runs(ids: Tensor) -> Tensor:
-    """[rows, starts]: a hash of each run of tokens."""
-    starts = max(ids.shape[1] - _SHARED_RUN + 1, 0)
+def _ngram_hashes(ids: Tensor) -> Tensor:
+    """[rows, starts]: a polynomial hash, modulo 2**64, of the n-gram at each start."""
+    starts = max(ids.shape[1] - _NGRAM_TOKENS + 1, 0)
     hashes = ids.new_zeros(len(ids), starts)
-    for offset in range(_SHARED_RUN if starts else 0):
-        hashes = hashes * 1_000_003 + ids[:, offset : offset + starts]  # It wraps around.
+    for offset in range(_NGRAM_TOKENS if starts else 0):
+        hashes = hashes * 1_000_003 + ids[:, offset : offset + starts]
     return hashes
 
 
@@ -90,6 +88,7 @@ class TokenizedSeq2SeqCollator(Seq2SeqCollator):
     def translate(self, model: nn.Module, x: Tokens) -> list[str]:
         source = x.ids[0]
         most = min(2 * source.shape[1] + 10, (getattr(model.config, "max_position_embeddings", None) or 1 << 30) - 1)
+        # Greedy, whatever the model's generation config says, so that BLEU is repeatable.
         options = {"num_beams": 1, "do_sample": False, "num_return_sequences": 1, "max_new_tokens": most}
         options |= {"use_cache": True, "return_dict_in_generate": False}
         with quiet_transformers():
@@ -100,7 +99,7 @@ class TokenizedSeq2SeqCollator(Seq2SeqCollator):
 def parallel_text(tokenizer: Any, model: nn.Module, sides: list[list[str]], window: int, source: str) -> Examples:
     with quiet_transformers():
         encoded = tokenizer(sides[0], text_target=sides[1], truncation=True, max_length=window)
-    x, y = (padded(encoded[name], max(map(len, encoded[name]))) for name in ("input_ids", "labels"))
+    x, y = padded(encoded["input_ids"]), padded(encoded["labels"])
     settings: Any = model.generation_config
     start = settings.decoder_start_token_id
     if hasattr(model, "prepare_decoder_input_ids_from_labels"):  # mBART's start is the language, at the labels' end.

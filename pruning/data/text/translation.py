@@ -1,6 +1,6 @@
 """Parallel text. A batch's sources all have one length, so no model needs a mask and no score depends on padding."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from evoprune.pruning.data.examples import PADDING, Batch, Collator, Examples, Rows, by_length, row_bytes
 from evoprune.pruning.models.architectures.recurrent import Translator
 from evoprune.pruning.models.outputs import Convention, Tokens, forward
+
+_CHECK_END_EVERY = 4  # decoding steps: each check makes a GPU wait
 
 
 @dataclass(frozen=True)
@@ -39,11 +41,12 @@ class Seq2SeqCollator(Collator):
 
     def batch(self, examples: Examples, rows: Rows) -> Batch:
         source, y = _trimmed(examples.x[rows]), _trimmed(examples.targets[rows])
-        so_far = nn.functional.pad(y.where(y != PADDING, self.end), (1, -1), value=self.start)
-        return Batch(Tokens((source, so_far), self.convention), y)
+        decoder_input = nn.functional.pad(y.where(y != PADDING, self.end), (1, -1), value=self.start)
+        return Batch(Tokens((source, decoder_input), self.convention), y)
 
 
-def padded(lines: list[list[int]], width: int) -> Tensor:
+def padded(lines: list[list[int]], width: int | None = None) -> Tensor:
+    width = width or max(map(len, lines))
     return torch.tensor([line + [PADDING] * (width - len(line)) for line in lines])
 
 
@@ -51,31 +54,19 @@ def _trimmed(ids: Tensor) -> Tensor:
     return ids[:, : int((ids != PADDING).sum(1).max())].contiguous()
 
 
-_LOOK_EVERY = 4  # steps; asking whether all have ended makes a GPU wait
-
-
 def decode_greedily(model: nn.Module, x: Tokens, start: int, end: int) -> list[list[int]]:
     """One sentence per row of the source in `x`, of at most twice its length and ten words."""
     source = x.ids[0]
     words = source.new_full((len(source), 1), start)
-    following = _stepwise(model, source) if isinstance(model, Translator) else _from_the_start(model, x)
+    if isinstance(model, Translator):
+        memory, state = model.encode(source)
     for step in range(1, 2 * source.shape[1] + 11):
-        words = torch.cat([words, following(words).argmax(1, keepdim=True)], 1)
-        if step % _LOOK_EVERY == 0 and (words[:, 1:] == end).any(1).all():
+        if isinstance(model, Translator):
+            features, state = model.advance(model.target_embedding(words[:, -1]), memory, state)
+            scores = model.read_out(features)
+        else:  # A user's model has only `forward`, which reads all words again for each new one.
+            scores = forward(model, replace(x, ids=(source, words)))[:, -1]
+        words = torch.cat([words, scores.argmax(1, keepdim=True)], 1)
+        if step % _CHECK_END_EVERY == 0 and (words[:, 1:] == end).any(1).all():
             break
-    return [row[: [*row, end].index(end)] for row in words[:, 1:].tolist()]
-
-
-def _from_the_start(model: nn.Module, x: Tokens) -> Callable[[Tensor], Tensor]:
-    """Needs only the model's own `forward`, at the price of reading all words again for each new one."""
-    return lambda words: forward(model, replace(x, ids=(x.ids[0], words)))[:, -1]
-
-
-def _stepwise(model: Translator, source: Tensor) -> Callable[[Tensor], Tensor]:
-    memory, state = model.encode(source)
-
-    def following(words: Tensor) -> Tensor:
-        features, state[:] = model.advance(model.target_embedding(words[:, -1]), memory, state)
-        return model.read_out(features)
-
-    return following
+    return [row[: row.index(end)] if end in row else row for row in words[:, 1:].tolist()]

@@ -1,11 +1,13 @@
 """Text for a model with no tokenizer: words are looked up in a vocabulary, and `forward` is found by trial."""
 
 import inspect
+from itertools import chain
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from evoprune.pruning.data.examples import Examples
+from evoprune.pruning.data.shapes import embedding_sizes
 from evoprune.pruning.data.text.running import TextCollator
 from evoprune.pruning.data.text.translation import Seq2SeqCollator, padded
 from evoprune.pruning.data.text.vocabulary import Lines, Vocabulary, read_lines, read_parallel
@@ -16,6 +18,7 @@ from evoprune.pruning.spec.job import DATA_FIELDS, JobSpec
 
 DEFAULT_WINDOW = 35  # as in PyTorch's word language model example
 _LONGEST_SENTENCE = 1000  # words; every row is padded to the longest
+_TRIAL_ROWS, _TRIAL_LENGTHS = 3, (5, 4)  # All differ, so that no axis can pass for another.
 Sides = tuple[Lines, ...]  # one for plain text; the source and the target for parallel text
 
 
@@ -29,22 +32,20 @@ def read_text(spec: JobSpec, model: nn.Module, notes: list[str]) -> dict[str, Ex
         elif paths:
             texts[field] = (read_lines(paths[0], field, spec.encoding),)
     vocabularies = _vocabularies(spec, texts)
-    convention = fit_convention(model, vocabularies, texts["data"][0].source)
-    ids = {
-        field: [vocabulary.encode(side, notes) for vocabulary, side in zip(vocabularies, sides, strict=True)]
-        for field, sides in texts.items()
-    }
+    convention = _find_convention(model, vocabularies, texts["data"][0].source)
     if len(vocabularies) == 1:
-        windows, window = TextCollator(vocabularies[0].end, convention), spec.window or DEFAULT_WINDOW
-        streams = {field: [each for line in lines for each in line] for field, (lines,) in ids.items()}
-        return {field: windows.cut(stream, window, texts[field][0].source) for field, stream in streams.items()}
-    collator = Seq2SeqCollator(vocabularies[1].start, vocabularies[1].end, vocabularies[1].words, convention)
+        collator = TextCollator(vocabularies[0].end, convention)
+        streams = {field: chain(*vocabularies[0].encode(lines, notes)) for field, (lines,) in texts.items()}
+        window = spec.window or DEFAULT_WINDOW
+        return {field: collator.cut(list(ids), window, texts[field][0].source) for field, ids in streams.items()}
+    source_words, target_words = vocabularies
+    pairs = Seq2SeqCollator(target_words.start, target_words.end, target_words.words, convention)
     return {
         field: Examples(
-            padded(ids[field][0], _longest(source) + 1),
-            padded(ids[field][1], _longest(target) + 1),
+            _sentences(source, source_words, notes),
+            _sentences(target, target_words, notes),
             source.source,
-            collator=collator,
+            collator=pairs,
             references=tuple(" ".join(line) for line in target.words),
         )
         for field, (source, target) in texts.items()
@@ -65,22 +66,19 @@ def _vocabularies(spec: JobSpec, texts: dict[str, Sides]) -> list[Vocabulary]:
     return [Vocabulary.rebuilt(side) for side in texts["train"]]
 
 
-def _longest(lines: Lines) -> int:
+def _sentences(lines: Lines, vocabulary: Vocabulary, notes: list[str]) -> Tensor:
     longest = max(lines.words, key=len)
     if len(longest) > _LONGEST_SENTENCE:
         raise SpecError(
             f"{lines.source}: the line that starts '{' '.join(longest[:5])}' has {len(longest):,} words, and parallel "
             f"text may have {_LONGEST_SENTENCE:,}. Give one sentence a line."
         )
-    return len(longest)
+    return padded(vocabulary.encode(lines, notes))
 
 
-_ROWS, _LENGTHS = 3, (5, 4)  # All differ, so that no axis can pass for another.
-
-
-def fit_convention(model: nn.Module, vocabularies: list[Vocabulary], source: str) -> Convention:
+def _find_convention(model: nn.Module, vocabularies: list[Vocabulary], source: str) -> Convention:
     """How the model takes token ids. Checks its sizes against the vocabulary, or the two of parallel text."""
-    sizes = [module.num_embeddings for module in model.modules() if isinstance(module, nn.Embedding)]
+    sizes = embedding_sizes(model)
     if not sizes:
         raise SpecError(f"{source} is text, but the model has no nn.Embedding to look words up in. Check both.")
     for vocabulary in vocabularies:
@@ -88,7 +86,8 @@ def fit_convention(model: nn.Module, vocabularies: list[Vocabulary], source: str
             raise _mismatch(vocabulary, f"embedding has {' or '.join(f'{size:,}' for size in sorted(set(sizes)))} rows")
     generator = torch.Generator().manual_seed(0)
     least = min(map(len, vocabularies))
-    ids = tuple(torch.randint(least, (_ROWS, length), generator=generator) for length in _LENGTHS[: len(vocabularies)])
+    lengths = _TRIAL_LENGTHS[: len(vocabularies)]
+    ids = tuple(torch.randint(least, (_TRIAL_ROWS, length), generator=generator) for length in lengths)
     takes_state = len(ids) == 1 and _required_arguments(model) == 2
     problems = []
     for time_first in (False, True):
@@ -121,6 +120,7 @@ def _required_arguments(model: nn.Module) -> int:
 
 
 def _check_source_ids(model: nn.Module, x: Tokens, vocabulary: Vocabulary) -> None:
+    """The embedding that has this vocabulary's size may be the target's."""
     try:
         forward(model, Tokens((torch.full_like(x.ids[0], len(vocabulary) - 1), *x.ids[1:]), x.convention))
     except IndexError:
