@@ -40,10 +40,10 @@ def ids(lines, words=WORDS):
     )
 
 
-def _fit(model, lesson, steps):
+def _fit(model, outputs_and_targets, steps):
     optimizer = torch.optim.Adam(model.parameters(), 2e-2)
     for _ in range(steps):
-        outputs, y = lesson()
+        outputs, y = outputs_and_targets()
         optimizer.zero_grad()
         nn.functional.cross_entropy(outputs.flatten(0, -2), y.flatten()).backward()
         optimizer.step()
@@ -55,11 +55,11 @@ def language_model():
     torch.manual_seed(0)
     model, stream = models.TimeFirstLm(len(WORDS), width=24), ids(sentences(1500, seed=0))
 
-    def lesson():
+    def outputs_and_targets():
         window = stream[torch.arange(21)[:, None] + torch.randint(len(stream) - 21, (32,))]
         return model(window[:-1], None)[0], window[1:]
 
-    return _fit(model, lesson, 250)
+    return _fit(model, outputs_and_targets, 250)
 
 
 @functools.cache
@@ -69,13 +69,13 @@ def translator(name):
     model = Luong(*sizes, 32, 2) if name == "luong" else RnnSearch(*sizes, 20, 24, 16, 18)
     lines = sentences(2000, seed=0)
 
-    def lesson():
+    def outputs_and_targets():
         length = int(torch.randint(5, 9, ()))
         batch = [lines[row] for row in torch.randperm(2000)[:160] if len(lines[row]) == length]
         y = ids(map(translated, batch), FOREIGN).view(len(batch), -1)
         return model(ids(batch).view(len(batch), -1), nn.functional.pad(y, (1, -1), value=1)), y
 
-    return _fit(model, lesson, 300)
+    return _fit(model, outputs_and_targets, 300)
 
 
 def plain_job(folder):
@@ -104,3 +104,12 @@ def parallel_job(folder, name="rnnsearch"):
         "vocabulary": [write(folder / file, [[word] for word in words]) for file, words in vocabularies.items()],
         "budget": "bleu:5pt",
     }
+
+
+@torch.no_grad()
+def greedy(model, line):
+    """One sentence's translation, by `forward` alone."""
+    words = [FOREIGN.index("<bos>")]
+    while words[-1] != FOREIGN.index("<eos>") and len(words) <= 2 * (len(line) + 1) + 10:
+        words.append(int(model(ids([line])[None], torch.tensor([words]))[0, -1].argmax()))
+    return " ".join(FOREIGN[word] for word in words[1:]).removesuffix("<eos>").strip()

@@ -1,11 +1,13 @@
+import itertools
 import json
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from evoprune import JobSpec, SpecError
-from evoprune.pruning.spec.job_files import read_job_file
+from evoprune.pruning.spec.files import text_lines
+from evoprune.pruning.spec.job_files import over_job_file, read_job_file, read_rates
 from evoprune.pruning.spec.quantities import Budget, parse_budget, parse_duration, parse_target
 
 BASE = {"model": "net.py:build", "data": "valid.npz", "budget": "accuracy:1pt"}
@@ -53,6 +55,8 @@ def test_targets_and_durations():
         ({"method": "best"}, "'sparsegpt' or 'admm'"),
         ({"bounds": [0.9, 0.1]}, "wrong way round"),
         ({"model_args": "{width: 3}"}, "not JSON"),
+        ({"encoding": "auto"}, "encoding: 'auto' is not a text encoding"),
+        ({"encoding": "base64"}, "not a text encoding"),
         ({"data": None}, "data: is required"),
     ],
 )
@@ -68,14 +72,14 @@ _JSON = st.recursive(
 )
 
 
-@pytest.mark.parametrize("field", JobSpec.model_fields)
-@given(value=_JSON)
-def test_any_value_is_refused_plainly_or_survives_a_round_trip(field, value):
-    try:
-        spec = JobSpec(**BASE | {field: value})
-    except SpecError:
-        return
-    assert repr(JobSpec(**spec.model_dump())) == repr(spec)
+@given(values=st.lists(_JSON, min_size=4, max_size=4))
+def test_any_value_is_refused_plainly_or_survives_a_round_trip(values):
+    for field, value in itertools.product(JobSpec.model_fields, values):
+        try:
+            spec = JobSpec(**BASE | {field: value})
+        except SpecError:
+            continue
+        assert repr(JobSpec(**spec.model_dump())) == repr(spec)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
@@ -98,3 +102,26 @@ def test_a_broken_job_file_is_named(tmp_path, content):
     (tmp_path / "job.yaml").write_text(content)
     with pytest.raises(SpecError, match="job.yaml"):
         read_job_file(tmp_path / "job.yaml")
+
+
+@pytest.mark.parametrize(("encoding", "line"), [("cp1252", 2), ("utf-16", 1), ("utf-16-le", 1)])
+@pytest.mark.parametrize("read", [read_job_file, read_rates])
+def test_job_files_and_rates_files_are_always_utf_8(tmp_path, read, encoding, line):
+    (tmp_path / "job.yaml").write_bytes(f"encoding: {encoding}\nname: café\n".encode(encoding))
+    with pytest.raises(SpecError, match=f"job.yaml': line {line} is not UTF-8 text. Save the file as UTF-8"):
+        read(tmp_path / "job.yaml")
+
+
+@example(4097, "\r", "utf-8")  # The line before it ends exactly where a block does.
+@given(st.integers(1, 5000), st.sampled_from(["\n", "\r\n", "\r"]), st.sampled_from(["utf-8", "cp1252", "gbk"]))
+def test_a_bad_byte_is_reported_with_its_line_however_deep_it_lies(tmp_path_factory, line, end, encoding):
+    path = tmp_path_factory.getbasetemp() / "bad-byte.txt"
+    path.write_bytes((f"café{end}" * (line - 1)).encode(encoding) + b"a\x81 b" + f"{end}more{end}".encode())
+    with pytest.raises(SpecError, match=f"^data: line {line} is not text in the encoding {encoding}. Set encoding"):
+        list(text_lines(path, "data", encoding))
+
+
+def test_a_given_goal_replaces_the_job_files(tmp_path):
+    (tmp_path / "job.yaml").write_text("target: 2x\nseed: 3")
+    assert over_job_file(tmp_path / "job.yaml", {"budget": "loss:1%"}) == {"seed": 3, "budget": "loss:1%"}
+    assert over_job_file(tmp_path / "job.yaml", {"budget": []})["target"] == "2x"

@@ -13,7 +13,7 @@ from evoprune.pruning.data import columns
 from evoprune.pruning.data import tables as reading
 from evoprune.pruning.data.labels import class_map
 from evoprune.pruning.data.tables import Table
-from tests.support import quick
+from tests.reading import assert_same, load
 
 ROWS = [
     ("Café, with a view; nice", "None"),
@@ -38,9 +38,9 @@ def parquet():
 def read(tmp_path_factory):
     path = tmp_path_factory.mktemp("tables") / "upload"
 
-    def read_(content, text=(), label=None):
+    def read_(content, text=(), label=None, encoding="utf-8"):
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        table = reading.read_table(path, "data", "utf-8", 0, [])
+        table = reading.read_table(path, "data", encoding, 0, [])
         names = columns.text_columns(table, list(text), label)
         names.append(columns.label_column(table, label, names))
         return list(zip(*(table.filled(name) for name in names), strict=True))
@@ -103,6 +103,7 @@ def test_a_known_pair_is_inferred_in_its_order_and_others_are_asked_for(read):
         (delimited([(*row, row[1]) for row in ROWS], ("text", "a", "b")), "a, b could be the labels"),
         ("text,label\n", "no rows under a header"),
         ('{"text": "a"}\n{"text": ', "line 2 is not JSON"),
+        ('{"text": "\\ud83d", "label": 1}', "record 1 holds half of a character"),
         (parquet()[:-20], "cut off or damaged"),
     ],
     ids=lambda value: str(value)[-20:],
@@ -150,10 +151,35 @@ def test_a_label_that_the_model_lacks_is_named():
         class_map([], ["yes", "no"], {"yes", "neutral"}, 2, folders=False).encode(["neutral"], "data")
 
 
-def test_a_table_of_numbers_gives_the_result_of_its_arrays(mlp, data, tmp_path):
+def test_a_table_of_numbers_gives_the_examples_of_its_arrays(mlp, data, tmp_path):
     rows = [
         [*(repr(value).replace(".", ",") for value in x), "abcd"[y]]
         for x, y in zip(*(each.tolist() for each in data), strict=True)
     ]
     (tmp_path / "valid.csv").write_text(delimited(rows, [*(f"f{i}" for i in range(12)), "Class"], delimiter=";"))
-    assert quick(mlp, tmp_path / "valid.csv").report["metrics"] == quick(mlp, data).report["metrics"]
+    assert_same(load(mlp, tmp_path / "valid.csv"), load(mlp, data))
+
+
+@pytest.mark.parametrize(
+    ("encoding", "word"),
+    [("cp1251", "хорошо"), ("shift_jis", "表示が良い"), ("gbk", "很好看"), ("cp1252", "café"), ("utf-16", "café")],
+)
+@pytest.mark.parametrize("kind", ["csv", "json lines"])
+def test_a_table_in_another_encoding_is_refused_until_that_is_set(read, encoding, word, kind):
+    rows = [(f"{word if index == 7 else 'plain'} words {index}", str(index % 2)) for index in range(12)]
+    records = "\n".join(json.dumps({"text": text, "label": label}, ensure_ascii=False) for text, label in rows)
+    content = (delimited(rows) if kind == "csv" else records).encode(encoding)
+    line = 1 if encoding == "utf-16" else 9 if kind == "csv" else 8
+    with pytest.raises(SpecError, match=f"^data: line {line} is not text in the encoding utf-8. Set encoding"):
+        read(content)
+    assert read(content, encoding=encoding) == rows
+
+
+def test_the_specs_encoding_reaches_every_table(mlp, tmp_path):
+    rows = [[*range(index, index + 12), "абвг"[index % 4]] for index in range(8)]
+    path = tmp_path / "valid.csv"
+    path.write_bytes(delimited(rows, [*(f"f{i}" for i in range(12)), "label"]).encode("cp1251"))
+    with pytest.raises(SpecError, match="valid.csv': line 2 is not text"):
+        load(mlp, path)
+    sets = load(mlp, path, test=path, encoding="Windows-1251")
+    assert sets.classes.names == list("абвг") and sets.examples["test"].y.tolist() == [0, 1, 2, 3] * 2

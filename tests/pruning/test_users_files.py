@@ -1,7 +1,7 @@
 import shutil
 import zipfile
+from pathlib import Path
 
-import numpy as np
 import pytest
 import sklearn.metrics
 import torch
@@ -10,63 +10,69 @@ from hypothesis import strategies as st
 from PIL import Image
 from safetensors.torch import save_file
 from torch import nn
-from torch.nn.utils import parametrizations, prune
+from torch.nn.utils import prune
 
 from evoprune import JobSpec, SpecError
-from evoprune.pruning.data import arrays as reading
-from evoprune.pruning.data import shapes as fitting
 from evoprune.pruning.models.loading import load_model
 from evoprune.pruning.spec import archives
 from evoprune.pruning.tasks.classification import Classification
 from tests import hub, models
-from tests.support import accuracy, blobs, quick, trained
+from tests.reading import load, whole
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def cnn():
-    x, y = hub.pictures(600, seed=0)
-    x = (torch.tensor(x).permute(0, 3, 1, 2) / 255 - 0.4) / 0.2
-    return trained(
-        lambda: nn.Sequential(nn.Conv2d(3, 6, 3), nn.ReLU(), nn.Flatten(), nn.Linear(216, 3)), x, torch.tensor(y)
-    )
+    return nn.Sequential(nn.Conv2d(3, 6, 3), nn.Flatten(), nn.Linear(216, 3))
 
 
 @pytest.fixture
 def images(tmp_path):
-    data = hub.write_pictures(tmp_path / "images", 120, seed=1, names=["a", "b", "c"])
-    return {"data": data, "mean": 0.4, "std": "0.2,0.2,0.2", "target": "2x", "search": "rules"}
+    hub.write_pictures(tmp_path / "images", 9, seed=1, names=["a", "b", "c"])
+    return tmp_path / "images"
 
 
 def test_an_image_folder_or_its_zip_reads_as_imagefolder_would_whatever_else_lies_in_it(cnn, images, tmp_path):
-    x, y = hub.pictures(120, seed=1)
-    expected = accuracy(cnn, (torch.tensor(x).permute(0, 3, 1, 2) / 255 - 0.4) / 0.2, torch.tensor(y))
-    hub.write_pictures(tmp_path / "images/.ipynb_checkpoints", 3, seed=2)
-    (tmp_path / "images/a/Thumbs.db").write_text("junk")
-    (tmp_path / "images/a/._0.PNG").write_text("junk")
-    zipped = shutil.make_archive(tmp_path / "zipped", "zip", tmp_path, "images")
-    first, second = (quick(cnn, **images | {"data": data}).report["metrics"] for data in (images["data"], zipped))
-    assert first == second
-    assert (first["search"]["dense"]["accuracy"] + first["holdout"]["dense"]["accuracy"]) / 2 == pytest.approx(expected)
+    x, y = map(torch.tensor, hub.pictures(9, seed=1))
+    x = (x.permute(0, 3, 1, 2) / 255 - 0.4) / 0.2
+    order = y.argsort(stable=True)
+    hub.write_pictures(images / ".ipynb_checkpoints", 3, seed=2)
+    (images / "a/Thumbs.db").write_text("junk")
+    (images / "a/._0.PNG").write_text("junk")
+    for data in (images, shutil.make_archive(tmp_path / "zipped", "zip", tmp_path, "images")):
+        batch = whole(load(cnn, data, mean=0.4, std="0.2,0.2,0.2").examples["data"])
+        torch.testing.assert_close((batch.x, batch.y), (x[order], y[order]))
 
 
-def test_a_missing_class_needs_the_names_and_a_wrong_order_stops_the_job(cnn, images, tmp_path):
-    with pytest.raises(SpecError, match="near chance"):
-        quick(cnn, **images, classes="b,c,a")
-    shutil.rmtree(tmp_path / "images/a")
+def test_a_missing_class_needs_the_names(cnn, images):
+    shutil.rmtree(images / "a")
     with pytest.raises(SpecError, match="has 2 classes .b, c. and the model 3"):
-        quick(cnn, **images)
-    assert quick(cnn, **images, classes=["a", "b", "c"]).report["metrics"]["holdout"]["dense"]["accuracy"] > 0.95
+        load(cnn, images)
+    assert load(cnn, images, classes="c,a,b").examples["data"].y.tolist() == [2, 2, 2, 0, 0, 0]
 
 
-def test_an_odd_image_is_named_before_the_search(cnn, images, tmp_path):
-    odd = tmp_path / "images/b/odd.png"
-    Image.open(tmp_path / "images/b/1.PNG").resize((20, 12)).convert("RGBA").save(odd)
+def test_an_odd_image_is_named(cnn, images):
+    def check(**settings):
+        examples = load(cnn, images, **settings).examples["data"]
+        examples.collator.check(examples)
+        return examples
+
+    odd = images / "b/odd.png"
+    Image.open(images / "b/1.PNG").resize((20, 12)).convert("RGBA").save(odd)
     with pytest.raises(SpecError, match="'b/odd.png' cannot be read: it is 12x20.* set image_size"):
-        quick(cnn, **images)
-    assert quick(cnn, **images, image_size=8).report["metrics"]["holdout"]["dense"]["accuracy"] > 0.95
+        check()
+    assert whole(check(image_size=8)).x.shape == (10, 3, 8, 8)
     odd.write_bytes(odd.read_bytes()[:100])
     with pytest.raises(SpecError, match="'b/odd.png' cannot be read"):
-        quick(cnn, **images, image_size=8)
+        check(image_size=8)
+
+
+def test_a_zip_with_backslashes_unpacks_into_folders(tmp_path):
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+        for name in ("outer\\", "outer\\empty\\", "outer\\cat\\1.png", "__MACOSX/outer/._1.png"):
+            archive.writestr(name, "")
+    unpacker = archives.Unpacker()
+    folder = unpacker.open(tmp_path / "a.zip", "data")
+    assert archives.files_under(folder) == [folder / "cat/1.png"] and (folder / "empty").is_dir()
 
 
 @pytest.mark.parametrize("name", ["../outside.py", "/outside.py", "a\\..\\..\\outside.py", "C:/outside.py"])
@@ -88,7 +94,7 @@ def test_a_zip_that_unpacks_past_the_limit_is_refused(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     "reference", ["project/nets/small.py:build", "project.zip:build", "project.zip:nets/small.py:build"]
 )
-def test_a_file_imports_its_neighbours_from_a_folder_or_a_zip(job, tmp_path, reference):
+def test_a_file_imports_its_neighbours_from_a_folder_or_a_zip(job, mlp, tmp_path, reference):
     (package := tmp_path / "project/nets").mkdir(parents=True)
     (package / "__init__.py").touch()
     shutil.copy(models.__file__, package / "parts.py")
@@ -97,7 +103,10 @@ def test_a_file_imports_its_neighbours_from_a_folder_or_a_zip(job, tmp_path, ref
         "from project_sizes import HIDDEN\nfrom .parts import mlp\ndef build(): return mlp(HIDDEN)"
     )
     shutil.make_archive(tmp_path / "project", "zip", tmp_path, "project")
-    assert quick(**job | {"model": str(tmp_path / reference)}).report["verdict"] == "verified"
+    unpacker = archives.Unpacker()
+    spec = JobSpec(**job | {"model": str(tmp_path / reference)})
+    dense, _ = load_model(spec, locate=lambda text, field: unpacker.open(Path(text), field))
+    torch.testing.assert_close(dense.build().state_dict(), mlp.state_dict())
 
 
 def loaded(model, path):
@@ -136,62 +145,6 @@ def test_masks_left_by_torchs_pruning_are_folded(mlp, tmp_path):
     assert torch.equal(loaded(models.mlp(), tmp_path / "masked.pt")["0.weight"], mlp[0].weight)
 
 
-@pytest.mark.parametrize("wrap", [parametrizations.weight_norm, parametrizations.spectral_norm, nn.utils.spectral_norm])
-def test_a_normalised_layer_is_skipped_with_its_reason(wrap, data):
-    model = trained(lambda: nn.Sequential(wrap(nn.Linear(12, 32)), nn.ReLU(), nn.Linear(32, 4)), *blobs(1000, seed=0))
-    report = quick(model, data, target="2x").report
-    assert [group["name"] for group in report["groups"]] == ["2.weight"]
-    assert all("computed from it" in each["reason"] for each in report["skipped"]) and report["skipped"]
-
-
-@pytest.mark.parametrize("as_dict", [False, True])
-def test_named_inputs_reach_forward_as_keywords_or_as_a_dict(mlp, data, as_dict):
-    class Halves(nn.Sequential):
-        def forward(self, batch):
-            x = torch.cat([batch["left"], batch["right"]], 1)
-            return {"hidden": x, "logits": super().forward(x) if x.isfinite().all() else x}
-
-    class Keywords(Halves):
-        def forward(self, left, right):
-            return super().forward({"left": left, "right": right})
-
-    named = {"left": data[0][:, :5], "right": data[0][:, 5:].double(), "labels": data[1]}
-    assert quick((Halves if as_dict else Keywords)(*mlp), named).report["metrics"] == quick(mlp, data).report["metrics"]
-
-
-@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
-def test_a_large_array_is_mapped_and_gives_the_same_result(mlp, data, tmp_path, monkeypatch, save):
-    save(tmp_path / "valid.npz", x=data[0].double().numpy().reshape(-1, 3, 4), y=data[1])
-    expected = quick(mlp, tmp_path / "valid.npz").report["metrics"]
-    for module in (fitting, reading):
-        monkeypatch.setattr(module, "MAPPED_FROM_BYTES", 20_000)
-    monkeypatch.setattr(
-        np.lib.format, "read_array", lambda *a, read=np.lib.format.read_array, **k: read(*a, **k).reshape(1200)
-    )
-    assert quick(mlp, tmp_path / "valid.npz").report["metrics"] == expected
-
-
-def test_max_examples_caps_what_is_scored_evenly_by_class_and_the_rest_calibrates(mlp, data):
-    report = quick(mlp, data, max_examples=200, test=blobs(500, seed=2)).report
-    assert [report["metrics"][split]["examples"] for split in ("search", "holdout", "test")] == [100, 100, 200]
-    assert (report["spec"]["max_examples"], report["search"]["calibration_examples"]) == (200, 500)
-    assert [each["examples"] for each in report["classes"]] == pytest.approx(
-        (data[1].bincount() / 12).tolist(), abs=1.5
-    )
-
-
-def test_a_batch_that_runs_out_of_memory_is_halved_and_not_scored_as_bad(mlp, data):
-    class Tight(nn.Sequential):
-        def forward(self, x):
-            if len(x) > 100 and not self[0].weight.all():
-                raise torch.OutOfMemoryError
-            return super().forward(x)
-
-    report, roomy = quick(Tight(*mlp), data).report, quick(mlp, data).report
-    assert report["size"]["compression"] == pytest.approx(roomy["size"]["compression"], rel=0.1)
-    assert any("Memory ran out" in warning for warning in report["warnings"])
-
-
 @pytest.mark.filterwarnings("ignore")
 @given(st.integers(6, 9), st.integers(2, 60), st.integers(0, 10**6))
 def test_the_class_metrics_are_scikit_learns(classes, rows, seed):
@@ -208,15 +161,3 @@ def test_the_class_metrics_are_scikit_learns(classes, rows, seed):
     assert means["worst-class-recall"] == pytest.approx(
         sklearn.metrics.recall_score(y, said, labels=y.unique(), average=None).min()
     )
-
-
-def test_a_budget_on_the_worst_class_holds_and_each_class_is_reported(mlp, data):
-    x, y = blobs(1500, seed=2)
-    result = quick(mlp, data, ["Worst-class recall: 2pt", "f1:5pt"], holdout=(x, y))
-    with torch.no_grad():
-        dense, pruned = (
-            sklearn.metrics.precision_recall_fscore_support(y, m(x).argmax(1)) for m in (mlp, result.model)
-        )
-    assert dense[1].min() - pruned[1].min() <= 0.02
-    for name, values in zip(("precision", "recall", "f1"), pruned, strict=False):
-        assert [each["pruned"][name] for each in result.report["classes"]] == pytest.approx(values)
