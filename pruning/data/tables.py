@@ -80,7 +80,7 @@ def is_surely_table(path: Path, source: str, encoding: str) -> bool:
 def read_table(path: Path, source: str, encoding: str, seed: int, notes: list[str]) -> Table:
     if starts_with(path, _PARQUET):
         rows = _rows_of_records(_parquet_records(path, source), source)
-    elif _first_characters(path, source, encoding).startswith(("{", "[{", "[\n", "[ ")):
+    elif _is_json(path, source, encoding):
         rows = _rows_of_records(_json_records(path, source, encoding), source)
     else:
         rows = _skip_titles(_CsvFile(path, source, encoding).rows())
@@ -101,6 +101,12 @@ def read_table(path: Path, source: str, encoding: str, seed: int, notes: list[st
             raise SpecError(f"{source} has two columns called '{name}'. Rename one.")
         columns[name] = [cells[index] if index < len(cells) else "" for _, cells in kept]
     return Table(columns, [line for line, _ in kept], source)
+
+
+def _is_json(path: Path, source: str, encoding: str) -> bool:
+    if path.suffix.lower() in (".jsonl", ".ndjson"):  # With a stray first line it would pass for a one-column CSV.
+        return True
+    return _first_characters(path, source, encoding).startswith(("{", "[{", "[\n", "[ "))
 
 
 def _first_characters(path: Path, source: str, encoding: str) -> str:

@@ -73,21 +73,23 @@ def text_lines(path: Path, source: str, encoding: str | None, newline: str | Non
                 if number == 1:
                     line = line.removeprefix("\ufeff")
                 line = line.rstrip("\0\x1a")  # Some exports end in padding, or in DOS's end-of-file mark.
-                if _BAD_BYTES in line or "\0" in line:  # NUL is valid UTF-8, but a sign of UTF-16 or of binary data.
+                if _BAD_BYTES in line:
                     raise _not_text(source, number, encoding)
+                if "\0" in line:  # Valid UTF-8, but it is what UTF-16 with no mark and binary files look like.
+                    raise _not_text(source, number, encoding, " (it holds a NUL character)")
                 yield line
     except UnicodeError:  # UTF-16 or UTF-32 with no byte order mark
         raise _not_text(source, 1, encoding) from None
 
 
-def _not_text(source: str, line: int, encoding: str | None) -> SpecError:
+def _not_text(source: str, line: int, encoding: str | None, why: str = "") -> SpecError:
     if encoding is None:
         return SpecError(
-            f"{source}: line {line} is not UTF-8 text. "
+            f"{source}: line {line} is not UTF-8 text{why}. "
             "Save the file as UTF-8: the encoding setting applies only to data and vocabularies."
         )
     message = (
-        f"{source}: line {line} is not text in the encoding {encoding}. "
+        f"{source}: line {line} is not text in the encoding {encoding}{why}. "
         "Set encoding to the one that the file was saved in, such as cp1252 or utf-16."
     )
     if line == 1:  # Binary files fail here too.

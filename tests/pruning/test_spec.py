@@ -108,7 +108,7 @@ def test_a_broken_job_file_is_named(tmp_path, content):
 @pytest.mark.parametrize("read", [read_job_file, read_rates])
 def test_job_files_and_rates_files_are_always_utf_8(tmp_path, read, encoding, line):
     (tmp_path / "job.yaml").write_bytes(f"encoding: {encoding}\nname: café\n".encode(encoding))
-    with pytest.raises(SpecError, match=f"job.yaml': line {line} is not UTF-8 text. Save the file as UTF-8"):
+    with pytest.raises(SpecError, match=f"job.yaml': line {line} is not UTF-8 text.* Save the file as UTF-8"):
         read(tmp_path / "job.yaml")
 
 

@@ -101,6 +101,7 @@ def test_a_known_pair_is_inferred_in_its_order_and_others_are_asked_for(read):
         (delimited() + '"open,None\n', "line 17 a quote is not closed"),
         (delimited() + "unlabelled,\n", "1 rows have no 'label', the first in line 17"),
         (delimited([(*row, row[1]) for row in ROWS], ("text", "a", "b")), "a, b could be the labels"),
+        (delimited() + "a\0b,None\n", "line 17 .* holds a NUL"),
         ("text,label\n", "no rows under a header"),
         ('{"text": "a"}\n{"text": ', "line 2 is not JSON"),
         ('{"text": "\\ud83d", "label": 1}', "record 1 holds half of a character"),
@@ -111,6 +112,12 @@ def test_a_known_pair_is_inferred_in_its_order_and_others_are_asked_for(read):
 def test_a_broken_table_is_named_with_its_line(read, content, problem):
     with pytest.raises(SpecError, match=problem):
         read(content)
+
+
+def test_json_lines_under_a_stray_line_are_not_taken_for_csv(tmp_path):
+    (tmp_path / "a.JSONL").write_text("// exported\n" + SAVED["json-lines"])
+    with pytest.raises(SpecError, match="line 1 is not JSON"):
+        reading.read_table(tmp_path / "a.JSONL", "data", "utf-8", 0, [])
 
 
 def test_a_long_table_is_sampled_from_end_to_end(read, monkeypatch):
