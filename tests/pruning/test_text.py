@@ -11,7 +11,7 @@ from evoprune import SpecError
 from evoprune.pruning.data.examples import PADDING
 from evoprune.pruning.data.splits import halve
 from evoprune.pruning.data.text.running import StatefulRunner, TextCollator
-from evoprune.pruning.models.architectures.translation import Luong, RnnSearch
+from evoprune.pruning.models.architectures.recurrent import Luong, RnnSearch
 from evoprune.pruning.models.outputs import Convention
 from evoprune.pruning.tasks.bleu import observe_bleu
 from tests import models, texts
