@@ -16,14 +16,14 @@ from torch import Tensor, nn
 
 from evoprune.pruning.data.arrays import read_arrays
 from evoprune.pruning.export.artifacts import claim_folder, copy_artifacts
-from evoprune.pruning.job.files import reload
+from evoprune.pruning.export.packed import Packed
 from evoprune.pruning.job.inputs import Inputs
 from evoprune.pruning.job.pipeline import Finished
 from evoprune.pruning.runtime.events import Event
-from evoprune.pruning.runtime.replica import isolated
+from evoprune.pruning.runtime.pool import isolated
 from evoprune.pruning.spec.errors import SpecError
 from evoprune.pruning.spec.job import DATA_FIELDS, JobSpec
-from evoprune.pruning.tasks.own_score import OwnScore
+from evoprune.pruning.tasks.scores import OwnScore
 from evoprune.service.cli.progress import show_progress
 from evoprune.workers.devices import RAY, devices_for
 from evoprune.workers.dispatch import CannotTravelError
@@ -93,7 +93,7 @@ def prune(
     try:
         finished = _run(inputs, artifacts, started, sys.stderr.isatty() if progress is None else progress)
         with isolated():
-            pruned = reload(finished.workload, artifacts)
+            pruned = Packed().load(finished.dense, artifacts)
             if isinstance(model, nn.Module):
                 pruned.to(next(model.parameters()).device)
     except BaseException:

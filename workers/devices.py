@@ -67,8 +67,3 @@ def grant(free: Sequence[str], workers: int | None, population: int | None) -> l
     if (workers or 0) > len(free):
         raise SpecError(f"workers: {workers} GPUs were asked for, but there are {len(free)}. Ask for fewer.")
     return list(free[: workers or population])
-
-
-def process_of(member: int, processes: int) -> int:
-    """Members beyond the number of devices share them, evenly."""
-    return member % processes

@@ -1,17 +1,15 @@
-"""What pools of other processes share: dealing out calls, and handing over the workload."""
+"""What pools of other processes share: dealing out calls, and handing over the job."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic
 
 import torch
 
-from evoprune.pruning.runtime.pool import Call, Members, Needs, Progress, T
-from evoprune.pruning.runtime.workload import Workload
+from evoprune.pruning.runtime.pool import Members, Needs, Progress, S, Setup, T
 from evoprune.pruning.spec.errors import EvopruneError, JobError, describe
-from evoprune.workers.devices import process_of
-from evoprune.workers.messages import WORKLOAD_FILE, Partway, Reply
+from evoprune.workers.messages import SETUP_FILE, Partway, Reply
 
 
 class MemberTraceback(Exception):
@@ -19,17 +17,17 @@ class MemberTraceback(Exception):
 
 
 class CannotTravelError(JobError):
-    """The workload could not be handed to another process."""
+    """The job could not be handed to another process."""
 
 
-class RemotePool(ABC):
-    """A *worker* is the process that serves one device. `pulse` is called whenever one answers."""
+class RemotePool(ABC, Generic[S]):
+    """A *worker* is the process that serves one device. `heartbeat` is called whenever one answers."""
 
     devices: list[str]
 
-    def __init__(self, scratch: Path, pulse: Callable[[], None]) -> None:
-        self.scratch, self._pulse = scratch, pulse
-        self.notes: list[str] = []
+    def __init__(self, scratch: Path, heartbeat: Callable[[], None]) -> None:
+        self.scratch, self._heartbeat = scratch, heartbeat
+        self.warnings: list[str] = []
 
     @abstractmethod
     def _send(self, worker: int, request: Any) -> None: ...
@@ -39,13 +37,20 @@ class RemotePool(ABC):
         """Wait for one or more."""
 
     def run(
-        self, calls: Sequence[Call[T]], members: Members = (), progress: Progress | None = None, needs: Needs = ()
+        self,
+        calls: Sequence[Callable[[S], T]],
+        members: Members = (),
+        progress: Progress | None = None,
+        needs: Needs = (),
     ) -> list[T]:
         return self._exchange(calls, members, progress, needs)
 
-    def _write_workload(self, workload: Workload, pickling: Any) -> None:
+    def run_on_all(self, call: Callable[[S], T]) -> list[T]:
+        return self._exchange([call] * len(self.devices), range(len(self.devices)))
+
+    def _write_setup(self, setup: Setup[S], pickling: Any) -> None:
         try:
-            torch.save(workload, self.scratch / WORKLOAD_FILE, pickle_module=pickling)
+            torch.save(setup, self.scratch / SETUP_FILE, pickle_module=pickling)
         except Exception as error:
             raise CannotTravelError(f"The job could not be handed to its members: {describe(error)}.") from error
 
@@ -53,7 +58,8 @@ class RemotePool(ABC):
         self, requests: Sequence[Any], members: Members, progress: Progress | None = None, needs: Needs = ()
     ) -> list[Any]:
         workers, places = range(len(self.devices)), range(len(requests))
-        owners = {i: process_of(member, len(workers)) for i, member in enumerate(members) if member is not None}
+        # Members beyond the number of devices share them, evenly.
+        owners = {i: member % len(workers) for i, member in enumerate(members) if member is not None}
         waiting = sorted(places, key=lambda index: index not in owners)  # First what no other worker may take.
         answers: dict[int, Any] = {}
         busy: dict[int, int] = {}  # worker -> request
@@ -68,7 +74,7 @@ class RemotePool(ABC):
                     busy[worker] = index
                     self._send(worker, requests[index])
             for worker, reply in self._replies(list(busy)):
-                self._pulse()
+                self._heartbeat()
                 if not isinstance(answer := self._accepted(reply), Partway):
                     answers[busy.pop(worker)] = answer
                 elif progress and answer.done is not None:
@@ -80,5 +86,5 @@ class RemotePool(ABC):
             kind: type[EvopruneError]
             kind, message, trace = reply.failure
             raise kind(message) from MemberTraceback(f"\n{trace}")
-        self.notes += reply.notes
+        self.warnings += reply.warnings
         return reply.answer

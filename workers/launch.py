@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
+from evoprune.pruning.compression.composition import Member
 from evoprune.pruning.job.inputs import Inputs
 from evoprune.pruning.job.pipeline import Finished, run_job
 from evoprune.pruning.runtime.events import Listener
@@ -24,14 +25,14 @@ def launch(
     started: float,
     in_process: bool = False,
     snapshots: Snapshots | None = None,
-    pulse: Callable[[], None] = lambda: None,
+    heartbeat: Callable[[], None] = lambda: None,
 ) -> Finished:
     """Run the job with one worker per device, or in this process on the first. Artifacts go to `folder`.
 
-    `pulse` is called whenever a worker has answered.
+    `heartbeat` is called whenever a worker has answered.
     """
     cores = {CPU: min(len(devices), core_count()), RAY: 1}.get(devices[0], core_count())
-    with scratch_folder() as scratch, _pool(devices, scratch, in_process, pulse) as pool:
+    with scratch_folder() as scratch, _pool(devices, scratch, in_process, heartbeat) as pool:
         (artifacts := scratch / "artifacts").mkdir()  # Workers on other machines see only the scratch folder.
         finished = run_job(inputs, pool, artifacts, emit, started, cores, snapshots or Snapshots())
         for each in artifacts.iterdir():
@@ -40,12 +41,12 @@ def launch(
 
 
 def _pool(
-    devices: list[str], scratch: Path, in_process: bool, pulse: Callable[[], None]
-) -> AbstractContextManager[Pool]:
+    devices: list[str], scratch: Path, in_process: bool, heartbeat: Callable[[], None]
+) -> AbstractContextManager[Pool[Member]]:
     if devices[0] == RAY and (address := ray_address()):
         from evoprune.workers.cluster.pool import RayPool
 
-        return RayPool(address, len(devices), scratch, pulse)
-    return (
-        nullcontext(InProcessPool(devices[0], scratch, pulse)) if in_process else ProcessPool(devices, scratch, pulse)
-    )
+        return RayPool(address, len(devices), scratch, heartbeat)
+    if in_process:
+        return nullcontext(InProcessPool(devices[0], scratch, heartbeat))
+    return ProcessPool(devices, scratch, heartbeat)

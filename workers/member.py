@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from evoprune.workers.lifeline import end_with_parent
-from evoprune.workers.messages import WORKLOAD_FILE, Partway, Reply, reply_to
+from evoprune.workers.messages import SETUP_FILE, Partway, Reply, reply_to
 
 
 def main() -> None:
@@ -26,26 +26,34 @@ def _serve(connection: Connection, device: str, scratch: Path, memory: int) -> N
     # Imported only now that the lifeline is watched, because it takes seconds.
     import torch
 
-    from evoprune.pruning.runtime.replica import Replica, isolated
+    from evoprune.pruning.runtime.pool import Worker, isolated
     from evoprune.workers.shared import map_results
 
-    def load(import_path: list[str], population: int) -> Replica:
+    warnings: list[str] = []
+
+    def start(import_path: list[str], members: int, decisions: int) -> Any:
         sys.path += [entry for entry in import_path if entry not in sys.path]
         if device != "cpu":
             torch.cuda.set_device(device)
+        worker = Worker(
+            torch.device(device),
+            scratch,
+            map_results(memory, members, decisions),
+            report_progress=lambda done: connection.send(Reply(Partway(done))),
+            heartbeat=lambda: connection.send(Reply(Partway(None))),
+            warnings=warnings,
+        )
         # Written by the parent a moment ago, in a folder that only its user can open. Tensors are mapped, not copied.
-        workload = torch.load(scratch / WORKLOAD_FILE, mmap=True, weights_only=False)
-        return Replica(workload, torch.device(device), scratch, map_results(memory, population, len(workload.groups)))
+        return torch.load(scratch / SETUP_FILE, mmap=True, weights_only=False).start(worker)
 
-    replicas: list[Replica] = []
+    state: list[Any] = []
 
     def answer(request: bytes) -> tuple[Any, list[str]]:
-        if replicas:
-            return pickle.loads(request)(replicas[0]), replicas[0].notes
-        replicas.append(load(*pickle.loads(request)))
-        replicas[0].report = lambda done: connection.send(Reply(Partway(done)))
-        replicas[0].pulse = lambda: connection.send(Reply(Partway(None)))
-        return None, []
+        """The first request starts the state, and the others are calls on it."""
+        if state:
+            return pickle.loads(request)(state[0]), warnings
+        state.append(start(*pickle.loads(request)))
+        return None, warnings
 
     with isolated():
         while True:

@@ -8,7 +8,7 @@ from typing import Any
 from evoprune.pruning.runtime.memory import HUGE_PAGES
 from evoprune.pruning.spec.errors import EvopruneError
 
-WORKLOAD_FILE = "workload.pt"
+SETUP_FILE = "setup.pt"
 ENVIRONMENT = {
     **dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1"),
     # glibc would hand each freed activation back to the system and fault it in again for the next batch.
@@ -31,19 +31,19 @@ class Partway:
 @dataclass(frozen=True)
 class Reply:
     answer: Any
-    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
     failure: tuple[type[EvopruneError], str, str] | None = None  # kind, message and traceback
 
 
 def reply_to(work: Callable[[], tuple[Any, list[str]]], device: str) -> Reply:
-    """`work` gives the answer, and the notes that have gathered. Those are emptied."""
+    """`work` gives the answer, and the warnings that have gathered. Those are emptied."""
     from evoprune.pruning.runtime.pool import member_failure
 
     try:
-        answer, notes = work()
+        answer, warnings = work()
     except BaseException as error:
         failure = member_failure(error, device)
         return Reply(None, failure=(type(failure), str(failure), traceback.format_exc()))
-    reply = Reply(answer, list(notes))
-    notes.clear()
+    reply = Reply(answer, list(warnings))
+    warnings.clear()
     return reply

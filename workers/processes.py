@@ -12,7 +12,7 @@ from typing import Any, Self
 
 import cloudpickle
 
-from evoprune.pruning.runtime.workload import Workload
+from evoprune.pruning.runtime.pool import S, Setup
 from evoprune.pruning.spec.errors import JobError, MemberLostError
 from evoprune.workers.dispatch import CannotTravelError, RemotePool
 from evoprune.workers.lifeline import describe_exit, start_child, stop_child
@@ -20,11 +20,11 @@ from evoprune.workers.messages import ENVIRONMENT, Reply
 from evoprune.workers.shared import create_memory, map_results
 
 
-class ProcessPool(RemotePool):
+class ProcessPool(RemotePool[S]):
     """Entering starts the processes, which import torch while the caller is still reading its inputs."""
 
-    def __init__(self, devices: list[str], scratch: Path, pulse: Callable[[], None] = lambda: None) -> None:
-        super().__init__(scratch, pulse)
+    def __init__(self, devices: list[str], scratch: Path, heartbeat: Callable[[], None] = lambda: None) -> None:
+        super().__init__(scratch, heartbeat)
         self.devices = devices
         self.processes: list[subprocess.Popen[bytes]] = []
         self._connections: list[Connection] = []
@@ -51,15 +51,13 @@ class ProcessPool(RemotePool):
     def __exit__(self, *_: object) -> None:
         self._cleanup.close()
 
-    def load(self, workload: Workload, population: int) -> None:
-        self.results = map_results(self._memory, population, len(workload.groups))
+    def load(self, setup: Setup[S], members: int, decisions: int) -> None:
+        self.results = map_results(self._memory, members, decisions)
         self.results.clear()
-        self._write_workload(workload, cloudpickle)
-        everyone = range(len(self.devices))
+        self._write_setup(setup, cloudpickle)
+        import_path, everyone = [str(Path(entry).absolute()) for entry in sys.path], range(len(self.devices))
         try:
-            self._exchange(
-                [([str(Path(entry).absolute()) for entry in sys.path], population) for _ in everyone], everyone
-            )
+            self._exchange([(import_path, members, decisions) for _ in everyone], everyone)
         except MemberLostError:
             raise
         except JobError as error:

@@ -9,7 +9,7 @@ import tempfile
 
 import torch
 
-from evoprune.pruning.runtime.results import ResultTensor
+from evoprune.pruning.runtime.pool import ResultTensor
 
 
 def create_memory() -> int:
@@ -20,8 +20,8 @@ def create_memory() -> int:
         return os.dup(file.fileno())
 
 
-def map_results(descriptor: int, members: int, groups: int) -> ResultTensor:
-    size_bytes = members * (1 + groups) * torch.float64.itemsize
+def map_results(descriptor: int, members: int, decisions: int) -> ResultTensor:
+    size_bytes = members * (1 + decisions) * torch.float64.itemsize
     if os.fstat(descriptor).st_size != size_bytes:
         os.ftruncate(descriptor, size_bytes)
     return ResultTensor(torch.frombuffer(mmap.mmap(descriptor, size_bytes), dtype=torch.float64).view(members, -1))

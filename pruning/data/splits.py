@@ -19,13 +19,14 @@ def fingerprints(examples: Examples, rows: list[int] | None = None) -> Iterator[
     return (hashlib.blake2b(identity, digest_size=16).digest() for identity in identities)
 
 
-def halve(examples: Examples, strata: list[int] | None, seed: int) -> tuple[Examples, Examples]:
-    """The search half and the held-out half, with equal inputs on one side.
+def hold_out(examples: Examples, strata: list[int] | None, search_share: float, seed: int) -> tuple[Examples, Examples]:
+    """The search data and the held-out data, with equal inputs on one side.
 
-    With `strata`, rows are drawn by seed and evenly from each stratum. Without, the halves are contiguous.
+    With `strata`, rows are drawn by seed and evenly from each stratum. Without, both are contiguous.
     """
+    search_rows = max(int(len(examples) * search_share), min(LEAST_ROWS, len(examples) // 2))
     if examples.running and len(examples) >= 2 * LEAST_ROWS:  # Any other cut would break the text.
-        return examples.take(range(len(examples) // 2)), examples.take(range(len(examples) // 2, len(examples)))
+        return examples.take(range(search_rows)), examples.take(range(search_rows, len(examples)))
     copies = defaultdict(list)
     for row, fingerprint in enumerate(fingerprints(examples)):
         copies[fingerprint].append(row)
@@ -34,16 +35,17 @@ def halve(examples: Examples, strata: list[int] | None, seed: int) -> tuple[Exam
     held: list[int] = []
     if strata is None:
         for group in groups:
-            (search if len(search) < len(examples) // 2 else held).extend(group)
+            (search if len(search) < search_rows else held).extend(group)
     else:
         shuffled = [groups[index] for index in np.random.default_rng([seed, 0]).permutation(len(groups))]
-        # Within a class the largest groups are dealt first, so that single rows can even the halves out.
+        # Within a class the largest groups are dealt first, so that single rows can even the shares out.
         for group in sorted(shuffled, key=lambda group: (strata[group[0]], -len(group))):
-            (search if len(search) <= len(held) else held).extend(group)
+            is_behind = len(search) * (1 - search_share) <= len(held) * search_share
+            (search if is_behind else held).extend(group)
     if min(len(search), len(held)) < LEAST_ROWS:
         raise SpecError(
-            f"{examples.source} has only {len(groups)} different examples, too few to split into a search half and a "
-            "held-out half. Give more; a few thousand are best."
+            f"{examples.source} has only {len(groups)} different examples, too few to split into search data and "
+            "held-out data. Give more; a few thousand are best."
         )
     return examples.take(sorted(search)), examples.take(sorted(held))
 

@@ -3,7 +3,7 @@
 import json
 import shutil
 import tempfile
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from pathlib import Path
 
 from evoprune.pruning.spec.errors import JobError, SpecError
@@ -33,19 +33,20 @@ def check_writable(folder: Path) -> None:
         raise SpecError(f"out: cannot write to '{folder}' ({error.strerror}). Choose another folder.") from None
 
 
-def claim_folder(folder: Path, fingerprint: str | None, own: Container[str] = ()) -> None:
+def claim_folder(folder: Path, fingerprint: str | None, own: Container[str] = (), aliases: Sequence[str] = ()) -> None:
     """Make sure that the job's files can go into `folder` without overwriting any but its own earlier ones.
 
     Those are known by the report beside them, or with no `fingerprint` only by being named in `own`.
+    `aliases` are other fingerprints of the same job.
     """
     check_writable(folder)
-    if _fingerprint_in(folder / RESUME / "snapshot.json") not in (None, fingerprint):
+    if _fingerprint_in(folder / RESUME / "snapshot.json") not in (None, fingerprint, *aliases):
         raise SpecError(
             f"out: '{folder}' already holds a different job, which has not finished. Run that one again to resume it, "
             f"choose another folder, or remove {folder / RESUME}."
         )
     taken = [name for name in (*ARTIFACTS, *EXTRAS) if name not in own and (folder / name).exists()]
-    if taken and (fingerprint is None or _fingerprint_in(folder / REPORT) != fingerprint):
+    if taken and (fingerprint is None or _fingerprint_in(folder / REPORT) not in (fingerprint, *aliases)):
         raise SpecError(
             f"out: '{folder}' already holds {', '.join(taken)}, and not from this job. "
             "Choose another folder, or remove those files."

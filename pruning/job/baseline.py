@@ -1,63 +1,79 @@
-"""Scoring the dense model on the search half, and speaking up where a result would mean little or nothing."""
+"""Scoring the dense model on the search data, and speaking up where a result would mean little or nothing."""
 
 import math
 from functools import partial
 
 import numpy as np
+import torch
+from torch import Tensor
 
+from evoprune.pruning.compression.composition import Member
 from evoprune.pruning.data.text.running import TextCollator
 from evoprune.pruning.data.text.translation import Seq2SeqCollator
-from evoprune.pruning.evaluation.calibrating import examine_dense, near_chance
 from evoprune.pruning.runtime.pool import Pool
-from evoprune.pruning.runtime.workload import Workload
+from evoprune.pruning.runtime.replica import Replica
+from evoprune.pruning.runtime.scoring import score
+from evoprune.pruning.runtime.workload import Split, Workload
 from evoprune.pruning.spec.errors import SpecError
 from evoprune.pruning.spec.job import JobSpec
 from evoprune.pruning.spec.metrics import BLEU, OWN_SCORE
-from evoprune.pruning.tasks.budgets import Judge, resolution
+from evoprune.pruning.tasks.budgets import ESTIMATE, BudgetCheck, tightest_budget
 from evoprune.pruning.tasks.scores import Scores
 
-_ROOMY = 4  # Under this many times the finest budget, a confidence bound takes up most of a budget.
-_CAUSES = (
-    "that x is scaled as in training, and that y is numbered as then",
-    "that the vocabulary is in the order of training, and that the text is tokenised as then",
-)
+# A loss of accuracy comes with about this many times as many changed predictions, on the benchmark's classifiers.
+# So under about this many times the tightest budget, the bound's margin takes more than half of a budget.
+_ROOMY = 10
 
 
-def score_baseline(spec: JobSpec, workload: Workload, pool: Pool) -> tuple[Scores, Scores]:
-    """The dense model's scores on the search half and on its guide rows. Raises SpecError if it is broken."""
-    source = workload.splits["search"].source
-    examined = pool.run([partial(examine_dense, split) for split in dict.fromkeys(("search", workload.guide))])
-    scores, guessing = [each for each, _ in examined], examined[0][1]
-    for name, metric in workload.metrics.items():
-        if not math.isfinite(metric.value(scores[0])):
-            raise SpecError(f"The dense model's {name} on {source} is NaN or infinite. Check the data and the weights.")
-    if guessing and _judged_by_labels(spec, workload) and not _ranks_well(spec, workload, scores[0]):
-        causes = _CAUSES[isinstance(workload.splits["search"].collator, TextCollator | Seq2SeqCollator)]
+def score_baseline(spec: JobSpec, workload: Workload, pool: Pool[Member]) -> tuple[Scores, Scores]:
+    """The dense model's scores on the search data and on its validation rows. Raises SpecError if it is broken."""
+    examples = workload.splits["search"]
+    examined = pool.run([partial(_examine, split, True) for split in dict.fromkeys(("search", workload.validation))])
+    (search, guessing), (validation, _) = examined[0], examined[-1]
+    for name, value in workload.values(search).items():
+        if not math.isfinite(value):
+            raise SpecError(
+                f"The dense model's {name} on {examples.source} is NaN or infinite. Check the data and the weights."
+            )
+    if guessing and _judged_by_labels(spec, workload) and not _ranks_well(spec, workload, search):
+        causes = "that x is scaled as in training, and that y is numbered as then"
+        if isinstance(examples.collator, TextCollator | Seq2SeqCollator):
+            causes = "that the vocabulary is in the order of training, and that the text is tokenised as then"
         raise SpecError(
-            f"The dense model scores near chance on {source}: {guessing}. Every candidate would pass. Check that "
-            f"the model has its trained weights, {causes}."
+            f"The dense model scores near chance on {examples.source}: {guessing}. Every candidate would pass. Check "
+            f"that the model has its trained weights, {causes}."
         )
-    return scores[0], scores[-1]
+    return search, validation
+
+
+def resolving_confidence(spec: JobSpec) -> float:
+    """At which a budget counts as one that the data can resolve. An estimate is held to the usual 95%."""
+    return spec.confidence if spec.confidence > ESTIMATE else 0.95
 
 
 def budget_warnings(spec: JobSpec, workload: Workload, dense: Scores) -> list[str]:
-    """For budgets that are finer than the held-out half can measure, or so wide that they protect nothing."""
+    """For budgets that are tighter than the held-out data can confirm, or so wide that they protect nothing."""
     rows, warnings = len(workload.splits["holdout"]), []
+    holds_a_bound = spec.confidence > ESTIMATE
     for budget in spec.budgets:
-        finest = resolution(budget, workload.metrics[budget.metric], dense, rows, spec.confidence or 0.95)
-        if budget.amount < finest.amount:
-            outcome = "no candidate is likely to pass" if spec.confidence else "the true loss may be well over it"
+        tightest = tightest_budget(budget, workload.metrics[budget.metric], dense, rows, resolving_confidence(spec))
+        remedy = "Give a wider budget."
+        if budget.amount:  # The tightest budget falls in proportion to the rows.
+            needed = float(f"{_ROOMY * rows * tightest.amount / budget.amount:.2g}")
+            remedy = f"About {needed:,.0f} would do. Give more data or a wider budget."
+        if budget.amount < tightest.amount:
+            outcome = "no candidate is likely to pass" if holds_a_bound else "the true loss may be well over it"
             warnings.append(
-                f"{rows} held-out examples cannot resolve the budget {budget}, only about {finest}, so {outcome}. "
-                "Give more data or a wider budget."
+                f"{rows} held-out examples cannot resolve the budget {budget}, only about {tightest}, so {outcome}. "
+                + remedy
             )
-        elif spec.confidence and budget.amount < _ROOMY * finest.amount:
+        elif holds_a_bound and budget.amount < 0.9 * _ROOMY * tightest.amount:
             warnings.append(
-                f"With {rows} held-out examples, the confidence bound takes up most of the budget {budget}. "
-                "More data would let more be pruned."
+                f"With {rows} held-out examples, the confidence bound takes up most of the budget {budget}, so less "
+                f"can be pruned. {remedy}"
             )
     by_task = spec.budgets and all(budget.metric != OWN_SCORE for budget in spec.budgets)
-    if by_task and Judge(spec.budgets, workload.metrics, dense).spent(_constant_answer(workload)) <= 1:
+    if by_task and BudgetCheck(spec.budgets, workload.metrics, dense).spent(_constant_answer(workload)) <= 1:
         warnings.append(
             f"Always giving the same answer would meet {' and '.join(spec.budget)}, so the result may be useless. "
             "Tighten the budget; where some classes are rare, add one such as loss:5%."
@@ -65,23 +81,31 @@ def budget_warnings(spec: JobSpec, workload: Workload, dense: Scores) -> list[st
     return warnings
 
 
-def broken_holdout(spec: JobSpec, workload: Workload, pool: Pool) -> list[str]:
+def broken_holdout(spec: JobSpec, workload: Workload, pool: Pool[Member]) -> list[str]:
     """A warning if the user's own held-out data could confirm anything. Ask only once the ladder has been tested."""
     if not spec.holdout or not _judged_by_labels(spec, workload):
         return []
-    (guessing,) = pool.run([partial(near_chance, "holdout")])
+    _, guessing = pool.run([partial(_examine, "holdout", False)])[0]
     source = workload.splits["holdout"].source
     return [f"The dense model scores near chance on {source}: {guessing}. It verifies little."] if guessing else []
 
 
-def trusts_training_labels(workload: Workload, pool: Pool) -> tuple[bool, list[str]]:
+def trusts_training_labels(workload: Workload, pool: Pool[Member]) -> tuple[bool, list[str]]:
     """Whether retraining should use the labels of `train`, and a warning if it has some that look wrong."""
     train = workload.splits["train"]
     if train.y is None or not workload.task.metrics:
         return False, []
-    (guessing,) = pool.run([partial(near_chance, "calibration")])
+    _, guessing = pool.run([partial(_examine, "calibration", False)])[0]
     warning = f"The dense model scores near chance on {train.source}: {guessing}. Its labels were not trained on."
     return not guessing, [warning] if guessing else []
+
+
+def _examine(split: Split, metrics: bool, replica: Replica) -> tuple[Scores, str | None]:
+    """The dense model's scores and, if they are about what guessing would give, words for that."""
+    predictions: list[Tensor] = []
+    scores = score(replica.teacher, replica.teacher, split, metrics=metrics, decode=metrics, predictions=predictions)
+    y = torch.cat([batch.targets.flatten() for batch in replica.data.batches(split)])
+    return scores, replica.workload.task.near_chance(torch.cat(predictions), y)
 
 
 def _judged_by_labels(spec: JobSpec, workload: Workload) -> bool:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,14 +12,14 @@ from torch import Tensor, nn
 
 from evoprune.pruning.data.arrays import read_arrays
 from evoprune.pruning.models.tensors import as_bytes
-from evoprune.pruning.search.given import Given
+from evoprune.pruning.search.given import GivenRates
 from evoprune.pruning.spec.archives import InputLimits, Unpacker, files_under
 from evoprune.pruning.spec.errors import SpecError
 from evoprune.pruning.spec.files import existing_path, sha256_of
 from evoprune.pruning.spec.job import JobSpec
 from evoprune.pruning.spec.job_files import read_rates
 from evoprune.pruning.spec.references import parse_model
-from evoprune.pruning.tasks.own_score import OwnScore
+from evoprune.pruning.tasks.scores import OwnScore
 
 
 @dataclass(frozen=True)
@@ -53,25 +53,40 @@ class Inputs:
         return self._unpacker.open(existing_path(text, field), field)
 
     @cached_property
-    def given(self) -> Given | None:
+    def given(self) -> GivenRates | None:
         if not self.spec.rates:
             return None
         rates, trunk = read_rates(self.spec.rates) if isinstance(self.spec.rates, str) else (self.spec.rates, None)
-        return Given(rates, self.spec.trunk or trunk)
+        return GivenRates(rates, self.spec.trunk or trunk)
 
     @property
-    def fingerprint(self) -> str:
-        """Equal for two jobs with the same inputs and settings, wherever the files lie and however many workers run."""
+    def fingerprints(self) -> list[str]:
+        """Equal for two jobs with the same inputs and settings, wherever the files lie and however many workers run.
+
+        The first is the one that is stored. Snapshots and reports of format 1 may have the second.
+        """
         files = {name.partition(".")[0] for name in self.hashes}
         settings = self.spec.model_dump(exclude={"name", "workers", *files}, exclude_defaults=True)
         reference = None if self.model else parse_model(self.spec.model)
-        model = (
-            reference.name
-            if reference and (reference.is_path or reference.kind in ("builtin", "hf"))
-            else self.spec.model
-        )
-        identity = [settings, self.hashes, model, self.own_score, *filter(None, [reference and reference.inner])]
-        return hashlib.sha256(json.dumps(identity, sort_keys=True, default=repr).encode()).hexdigest()
+        model = self.spec.model
+        if reference and (reference.is_path or reference.kind in ("builtin", "hf")):
+            model = reference.name
+        rest = [self.hashes, model, self.own_score, *filter(None, [reference and reference.inner])]
+        identities = [[each, *rest] for each in (settings, settings | {"confidence": self.spec.confidence})]
+        return [
+            hashlib.sha256(json.dumps(each, sort_keys=True, default=repr).encode()).hexdigest() for each in identities
+        ]
+
+    @property
+    def defaults(self) -> dict[str, Any]:
+        """The settings that are at their defaults, which the fingerprint leaves out."""
+        given = self.spec.model_dump(exclude_defaults=True)
+        return {name: value for name, value in self.spec if name not in {*given, "name", "workers"}}
+
+    def with_defaults(self, earlier: dict[str, Any]) -> "Inputs":
+        """For a job that resumes: with the defaults that it began with, should a release have changed them since."""
+        changed = {name: earlier[name] for name, value in self.defaults.items() if earlier.get(name, value) != value}
+        return replace(self, spec=self.spec.model_copy(update=changed)) if changed else self
 
 
 def _hash_path(path: Path, field: str) -> str:

@@ -1,239 +1,239 @@
-"""A job from start to end: check, calibrate, search, verify, export."""
+"""A job from start to end."""
 
 import math
 import time
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file
 
-from evoprune.pruning.evaluation.calibrating import calibrate, score_dense
-from evoprune.pruning.evaluation.candidates import Evaluator
-from evoprune.pruning.export.artifacts import PAGE
-from evoprune.pruning.export.model_folder import ModelFolder
-from evoprune.pruning.export.packed import Packed
-from evoprune.pruning.job.baseline import broken_holdout, budget_warnings, score_baseline, trusts_training_labels
-from evoprune.pruning.job.check import check_job
-from evoprune.pruning.job.files import compressed_model, measure_latency, score_reloaded
+from evoprune.pruning.compression.composition import Member, MemberSetup, Sources, calibrate, time_layers
+from evoprune.pruning.job import baseline
+from evoprune.pruning.job.delivery import deliver_onnx, deliver_weights, write_dense_onnx
 from evoprune.pruning.job.inputs import Inputs
 from evoprune.pruning.job.journal import Journal
-from evoprune.pruning.job.onnx_comparison import export_dense, export_pruned
-from evoprune.pruning.job.outcome import Outcome, Pruning
-from evoprune.pruning.job.report import write_report
-from evoprune.pruning.models.precision import has_bfloat16
-from evoprune.pruning.report.charts import plan_of
-from evoprune.pruning.report.page import write_page
-from evoprune.pruning.retraining.rounds import Rounds
+from evoprune.pruning.job.ladder import Ladder
+from evoprune.pruning.job.preparation import PreparedJob, hardware_of, prepare_job
+from evoprune.pruning.models.loading import DenseModel
+from evoprune.pruning.report.charts import axes_of
+from evoprune.pruning.report.outcome import Delivery, Outcome, Searched, Selection
+from evoprune.pruning.report.writing import write_report
 from evoprune.pruning.runtime.clock import Clock
 from evoprune.pruning.runtime.events import Event, Listener, Phase
-from evoprune.pruning.runtime.pool import Call, Pool
-from evoprune.pruning.runtime.replica import isolated
-from evoprune.pruning.runtime.snapshots import Snapshots
-from evoprune.pruning.runtime.workload import Split, Workload
-from evoprune.pruning.search.anchor import search_rules
+from evoprune.pruning.runtime.pool import Pool, isolated
+from evoprune.pruning.runtime.snapshots import REPEATED_SEARCH, Snapshots
 from evoprune.pruning.search.classic import search_classic
-from evoprune.pruning.search.default import search_ncs
-from evoprune.pruning.search.given import NO_TRUNK
-from evoprune.pruning.search.loop import Search, SearchContext
-from evoprune.pruning.spec.errors import JobError
-from evoprune.pruning.spec.job import LEAST_POPULATION
+from evoprune.pruning.search.context import Search, SearchContext
+from evoprune.pruning.search.evaluator import Evaluator
+from evoprune.pruning.search.evolution import search_ncs
+from evoprune.pruning.search.given import NO_PARENT
+from evoprune.pruning.search.rounds import Rounds
+from evoprune.pruning.search.rules import search_rules
+from evoprune.pruning.search.space import Space
 from evoprune.pruning.spec.quantities import parse_duration, parse_target
-from evoprune.pruning.tasks.budgets import Judge, without_decoding
+from evoprune.pruning.tasks.budgets import BudgetCheck
 from evoprune.pruning.tasks.scores import Scores
-from evoprune.pruning.verification.rounds import RoundsVerifier
-from evoprune.pruning.verification.verify import Verifier
+from evoprune.pruning.verification.files import OnnxFiles
+from evoprune.pruning.verification.held_out import HeldOutTest
 
-SEARCHES: dict[str, Search] = {
-    "ncs": search_ncs,
-    "classic": search_classic,
-    "rules": search_rules,
-}
-# Shares of the time that remains under a time limit.
-_CALIBRATION_SHARE, _SEARCH_SHARE = 0.12, 0.3
-_SLOWER = (
-    "The pruned model was measured to be slower than the dense one. "
-    "Try structure: channels with minimize: latency, or a larger round_to."
-)
-_MISSED = "These rates miss the budget {}. They were built all the same, so the verdict is measured."
+SEARCHES: dict[str, Search] = {"ncs": search_ncs, "classic": search_classic, "rules": search_rules}
+_CALIBRATION_SHARE, _SEARCH_SHARE = 0.12, 0.3  # under a time limit: of the time that remains
 
 
 @dataclass(frozen=True)
 class Finished:
     report: dict[str, Any]
-    workload: Workload
+    dense: DenseModel
 
 
 def run_job(
-    inputs: Inputs, pool: Pool, folder: Path, emit: Listener, started: float, cores: int, snapshots: Snapshots
+    inputs: Inputs, pool: Pool[Member], folder: Path, emit: Listener, started: float, cores: int, snapshots: Snapshots
 ) -> Finished:
     """Leave the job's artifacts in the empty `folder`. `started` is when the user's wait began."""
     with isolated():
-        return _Job(inputs, pool, emit, started, cores, snapshots).run(folder)
+        job = Job(inputs, pool, emit, started, cores, snapshots)
+        job.check_and_split()
+        context = job.calibrate()
+        held_out = HeldOutTest(context, job.dense_search)
+        if job.spec.epochs:
+            searched, selection = job.search_and_retrain(context, held_out)
+        else:
+            searched, selection = job.search_and_verify(context, held_out)
+        delivery = job.deliver(selection, held_out, folder)
+        return Finished(job.report(searched, selection, delivery, folder), job.prepared.workload.dense)
 
 
-class _Job:
+class Job:
+    """The stages, and what they share. A job that was cut off runs them all again, and each skips what it has saved."""
+
+    prepared: PreparedJob
+    dense_search: Scores
+    _check: BudgetCheck | None
+    _onnx_files: OnnxFiles
+
     def __init__(
-        self, inputs: Inputs, pool: Pool, emit: Listener, started: float, cores: int, snapshots: Snapshots
+        self, inputs: Inputs, pool: Pool[Member], emit: Listener, started: float, cores: int, snapshots: Snapshots
     ) -> None:
-        self._inputs, self._spec, self._pool, self._snapshots = inputs, inputs.spec, pool, snapshots
-        earlier = snapshots.open(lambda: inputs.fingerprint)
-        limit_seconds = parse_duration(self._spec.time_limit) if self._spec.time_limit else math.inf
-        self._clock = Clock(started - earlier.get("seconds", 0), limit_seconds)
-        self._clock.intervened = earlier.get("time_limit_reached", False)
-        gpus = sum(device != "cpu" for device in pool.devices)
-        # What follows from the devices is fixed at the first start, since the next may get others.
-        self._fixed = earlier.get("fixed") or {
-            "population": self._spec.population or max(LEAST_POPULATION, gpus),
-            "gpu": gpus > 0,
-            "bfloat16": has_bfloat16(torch.device("cpu")),
-            "latency_threads": self._spec.latency_threads or cores,
-            "timings": None,
-        }
-        self._population = self._fixed["population"]
-        self._journal = Journal(emit, earlier)
-        snapshots.about_job = lambda: {
-            "fixed": self._fixed,
-            "seconds": self._clock.elapsed(),
-            "time_limit_reached": self._clock.intervened,
-            **self._journal.state(),
-        }
+        snapshots.open(inputs.fingerprints)
+        saved = snapshots.state
+        self._fingerprint = inputs.fingerprints[0]
+        self._inputs = inputs.with_defaults(saved.defaults)
+        self.spec, self._pool, self._snapshots = self._inputs.spec, pool, snapshots
+        saved.defaults = self._inputs.defaults | saved.defaults
+        self._hardware = saved.hardware = saved.hardware or hardware_of(self.spec, pool.devices, cores)
+        limit_seconds = parse_duration(self.spec.time_limit) if self.spec.time_limit else math.inf
+        self._clock = Clock(started - saved.seconds, limit_seconds)
+        self._clock.intervened = saved.time_limit_reached
+        self._journal = Journal(emit, saved)
+        snapshots.before_write = self._note_time
 
-    def run(self, folder: Path) -> Finished:
-        spec, pool, clock = self._spec, self._pool, self._clock
-        self._begin("check", "Loading the model and the data" + ", to resume from a snapshot" * self._snapshots.resumed)
-        checked = check_job(self._inputs, self._fixed["gpu"], self._fixed["bfloat16"])
-        workload, threads = checked.workload, self._fixed["latency_threads"]
-        (space := workload.structure.space(workload, spec)).check(spec)
-        self._journal.warn(checked.notes + (given.check(space, workload) if (given := self._inputs.given) else []))
-        pool.load(workload, self._population)
-        dense_search, judge = self._baseline(workload)
+    def check_and_split(self) -> None:
+        """Load the model and the data, hold some of that out, and score the dense model on the rest."""
+        spec, pool, saved = self.spec, self._pool, self._snapshots.state
+        resuming = ", to resume from a snapshot" if self._snapshots.resumed else ""
+        self._begin("check", f"Loading the model and the data{resuming}")
+        self.prepared = prepare_job(self._inputs, self._hardware, saved)
+        workload, compression = self.prepared.workload, self.prepared.compression
+        saved.plan, saved.revision = asdict(workload.plan), workload.dense.revision
+        self._journal.warn([*self.prepared.warnings, *([REPEATED_SEARCH] if self._snapshots.migrated else [])])
+        pool.load(MemberSetup(workload, compression), workload.plan.population, len(compression.decisions))
+
+        began = time.time()
+        self.dense_search, validation = baseline.score_baseline(spec, workload, pool)
+        self._clock.reserve_seconds = self._delivery_seconds((time.time() - began) / len(workload.splits["search"]))
+        self._journal.warn(baseline.budget_warnings(spec, workload, self.dense_search))
+        self._check = None
+        if spec.budget:
+            rows = len(workload.splits["holdout"])
+            check = BudgetCheck(workload.budgets, workload.metrics, self.dense_search, spec.confidence, rows)
+            self._check = replace(check.without_decoding(), dense=validation)
         if spec.export:
             self._begin("check", "Writing the dense model as ONNX")
-            export_dense(pool)
-        self._calibrate(workload)
-        workload = replace(workload, structure=workload.structure.timed(pool, spec, threads, self._fixed["timings"]))
-        (space := workload.structure.space(workload, spec)).check(spec)
-        self._fixed["timings"] = workload.structure.timings()
+            self._onnx_files = write_dense_onnx(pool)
+
+    def calibrate(self) -> SearchContext:
+        """Record what refits and costs need to know of the dense model."""
+        spec, pool, clock, saved = self.spec, self._pool, self._clock, self._snapshots.state
+        workload, compression = self.prepared.workload, self.prepared.compression
+        doing = f"Recording layers on {len(workload.splits['calibration']):,} examples"
+        self._begin("calibrate", doing if workload.plan.calibrates else "Nothing to record")
+        self._sources = Sources(workload, pool.scratch, torch.device("cpu"), pool.warnings)
+        deadline = clock.share(_CALIBRATION_SHARE)
+        calibrate(pool, compression, self._sources.dense, deadline)
+        clock.stops(deadline)
+        if spec.minimized == "latency":
+            saved.latency_table = saved.latency_table or pool.run([time_layers])[0]
+            compression = replace(compression, latency_table=saved.latency_table)
+            self.prepared = replace(self.prepared, compression=compression)
+        space = Space(compression, spec.rate_bounds)
+        space.check(spec)
         self._snapshots.write()
 
-        evaluator, deadline = Evaluator(pool, workload), clock.share(_SEARCH_SHARE)
-        context = SearchContext(
-            spec, space, evaluator, judge, self._population, clock, deadline, self._journal.tell, self._snapshots
+        cost = compression.dense_cost * parse_target(spec.target) if spec.target else None
+        if self._inputs.given:
+            cost = space.recipe(self._inputs.given.point(space)).cost
+        dense_size = self.prepared.facts.dense_size
+        self._journal.axes = axes_of(spec, space.names, compression.dense_cost, dense_size, list(workload.metrics))
+        evaluator = Evaluator(pool, workload, compression, self._sources.dense)
+        deadline = clock.share(_SEARCH_SHARE)
+        return SearchContext(
+            spec, space, evaluator, self._check, clock, deadline, self._journal.tell, self._snapshots, cost=cost
         )
-        search, cost = SEARCHES[spec.search], space.dense_cost * parse_target(spec.target) if spec.target else None
-        if given:
-            search, cost = given.search, space.candidate(given.point(space)).cost
-        self._journal.plan = plan_of(spec, space.names, space.dense_cost, checked.dense_size, list(workload.metrics))
-        prune = self._in_rounds if spec.epochs else self._at_once
-        verifier, pruning = prune(replace(context, cost=cost), search, dense_search)
-        verified = pruning.verified
-        missed = verified.chosen is not None and verified.chosen.spent > 1
-        self._journal.warn(broken_holdout(spec, workload, pool) + [_MISSED.format(" and ".join(spec.budget))] * missed)
 
-        self._begin("export", "Writing the checkpoint, and scoring it as reloaded")
-        checkpoint = verified.chosen.rung.path if verified.chosen else None
-        model = compressed_model(workload, load_file(checkpoint) if checkpoint else {})
-        folder.mkdir(parents=True, exist_ok=True)
-        Packed().write(model, folder)
-        ModelFolder(checked.pretrained).write(model, folder)
-        dense, pruned = self._final_scores(workload, folder)
-        if verified.chosen and not missed and verifier.spent(pruned["search"], pruned["holdout"]) > 1:
-            raise JobError(
-                "The reloaded model misses the budget that its weights met before. The model must give the same "
-                "outputs for the same weights: look for state outside its state_dict."
-            )
-        (latency,) = pool.run([partial(measure_latency, folder, threads)])
-        if spec.export:
-            self._begin("export", "Writing ONNX, and comparing it with int8 in onnxruntime")
-        onnx = export_pruned(pool, checkpoint, folder, threads) if spec.export else None
-        self._journal.warn([*pool.notes, *([_SLOWER] if latency["slower"] and verified.chosen else [])])
-        outcome = Outcome(
-            spec=spec.model_copy(update=checked.settled | {"population": self._population, "latency_threads": threads}),
-            fingerprint=self._inputs.fingerprint,
-            checked=replace(checked, workload=workload),
-            dense_cost=space.dense_cost,
-            pruning=pruning,
-            state=model.changed | model.state,
-            dense={"search": dense_search, "holdout": verified.dense_holdout, **dense},
-            pruned=pruned,
-            latency=latency,
-            onnx=onnx,
-            devices=pool.devices,
-            clock=clock,
-            notes=self._journal.warnings,
-            history=self._journal.history.rows,
-        )
-        write_page(report := write_report(outcome, folder), folder / PAGE)
-        return Finished(report, workload)
+    def search_and_verify(self, context: SearchContext, held_out: HeldOutTest) -> tuple[Searched, Selection]:
+        """Search for a recipe, then build and distil checkpoints of it, and test them."""
+        given, began = self._inputs.given, time.time()
+        doing = "Finding the first rates" if self.spec.search == "classic" else "Comparing fixed rules"
+        self._begin("search", "Taking the rates as they were given" if given else doing)
+        found = self._search(context)
+        searched = Searched(found, found.generations, context.evaluator.evaluations, time.time() - began)
 
-    def _at_once(self, context: SearchContext, search: Search, dense_search: Scores) -> tuple[Verifier, Pruning]:
-        spec, began = self._spec, time.time()
-        doing = "Comparing fixed rules" if spec.search != "classic" else "Finding the first rates"
-        self._begin("search", "Taking the rates as they were given" if spec.rates else doing)
-        found = search(context)
-        seconds = time.time() - began
-        self._begin("verify", "Building final weights and testing them on the held-out half")
-        verifier = Verifier(context, dense_search)
-        given = self._inputs.given
-        trunk = given.trunk(context.space, context.evaluator.workload) if given else None
-        verified = verifier.verify_given(found, trunk) if given else verifier.verify(found)
-        if trunk and verified.chosen and not verified.chosen.rung.trunk:  # It was hurried, or not distilled.
-            self._journal.warn([NO_TRUNK])
-        evaluations = context.evaluator.evaluations + len(verifier.builder.built)
-        return verifier, Pruning(found, verified, found.generations, evaluations, seconds)
+        self._begin("verify", "Building final weights and testing them on the held-out data")
+        ladder = Ladder(context, held_out)
+        if not given:
+            return searched, ladder.after_search(found)
+        parent = given.parent(context.space, self.prepared.workload.plan)
+        selection = ladder.for_given(found, parent)
+        if parent and selection.chosen and not selection.chosen.checkpoint.parent:  # Cut short, or not distilled.
+            self._journal.warn([NO_PARENT])
+        return searched, selection
 
-    def _in_rounds(self, context: SearchContext, search: Search, dense_search: Scores) -> tuple[Verifier, Pruning]:
-        labelled, warnings = trusts_training_labels(context.evaluator.workload, self._pool)
+    def search_and_retrain(self, context: SearchContext, held_out: HeldOutTest) -> tuple[Searched, Selection]:
+        """Search and retrain in rounds, then test the rounds."""
+        workload = self.prepared.workload
+        uses_labels, warnings = baseline.trusts_training_labels(workload, self._pool)
         self._journal.warn(warnings)
-        steering = replace(context, judge=None) if self._spec.rates else context  # They are reached at any loss.
-        judge = steering.judge and replace(steering.judge, budgets=self._spec.budgets, dense=dense_search)
-        rounds = Rounds(steering, search, judge, labelled, lambda note: self._journal.warn([note]))
+        steering = replace(context, check=None) if self.spec.rates else context  # They are reached at any loss.
+        check = steering.check and replace(steering.check, budgets=workload.budgets, dense=self.dense_search)
+        rounds = Rounds(steering, self._sources, self._search, check, uses_labels, self._journal.warn)
         history = rounds.run()
-        self._begin("verify", "Testing the rounds, and steps between them, on the held-out half")
-        verifier = RoundsVerifier(context, dense_search)
-        verified = verifier.verify_rounds(history, judge)
-        evaluations = context.evaluator.evaluations + rounds.evaluations + len(verifier.builder.built)
-        counts = rounds.generations, evaluations, rounds.search_seconds
-        return verifier, Pruning(history.first, verified, *counts, history.rounds, rounds.epochs + verifier.step_epochs)
+
+        self._begin("verify", "Testing the rounds, and steps between them, on the held-out data")
+        selection = Ladder(context, held_out).after_rounds(rounds, history, check)
+        counts = rounds.generations, context.evaluator.evaluations + rounds.evaluations, rounds.search_seconds
+        return Searched(history.first, *counts, history.rounds, rounds.epochs), selection
+
+    def deliver(self, selection: Selection, held_out: HeldOutTest, folder: Path) -> Delivery:
+        """Write the files, and score them as a user would open them."""
+        spec, chosen = self.spec, selection.chosen
+        warnings = baseline.broken_holdout(spec, self.prepared.workload, self._pool)
+        if chosen and chosen.spent > 1:
+            budgets = " and ".join(spec.budget)
+            warnings.append(
+                f"These rates miss the budget {budgets}. They were built all the same, so the verdict is measured."
+            )
+        self._journal.warn(warnings)
+        self._begin("export", "Writing the checkpoint, and scoring it as reloaded")
+        delivery = deliver_weights(self.prepared, self._pool, chosen, held_out, folder)
+        if chosen and delivery.latency["slower"]:
+            self._pool.warnings.append(
+                "The pruned model was measured to be slower than the dense one. "
+                "Try structure: channels with minimize: latency, or a larger round_to."
+            )
+        if spec.export:
+            self._begin("export", "Writing ONNX, and verifying it in onnxruntime in fp32 and in int8")
+            delivery = replace(delivery, onnx=deliver_onnx(self.prepared, self._pool, chosen, self._onnx_files, folder))
+        self._journal.warn(self._pool.warnings)
+        return replace(delivery, dense={"search": self.dense_search, **delivery.dense})
+
+    def report(self, searched: Searched, selection: Selection, delivery: Delivery, folder: Path) -> dict[str, Any]:
+        prepared = self.prepared
+        outcome = Outcome(
+            spec=self.spec,
+            settled=prepared.settled,
+            hashes=self._inputs.hashes,
+            fingerprint=self._fingerprint,
+            workload=prepared.workload,
+            compression=prepared.compression,
+            facts=prepared.facts,
+            searched=searched,
+            selection=selection,
+            delivery=delivery,
+            devices=self._pool.devices,
+            clock=self._clock,
+            warnings=self._journal.warnings,
+            history=self._journal.history,
+        )
+        return write_report(outcome, folder)
+
+    @property
+    def _search(self) -> Search:
+        return self._inputs.given.search if self._inputs.given else SEARCHES[self.spec.search]
 
     def _begin(self, phase: Phase, message: str) -> None:
-        self._journal.warn(self._pool.notes)
+        self._journal.warn(self._pool.warnings)
         self._journal.tell(Event(phase, "phase", message))
 
-    def _baseline(self, workload: Workload) -> tuple[Scores, Judge | None]:
-        spec, began = self._spec, time.time()
-        search, guide = score_baseline(spec, workload, self._pool)
-        # Export scores each split once more, and the test data twice.
-        rows = sum(len(workload.splits.get(split, ())) for split in ("search", "holdout", "test", "test"))
-        rows += sum(4 * len(workload.splits.get(split, ())) for split in ("holdout", "test") if spec.export)
-        self._clock.reserve_seconds = (
-            1
-            + 2 * workload.structure.reshapes
-            + 10 * len(spec.export)
-            + (time.time() - began) * rows / len(workload.splits["search"]) / 2
-        )
-        self._journal.warn(budget_warnings(spec, workload, search))
-        if not spec.budget:
-            return search, None
-        budgets = without_decoding(spec.budgets, workload.metrics, search)
-        return search, Judge(budgets, workload.metrics, guide, spec.confidence, len(workload.splits["holdout"]))
+    def _note_time(self) -> None:
+        self._snapshots.state.seconds = self._clock.elapsed()
+        self._snapshots.state.time_limit_reached = self._clock.intervened
 
-    def _calibrate(self, workload: Workload) -> None:
-        effort = workload.effort
-        rows = len(workload.splits["calibration"])
-        self._begin("calibrate", f"Recording layers on {rows:,} examples" if effort.calibrates else "Nothing to record")
-        deadline = self._clock.share(_CALIBRATION_SHARE)
-        calibrate(self._pool, workload, None, deadline)
-        self._clock.stops(deadline)
-
-    def _final_scores(self, workload: Workload, folder: Path) -> tuple[dict[Split, Scores], dict[Split, Scores]]:
-        """The dense model on the test data, which is first scored here, and the reloaded files on every split."""
-        test: list[Split] = ["test"] if "test" in workload.splits else []
-        splits: list[Split] = [*test, "search", "holdout"]
-        calls: list[Call[Scores]] = [partial(score_dense, split) for split in test]
-        calls += [partial(score_reloaded, folder, split) for split in splits]
-        scores = self._pool.run(calls)
-        return dict(zip(test, scores, strict=False)), dict(zip(splits, scores[len(test) :], strict=True))
+    def _delivery_seconds(self, seconds_per_row: float) -> float:
+        """What a time limit must leave for the end. The baseline's pass took about twice as long as later ones."""
+        rows = {split: len(examples) for split, examples in self.prepared.workload.splits.items()}
+        scored = rows["search"] + rows["holdout"] + 2 * rows.get("test", 0)
+        seconds = 3 if self.prepared.compression.changes_shapes else 1  # for writing and timing
+        if self.spec.export:
+            scored, seconds = scored + 4 * (rows["holdout"] + rows.get("test", 0)), seconds + 10
+        return seconds + seconds_per_row * scored / 2

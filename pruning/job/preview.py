@@ -6,21 +6,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from evoprune.pruning.evaluation.effort import refit_macs
-from evoprune.pruning.job.baseline import budget_warnings, score_baseline
-from evoprune.pruning.job.check import Checked, check_job
+from evoprune.pruning.compression.composition import Member, MemberSetup
+from evoprune.pruning.job.baseline import budget_warnings, resolving_confidence, score_baseline
 from evoprune.pruning.job.inputs import Inputs
+from evoprune.pruning.job.preparation import PreparedJob, hardware_of, prepare_job
 from evoprune.pruning.job.splits import capped
-from evoprune.pruning.models.precision import has_bfloat16
 from evoprune.pruning.runtime.events import plain
-from evoprune.pruning.runtime.pool import InProcessPool
-from evoprune.pruning.runtime.replica import isolated
+from evoprune.pruning.runtime.pool import InProcessPool, isolated
 from evoprune.pruning.runtime.scoring import score
-from evoprune.pruning.spec.job import LEAST_POPULATION, JobSpec
+from evoprune.pruning.spec.job import LEAST_POPULATION
+from evoprune.pruning.spec.metrics import METRICS
 from evoprune.pruning.spec.quantities import Budget
-from evoprune.pruning.tasks.budgets import resolution
+from evoprune.pruning.tasks.budgets import tightest_budget
 
 PREVIEW_FORMAT = 1
 _SCORED_MACS = 1e11
@@ -28,83 +25,76 @@ _IDLE_BYTES = 600e6  # of a process that has imported torch
 
 
 def preview_job(inputs: Inputs, devices: list[str]) -> dict[str, Any]:
-    """Raises SpecError for all that would stop the job before its search. Only the search half is scored."""
+    """Raises SpecError for all that would stop the job before its search. Only search data is scored."""
     with isolated(), tempfile.TemporaryDirectory(prefix="evoprune-") as scratch:
-        spec, checked = inputs.spec, check_job(inputs, devices[0] != "cpu", has_bfloat16(torch.device("cpu")))
-        whole = checked.workload
-        (space := whole.structure.space(whole, spec)).check(spec)
-        checked.notes.extend(inputs.given.check(space, checked.workload) if inputs.given else [])
-        sample, _ = capped(
-            whole.splits["search"], checked.cost.affordable(_SCORED_MACS, 4, 10_000), whole.task, spec.seed
-        )
-        workload = replace(whole, splits=dict(whole.splits))
+        spec, job = inputs.spec, prepare_job(inputs, hardware_of(inputs.spec, devices, len(devices)))
+        splits, compression = job.workload.splits, job.compression
+        sample, _ = capped(splits["search"], job.cost.rows(_SCORED_MACS, 4, 10_000), job.workload.task, spec.seed)
+        workload = replace(job.workload, splits={name: each for name, each in splits.items() if name != "validation"})
         workload.splits["search"] = sample
-        workload.splits.pop("guide", None)
-        pool = InProcessPool(devices[0], Path(scratch))
-        pool.load(workload, 1)
+        pool = InProcessPool[Member](devices[0], Path(scratch))
+        pool.load(MemberSetup(workload, compression), 1, len(compression.decisions))
         dense, _ = score_baseline(spec, workload, pool)
         began = time.perf_counter()
-        pool.run([lambda replica: score(replica, replica.dense, "probe")])
-        seconds_per_row = (time.perf_counter() - began) / len(workload.splits["probe"])
-    rows, metrics = len(whole.splits["holdout"]), workload.observed(dense)
-    units = {name: "pt" if metric.point == 0.01 or metric.stand_in else "%" for name, metric in metrics.items()}
-    finest = [
-        resolution(Budget(name, 1, units[name]), each, dense, rows, spec.confidence or 0.95)
-        for name, each in metrics.items()
-    ]
-    return plain(
-        {
-            "format": PREVIEW_FORMAT,
-            "spec": vars(spec) | checked.settled | {"name": spec.label, "task": whole.task.name},
-            "examples": {split: len(each) for split, each in whole.splits.items()} | {"scored": len(sample)},
-            "dense": {name: metric.value(dense) for name, metric in metrics.items()},
-            "classes": checked.classes and {"names": checked.classes.names, "from": checked.classes.origin},
-            "parameters": sum(whole.dense.state[name].numel() for name in checked.parameters),
-            "groups": [
-                {"name": group.name, "size": figures["size"], "unit": figures["unit"]}
-                for group, figures in zip(whole.groups, whole.structure.figures(whole, whole.dense.state), strict=True)
-            ],
-            "prunable_parameters": sum(weight.size for weight in whole.weights),
-            "skipped": [{"name": name, "reason": reason} for name, reason in checked.skipped.items()],
-            "tightest_budgets": [str(budget) for budget in finest],
-            "estimate": {
-                "seconds": round(_seconds(spec, checked, seconds_per_row, len(devices))),
-                "bytes_per_process": round(_bytes(checked)),
-                "devices": devices,
-            },
-            "warnings": sorted({*checked.notes, *budget_warnings(spec, workload, dense), *pool.notes}),
-        }
-    )
+        pool.run([lambda member: score(member.teacher, member.teacher, "probe")])
+        seconds_per_row = (time.perf_counter() - began) / len(splits["probe"])
+
+    values, tightest = {name: value for name, value in workload.values(dense).items() if name in METRICS}, []
+    for name in values:
+        metric = workload.metrics[name]
+        budget = Budget(name, 1, "pt" if metric.point == 0.01 or metric.stand_in else "%")
+        tightest.append(str(tightest_budget(budget, metric, dense, len(splits["holdout"]), resolving_confidence(spec))))
+    classes = job.facts.classes
+    examples = {"guide" if name == "validation" else name: len(each) for name, each in splits.items()}
+    preview = {
+        "format": PREVIEW_FORMAT,
+        "spec": dict(spec) | job.settled,
+        "examples": examples | {"scored": len(sample)},
+        "dense": values,
+        "other_outputs": list(workload.divergence.axes),
+        "classes": classes and {"names": classes.names, "from": classes.origin},
+        "parameters": job.facts.dense_size["parameters"],
+        "groups": [{"name": each.name, "size": each.size, "unit": each.unit} for each in compression.decisions],
+        "prunable_parameters": sum(weight.size for weight in compression.weights),
+        "skipped": [{"name": name, "reason": reason} for name, reason in compression.skipped.items()],
+        "tightest_budgets": tightest,
+        "estimate": {
+            "seconds": round(_seconds(job, seconds_per_row, len(devices))),
+            "bytes_per_process": round(_bytes(job)),
+            "devices": devices,
+        },
+        "warnings": sorted({*job.warnings, *budget_warnings(spec, workload, dense), *pool.warnings}),
+    }
+    return plain(preview)
 
 
-def _seconds(spec: JobSpec, checked: Checked, seconds_per_row: float, processes: int) -> float:
-    """The planned work, counted in forward passes of one row."""
-    workload, effort = checked.workload, checked.workload.effort
-    rows = {split: len(each) for split, each in workload.splits.items()}
-    refit = sum(map(refit_macs, workload.weights)) / checked.cost.macs * effort.calibrates  # one step of ADMM
-    generations = effort.generations if spec.generations is None else spec.generations
-    candidates = 8 + (spec.population or LEAST_POPULATION) * generations * (spec.search != "rules")
-    search = candidates * (rows["probe"] + (0 if effort.large else 8 * refit)) + 8 * rows["search"] * bool(spec.budget)
-    refit_steps, rungs = 140, 6 if workload.branches else 8
-    if effort.large:
-        refit_steps, rungs = (50, 4) if effort.thrifty else (20 if checked.cost.bfloat16 else 90, 6)
-    rungs = 2 if spec.rates or spec.target else rungs
-    rung = refit_steps * refit + 2.5 * effort.distill_steps * effort.gradient_batch_size
-    rung += 2 * rows["search"] + rows["holdout"]
-    calibration = 2 * min(effort.statistics_rows, rows["calibration"]) * effort.calibrates
-    shared = (
-        (search + calibration) * (1 + (spec.rounds - 1) / 2)
-        + rungs * rung
-        + 3 * rows["search"]
-        + 2 * rows.get("test", 0)
-    )
+def _seconds(job: PreparedJob, seconds_per_row: float, processes: int) -> float:
+    """The planned work, counted in forward passes of one row. The factors were fitted to the benchmark's jobs."""
+    spec, plan = job.spec, job.workload.plan
+    rows = {split: len(each) for split, each in job.workload.splits.items()}
+    admm_step = calibration = 0.0
+    if plan.calibrates:
+        admm_step = sum(weight.refit_macs for weight in job.compression.weights) / job.cost.macs
+        calibration = 2 * min(plan.statistics_rows, rows["calibration"])
+
+    generations = plan.generations if spec.generations is None else spec.generations
+    candidates = 8 if spec.search == "rules" else 8 + plan.population * generations
+    search = candidates * (rows["probe"] + (8 * admm_step if plan.search_refit_macs else 0))
+    if spec.budget:
+        search += 8 * rows["search"]
+    checkpoints = 2 if spec.rates or spec.target else min(plan.max_checkpoints, 6 if plan.parent_reach > 1 else 8)
+    in_bfloat16 = job.cost.hardware.bfloat16 and not plan.admm_bfloat16_macs
+    checkpoint = (0.6 if in_bfloat16 else 2.5) * plan.admm_steps * admm_step + 2 * rows["search"] + rows["holdout"]
+    checkpoint += 2.5 * plan.distill_steps * plan.gradient_batch_size
+
+    shared = (search + calibration) * (1 + (spec.rounds - 1) / 2) + checkpoints * checkpoint
+    shared += 3 * rows["search"] + 2 * rows.get("test", 0)
     training = 3 * spec.epochs * (spec.rounds + 0.5) * rows.get("train", 0)
     return 8 + seconds_per_row * (shared / min(processes, LEAST_POPULATION) + training)
 
 
-def _bytes(checked: Checked) -> float:
-    """Two copies of the model, what distillation holds per pruned weight, the statistics and the caches."""
-    workload, cost = checked.workload, checked.cost
-    prunable = sum(weight.size for weight in workload.weights)
-    caches = min(6e8, 4 * cost.outputs * len(workload.splits["search"]) + 40 * prunable)
-    return _IDLE_BYTES + 2 * cost.model_bytes + (16 if workload.effort.distill_steps else 8) * prunable + caches
+def _bytes(job: PreparedJob) -> float:
+    """Two copies of the model, what distillation holds for each pruned weight, the statistics and the caches."""
+    prunable = sum(weight.size for weight in job.compression.weights)
+    caches = min(6e8, 4 * job.cost.outputs * len(job.workload.splits["search"]) + 40 * prunable)
+    return _IDLE_BYTES + 2 * job.cost.model_bytes + (20 if job.workload.plan.distill_steps else 8) * prunable + caches

@@ -1,40 +1,81 @@
 """Which rows serve which purpose."""
 
 import math
+from dataclasses import dataclass
 
 import numpy as np
 
 from evoprune.pruning.data.examples import PADDING, Examples
-from evoprune.pruning.data.splits import LEAST_ROWS, draw, fingerprints, halve
+from evoprune.pruning.data.images import ImageCollator
+from evoprune.pruning.data.splits import LEAST_ROWS, draw, fingerprints, hold_out
 from evoprune.pruning.data.text.running import TextCollator
-from evoprune.pruning.evaluation.effort import Effort
+from evoprune.pruning.runtime.plan import Plan
 from evoprune.pruning.runtime.workload import Split
 from evoprune.pruning.spec.errors import SpecError
+from evoprune.pruning.spec.job import JobSpec
 from evoprune.pruning.tasks.base import Task
 
-_GUIDE_SHARE, _LEAST_GUIDE_ROWS = 0.3, 8
-_FLATTERED = "The search half also occurs in train, so it flatters each round. Give training data apart from data."
+_VALIDATION_SHARE, _LEAST_VALIDATION_ROWS = 0.3, 8  # of the search data, which calibration must leave unseen
+_FLATTERED = "The search data also occurs in train, so it flatters each round. Give training data apart from data."
 
 
-def split_data(
-    sets: dict[str, Examples], task: Task, seed: int, notes: list[str]
-) -> tuple[Examples, Examples, set[bytes]]:
-    """The search half, the held-out half and the latter's fingerprints; none for text, which goes by lines."""
+@dataclass(frozen=True)
+class DividedData:
+    search: Examples
+    holdout: Examples
+    held: set[bytes]  # the held-out rows' fingerprints; none for running text, which is compared by lines
+
+
+def split_data(sets: dict[str, Examples], task: Task, share: float, seed: int, warnings: list[str]) -> DividedData:
+    """The search gets that share of `data`, or all of it if the user has given held-out data."""
     data = sets["data"]
     if "holdout" not in sets:
-        search, holdout = halve(data, task.strata(data.targets), seed)
-        return search, holdout, set() if data.running else set(fingerprints(holdout))
-    held = set(fingerprints(sets["holdout"]))
+        search, holdout = hold_out(data, task.strata(data.targets), share, seed)
+        return DividedData(search, holdout, set() if data.running else set(fingerprints(holdout)))
+    holdout = sets["holdout"]
     if isinstance(data.collator, TextCollator):
-        if _shared_text(data, sets["holdout"]) > 0.9:
+        if _shared_text(data, holdout) > 0.9:
             raise SpecError(f"{data.source} has the same text as holdout. Give different text, or drop holdout.")
-        return without_held_out_lines(data, sets["holdout"], notes), sets["holdout"], set()
+        return DividedData(without_held_out_lines(data, holdout, warnings), holdout, set())
+    held = set(fingerprints(holdout))
     rows = [row for row, mark in enumerate(fingerprints(data)) if mark not in held]
     if len(rows) < LEAST_ROWS:
         raise SpecError(f"{data.source} has the same examples as holdout. Give different data, or drop holdout.")
     if len(rows) < len(data):
-        notes.append(f"{len(data) - len(rows)} rows of data also occur in holdout, and were left out of the search.")
-    return data.take(rows), sets["holdout"], held
+        warnings.append(f"{len(data) - len(rows)} rows of data also occur in holdout, and were left out of the search.")
+    return DividedData(data.take(rows), holdout, held)
+
+
+def assign_rows(
+    sets: dict[str, Examples], divided: DividedData, task: Task, plan: Plan, spec: JobSpec, warnings: list[str]
+) -> dict[Split, Examples]:
+    most_search = most_holdout = plan.max_examples
+    if "holdout" not in sets:
+        most_search = max(int(plan.max_examples * plan.search_share), LEAST_ROWS)
+        most_holdout = int(plan.max_examples * (1 - plan.search_share))
+    search, spare = capped(divided.search, most_search, task, spec.seed)
+    splits: dict[Split, Examples] = {
+        "search": search,
+        "holdout": capped(divided.holdout, most_holdout, task, spec.seed)[0],
+    }
+    train = without_held_out_lines(sets["train"], divided.holdout, warnings) if "train" in sets else None
+    source = spare if train is None and len(spare) >= min(plan.calibration_rows, len(search)) else train
+    splits |= calibration_splits(search, source, divided.held, plan, spec.seed, warnings)
+    if train is not None and spec.epochs:
+        splits["train"] = training_rows(train, search, divided.held, warnings)
+    if "test" in sets:
+        test, _ = capped(sets["test"], plan.max_examples, task, spec.seed)
+        warnings += overlap_warnings(test, splits)
+        splits["test"] = test
+    for split in (
+        "calibration",
+        "search",
+        "holdout",
+        "test",
+    ):  # An unreadable image is named now, not after the search.
+        if split in splits and isinstance(collator := splits[split].collator, ImageCollator):
+            collator.check(splits[split])
+    return splits
 
 
 def capped(examples: Examples, most: int, task: Task, seed: int) -> tuple[Examples, Examples]:
@@ -50,26 +91,29 @@ def capped(examples: Examples, most: int, task: Task, seed: int) -> tuple[Exampl
 
 
 def calibration_splits(
-    search: Examples, train: Examples | None, held: set[bytes], effort: Effort, seed: int, notes: list[str]
+    search: Examples, train: Examples | None, held: set[bytes], plan: Plan, seed: int, warnings: list[str]
 ) -> dict[Split, Examples]:
-    """The calibration rows, and apart from them the rows that guide the search."""
+    """The calibration rows, and apart from them the rows that steer the search."""
     order, _ = draw(search, len(search), set(), seed)
     source = search if train is None else train
-    rows, dropped = draw(source, effort.calibration_rows, held, seed)
+    rows, dropped = draw(source, plan.calibration_rows, held, seed)
     if not rows:
         raise SpecError(f"{source.source} holds only held-out examples. Give other data, or drop train.")
     if dropped:
-        notes.append(f"{dropped} rows drawn from train also occur in the held-out half, and were left out.")
-    marks, spared = list(fingerprints(search, order)), math.ceil(len(search) * _GUIDE_SHARE)
+        warnings.append(f"{dropped} rows drawn from train also occur in the held-out data, and were left out.")
+    marks, spared = list(fingerprints(search, order)), math.ceil(len(search) * _VALIDATION_SHARE)
     seen = set(fingerprints(source, rows))
-    if spared < _LEAST_GUIDE_ROWS or not (effort.calibrates or effort.distill_steps):
+    if spared < _LEAST_VALIDATION_ROWS or not (plan.calibrates or plan.distill_steps):
         seen = set()
     elif sum(mark not in seen for mark in marks) < spared:
-        rows = draw(source, effort.calibration_rows, held | set(marks[-spared:]), seed)[0] or rows
+        rows = draw(source, plan.calibration_rows, held | set(marks[-spared:]), seed)[0] or rows
         seen = set(fingerprints(source, rows)) - set(marks[-spared:])
-    guide = [row for row, mark in zip(order, marks, strict=True) if mark not in seen]
-    splits: dict[Split, Examples] = {"calibration": source.take(rows), "probe": search.take(guide[: effort.probe_rows])}
-    return splits if len(guide) == len(search) else splits | {"guide": search.take(guide)}
+    validation = [row for row, mark in zip(order, marks, strict=True) if mark not in seen]
+    splits: dict[Split, Examples] = {
+        "calibration": source.take(rows),
+        "probe": search.take(validation[: plan.probe_rows]),
+    }
+    return splits if len(validation) == len(search) else splits | {"validation": search.take(validation)}
 
 
 def overlap_warnings(test: Examples, splits: dict[Split, Examples]) -> list[str]:
@@ -84,14 +128,14 @@ def overlap_warnings(test: Examples, splits: dict[Split, Examples]) -> list[str]
     return [f"{shared} of the {len(test)} rows of test also occur in the job's other data, so its score may flatter."]
 
 
-def without_held_out_lines(train: Examples, holdout: Examples, notes: list[str]) -> Examples:
+def without_held_out_lines(train: Examples, holdout: Examples, warnings: list[str]) -> Examples:
     """Windows of running text are rarely equal, even where the text is, so its lines are compared."""
     if not isinstance(train.collator, TextCollator):
         return train
     train, dropped = train.collator.without_lines_of(train, holdout)
     if dropped:
-        notes.append(
-            f"{dropped} lines or windows of {train.source} also occur in the held-out half, and were left out."
+        warnings.append(
+            f"{dropped} lines or windows of {train.source} also occur in the held-out data, and were left out."
         )
     return train
 
@@ -106,22 +150,23 @@ def _shared_text(examples: Examples, other: Examples) -> float:
     return 1 - float((left.targets != PADDING).sum() / (examples.targets != PADDING).sum())
 
 
-def training_rows(train: Examples, search: Examples, held: set[bytes], notes: list[str]) -> Examples:
-    """All of `train` but its held-out rows. Those of the search half go too, if they are not most of it."""
+def training_rows(train: Examples, search: Examples, held: set[bytes], warnings: list[str]) -> Examples:
+    """All of `train` but its held-out rows. Those of the search data go too, if they are not most of it."""
     if isinstance(train.collator, TextCollator):  # Its held-out lines are gone already.
-        notes += [_FLATTERED] * (_shared_text(search, train) > 0.5)
+        if _shared_text(search, train) > 0.5:
+            warnings.append(_FLATTERED)
         return train
     marks, searched = list(fingerprints(train)), set(fingerprints(search))
     rows = [row for row, mark in enumerate(marks) if mark not in held]
     unseen = [row for row in rows if marks[row] not in searched]
     if len(rows) < len(train):
-        notes.append(
-            f"{len(train) - len(rows)} rows of train also occur in the held-out half, and were not trained on."
+        warnings.append(
+            f"{len(train) - len(rows)} rows of train also occur in the held-out data, and were not trained on."
         )
     if 2 * len(unseen) > len(rows):
         rows = unseen
     else:
-        notes.append(_FLATTERED)
+        warnings.append(_FLATTERED)
     if len(rows) < LEAST_ROWS:
         raise SpecError(f"{train.source} has only {len(rows)} row to retrain on. Give more, or drop epochs.")
     return train if len(rows) == len(train) else train.take(rows)

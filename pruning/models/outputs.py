@@ -1,8 +1,9 @@
 """Running a user's model."""
 
+import re
 import sys
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, is_dataclass, replace
 from operator import attrgetter
 from typing import Any
@@ -11,6 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from evoprune.pruning.models.precision import widened
+
+# What a wrapper passes on from a Hugging Face model's output object.
+_TRANSFORMER_WORKINGS = re.compile(
+    r"past_key_values|(encoder_|decoder_|cross_)?(hidden_states|attentions)\.|encoder_last_h"
+)
 
 
 @dataclass(frozen=True)
@@ -143,16 +149,56 @@ def _copy_for(model: nn.Module, x: Tensor) -> Tensor:
     return x.to(dtype if x.is_floating_point() else x.dtype, copy=True)
 
 
-def forward_in_parts(model: nn.Module, x: ModelInput, notes: list[str]) -> Tensor:
-    """`forward`, with the batch halved for as long as memory runs out."""
+def forward_in_parts(model: nn.Module, x: ModelInput, others: OtherOutputs, warnings: list[str]) -> Outputs:
+    """`forward_all`, with the batch halved for as long as memory runs out."""
     try:
-        return forward(model, x)
+        return forward_all(model, x, others)
     except (RuntimeError, MemoryError) as error:
         exhausted = isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
         if not exhausted or len(x) < 2:
             raise
-    notes.append("Memory ran out, so batches were made smaller. The same seed may give another answer.")
-    return torch.cat([forward_in_parts(model, part, notes) for part in (x[: len(x) // 2], x[len(x) // 2 :])])
+    warnings.append("Memory ran out, so batches were made smaller. The same seed may give another answer.")
+    return concatenated(
+        forward_in_parts(model, half, others, warnings) for half in (x[: len(x) // 2], x[len(x) // 2 :])
+    )
+
+
+def concatenated(parts: Iterable[Outputs]) -> Outputs:
+    return tuple(torch.cat(output) for output in zip(*parts, strict=True))
+
+
+def find_other_outputs(model: nn.Module, x: ModelInput) -> dict[str, int | None]:
+    """The outputs beside the main one that a user could rely on. The axis that grows with the batch holds the rows."""
+    if type(model).__module__.startswith("transformers."):  # Beside the logits, these return only their workings.
+        return {}
+    two, three = (_other_outputs(model, x[torch.arange(rows) % len(x)]) for rows in (2, 3))
+    axes = {}
+    for name in (name for name in two if name in three):
+        sizes = list(zip(two[name].shape, three[name].shape, strict=False))
+        axes[name] = sizes.index((2, 3)) if (2, 3) in sizes else None
+    return axes
+
+
+def _other_outputs(model: nn.Module, x: ModelInput) -> dict[str, Tensor]:
+    """Without a recurrent layer's state, which means something only to the model that made it."""
+    states: list[Tensor] = []
+
+    def note_state(layer: nn.Module, _: Any, output: Any) -> None:
+        states.extend(named_outputs(output[1]).values())
+
+    with ExitStack() as hooks:
+        for layer in model.modules():
+            if isinstance(layer, nn.RNNBase):
+                hooks.enter_context(layer.register_forward_hook(note_state))
+        returned = call(model, x)
+    if isinstance(x, Tokens) and x.convention.takes_state and isinstance(returned, tuple):
+        states.extend(named_outputs(returned[1:2]).values())
+    passed_over = {id(tensor) for tensor in (main_output(returned), *states)}
+    return {
+        name: tensor
+        for name, tensor in named_outputs(returned).items()
+        if id(tensor) not in passed_over and tensor.numel() and not _TRANSFORMER_WORKINGS.match(name)
+    }
 
 
 def main_output(output: Any) -> Tensor:
@@ -170,10 +216,10 @@ def main_output(output: Any) -> Tensor:
 
 
 @contextmanager
-def differentiable(model: nn.Module, parameters: list[Tensor], frugal: bool = False) -> Iterator[None]:
-    """Let gradients reach `parameters` while the model stays in eval mode: in fp32 or, if `frugal`, in its bfloat16."""
+def differentiable(model: nn.Module, parameters: list[Tensor], keep_bfloat16: bool = False) -> Iterator[None]:
+    """Let gradients reach `parameters` while the model stays in eval mode: in fp32, unless it may keep its bfloat16."""
     cudnn = torch.backends.cudnn.enabled
-    with widened(model, spare_bfloat16=frugal, write_back=True), torch.enable_grad():
+    with widened(model, spare_bfloat16=keep_bfloat16, write_back=True), torch.enable_grad():
         try:
             # cuDNN differentiates a recurrent layer only in training mode.
             torch.backends.cudnn.enabled = cudnn and not any(isinstance(each, nn.RNNBase) for each in model.modules())

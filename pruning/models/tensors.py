@@ -60,7 +60,7 @@ def set_tensors(model: nn.Module, tensors: Mapping[str, Tensor]) -> None:
         own.grad, own.data = None, tensor.to(own, copy=True)
 
 
-def set_attributes(model: nn.Module, attributes: Mapping[str, int]) -> None:
+def set_attributes(model: nn.Module, attributes: Mapping[str, int | Tensor]) -> None:
     """By their paths, as in {"fc.out_features": 12}."""
     for name, value in attributes.items():
         path, _, leaf = name.rpartition(".")

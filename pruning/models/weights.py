@@ -32,6 +32,16 @@ class Weight:
         shape, size, nonzero = tuple(tensor.shape), tensor.numel(), int(tensor.count_nonzero())
         return replace(self, shape=shape, size=size, nonzero=nonzero, macs=self.macs * (size / self.size))
 
+    @property
+    def inputs(self) -> int:
+        """Of each output."""
+        return self.shape[0] if self.layout.transposed else self.size // self.shape[0]
+
+    @property
+    def refit_macs(self) -> float:
+        """Of one step of ADMM, or of its share of the factorisation if that is more."""
+        return self.inputs * max(self.size, self.inputs**2 / 8) if self.layout.multiplies else 0
+
     def price(self, minimized: str) -> float:
         """What each non-zero value costs."""
         return self.macs / self.size if minimized == "macs" else 1.0

@@ -13,15 +13,15 @@ _UNITS = {"pt": " (points)", "%": " (%)", "abs": ""}
 _MOST_CLASSES = 20
 
 
-def plan_of(
+def axes_of(
     spec: "JobSpec", groups: list[str], dense_cost: float, dense: dict[str, float], metrics: list[str]
 ) -> Report:
     """`dense` has the model's `parameters`, `nonzero` and `macs`."""
     measure = measure_for(spec.budget, metrics)
-    return _plan(spec.minimized, measure, bool(spec.budget), groups, dense_cost, dense)
+    return _axes(spec.minimized, measure, bool(spec.budget), groups, dense_cost, dense)
 
 
-def _plan(
+def _axes(
     minimized: str, measure: Budget, budgeted: bool, groups: list[str], dense_cost: float, dense: dict[str, float]
 ) -> Report:
     whole, fixed = size_scale(minimized, dense_cost, dense)
@@ -40,7 +40,7 @@ def charts_of(report: Report) -> dict[str, Any]:
     dense_cost, dense = report["search"]["dense_cost"], report["size"]["dense"]
     beaten = rule is not None and report["search"]["rates_from"] != rule["name"]
     return {
-        "plan": _plan(spec["minimize"], measure_of(report), bool(spec["budget"]), names, dense_cost, dense),
+        "plan": _axes(spec["minimize"], measure_of(report), bool(spec["budget"]), names, dense_cost, dense),
         "history": report["search"]["history"],
         "rates": [each["rate"] for each in report["groups"]],
         "rule": {"name": rule_name(rule["name"]), "rates": list(rule["rates"].values())} if rule and beaten else None,

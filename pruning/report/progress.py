@@ -57,8 +57,6 @@ class Progress:
 
     def _note_best(self, event: Event) -> None:
         data = event.data
-        if "gain" not in data:  # as in the events of earlier releases
-            return
         if event.kind == "rung" and data["within_budget"] and data["cost"] < self._verified_cost:
             self._verified_cost, self._fields["best"] = data["cost"], f"{data['gain']}, verified"
         elif event.kind == "round" and data["status"] == "recovered":

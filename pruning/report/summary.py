@@ -18,7 +18,6 @@ from evoprune.pruning.report.wording import (
     shown_value,
     speed,
     times,
-    whole,
 )
 
 
@@ -44,8 +43,7 @@ class Summary:
     loading: str  # Python that loads the checkpoint, from within its folder
 
 
-def summarize(stored: Report) -> Summary:
-    report = whole(stored)
+def summarize(report: Report) -> Summary:
     return Summary(
         name=report["spec"]["name"],
         verdict=report["verdict"],

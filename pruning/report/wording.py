@@ -10,25 +10,6 @@ GAINS = {"weights": "fewer weights", "macs": "fewer MACs", "latency": "faster by
 _RULES = {"lamp": "LAMP", "erk": "ERK", "global": "global magnitude"}
 
 
-def whole(report: Report) -> Report:
-    """The report with the fields that those of earlier releases lack."""
-    prunable = report["size"]["prunable"]["parameters"]
-    others = report["size"]["pruned"]["nonzero"] - report["size"]["prunable"]["nonzero"]
-    return (
-        {"latency": None, "onnx": None, "rounds": [], "classes": []}
-        | report
-        | {
-            "spec": {"structure": "weights", "minimize": "weights"} | report["spec"],
-            "search": {"dense_cost": prunable, "history": []} | report["search"],
-            "groups": [{"unit": "weights", "kept": each["nonzero"]} | each for each in report["groups"]],
-            **{
-                key: [{"cost": each.get("nonzero", 0) - others} | each for each in report[key]]
-                for key in ("frontier", "ladder", "baselines")
-            },
-        }
-    )
-
-
 def headline(report: Report) -> str:
     if report["verdict"] == "unchanged":
         return f"Unchanged: nothing could be pruned within {' and '.join(report['spec']['budget'])}"
@@ -118,12 +99,12 @@ def _higher_is_better(report: Report, name: str) -> bool:
     """The sign of a reported loss tells, also for a score of the user's own."""
     holdout = report["metrics"]["holdout"]
     if not (estimate := holdout["lost"][name]["estimate"]) or holdout["pruned"][name] is None:
-        return METRICS[name].higher_is_better
+        return name in METRICS and METRICS[name].higher_is_better
     return estimate * (holdout["dense"][name] - holdout["pruned"][name]) > 0
 
 
 def _is_share(metric: str) -> bool:
-    return METRICS[metric].point == 0.01
+    return metric in METRICS and METRICS[metric].point == 0.01
 
 
 def shown_value(metric: str, value: float | None) -> str:

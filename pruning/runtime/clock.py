@@ -2,7 +2,6 @@
 
 import math
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 
@@ -19,17 +18,6 @@ class Deadline:
     def share(self, share: float) -> "Deadline":
         """The time by which this share of what remains will have gone."""
         return Deadline(time.time() + share * self.remaining())
-
-
-def paced(steps: int, deadline: Deadline) -> Iterator[tuple[float, bool]]:
-    """For each step, the share of a schedule that is done, and whether the deadline has had a say in it."""
-    started, allowed = time.time(), max(deadline.remaining(), 1e-9)
-    for step in range(steps):
-        # After a fifth of the time allowed, the clock may overtake the steps, so that the schedule still ends gently.
-        planned, timed = (step + 0.5) / steps, 1.25 * (time.time() - started) / allowed - 0.25
-        yield min(max(planned, timed), 1.0), timed > planned
-        if timed >= 1:
-            return
 
 
 class Clock:

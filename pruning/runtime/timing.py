@@ -13,16 +13,16 @@ import numpy as np
 import torch
 
 from evoprune.pruning.models.outputs import ModelInput
-from evoprune.pruning.runtime.replica import Replica
+from evoprune.pruning.runtime.replica import DeviceData
 
 _FEWEST_TURNS, _MOST_TURNS = 5, 100
 Timings = dict[str, list[float]]  # milliseconds by model, turn after turn
 
 
-def latency_batch(replica: Replica) -> ModelInput:
+def latency_batch(data: DeviceData) -> ModelInput:
     """Of text, the length that is commonest in the first few batches."""
-    x = max((each.x for each in islice(replica.batches("search"), 8)), key=len)
-    return x[torch.arange(replica.workload.effort.latency_batch_size) % len(x)]
+    x = max((each.x for each in islice(data.batches("search"), 8)), key=len)
+    return x[torch.arange(data.workload.plan.latency_batch_size) % len(x)]
 
 
 @contextmanager
@@ -52,7 +52,8 @@ def in_turns(calls: Mapping[str, Callable[[], Any]], device: torch.device, secon
     for turn in range(1 + _MOST_TURNS):
         for name, call in calls.items():
             timings[name].append(milliseconds(call, device))
-        if turn and time.perf_counter() - started > seconds * (1 if turn >= _FEWEST_TURNS else 12):
+        allowed_seconds = seconds if turn >= _FEWEST_TURNS else 12 * seconds  # A slow model needs a few turns too.
+        if turn and time.perf_counter() - started > allowed_seconds:
             break
     return {name: each[1:] for name, each in timings.items()}
 

@@ -1,72 +1,69 @@
-"""What every member holds."""
+"""What every device holds of a job: the model, the data, how they are scored, and the plan."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 from evoprune.pruning.data.examples import Examples
-from evoprune.pruning.evaluation.effort import Effort
-from evoprune.pruning.models.checkpoints import State
-from evoprune.pruning.models.groups import Group
+from evoprune.pruning.data.images import ImageCollator
 from evoprune.pruning.models.loading import DenseModel
-from evoprune.pruning.models.weights import Weight
-from evoprune.pruning.spec.metrics import Metric
-from evoprune.pruning.structures.base import Structure
+from evoprune.pruning.models.sources import CodeModel, CopiedModel
+from evoprune.pruning.runtime.plan import Plan
+from evoprune.pruning.spec.metrics import METRICS, Metric, output_error
+from evoprune.pruning.spec.quantities import Budget
 from evoprune.pruning.tasks.base import Task
-from evoprune.pruning.tasks.budgets import metrics_for
-from evoprune.pruning.tasks.own_score import OwnScore
-from evoprune.pruning.tasks.scores import Scores
+from evoprune.pruning.tasks.divergences import ModelDivergence
+from evoprune.pruning.tasks.scores import OwnScore, Scores
 
-# `guide` is the part of the search half that calibration did not see, and `probe` a small part of that.
-Split = Literal["calibration", "probe", "guide", "search", "holdout", "test", "train"]
-Keeps = tuple[int, ...]  # how many non-zero values each weight keeps or, of channels, how many units each set
+# `search` has all the labelled rows that may steer a choice. `validation` is the part of it that calibration did not
+# see, so that no refit is judged on the rows that it was fitted to, and `probe` is a small part of that.
+Split = Literal["calibration", "probe", "validation", "search", "holdout", "test", "train"]
 
 
 @dataclass(frozen=True)
 class Workload:
     dense: DenseModel
-    structure: Structure
-    weights: list[Weight]
-    groups: list[Group]
-    vectors: list[str]  # what training changes beside the weights
     task: Task
+    divergence: ModelDivergence
     own_score: OwnScore | None
+    user_budgets: list[Budget]
     splits: dict[Split, Examples]
-    effort: Effort
+    vectors: list[str]  # the biases and normalisation scales that training may change beside the weights
+    plan: Plan
     seed: int
-    decodes: bool  # whether a budget needs translations
-
-    def after(self, changed: State) -> "Workload":
-        """As if the model with these tensors in place of its own were the input."""
-        state = self.dense.state | changed
-        weights = [weight.holding(state[weight.name]) for weight in self.weights]
-        structure = self.structure.after(self.dense.state, changed)
-        return replace(self, dense=replace(self.dense, state=state), structure=structure, weights=weights)
-
-    def observed(self, scores: Scores) -> dict[str, Metric]:
-        """The metrics that these scores hold: BLEU only where they come from decoding."""
-        return {name: metric for name, metric in self.metrics.items() if metric.observation in scores.sums}
-
-    def values(self, scores: Scores) -> dict[str, float]:
-        return {name: metric.value(scores) for name, metric in self.observed(scores).items()}
 
     @property
-    def surveys(self) -> bool:
-        """Whether the search fits a surrogate, for which it needs some scores for each group."""
-        return self.structure.smooth and not self.effort.large
-
-    @property
-    def branches(self) -> bool:
-        """Whether bolder rungs are cut from the first that is built. Rounds of retraining have steps instead."""
-        return self.surveys and self.effort.distill_steps > 0 and "train" not in self.splits
+    def validation(self) -> Split:
+        return "validation" if "validation" in self.splits else "search"
 
     @property
     def metrics(self) -> dict[str, Metric]:
-        return metrics_for(self.task.metrics, self.own_score.metric if self.own_score else None)
+        metrics = [METRICS[name] for name in self.task.metrics]
+        if self.own_score:
+            metrics.append(self.own_score.metric)
+        return {metric.name: metric for metric in (*metrics, *map(output_error, self.divergence.axes))}
 
     @property
-    def dense_keeps(self) -> Keeps:
-        return tuple(weight.nonzero for weight in self.weights)
+    def budgets(self) -> list[Budget]:
+        """The user's and, if there are any, one for each output that the labels do not score."""
+        limits = [Budget(output_error(name).name, self.divergence.max_error, "abs") for name in self.divergence.axes]
+        return [*self.user_budgets, *limits] if self.user_budgets else []
 
     @property
-    def guide(self) -> Split:
-        return "guide" if "guide" in self.splits else "search"
+    def decodes(self) -> bool:
+        """Whether a budget needs translations."""
+        return any(METRICS[budget.metric].stand_in for budget in self.user_budgets)
+
+    def values(self, scores: Scores) -> dict[str, float]:
+        """The metrics that these scores hold: BLEU only where they come from decoding."""
+        return {name: scores.value(each) for name, each in self.metrics.items() if each.observation in scores.sums}
+
+    def input_files(self) -> list[tuple[Path, list[Path]]]:
+        """The folders that are read while the job runs, and their files that another machine would need."""
+        source = self.dense.source.source if isinstance(self.dense.source, CopiedModel) else self.dense.source
+        found = [source.sources()] if isinstance(source, CodeModel) and source.file else []
+        for examples in self.splits.values():
+            images = examples.collator
+            if isinstance(images, ImageCollator):
+                found.append((images.folder, [images.folder / images.names[row] for row in examples.x.tolist()]))
+        return found

@@ -1,1 +1,1 @@
-"""Choosing one rate per group."""
+"""Choosing a recipe. The search knows decisions and costs, and nothing of layers."""

@@ -1,4 +1,4 @@
-"""Finding where a row of ever bolder candidates leaves the budget."""
+"""Finding where a row of ever smaller candidates leaves the budget."""
 
 import math
 from collections.abc import Callable
@@ -10,12 +10,11 @@ class Crossing:
     """Narrows down the last of `count` positions that is within budget, two probes at a time.
 
     `spacing` is the log of the cost ratio between neighbours. Probes stay between the last position that passed and
-    the first that missed, so the answer has passed and nothing more cautious was seen to miss.
+    the first that missed, so the answer has passed and nothing larger was seen to miss.
     """
 
     def __init__(self, count: int, spacing: float) -> None:
         self._count, self._spacing = count, spacing
-        self.caution = 0  # how much further back than aimed the first of two probes goes
         self.spent: dict[int, float] = {}  # position -> the share of the budget that it spends
 
     @property
@@ -52,4 +51,4 @@ class Crossing:
             guess, reach = known + direction * distance, distance / 3
         first = round(guess - max(reach, 0.5))
         first = min(max(first, low + 1), max(low + 1, high - 2))
-        return [first - self.caution, max(first + 1, round(guess + reach))]
+        return [first, max(first + 1, round(guess + reach))]

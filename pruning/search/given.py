@@ -1,54 +1,63 @@
-"""`rates`: the user's own point, in place of a search."""
+"""`rates`: the user's own recipe, in place of a search."""
 
+import operator
 from dataclasses import dataclass
 
 import numpy as np
 
-from evoprune.pruning.evaluation.candidates import Candidate
-from evoprune.pruning.runtime.workload import Workload
-from evoprune.pruning.search.loop import Found, SearchContext
+from evoprune.pruning.compression.base import Recipe
+from evoprune.pruning.runtime.plan import Plan
+from evoprune.pruning.search.context import SearchContext, SearchResult
 from evoprune.pruning.search.space import Space
 from evoprune.pruning.spec.errors import SpecError, listing
 from evoprune.pruning.tasks.scores import Array
 
-_NEAR = 0.005
-NO_TRUNK = "trunk: in this job the rates cannot be cut from it, so they are built from the dense model."
+_NEAR = 0.005  # A rate that is built further than this from the one given earns a warning.
+NO_PARENT = "trunk: in this job the rates cannot be pruned from it, so they are built from the dense model."
+
+
+def can_be_child(recipe: Recipe, parent: Recipe, plan: Plan) -> bool:
+    """Further from its parent, a checkpoint does better to start from the dense model."""
+    within_reach = recipe.cost < parent.cost < plan.parent_reach * recipe.cost
+    return within_reach and all(map(operator.le, recipe.options, parent.options))
 
 
 @dataclass(frozen=True)
-class Given:
+class GivenRates:
     rates: dict[str, float]
-    trunk_rates: dict[str, float] | None
+    parent_rates: dict[str, float] | None  # the spec's `trunk`
 
     def point(self, space: Space) -> Array:
         return _point(space, self.rates, "rates")
 
-    def trunk(self, space: Space, workload: Workload) -> Candidate | None:
-        """If one was given that this job can cut the rates from."""
-        trunk = space.candidate(_point(space, self.trunk_rates, "trunk")) if self.trunk_rates else None
-        fits = trunk and workload.branches and space.candidate(self.point(space)).can_branch_from(trunk)
-        return trunk if fits else None
+    def parent(self, space: Space, plan: Plan) -> Recipe | None:
+        """If one was given that this job can prune the rates from."""
+        if not self.parent_rates:
+            return None
+        parent = space.recipe(_point(space, self.parent_rates, "trunk"))
+        return parent if can_be_child(space.recipe(self.point(space)), parent, plan) else None
 
-    def check(self, space: Space, workload: Workload) -> list[str]:
+    def check(self, space: Space, plan: Plan) -> list[str]:
         """Warnings about the rates. Raises SpecError if they are not for these groups, or remove nothing."""
-        candidate = space.candidate(self.point(space))
-        if candidate.cost >= space.dense_cost:
+        recipe, warnings = space.recipe(self.point(space)), []
+        if recipe.cost >= space.compression.dense_cost:
             raise SpecError("rates: they remove nothing from this model. Give higher ones.")
-        absent = [name for name in space.names if name not in self.rates]
-        built = dict(zip(space.names, candidate.rates, strict=True))
+        if absent := [name for name in space.names if name not in self.rates]:
+            warnings.append(f"rates: none is given for {listing(absent)}, so those are pruned as little as can be.")
+        built = dict(zip(space.names, recipe.rates, strict=True))
         moved = [f"{name} {built[name]:.1%}" for name, rate in self.rates.items() if abs(built[name] - rate) > _NEAR]
-        return [
-            *[f"rates: none is given for {listing(absent)}, so those are pruned as little as can be."] * bool(absent),
-            *[f"rates: the nearest that the bounds and shapes allow are {listing(moved)}."] * bool(moved),
-            *[NO_TRUNK] * bool(self.trunk_rates and not self.trunk(space, workload)),
-        ]
+        if moved:
+            warnings.append(f"rates: the nearest that the bounds and shapes allow are {listing(moved)}.")
+        if self.parent_rates and not self.parent(space, plan):
+            warnings.append(NO_PARENT)
+        return warnings
 
-    def search(self, context: SearchContext) -> Found:
+    def search(self, context: SearchContext) -> SearchResult:
         """Rounds of retraining scale the point to each of their costs."""
         assert context.cost is not None
         point = self.point(context.space)
-        return Found(point, context.cost, "given", rule=None, rule_point=lambda _: point)
+        return SearchResult(point, context.cost, "given", rule=None, rule_point=lambda _: point)
 
 
 def _point(space: Space, rates: dict[str, float], field: str) -> Array:
-    return space.point(space.initial_rates(rates, np.zeros(len(space.names)), field))
+    return space.point(space.named_rates(rates, np.zeros(len(space.names)), field))

@@ -1,15 +1,14 @@
 """Negatively Correlated Search (Tang, Yang and Yao, IEEE JSAC 2016), as an optimiser that only asks and is told."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
+from evoprune.pruning.runtime.snapshots import NcsState
 from evoprune.pruning.tasks.scores import Array
 
 Mutation = Callable[[Array, float, np.random.Generator], Array]
-_STEP_FACTOR = 0.99
-_LAMBDA_SPREAD = 0.1
+_STEP_FACTOR, _LAMBDA_SPREAD = 0.99, 0.1  # the paper's r, and the first spread of its lambda
 _WORST = 1e30
 
 
@@ -30,7 +29,7 @@ def _share(child: float, parent: float) -> float:
 class Ncs:
     """Minimises. Each member is a point with a Gaussian step, and is drawn away from the others' Gaussians.
 
-    Random numbers depend only on (seed, generation, member), so the public attributes are the whole state.
+    Random numbers depend only on (seed, generation, member), so the state holds no random stream.
     `tolerance` bounds diversity: a child is refused if it is worse than its parent and more than that above the best,
     and so is one above `ceiling`. With a tolerance, a child that is the best so far is always accepted.
     """
@@ -56,12 +55,22 @@ class Ncs:
         self.generations = generations
         self._seed, self._mutate, self._tolerance, self._ceiling = seed, mutate, tolerance, ceiling
 
-    def state(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
+    def state(self) -> NcsState:
+        return NcsState(
+            generation=self.generation,
+            points=self.points.tolist(),
+            fitness=self.fitness.tolist(),
+            steps=self.steps.tolist(),
+            successes=self.successes.tolist(),
+            best_point=self.best_point.tolist(),
+            best_fitness=self.best_fitness,
+        )
 
-    def restore(self, state: dict[str, Any]) -> None:
-        for name, own in self.state().items():
-            setattr(self, name, np.array(state[name], own.dtype) if isinstance(own, np.ndarray) else state[name])
+    def restore(self, state: NcsState) -> None:
+        self.generation, self.best_fitness = state.generation, state.best_fitness
+        self.points, self.best_point = np.array(state.points), np.array(state.best_point)
+        self.fitness, self.steps = np.array(state.fitness), np.array(state.steps)
+        self.successes = np.array(state.successes)
 
     def ask(self) -> Array:
         """One child per member. Asking again before `tell` gives the same ones."""
@@ -76,7 +85,8 @@ class Ncs:
         self.points[accepted], self.fitness[accepted] = children[accepted], scores[accepted]
         self.successes += accepted
         self.generation += 1
-        if self.generation % (epoch := len(self.points)) == 0:  # the one-fifth rule
+        epoch = len(self.points)
+        if self.generation % epoch == 0:  # the one-fifth rule: a step grows if more than a fifth of them succeeded
             self.steps *= _STEP_FACTOR ** -np.sign(5 * self.successes - epoch).astype(np.float64)
             self.successes[:] = 0
 
@@ -98,9 +108,9 @@ class Ncs:
         )
         spread = _LAMBDA_SPREAD * max(0.0, 1 - self.generation / max(self.generations, 1))
         weight = self._random(member, 1).normal(1, spread)
-        return weight * _share(near_child, near_parent) > _share(
-            fitness - self.best_fitness, parent - self.best_fitness
-        )
+        # The child wins if its share of their distance from the others outweighs its share of their shortfall.
+        shortfall = _share(fitness - self.best_fitness, parent - self.best_fitness)
+        return weight * _share(near_child, near_parent) > shortfall
 
     def _random(self, member: int, stream: int) -> np.random.Generator:
         return np.random.default_rng([self._seed, self.generation, member, stream + 2])

@@ -1,20 +1,175 @@
-"""Rules: ways to share a cost among the groups that need no search."""
+"""`search: rules`: the cost at which the budget runs out, and the fixed rule that does best there."""
 
-from abc import ABC, abstractmethod
+import math
+import time
 from collections.abc import Callable
+from functools import cache, partial
 
-from evoprune.pruning.search.loop import SearchContext
-from evoprune.pruning.tasks.scores import Array
+import numpy as np
 
-Rule = Callable[[float], Array]  # from a cost to a point
+from evoprune.pruning.compression.base import Options
+from evoprune.pruning.runtime.events import Event, plain
+from evoprune.pruning.runtime.snapshots import RuleComparison
+from evoprune.pruning.search.context import SearchContext, SearchResult
+from evoprune.pruning.search.crossing import Crossing
+from evoprune.pruning.search.evaluator import LOG_DIVERGENCE, TYPICAL_SLOPE, DivergenceAtCost
+from evoprune.pruning.search.space import GRID
+from evoprune.pruning.tasks.budgets import BudgetCheck
+from evoprune.pruning.tasks.scores import Array, Scores
+
+PointAtCost = Callable[[float], Array]
+# Checkpoints get further than candidates. The search still stays this near to where candidates spend the budget, since
+# far beyond it their divergences say little.
+LEAST_SEARCHED_GAIN = 0.75
+_WORTH_COMPARING_AGAIN = 0.8  # in cost
+_PROFILED_SHARES = (0.2, 0.55)
 
 
-class Rules(ABC):
-    names: tuple[str, ...]  # of the fixed ones, the likeliest first
+def search_rules(context: SearchContext, with_guesses: bool = False) -> SearchResult:
+    """`with_guesses` lets the search's own first guesses compete with the fixed rules."""
+    space, record = context.space, context.record
+    fixed = space.compression.rules(context.evaluator.source)
+    rules: dict[str, PointAtCost] = {name: cache(partial(space.rule_at, rule)) for name, rule in fixed.items()}
+    if record.rules is None:
+        guesses = _guesses(context, next(iter(rules.values()))) if with_guesses and len(space.names) > 1 else []
+        named: dict[str, PointAtCost] = {f"guess {index}": cache(each) for index, each in enumerate(guesses)}
+        record.rules = _compare(context, named | rules)
+        context.save()
+    context.evaluator.evaluations = record.evaluations
+    ranked, starts = list(record.rules.divergences), [np.array(point) for point in record.rules.points]
+    rule = next((name for name in ranked if name in rules), next(iter(rules)))
+    return SearchResult(
+        point=starts[0],
+        cost=record.rules.cost,
+        origin=rule if ranked[0] == rule else "ncs",
+        rule=rule,
+        rule_point=rules[rule],
+        rule_divergences={name: value for name, value in record.rules.divergences.items() if name in rules},
+        starts=starts,
+        allowed_divergence=record.rules.allowed_divergence,
+    )
 
-    @abstractmethod
-    def point(self, rule: str, cost: float) -> Array: ...
 
-    @abstractmethod
-    def informed(self, context: SearchContext) -> list[Rule]:
-        """The search's own first guesses, if any, from what each group does to the outputs. The likeliest first."""
+def _compare(context: SearchContext, points: dict[str, PointAtCost]) -> RuleComparison:
+    space, allowed_divergence = context.space, None
+    if context.cost is not None:
+        cost = max(context.cost, space.least_cost)
+        divergences = _divergences(context, points, cost)
+    else:
+        assert context.check is not None
+        likeliest = next(iter(points))
+        cost, allowed_divergence = _end_of_budget(context, context.check, points[likeliest])
+        cost *= context.reach * max(context.evaluator.workload.plan.finishing_gain, LEAST_SEARCHED_GAIN)
+        cost = max(min(cost, math.exp(-GRID) * space.most_cost), space.least_cost)
+        divergences = _divergences(context, points, cost)
+        # Where another rule does much better than the likeliest, the budget lasts further.
+        further = (min(divergences.values()) / divergences[likeliest]) ** (1 / TYPICAL_SLOPE)
+        if further < _WORTH_COMPARING_AGAIN and not context.clock.stops(context.deadline):
+            cost = max(cost * max(further, 0.25), space.least_cost)
+            divergences = _divergences(context, points, cost)
+    ranked = sorted(divergences, key=divergences.__getitem__)
+    return RuleComparison(
+        cost=cost,
+        allowed_divergence=allowed_divergence,
+        divergences={name: divergences[name] for name in ranked},
+        points=[points[name](cost).tolist() for name in ranked],
+    )
+
+
+def _divergences(context: SearchContext, points: dict[str, PointAtCost], cost: float) -> dict[str, float]:
+    space = context.space
+    names = list(points)[:1] if context.clock.stops(context.deadline) else list(points)
+    recipes = [space.recipe(space.snap(points[name](cost))) for name in names]
+    fitness = context.evaluator.fitness(recipes, DivergenceAtCost(cost))
+    return {name: math.exp(each) for name, each in zip(names, fitness, strict=True)}
+
+
+def _end_of_budget(context: SearchContext, check: BudgetCheck, rule: PointAtCost) -> tuple[float, float]:
+    """The cost at which the rule's candidates are expected to spend the budget, and their divergence there.
+
+    A point of accuracy is lost in the noise of a few thousand rows. So this looks for a candidate whose loss stands
+    clear of the noise, and works back from it by the divergence, which is smooth and in proportion to the loss.
+    """
+    space, evaluator = context.space, context.evaluator
+    scored: dict[int, tuple[float, Scores]] = {}  # by position on the grid: the candidate's cost and scores
+    seconds = 0.0
+
+    def measure(positions: list[int]) -> list[float]:
+        nonlocal seconds
+        started = time.time()
+        recipes = [space.recipe(space.snap(rule(space.most_cost * math.exp(-GRID * each)))) for each in positions]
+        for position, recipe, scores in zip(positions, recipes, evaluator.scores(recipes), strict=True):
+            scored[position] = recipe.cost, scores
+            _announce(context, check, recipe.cost, scores)
+        seconds = time.time() - started
+        return [check.clearly_spent(scored[position][1]) for position in positions]
+
+    def near_enough() -> bool:
+        return crossing.missed - crossing.passed <= 5 or context.clock.stops(context.deadline, 2 * seconds)
+
+    crossing = Crossing(1 + math.ceil(math.log(space.most_cost / max(space.least_cost, 1e-9)) / GRID), GRID)
+    crossing.run(
+        [round(math.log(each) / GRID) for each in evaluator.workload.plan.first_estimates], measure, near_enough
+    )
+    nearest = [scored[position][1] for position in (crossing.passed, crossing.missed) if position in scored]
+    allowed = check.allowed_divergence(nearest)
+    return cost_at_divergence([(cost, scores.divergence) for cost, scores in scored.values()], allowed), allowed
+
+
+def cost_at_divergence(known: list[tuple[float, float]], divergence: float) -> float:
+    """From the costs and divergences of a few points along one line: between them, or beyond at the typical slope."""
+    costs, divergences = np.log(np.clip(sorted(known, reverse=True), 1e-12, 1e30)).T
+    divergences, wanted = np.maximum.accumulate(divergences), math.log(max(divergence, 1e-12))
+    beyond = wanted - min(max(wanted, divergences[0]), divergences[-1])
+    return math.exp(np.interp(wanted, divergences, costs) - beyond / TYPICAL_SLOPE)
+
+
+def _announce(context: SearchContext, check: BudgetCheck, cost: float, scores: Scores) -> None:
+    spent, lost = check.spent(scores), {"search": check.lost(scores)}
+    data = {"round": context.round, "rounds": context.spec.rounds, "cost": cost, "budget_spent": spent, "lost": lost}
+    message = f"{context.space.compression.gain(cost)} would spend about {spent:.0%} of the budget"
+    context.emit(Event("search", "estimate", message, data=plain(data)))
+
+
+def _guesses(context: SearchContext, likeliest: PointAtCost) -> list[PointAtCost]:
+    """From what each decision does to the outputs. The likeliest comes first."""
+    space, source = context.space, context.evaluator.source
+    if expected := space.compression.expected_losses(source):
+        losses = _profile(context, expected)
+        return [partial(space.greedy, losses)] if losses else []
+    saliency = None if source.plan.survey_size else space.compression.saliency_rule(source)  # A survey guesses better.
+    if saliency is None:
+        return []
+    by_saliency = partial(space.rule_at, saliency)
+    # Saliencies hold only for small changes, so the first guess goes half way back to the likeliest rule.
+    return [lambda cost: space.rescale((by_saliency(cost) + likeliest(cost)) / 2, cost), by_saliency]
+
+
+def _profile(context: SearchContext, expected: list[Array]) -> list[Array] | None:
+    """The expected loss of each allowed option, bent to pass through what a few really lose. None if time runs out.
+
+    Each decision is tried alone, as if their losses added up.
+    """
+    space, losses = context.space, []
+
+    def divergences(points: list[Array]) -> Array:
+        return np.exp(np.minimum(context.evaluator.fitness(list(map(space.recipe, points)), LOG_DIVERGENCE), 14))
+
+    (floor,) = divergences([space.high])
+    for index, (decision, options) in enumerate(zip(space.compression.decisions, space.listed, strict=True)):
+        if context.clock.stops(context.deadline):
+            return None
+        curve = expected[index][[decision.options.index(option) for option in options]]
+        curve = curve + 1e-12 * curve.max() + 1e-300
+        picks = sorted({_nearest(tuple(options), share) for share in _PROFILED_SHARES})
+        measured = divergences([space.with_option(space.high, index, pick) for pick in picks])
+        # After a round the floor is above zero, and noise may put a measurement below it.
+        added = np.maximum(measured - floor, 0.02 * floor + 1e-12)
+        losses.append(curve * np.exp(np.interp(range(len(curve)), picks, np.log(added / curve[picks]))))
+    return losses
+
+
+def _nearest(options: Options, share: float) -> int:
+    """The place of the option that keeps about that share of the last, but not the last itself."""
+    kept = np.maximum(options[:-1] or options, 0.5) / max(options[-1], 1)
+    return int(np.abs(np.log(kept / share)).argmin())

@@ -1,87 +1,78 @@
-"""The space that is searched. A point holds each group's log density, and has a cost."""
+"""The space that is searched. A point holds, for each decision, the log of the share that it keeps.
+
+Some decisions can keep any amount (of single weights), and others have a few listed options (widths, a pattern). For
+those a point stands for the nearest option, and where it lies between two decides which decision gives way first.
+"""
 
 import math
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from functools import lru_cache
 
 import numpy as np
+from numpy.typing import NDArray
+from scipy.optimize import brentq
 
-from evoprune.pruning.evaluation.candidates import Candidate
+from evoprune.pruning.compression.base import Decision, Options, Recipe, Rule
+from evoprune.pruning.compression.composition import Compression
 from evoprune.pruning.spec.errors import SpecError, listing, suggest
-from evoprune.pruning.spec.job import JobSpec
+from evoprune.pruning.spec.job import HIGHEST_RATE, JobSpec
 from evoprune.pruning.spec.quantities import parse_target
 from evoprune.pruning.tasks.scores import Array
 
-LEVEL_SPACING = math.log(2) / 6
-_GAINS = {"weights": "fewer prunable weights", "macs": "fewer prunable MACs", "latency": "faster by the table"}
+# Candidates' amounts lie on a grid, 12% apart, so that a layer refitted for one candidate serves many others.
+GRID = math.log(2) / 6
+_JITTER = 0.02
+_LOOK_AHEAD = 4  # options: a width may be no faster than the one above it
+_TINY = 1e-9
 
 
-class Space(ABC):
-    names: list[str]  # of the groups
-    low: Array  # this and the next: the bounds of a point
-    high: Array
-    minimized: str
-    dense_cost: float
-    least_cost: float
-    most_cost: float
-    step_size: float  # a member's first
-    first_probes: tuple[int, int]  # how many levels from the top a search for the budget's end begins
+class Space:
+    def __init__(self, compression: Compression, bounds: tuple[float, float], most: Options | None = None) -> None:
+        """`bounds` are on every rate. `most` is what the checkpoint that the search starts from has left."""
+        self.compression, decisions = compression, compression.decisions
+        self.names = [decision.name for decision in decisions]
+        self._sizes = np.array([decision.size for decision in decisions], float)
+        limits = most or [decision.options[-1] for decision in decisions]
+        allowed = [_allowed(decision, bounds, limit) for decision, limit in zip(decisions, limits, strict=True)]
+        self._least, self._most = (np.array([options[end] for options in allowed], float) for end in (0, -1))
+        self._ranged = np.array([isinstance(options, range) for options in allowed])
+        self.is_smooth = bool(self._ranged.all())
 
-    @abstractmethod
-    def cost(self, point: Array) -> float: ...
+        # [decisions, options], padded: the listed options, their logs, and the borders between them
+        self.listed = [[] if isinstance(options, range) else list(options) for options in allowed]
+        width = max(2, *map(len, self.listed))
+        self._options = np.array(
+            [each + [most] * (width - len(each)) for each, most in zip(self.listed, self._most, strict=True)]
+        )
+        self._logs = self._log_shares(self._options)
+        self._borders = np.where(np.diff(self._options) > 0, (self._logs[:, 1:] + self._logs[:, :-1]) / 2, np.inf)
+        self.low = np.where(self._ranged, np.log(np.maximum(self._least, 0.5) / self._sizes), self._logs[:, 0])
+        self.high = self._logs[:, -1]
 
-    @abstractmethod
-    def rescale(self, point: Array, cost: float) -> Array:
-        """Multiply all densities by one factor, as far as the bounds let each go, to reach `cost`."""
-
-    @abstractmethod
-    def snap(self, point: Array) -> Array:
-        """The nearest levels."""
-
-    @abstractmethod
-    def candidate(self, point: Array) -> Candidate: ...
-
-    @abstractmethod
-    def candidate_at(self, point: Array, cost: float) -> Candidate:
-        """The point rescaled to as near below `cost` as can be, or as near as the bounds allow."""
-
-    @abstractmethod
-    def shares(self, point: Array) -> Array:
-        """How much of the cost lies with each group, in any unit."""
-
-    @abstractmethod
-    def moved(self, point: Array, groups: Sequence[int], moves: Array, random: np.random.Generator) -> Array:
-        """The point with these groups moved, each by at least one level."""
-
-    def point(self, rates: Sequence[float] | Array) -> Array:
-        return self.clip(np.log(np.maximum(1 - np.asarray(rates), 1e-300)))
-
-    def clip(self, point: Array) -> Array:
-        return np.clip(point, self.low, self.high)
-
-    def gain(self, cost: float) -> str:
-        """In words."""
-        factor = self.dense_cost / cost
-        return f"{factor:.{1 if factor >= 3 else 2}f}x {_GAINS[self.minimized]}"
+        self._cost_of = lru_cache(1 << 14)(compression.cost)
+        self._shares_of = lru_cache(256)(self._shares)
+        self.most_cost = self.cost(self.high)
+        self.least_cost = min(self.cost(self.low), self.most_cost)  # Timings are noisy.
 
     def check(self, spec: JobSpec) -> None:
         """Raises SpecError unless the spec can be satisfied here."""
+        dense_cost = self.compression.dense_cost
         if spec.initial_rate is not None:
-            self.initial_rates(spec.initial_rate, np.zeros(len(self.names)))
-        if spec.bounds and self.least_cost >= self.dense_cost and spec.structure != "weights":
+            self.named_rates(spec.initial_rate, np.zeros(len(self.names)), "initial_rate")
+        if spec.bounds and self.least_cost >= dense_cost and not self.is_smooth:
             raise SpecError(f"bounds: no group can take a rate above 0 and up to {spec.bounds[1]:g}. Widen them.")
-        if spec.target and self.dense_cost * parse_target(spec.target) * (1 + 1e-12) + 1e-6 < self.least_cost:
-            limits = {"weights": "each group keeps a weight", "channels": "each layer keeps some channels"}
+        if spec.target and dense_cost * parse_target(spec.target) * (1 + 1e-12) + 1e-6 < self.least_cost:
+            causes = [compressor.limit for compressor in self.compression.compressors]
             if spec.minimize == "latency":
-                limits["channels"] += " and part of the time does not depend on them"
+                causes.append("part of the time does not depend on them")
             raise SpecError(
-                f"target: {spec.target} is out of reach. At most {self.dense_cost / self.least_cost:.4g}x is "
-                f"possible, since {limits.get(spec.structure, 'the pattern keeps the rest')}, within bounds. "
-                "Lower the target or widen the bounds."
+                f"target: {spec.target} is out of reach. At most {dense_cost / self.least_cost:.4g}x is possible, "
+                f"since {' and '.join(causes)}, within bounds. Lower the target or widen the bounds."
             )
 
-    def initial_rates(self, given: float | dict[str, float], default: Array, field: str = "initial_rate") -> Array:
-        """That field's rates by group. Groups that a map leaves out get `default`."""
+    def named_rates(self, given: float | dict[str, float], default: Array, field: str) -> Array:
+        """That field's rates, by decision. Those that a map leaves out get `default`."""
         if not isinstance(given, dict):
             return np.full(len(self.names), given)
         for name in given:
@@ -91,3 +82,148 @@ class Space(ABC):
                     f"The groups are {listing(self.names)}."
                 )
         return np.array([given.get(name, rate) for name, rate in zip(self.names, default, strict=True)])
+
+    def point(self, rates: Sequence[float] | Array) -> Array:
+        return self.clip(np.log(np.maximum(1 - np.asarray(rates), 1e-300)))
+
+    def clip(self, point: Array) -> Array:
+        return np.minimum(np.maximum(point, self.low), self.high)
+
+    def snap(self, point: Array) -> Array:
+        """The nearest point of the grid, or the nearest options."""
+        on_grid = np.where(point >= self.high, self.high, self.clip(np.round(point / GRID) * GRID))
+        return np.where(self._ranged, on_grid, self._picked(self._logs, point))
+
+    def cost(self, point: Array) -> float:
+        return self._price(self._amounts(point))
+
+    def shares(self, point: Array) -> Array:
+        """How much of the cost each decision could still give up, in any unit."""
+        return self._shares_of(tuple(self._amounts(point).tolist()))
+
+    def recipe(self, point: Array) -> Recipe:
+        return self._recipe(self._amounts(point).round())
+
+    def recipe_at(self, point: Array, cost: float) -> Recipe:
+        """The point rescaled to as near below `cost` as can be, or as near as the bounds allow."""
+        exact = self._amounts(self.rescale(point, cost))
+        amounts = np.clip(np.floor(exact + 1e-6), self._least, self._most)
+        # Those that were rounded down furthest get one back, for as long as the cost allows.
+        order = [each for each in np.argsort(amounts - exact, kind="stable") if amounts[each] < exact[each]]
+
+        def raised(count: int) -> Array:
+            return amounts + np.isin(np.arange(len(amounts)), order[:count])
+
+        count = bisect_left(range(1, len(order) + 1), True, key=lambda n: self._price(raised(n)) > cost + 1e-6)
+        return self._recipe(raised(count))
+
+    def rescale(self, point: Array, cost: float) -> Array:
+        """Multiply all shares by one factor, within the bounds, to come as near below `cost` as can be."""
+        least, most = float((self.low - point).min()), float((self.high - point).max())
+        point = point + self._last_within(lambda shift: point + shift, least, most, cost)
+        point = np.where(self._ranged, self.clip(point), point)
+        # What is left of the cost goes to the listed decisions that are nearest to their next option.
+        borders = np.where(self._borders >= point[:, None], self._borders, np.inf).min(1)
+        for index in np.argsort(borders - point, kind="stable")[: np.isfinite(borders).sum()]:
+            raised = point.copy()
+            raised[index] = borders[index] + _TINY
+            if self.cost(raised) <= cost * (1 + 1e-12):
+                point = raised
+        return point
+
+    def rule_at(self, rule: Rule, cost: float) -> Array:
+        strength = -self._last_within(lambda weakness: rule(-weakness), -1.0, 0.0, cost)
+        return self.rescale(rule(strength), cost)
+
+    def moved(self, point: Array, indices: Sequence[int], moves: Array, random: np.random.Generator) -> Array:
+        """The point with those decisions moved, each by at least one step of the grid or one option."""
+        child, picks = self.snap(point), self._picks(point)
+        for index, move in zip(indices, moves, strict=True):
+            if self._ranged[index]:
+                child[index] += np.sign(move) * math.ceil(abs(move) / GRID) * GRID
+                continue
+            logs, pick = self._logs[index], picks[index]
+            if pick == 0 or (move > 0 and logs[pick] < self.high[index]):
+                child[index] = max(logs[pick] + abs(move), logs[pick + 1])
+            else:
+                child[index] = min(logs[pick] - abs(move), logs[pick - 1])
+        if self.is_smooth:
+            return self.clip(child)
+        # The others are shaken a little, so that it is not always the same one that gives way.
+        return self.clip(child) + _JITTER * random.standard_normal(len(child))
+
+    def with_option(self, point: Array, index: int, pick: int) -> Array:
+        """The point with that decision at its listed option of that place."""
+        point = point.copy()
+        point[index] = self._logs[index, pick]
+        return point
+
+    def greedy(self, losses: list[Array], cost: float) -> Array:
+        """From the top, always take the step that loses least for what it saves. `losses` are by listed option."""
+        point = self.high
+        while (now := self.cost(point)) > cost:
+            steps = []
+            for index, pick in enumerate(self._picks(point)):
+                for lower in range(max(pick - _LOOK_AHEAD, 0), pick):
+                    saved = now - self.cost(self.with_option(point, index, lower))
+                    if saved > 0:
+                        steps.append(((losses[index][lower] - losses[index][pick]) / saved, index, lower))
+            if not steps:
+                break
+            point = self.with_option(point, *min(steps)[1:])
+        return self.rescale(point, cost)
+
+    def _log_shares(self, options: Array) -> Array:
+        """Keeping nothing has no log, so it stands at half the least that can be kept."""
+        least = np.where(options > 0, options, self._sizes[:, None]).min(1, keepdims=True)
+        return np.log(np.maximum(options, least / 2) / self._sizes[:, None])
+
+    def _picks(self, point: Array) -> NDArray[np.int64]:
+        return (self._borders < point[:, None]).sum(1)
+
+    def _picked(self, table: Array, point: Array) -> Array:
+        return table[np.arange(len(point)), self._picks(point)]
+
+    def _amounts(self, point: Array) -> Array:
+        """What each decision keeps. An amount from a range is not rounded, so that the cost is smooth in it."""
+        amounts = np.minimum(np.maximum(self._sizes * np.exp(np.minimum(point, 0)), self._least), self._most)
+        return amounts if self.is_smooth else np.where(self._ranged, amounts, self._picked(self._options, point))
+
+    def _price(self, amounts: Array) -> float:
+        return self._cost_of(tuple(amounts.tolist()))
+
+    def _recipe(self, amounts: Array) -> Recipe:
+        return self.compression.recipe(tuple(int(each) for each in amounts))
+
+    def _shares(self, amounts: tuple[float, ...]) -> Array:
+        cost, floors = self._cost_of(amounts), np.where(self._ranged, 0, self._least)
+        lowered = [np.where(np.arange(len(amounts)) == index, floors, amounts) for index in range(len(amounts))]
+        shares = np.maximum([cost - self._price(each) for each in lowered], _TINY)
+        return np.where(self._ranged, shares, shares + 0.2 * cost / len(shares))  # One at its least can still rise.
+
+    def _last_within(self, point_at: Callable[[float], Array], low: float, high: float, cost: float) -> float:
+        """The highest argument at which the point costs at most `cost`, or else `low`. The cost rises with it."""
+
+        def excess(argument: float) -> float:
+            return math.log(max(self.cost(point_at(argument)), _TINY) / (cost * (1 + 1e-12)))
+
+        if excess(low) >= 0:
+            return low
+        if excess(high) <= 0:
+            return high
+        # Where options are listed the cost has steps, and the root may be on either side of one.
+        root = brentq(excess, low, high, xtol=_TINY / 4, maxiter=200)
+        return root if excess(root) <= 0 else root - _TINY
+
+
+def _allowed(decision: Decision, bounds: tuple[float, float], limit: int) -> Sequence[int]:
+    options, (lowest, highest) = decision.options, bounds
+    if isinstance(options, range):
+        most = min(max(math.floor(decision.size * (1 - lowest) + _TINY), options[0]), max(limit, options[0]))
+        return range(min(max(math.ceil(decision.size * (1 - highest) - _TINY), options[0]), most), most + 1)
+    possible = [option for option in options if option <= limit] or [options[0]]
+    rates = [min(decision.rate(option), HIGHEST_RATE) for option in possible]
+    within = [option for option, rate in zip(possible, rates, strict=True) if lowest - _TINY <= rate <= highest + _TINY]
+    if not within and rates[-1] < lowest:
+        raise SpecError(f"bounds: {decision.name} can take no rate from {lowest:g} to {highest:g}. Widen them.")
+    return within or possible[-1:]

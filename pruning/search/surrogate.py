@@ -4,14 +4,13 @@ Each group adds a loss that is a power of its density, D(x) = D_0 + sum of a_g e
 The prior is that the centre is the best point at its cost, which makes each a_g that group's share of the cost.
 """
 
-from typing import Any
-
 import numpy as np
 
-from evoprune.pruning.search.objective import TYPICAL_SLOPE
+from evoprune.pruning.runtime.snapshots import SurrogateData
+from evoprune.pruning.search.evaluator import TYPICAL_SLOPE
 from evoprune.pruning.tasks.scores import Array
 
-_NOISE = 0.04  # in log divergence: what no smooth model of the levels explains
+_NOISE = 0.04  # in log divergence: what no smooth model of the candidates explains
 _FLOOR_SHARE = 0.02
 _GROUP_SPREAD, _FLOOR_SPREAD, _SLOPE_SPREAD = 1.0, 2.0, 0.3  # of the priors, in logs
 _STEPS, _LONGEST_STEP = 10, 1.0
@@ -27,12 +26,12 @@ class Surrogate:
         self._logs = np.append(self._log_shares, np.log(_FLOOR_SHARE))  # log a_g, and log D_0
         self._slope = TYPICAL_SLOPE
 
-    def state(self) -> dict[str, Any]:
-        return {"points": self._points, "values": self._values}
+    def state(self) -> SurrogateData:
+        return SurrogateData(points=[point.tolist() for point in self._points], log_divergences=self._values)
 
-    def restore(self, state: dict[str, Any]) -> None:
+    def restore(self, state: SurrogateData) -> None:
         self._points, self._values = [], []
-        self.learn(np.array(state["points"]), np.array(state["values"]))
+        self.learn(np.array(state.points), np.array(state.log_divergences))
 
     def learn(self, points: Array, log_divergences: Array) -> None:
         """The fit depends only on all that was seen, and not on earlier fits."""

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import ValidationInfo
 
 from evoprune.pruning.spec.errors import SpecError, suggest
-from evoprune.pruning.spec.quantities import parse_pattern
+from evoprune.pruning.spec.structures import STRUCTURES, parse_pattern
 
 _GROUPINGS = ("tensor", "layer", "role", "single")
 
@@ -66,7 +66,7 @@ def structure(value: Any) -> str:
     # YAML reads 2:4 as a number in base 60.
     text = "{}:{}".format(*divmod(value, 60)) if type(value) is int and value > 60 else str(value)
     text = "".join(text.lower().split())
-    return text if text in ("weights", "channels") else "{}:{}".format(*parse_pattern(text))
+    return text if text in STRUCTURES else "{}:{}".format(*parse_pattern(text))
 
 
 def formats(value: Any) -> list[str]:

@@ -19,13 +19,16 @@ from pydantic import (
 from evoprune.pruning.spec import coercion
 from evoprune.pruning.spec.errors import SpecError, suggest
 from evoprune.pruning.spec.files import codec_name
-from evoprune.pruning.spec.quantities import Budget, parse_budget, parse_duration, parse_target
+from evoprune.pruning.spec.quantities import Budget, parse_budget, parse_duration, parse_percent, parse_target
 from evoprune.pruning.spec.references import parse_model
+from evoprune.pruning.spec.structures import structure_named
 
 DATA_FIELDS = ("data", "holdout", "train", "test")
 PAIRED_FIELDS = (*DATA_FIELDS, "vocabulary")  # Parallel text has two files for each.
 FILE_FIELDS = ("weights", *PAIRED_FIELDS, "rates")
 LEAST_POPULATION = 4
+DEFAULT_CONFIDENCE = 0.9
+HIGHEST_RATE = 0.99999
 _RETRAINING_FIELDS = ("optimizer", "learning_rate", "clip_norm", "train_batch_size")
 
 
@@ -66,7 +69,7 @@ class JobSpec(BaseModel):
     data: Files = Field(
         description="Validation data: arrays, a table, an image folder, text, or two parallel text files."
     )
-    holdout: Files | None = Field(None, description="Your own held-out data. Default: half of data.")
+    holdout: Files | None = Field(None, description="Your own held-out data. Default: a part of data.")
     train: Files | None = Field(None, description="Data for calibration and retraining; needs no y.")
     test: Files | None = Field(None, description="Data scored once at the end and never used for a choice.")
     vocabulary: Files | None = Field(
@@ -110,9 +113,16 @@ class JobSpec(BaseModel):
     trunk: dict[Text, Rate] | None = Field(
         None, description="With rates: those of the checkpoint that they are pruned from. Default: the point's own."
     )
-    confidence: float | None = Field(
-        None, ge=0.5, lt=1, description="Hold the one-sided bound at this level within budget, e.g. 0.95."
+    confidence: float = Field(
+        DEFAULT_CONFIDENCE,
+        ge=0.5,
+        lt=1,
+        description="How sure you must be that the true loss is within budget. 0.5 asks for the plain estimate.",
     )
+    max_output_error: Text = Field(
+        "10%", description="For outputs beside the one that the labels score: the RMS error over their spread."
+    )
+    ignore_outputs: list[Text] = Field([], description="Such outputs that do not matter, by name, index or glob.")
     structure: Text = Field("weights", description="What is removed: weights, channels, or a pattern such as 2:4.")
     minimize: Literal["weights", "macs", "latency"] | None = Field(
         None, description="The cost that is cut: weights, macs or latency. Default: macs for channels, else weights."
@@ -197,7 +207,7 @@ class JobSpec(BaseModel):
     _words = _coerce(coercion.word, "task", "minimize", "method", "search", "optimizer")
     _paths = _coerce(coercion.one_or_two_paths, *PAIRED_FIELDS)
     _lists = _coerce(coercion.one_or_many, "budget", "include", "exclude")
-    _commas = _coerce(coercion.listed, "text_column", "classes", "image_size", "mean", "std")
+    _commas = _coerce(coercion.listed, "text_column", "classes", "ignore_outputs", "image_size", "mean", "std")
     _maps = _coerce(coercion.json_text, "model_args", "initial_rate", "trunk")
     _structure = _coerce(coercion.structure, "structure")
     _formats = _coerce(coercion.formats, "export")
@@ -221,6 +231,11 @@ class JobSpec(BaseModel):
         parse_target(text)
         return text
 
+    @field_validator("max_output_error")
+    @classmethod
+    def _max_output_error(cls, text: str) -> str:
+        return f"{100 * parse_percent(text):.12g}%"
+
     @field_validator("time_limit")
     @classmethod
     def _time_limit(cls, text: str) -> str:
@@ -236,7 +251,11 @@ class JobSpec(BaseModel):
 
     @property
     def minimized(self) -> str:
-        return self.minimize or ("macs" if self.structure == "channels" else "weights")
+        return self.minimize or structure_named(self.structure).minimize
+
+    @property
+    def output_error_limit(self) -> float:
+        return parse_percent(self.max_output_error)
 
     @property
     def budgets(self) -> list[Budget]:
@@ -244,7 +263,7 @@ class JobSpec(BaseModel):
 
     @property
     def rate_bounds(self) -> tuple[float, float]:
-        return self.bounds or (0.0, 0.999 if self.search == "classic" else 0.99999)
+        return self.bounds or (0.0, 0.999 if self.search == "classic" else HIGHEST_RATE)
 
     @property
     def label(self) -> str:
@@ -293,7 +312,7 @@ def check_goal(spec: JobSpec) -> None:
         raise SpecError("trunk: applies to given rates. Give rates, or drop it.")
     if not spec.rates and bool(spec.budget) == bool(spec.target):
         raise SpecError("Give either a budget, as in accuracy:1pt, or a target, as in 10x, and not both.")
-    if spec.confidence and not spec.budget:
+    if spec.confidence != DEFAULT_CONFIDENCE and not spec.budget:
         raise SpecError("confidence: it bounds a budget, and this job has none. Give one, or drop it.")
     if spec.target and spec.search == "classic":
         raise SpecError("search: classic needs a budget. Give one in place of the target, or use search: ncs.")

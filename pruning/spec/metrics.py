@@ -2,10 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:  # The client reads specs, and has no time for numpy.
-    from evoprune.pruning.tasks.scores import Scores
+from typing import Literal
 
 
 @dataclass(frozen=True)
@@ -14,15 +11,14 @@ class Metric:
     observation: str
     higher_is_better: bool = False
     point: float | None = 1.0  # What `1pt` is worth; None where only the user knows the scale.
-    exponential: bool = False
+    transform: Literal["exp", "sqrt"] | None = None  # from the mean to the metric
     spread: float | None = None  # The most that one target can change, where that is known.
     stand_in: str | None = None  # For a metric that needs decoding: the cheap one that the search goes by.
 
     def from_mean(self, mean: float) -> float:
-        return math.exp(min(mean, 700.0)) if self.exponential else mean
-
-    def value(self, scores: "Scores") -> float:
-        return self.from_mean(scores.mean(self.observation))
+        if self.transform == "exp":
+            return math.exp(min(mean, 700.0))  # Any more would overflow.
+        return math.sqrt(max(mean, 0.0)) if self.transform == "sqrt" else mean
 
 
 OWN_SCORE, BLEU = "score", "bleu"
@@ -36,7 +32,7 @@ METRICS = {
         Metric(TOP_5, TOP_5, higher_is_better=True, point=0.01, spread=1.0),
         Metric(WORST_RECALL, WORST_RECALL, higher_is_better=True, point=0.01),
         Metric("loss", "loss"),
-        Metric("perplexity", "loss", exponential=True),
+        Metric("perplexity", "loss", transform="exp"),
         Metric("mse", "loss"),
         Metric(BLEU, BLEU, higher_is_better=True, stand_in="accuracy"),
         Metric(OWN_SCORE, OWN_SCORE, higher_is_better=True, point=None),
@@ -54,3 +50,9 @@ ALIASES = {
     **dict.fromkeys(("top5", "top5accuracy"), TOP_5),
     **dict.fromkeys(("worstclassrecall", "worstrecall", "minrecall"), WORST_RECALL),
 }
+
+
+def output_error(output: str) -> Metric:
+    """For an output that no label scores: its root mean square error over the dense output's standard deviation."""
+    name = f"output-error[{output}]"
+    return Metric(name, name, transform="sqrt")

@@ -78,20 +78,16 @@ def parse_target(text: str) -> float:
     raise SpecError(f"'{text}' needs a unit and a real cut: a share below 100%, as in 50%, or a factor, as in 10x.")
 
 
+def parse_percent(text: str) -> float:
+    amount, unit = _amount(_squeeze(text)) or (0.0, "")
+    if unit != "%" or amount <= 0:
+        raise SpecError(f"'{text}' needs a positive amount and a percent sign, as in 10%.")
+    return amount / 100
+
+
 def parse_duration(text: str) -> float:
     """Seconds, from `90s`, `10m` or `1h30m`."""
     parts = [_amount(part) for part in re.split(r"(?<=[a-z])(?=[\d.])", _squeeze(text))]
     if any(part is None or part[1] not in _SECONDS or part[0] <= 0 for part in parts):
         raise SpecError(f"'{text}' needs a positive amount and a unit, as in 90s, 10m or 1h30m.")
     return sum(part[0] * _SECONDS[part[1]] for part in parts if part)
-
-
-def parse_pattern(text: str) -> tuple[int, int]:
-    """How many of how many are kept."""
-    match = re.fullmatch(r"([0-9]{1,4}):([0-9]{1,4})", text)
-    if not match:
-        hint = suggest(text, ("weights", "channels"))
-        raise SpecError(f"'{text[:80]}' is no structure.{hint} Give weights, channels, or a pattern such as 2:4.")
-    if not 0 < int(match[1]) < int(match[2]):
-        raise SpecError(f"'{text}' must keep some and not all. 2:4 keeps two of every four inputs.")
-    return int(match[1]), int(match[2])

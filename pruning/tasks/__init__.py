@@ -6,8 +6,7 @@ from evoprune.pruning.spec.errors import SpecError
 from evoprune.pruning.spec.job import JobSpec
 from evoprune.pruning.spec.metrics import OWN_SCORE
 from evoprune.pruning.tasks.base import Task
-from evoprune.pruning.tasks.classification import Classification, is_whole
-from evoprune.pruning.tasks.language import LanguageModel, Translation
+from evoprune.pruning.tasks.classification import Classification, LanguageModel, Translation, is_whole
 from evoprune.pruning.tasks.regression import Opaque, Regression
 
 TASKS: tuple[type[Task], ...] = (Classification, LanguageModel, Regression)

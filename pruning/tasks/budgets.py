@@ -1,19 +1,23 @@
-"""Paired estimates of what a candidate loses against the dense model, and budgets on them."""
+"""What a model loses against the dense one on the same rows, with confidence bounds, and budgets on that loss."""
 
 import math
-from dataclasses import dataclass
+from bisect import bisect_left
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 from scipy.special import stdtrit
 
-from evoprune.pruning.spec.metrics import METRICS, Metric
+from evoprune.pruning.spec.metrics import Metric
 from evoprune.pruning.spec.quantities import Budget
 from evoprune.pruning.tasks.scores import Scores
+
+ESTIMATE = 0.5  # the confidence at which the bound is the estimate itself
 
 
 @dataclass(frozen=True)
 class Loss:
-    """How much worse than dense a candidate is, in the metric's units: positive is worse, for every metric."""
+    """How much worse than the dense model another is, in the metric's units: positive is worse, for every metric."""
 
     metric: Metric
     dense_mean: float
@@ -23,7 +27,7 @@ class Loss:
     rows: int
 
     @classmethod
-    def between(cls, metric: Metric, dense: Scores, pruned: Scores) -> "Loss":
+    def between(cls, metric: Metric, dense: Scores, pruned: Scores) -> Self:
         before, after, counts = dense.sums[metric.observation], pruned.sums[metric.observation], dense.counts
         dense_mean, rows = dense.mean(metric.observation), len(counts)
         if not np.isfinite(after).all():
@@ -54,60 +58,113 @@ class Loss:
         margin = self._margin((1 + confidence) / 2, self.rows)
         return self._in_units(self.worsening - margin), self._in_units(self.worsening + margin)
 
+    def scaled(self, factor: float) -> Self:
+        """What a model that is so many times as far from the dense one should lose.
+
+        The share of predictions that change grows with the divergence, and so does the variance of their sum.
+        """
+        return replace(self, worsening=factor * self.worsening, deviation=math.sqrt(factor) * self.deviation)
+
     def _margin(self, confidence: float, rows: int) -> float:
-        """Wilson's score bound around Student's: it keeps a width of t^2 / rows where no prediction differs."""
+        """Wilson's score bound around Student's t: it keeps a width of t^2 / rows where no prediction differs."""
+        if confidence == ESTIMATE:
+            return 0.0
         t = float(stdtrit(max(rows - 1, 1), confidence))
         unseen = t * t * self.spread / (2 * rows)
         return unseen + math.sqrt((t * self.deviation) ** 2 / rows + unseen**2)
 
     def _in_units(self, worsening: float) -> float:
-        if not self.metric.exponential or math.isinf(worsening):
+        if self.metric.transform is None or math.isinf(worsening):
             return worsening
         return self.metric.from_mean(self.dense_mean + worsening) - self.dense
 
 
 @dataclass(frozen=True)
-class Judge:
+class BudgetUse:
+    """One budget and what a model uses of it, in the metric's own units."""
+
+    metric: str
+    allowed: float
+    used: float
+    bound: float
+
+    @property
+    def spent(self) -> float:
+        """The share of the budget that the bound takes. It holds up to 1."""
+        if not self.allowed:
+            return 0.0 if self.bound <= 0 else 2 + self.bound
+        return round(self.bound / self.allowed, 9)  # so that losing exactly the budget is not decided by the last bit
+
+
+@dataclass(frozen=True)
+class BudgetCheck:
     """The budgets, against the dense model's scores on one split."""
 
     budgets: list[Budget]
     metrics: dict[str, Metric]
     dense: Scores
-    confidence: float | None = None
-    rows: int | None = None  # judge as if the sample had this size
+    confidence: float = ESTIMATE
+    rows: int | None = None  # To foresee the held-out test from other rows, the bound is for a sample of this size.
+
+    def uses(self, pruned: Scores) -> list[BudgetUse]:
+        return [self._use(budget, self._loss(budget, pruned)) for budget in self.budgets]
 
     def spent(self, pruned: Scores) -> float:
-        """The largest share of any budget that the candidate spends. It is within budget up to 1."""
-        shares = []
-        for budget in self.budgets:
-            loss = Loss.between(self.metrics[budget.metric], self.dense, pruned)
-            lost = loss.upper(self.confidence, self.rows) if self.confidence else loss.estimate
-            allowed = budget.allowed(loss.dense)
-            # Rounded, so that losing exactly the budget is not decided by the last bit.
-            shares.append(round(lost / allowed, 9) if allowed else 0.0 if lost <= 0 else 2 + lost)
-        return max(shares)
+        """The largest share of any budget. All must hold, so they need no correction for multiple tests."""
+        return max(use.spent for use in self.uses(pruned))
 
     def lost(self, pruned: Scores) -> float:
         """The estimated loss under the first budget, in that budget's unit."""
-        loss = Loss.between(self.metrics[self.budgets[0].metric], self.dense, pruned)
+        loss = self._loss(self.budgets[0], pruned)
         return self.budgets[0].in_unit(loss.estimate, loss.dense)
 
+    def clearly_spent(self, pruned: Scores) -> float:
+        """The estimated loss over one that this split can tell from noise, which is from one to three budgets."""
+        shares = []
+        for use in replace(self, confidence=0.9, rows=None).uses(pruned):
+            clear = min(max(3 * (use.bound - use.used), use.allowed), 3 * use.allowed) if use.used < math.inf else 1
+            shares.append(BudgetUse(use.metric, clear, use.used, use.used).spent)
+        return max(shares)
 
-def resolution(budget: Budget, metric: Metric, dense: Scores, rows: int, confidence: float) -> Budget:
-    """The tightest budget that `rows` held-out rows can confirm: their bound when no prediction differs."""
+    def allowed_divergence(self, candidates: list[Scores]) -> float:
+        """At which the first budget runs out, if losses are in proportion to it as they are in these candidates."""
+        known = [each for each in candidates if 0 < each.divergence < math.inf]
+        if not known:
+            return 0.0 if any(each.divergence for each in candidates) else math.inf
+        total, per_divergence = sum(each.divergence for each in known), []
+        for budget in self.budgets:
+            losses = [self._loss(budget, each) for each in known]
+            worsening, deviation = sum(each.worsening for each in losses), math.hypot(*(e.deviation for e in losses))
+            pooled = replace(losses[0], worsening=max(worsening, 0.0), deviation=deviation)
+            per_divergence.append((budget, pooled.scaled(1 / total)))
+        tried = np.geomspace(1e-4, 4, 256) * total / len(known)  # 4% apart
+
+        def is_over(divergence: float) -> bool:
+            return any(self._use(budget, loss.scaled(divergence)).spent > 1 for budget, loss in per_divergence)
+
+        return float(tried[max(bisect_left(tried, True, key=is_over) - 1, 0)])
+
+    def without_decoding(self) -> Self:
+        """With budgets that teacher-forced scores answer. A point of BLEU goes with about one of token accuracy."""
+        budgets = []
+        for budget in self.budgets:
+            metric = self.metrics[budget.metric]
+            if metric.stand_in:
+                budget = Budget(metric.stand_in, budget.allowed(self.dense.value(metric)), "pt")
+            budgets.append(budget)
+        return replace(self, budgets=budgets)
+
+    def _loss(self, budget: Budget, pruned: Scores) -> Loss:
+        return Loss.between(self.metrics[budget.metric], self.dense, pruned)
+
+    def _use(self, budget: Budget, loss: Loss) -> BudgetUse:
+        return BudgetUse(
+            budget.metric, budget.allowed(loss.dense), loss.estimate, loss.upper(self.confidence, self.rows)
+        )
+
+
+def tightest_budget(budget: Budget, metric: Metric, dense: Scores, rows: int, confidence: float) -> Budget:
+    """The least that `rows` held-out rows can confirm, in that budget's unit: the bound when no prediction differs."""
     loss = Loss.between(metric, dense, dense)
-    return Budget(budget.metric, float(f"{budget.in_unit(loss.upper(confidence, rows), loss.dense):.2g}"), budget.unit)
-
-
-def without_decoding(budgets: list[Budget], metrics: dict[str, Metric], dense: Scores) -> list[Budget]:
-    """Budgets that teacher-forced scores can answer. A point of BLEU goes with about a point of token accuracy."""
-    return [
-        Budget(metric.stand_in, budget.allowed(metric.value(dense)), "pt")
-        if (metric := metrics[budget.metric]).stand_in is not None
-        else budget
-        for budget in budgets
-    ]
-
-
-def metrics_for(names: tuple[str, ...], own: Metric | None) -> dict[str, Metric]:
-    return {name: METRICS[name] for name in names} | ({own.name: own} if own else {})
+    amount = budget.in_unit(loss.upper(confidence, rows), loss.dense)
+    return Budget(budget.metric, float(f"{amount:.2g}"), budget.unit)

@@ -1,4 +1,4 @@
-"""One class per example."""
+"""Classes: one for each example, or the next token at every position."""
 
 import math
 from dataclasses import dataclass, replace
@@ -6,16 +6,14 @@ from typing import ClassVar, Self
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from evoprune.pruning.data.examples import PADDING
 from evoprune.pruning.spec.errors import SpecError
-from evoprune.pruning.spec.metrics import LABEL, MACRO_F1, PREDICTION, TOP_5, WORST_RECALL
-from evoprune.pruning.tasks.base import LABEL_SHARE, Reference, Task, random_signs
-from evoprune.pruning.tasks.class_metrics import observe_classes
-from evoprune.pruning.tasks.scores import Array
-
-_PIECE = 1 << 21  # numbers
+from evoprune.pruning.spec.metrics import BLEU, LABEL, MACRO_F1, PREDICTION, TOP_5, WORST_RECALL
+from evoprune.pruning.tasks.base import Task
+from evoprune.pruning.tasks.divergences import KlDivergence
+from evoprune.pruning.tasks.scores import Array, observe_classes
 
 
 def is_whole(y: Tensor) -> bool:
@@ -32,17 +30,6 @@ def _is_one_hot(y: Tensor, classes: int) -> bool:
     return classes > 1 and y.shape[1:] == (classes,) and bool(((y == 0) | (y == 1)).all() and (y.sum(1) == 1).all())
 
 
-def _logs(logits: Tensor) -> Tensor:
-    return logits.clamp(min=-1e30).log_softmax(-1)  # The floor keeps -inf from making 0 * inf.
-
-
-def _expected_log(logits: Tensor, wanted: Tensor) -> Tensor:
-    """On a CPU in pieces, since fresh memory for a whole vocabulary's outputs costs more than the arithmetic."""
-    positions = max(1, _PIECE // logits[:, 0].numel()) if logits.is_cpu else logits.shape[1]
-    pieces = zip(logits.split(positions, 1), wanted.split(positions, 1), strict=True)
-    return torch.cat([_logs(each).mul_(odds).sum(-1) for each, odds in pieces], 1)
-
-
 @dataclass(frozen=True)
 class Classification(Task):
     """Outputs are [rows, classes]: logits, log-probabilities or probabilities. One output stands for two classes."""
@@ -50,7 +37,7 @@ class Classification(Task):
     name = "classification"
     metrics: ClassVar[tuple[str, ...]] = ("accuracy", "loss", MACRO_F1, TOP_5, WORST_RECALL)
 
-    temperature: ClassVar[float] = 2.0  # of distillation
+    temperature: ClassVar[float] = 2.0  # Softened classes teach more in few steps (Hinton and others, 2015).
 
     width: int
     probabilities: bool = False
@@ -88,21 +75,12 @@ class Classification(Task):
             )
         return y
 
-    def _logits(self, outputs: Tensor) -> Tensor:
-        outputs = outputs.reshape(len(outputs), -1, self.width)
-        if self.width == 1:
-            outputs = torch.cat([1 - outputs if self.probabilities else torch.zeros_like(outputs), outputs], -1)
-        return outputs.clamp(min=1e-30).log() if self.probabilities else outputs
-
-    def log_probabilities(self, outputs: Tensor) -> Tensor:
-        """[rows, positions, classes]"""
-        return _logs(self._logits(outputs))
-
-    def counts(self, y: Tensor) -> Tensor:
-        return (y.reshape(len(y), -1) != PADDING).sum(1)
+    @property
+    def divergence(self) -> KlDivergence:
+        return KlDivergence(self.width, self.probabilities)
 
     def observe(self, outputs: Tensor, y: Tensor) -> dict[str, Tensor]:
-        logs, y = self.log_probabilities(outputs), y.reshape(len(y), -1)
+        logs, y = self.divergence.log_probabilities(outputs), y.reshape(len(y), -1)
         chosen = logs.gather(-1, y.clamp(min=0).unsqueeze(-1)).squeeze(-1)
         predicted = logs.argmax(-1)
         sums = {"correct": ((predicted == y) & ~chosen.isnan()).sum(1), "loss": -chosen.where(y != PADDING, 0).sum(1)}
@@ -130,38 +108,11 @@ class Classification(Task):
             sums |= {TOP_5: torch.isin(y[:, 0], common), LABEL: y[:, 0], PREDICTION: common[0].expand(len(y))}
         return sums
 
-    def reference(self, dense: Tensor) -> Reference:
-        """The probabilities, and minus their entropy."""
-        logs = self.log_probabilities(dense)
-        return (wanted := logs.exp()), logs.mul_(wanted).sum(-1)
-
-    def divergence(self, outputs: Tensor, dense: Reference, y: Tensor | None) -> Tensor:
-        wanted, own = dense
-        if outputs.requires_grad:
-            each = own - (self.log_probabilities(outputs) * wanted).sum(-1)
-        else:
-            each = own - _expected_log(self._logits(outputs), wanted)
-        return (each if y is None else each.where(y.reshape(len(y), -1) != PADDING, 0)).sum(1)
-
-    def lesson(self, outputs: Tensor, dense: Tensor, y: Tensor | None, labelled: bool) -> tuple[Tensor, Tensor]:
-        logits, share, heat = self._logits(outputs), LABEL_SHARE * labelled, self.temperature
-        said, wanted = logits.detach(), self._logits(dense)
-        if heat == 1:
-            slope = said.softmax(-1).sub_(wanted.softmax(-1), alpha=1 - share)
-        else:
-            slope = ((said / heat).softmax(-1) - (wanted / heat).softmax(-1)) * (1 - share) + said.softmax(-1) * share
-        if y is None:
-            return logits, slope.div_(slope[..., 0].numel())
-        y = y.reshape(len(y), -1, 1)
-        slope.scatter_add_(2, y.clamp(min=0), torch.full_like(y, -share, dtype=slope.dtype))
-        return logits, slope.mul_((y != PADDING) / (y != PADDING).sum().clamp(min=1))
-
-    def random_loss(self, outputs: Tensor, generator: torch.Generator) -> Tensor:
-        logs = self.log_probabilities(outputs)
-        return (logs * (logs.detach() / 2).exp() * random_signs(logs, generator)).sum()
+    def label_loss(self, outputs: Tensor, y: Tensor) -> Tensor:
+        return nn.functional.cross_entropy(self.divergence.logits(outputs).flatten(0, 1), y.flatten())
 
     def predict(self, outputs: Tensor) -> Tensor:
-        return self.log_probabilities(outputs).argmax(-1)
+        return self.divergence.log_probabilities(outputs).argmax(-1)
 
     def near_chance(self, predictions: Tensor, y: Tensor) -> str | None:
         real = y.flatten() != PADDING
@@ -171,6 +122,7 @@ class Classification(Task):
         shares = [labels.bincount(minlength=self.classes).double() / len(y) for labels in (predictions, y)]
         chance = float((shares[0] * shares[1]).sum())
         kappa = (accuracy - chance) / (1 - chance) if chance < 1 else 0.0
+        # Cohen's kappa under 0.1 is no skill at any sample size, and under 0.3 none unless two standard errors say so.
         within_noise = kappa < 0.3 and accuracy - chance <= 2 * math.sqrt(chance * (1 - chance) / len(y))
         if within_noise or (kappa < 0.1 and accuracy < 2 * chance):
             return f"an accuracy of {accuracy:.1%} where guessing gives {chance:.1%}"
@@ -178,3 +130,47 @@ class Classification(Task):
 
     def strata(self, y: Tensor) -> list[int] | None:
         return y.tolist()
+
+
+class LanguageModel(Classification):
+    """Outputs are [rows, time, vocabulary] and targets [rows, time], with -100 where nothing is predicted."""
+
+    name = "language-model"
+    metrics: ClassVar[tuple[str, ...]] = ("accuracy", "loss", "perplexity")
+    temperature = 1.0
+
+    @classmethod
+    def recognise(cls, outputs: Tensor, y: Tensor, asked: bool) -> Self | None:
+        fits = (
+            outputs.dim() == 3 and outputs.shape[2] > 1 and y.shape[1:] in (outputs.shape[1:2], (outputs.shape[1], 1))
+        )
+        return cls(outputs.shape[2]) if fits and (asked or is_whole(y)) else None
+
+    def targets(self, y: Tensor, source: str) -> Tensor:
+        y = y.reshape(len(y), -1)
+        padding = y.long() == PADDING
+        if padding.all():
+            raise SpecError(f"{source}: every target is {PADDING}, which marks padding. Give the next tokens as y.")
+        return self._labels(y, source, padding)
+
+    def mask(self, y: Tensor | None) -> Tensor | None:
+        return None if y is None else y != PADDING
+
+    def positions(self, y: Tensor) -> int:
+        return y.shape[1]
+
+    def strata(self, y: Tensor) -> list[int] | None:
+        return None
+
+
+class Translation(LanguageModel):
+    """The next token of a translation, given the source and the true tokens so far. BLEU comes from decoding."""
+
+    name = "seq2seq"
+    metrics = (BLEU, *LanguageModel.metrics)
+
+    def positions(self, y: Tensor) -> int:
+        return round(float(self.counts(y).double().mean()))
+
+    def strata(self, y: Tensor) -> list[int] | None:
+        return self.counts(y).tolist()

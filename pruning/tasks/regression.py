@@ -6,7 +6,8 @@ from typing import ClassVar, Self
 import torch
 from torch import Tensor
 
-from evoprune.pruning.tasks.base import LABEL_SHARE, Reference, Task, random_signs
+from evoprune.pruning.tasks.base import Task
+from evoprune.pruning.tasks.divergences import SquaredError
 
 
 def _long_axes(tensor: Tensor) -> list[int]:
@@ -33,8 +34,9 @@ class Regression(Task):
     def targets(self, y: Tensor, source: str) -> Tensor:
         return y.reshape(len(y), -1).to(torch.promote_types(y.dtype, torch.float32))
 
-    def counts(self, y: Tensor) -> Tensor:
-        return torch.ones(len(y), device=y.device)
+    @property
+    def divergence(self) -> SquaredError:
+        return SquaredError(self.variance)
 
     def observe(self, outputs: Tensor, y: Tensor) -> dict[str, Tensor]:
         return {"loss": (self.predict(outputs) - y).square().mean(1)}
@@ -42,17 +44,8 @@ class Regression(Task):
     def observe_constant(self, y: Tensor) -> dict[str, Tensor]:
         return self.observe(y.double().mean(0).expand_as(y), y)
 
-    def divergence(self, outputs: Tensor, dense: Reference, y: Tensor | None) -> Tensor:
-        return self.predict(outputs - dense[0]).square().mean(1) / (2 * self.variance)
-
-    def lesson(self, outputs: Tensor, dense: Tensor, y: Tensor | None, labelled: bool) -> tuple[Tensor, Tensor]:
-        said, wanted = self.predict(outputs), self.predict(dense)
-        if labelled and y is not None and self.metrics:
-            wanted = wanted.lerp(y.to(wanted.dtype), LABEL_SHARE)
-        return said, (said.detach() - wanted) / (self.variance * said.numel())
-
-    def random_loss(self, outputs: Tensor, generator: torch.Generator) -> Tensor:
-        return (outputs * random_signs(outputs, generator)).sum()
+    def label_loss(self, outputs: Tensor, y: Tensor) -> Tensor:
+        return self.observe(outputs, y.to(outputs.dtype))["loss"].mean() / (2 * self.variance)
 
     def predict(self, outputs: Tensor) -> Tensor:
         return outputs.reshape(len(outputs), -1)

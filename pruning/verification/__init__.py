@@ -1,1 +1,1 @@
-"""Choosing how far to prune, on data that the search never saw."""
+"""Judging finished files on data that the search never saw. Nothing here builds a model."""

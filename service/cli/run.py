@@ -51,7 +51,7 @@ def _run(spec: JobSpec, out: Path, started: float) -> dict[str, Any]:
         from evoprune.workers.launch import launch
 
         inputs = Inputs(spec, temporary=staging)
-        claim_folder(out, inputs.fingerprint)
+        claim_folder(out, inputs.fingerprints[0], aliases=inputs.fingerprints)
         fresh = not (out / RESUME).exists()
         (artifacts := staging / "artifacts").mkdir()
         try:

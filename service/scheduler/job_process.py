@@ -70,5 +70,5 @@ def _run(order: dict[str, Any], folder: Path, channel: _Channel, started: float)
         started,
         in_process=order["devices"] == ["cpu"],  # A second process would only take time and memory.
         snapshots=Snapshots(folder / SNAPSHOT_FOLDER, lambda: channel.send(snapshot=True)),
-        pulse=channel.pulse,
+        heartbeat=channel.pulse,
     )

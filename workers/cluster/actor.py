@@ -6,11 +6,10 @@ from typing import Any
 
 import torch
 
-from evoprune.pruning.runtime.replica import Replica, isolated
-from evoprune.pruning.runtime.results import ResultTensor
+from evoprune.pruning.runtime.pool import ResultTensor, Worker, isolated
 from evoprune.workers.cluster.mirror import Mirror
 from evoprune.workers.folders import scratch_folder
-from evoprune.workers.messages import WORKLOAD_FILE, Partway, reply_to
+from evoprune.workers.messages import SETUP_FILE, Partway, reply_to
 
 Offer = tuple[int, float, Sequence[float]]
 
@@ -25,12 +24,13 @@ class _Offers(ResultTensor):
         self.made.append((member, fitness, rates))
 
 
-class Worker:
+class Actor:
     def __init__(self, gpu: bool) -> None:
         self._device = "cuda:0" if gpu and torch.cuda.is_available() else "cpu"  # Ray hides the other GPUs.
         self._cleanup = ExitStack()
         self._mirror = Mirror(self._cleanup.enter_context(scratch_folder()))
-        self._replica: Replica | None = None
+        self._state: Any = None
+        self._warnings: list[str] = []
         self._offers, self._news = _Offers(), list[Partway]()
 
     def device(self) -> str:
@@ -59,11 +59,16 @@ class Worker:
         self._cleanup.close()
 
     def _answer(self, request: bytes) -> tuple[Any, list[str]]:
-        if self._replica is not None:
-            return self._mirror.loads(request)(self._replica), self._replica.notes
-        root, pickling = self._mirror.root, self._mirror.pickling()
-        workload = torch.load(root / WORKLOAD_FILE, mmap=True, weights_only=False, pickle_module=pickling)
-        self._replica = Replica(workload, torch.device(self._device), root, self._offers)
-        self._replica.report = lambda done: self._news.append(Partway(done))
-        self._replica.pulse = lambda: self._news.append(Partway(None))
-        return None, []
+        if self._state is not None:
+            return self._mirror.loads(request)(self._state), self._warnings
+        worker = Worker(
+            torch.device(self._device),
+            self._mirror.root,
+            self._offers,
+            report_progress=lambda done: self._news.append(Partway(done)),
+            heartbeat=lambda: self._news.append(Partway(None)),
+            warnings=self._warnings,
+        )
+        path, pickling = self._mirror.root / SETUP_FILE, self._mirror.pickling()
+        self._state = torch.load(path, mmap=True, weights_only=False, pickle_module=pickling).start(worker)
+        return None, self._warnings

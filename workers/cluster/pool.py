@@ -6,13 +6,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-from evoprune.pruning.data.images import ImageCollator
-from evoprune.pruning.models.sources import CodeModel, CopiedModel
-from evoprune.pruning.runtime.pool import Members, Needs, Progress
-from evoprune.pruning.runtime.results import ResultTensor
-from evoprune.pruning.runtime.workload import Workload
+from evoprune.pruning.runtime.pool import Members, Needs, Progress, ResultTensor, S, Setup
 from evoprune.pruning.spec.errors import JobError, MemberLostError, describe
-from evoprune.workers.cluster.actor import Worker
+from evoprune.workers.cluster.actor import Actor
 from evoprune.workers.cluster.connecting import capacity, connect
 from evoprune.workers.cluster.mirror import Mirror, Stamps, pieces
 from evoprune.workers.dispatch import RemotePool
@@ -22,23 +18,23 @@ _FIRST_SECONDS, _OTHERS_SECONDS = 600, 30  # to wait for actors
 _POLL_SECONDS = 1.0
 
 
-class RayPool(RemotePool):
+class RayPool(RemotePool[S]):
     """Takes up to `count` GPUs, one per actor. It goes on with fewer if others hold the rest."""
 
-    def __init__(self, address: str, count: int, scratch: Path, pulse: Callable[[], None] = lambda: None) -> None:
-        super().__init__(scratch, pulse)
+    def __init__(self, address: str, count: int, scratch: Path, heartbeat: Callable[[], None] = lambda: None) -> None:
+        super().__init__(scratch, heartbeat)
         self._address, self._count, self._mirror = address, count, Mirror(scratch)
         self.actors: list[Any] = []
         self._running: dict[int, Any] = {}
         self._stamps: Stamps = {}
-        self._addressed: set[str] = set()  # Files that calls name, such as rungs, go only where they are named.
+        self._addressed: set[str] = set()  # Files that calls name, such as checkpoints, go only where they are named.
 
     def __enter__(self) -> Self:
         self._ray = ray = connect(self._address)
         kind, size = capacity(ray)
         gpu = kind == "GPU"
         options = {"num_gpus": int(gpu), "num_cpus": int(not gpu), "runtime_env": {"env_vars": ENVIRONMENT}}
-        remote = ray.remote(max_concurrency=2, **options)(Worker)
+        remote = ray.remote(max_concurrency=2, **options)(Actor)
         try:
             self.actors = [remote.remote(gpu) for _ in range(max(1, min(self._count, size)))]
             asked = {each.device.remote(): each for each in self.actors}
@@ -61,15 +57,11 @@ class RayPool(RemotePool):
             for each in self.actors:
                 self._ray.kill(each)
 
-    def load(self, workload: Workload, population: int) -> None:
-        self.results = ResultTensor.empty(population, len(workload.groups))
-        source = workload.dense.source
-        if isinstance(code := source.source if isinstance(source, CopiedModel) else source, CodeModel) and code.file:
-            self._mirror.attach(*code.sources())
-        for examples in workload.splits.values():
-            if isinstance(form := examples.collator, ImageCollator):
-                self._mirror.attach(form.folder, [form.folder / form.names[row] for row in examples.x.tolist()])
-        self._write_workload(workload, self._mirror.pickling())
+    def load(self, setup: Setup[S], members: int, decisions: int) -> None:
+        self.results = ResultTensor.empty(members, decisions)
+        for folder, files in setup.input_files():
+            self._mirror.attach(folder, files)
+        self._write_setup(setup, self._mirror.pickling())
         self._exchange([None] * len(self.actors), range(len(self.actors)))
 
     def _exchange(

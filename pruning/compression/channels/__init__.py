@@ -1,1 +1,5 @@
-"""Removing whole channels, neurons and heads: what is coupled, what to remove, and what that saves."""
+"""`structure: channels`: channels, neurons and heads are cut out, and the layers that read them are refitted."""
+
+from evoprune.pruning.compression.channels.compressor import plan_compressor
+
+__all__ = ["plan_compressor"]

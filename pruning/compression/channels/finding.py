@@ -1,4 +1,4 @@
-"""From a model to a plan: trace it, drop the sets that must stay or that fail a trial cut, and say why."""
+"""From a model to its channel graph: trace it, drop the sets that must stay or that fail a trial cut, and say why."""
 
 from collections import Counter
 from dataclasses import replace
@@ -9,8 +9,8 @@ from torch import nn
 from torch.nn.modules.conv import _ConvNd
 
 from evoprune.pruning.compression.channels.consumers import Consumer
+from evoprune.pruning.compression.channels.graph import ChannelGraph, allowed_widths
 from evoprune.pruning.compression.channels.labels import Axis
-from evoprune.pruning.compression.channels.plan import Plan, allowed_widths
 from evoprune.pruning.compression.channels.sets import ChannelSet, common_module, form_sets
 from evoprune.pruning.compression.channels.tracer import Tracer
 from evoprune.pruning.compression.channels.trials import Trials
@@ -41,7 +41,7 @@ def find_channels(
     spared: set[str],
     sample: Examples,
     notes: list[str],
-) -> tuple[Plan, list[Weight], list[Group], dict[str, str]]:
+) -> tuple[ChannelGraph, list[Weight], list[Group], dict[str, str]]:
     """Also the weights that may change, the groups of sets, and what is left whole."""
     check_globs("include", spec.include, list(dense.state))
     tracer, parts = _traced(model, sample, set(inspection.layouts))
@@ -81,17 +81,17 @@ def find_channels(
         Consumer.of(axis, dense.state[axis[0]].shape, sets, _shift(axis, model, tracer, fixed))
         for axis in dict.fromkeys(axis for each in sets for axis in each.consumers)
     ]
-    plan = Plan(sets, [widths[each] for each in sets], consumers, trials.attributes(sets), settings)
+    graph = ChannelGraph(sets, [widths[each] for each in sets], consumers, trials.attributes(sets), settings)
     unused = [name for name, each in model.named_parameters() if each.dim() > 1 and name not in in_any_mode.used]
     if sets and unused:
         notes.append(
             f"{listing(unused)} ran in neither eval nor training mode and keep their shapes. No channels whose number "
             "fits them were removed, but check the result before you use those layers."
         )
-    changing = set(plan.tensors)
+    changing = set(graph.tensors)
     layers = [each for each in weights if each.name in changing and each.name in inspection.layouts]
     whole |= dict.fromkeys(training_only, "it runs only in training mode")
-    return plan, layers, groups, skipped | _left_whole(weights, changing, whole, fixed)
+    return graph, layers, groups, skipped | _left_whole(weights, changing, whole, fixed)
 
 
 def _traced(model: nn.Module, sample: Examples, layers: set[str]) -> tuple[Tracer, list[ModelInput]]:

@@ -1,6 +1,7 @@
-"""The order in which a set's units go: always those that the consumers, once refitted, would miss least.
+"""Which of a set's units go first, and how the layers that read the others make up for them by least squares.
 
-This is Optimal Brain Surgeon (Hassibi and Stork, 1993) on whole units, summed over the layers that read them.
+The units that the refitted layers would miss least go first. This is Optimal Brain Surgeon (Hassibi and Stork, 1993) on
+whole units, summed over those layers.
 """
 
 from collections.abc import Sequence
@@ -10,7 +11,8 @@ from torch import Tensor
 
 from evoprune.pruning.compression.channels.statistics import Statistics
 
-_SHARE_AT_ONCE = 0.02
+_SHARE_AT_ONCE = 0.02  # of the units left: one at a time, a layer of thousands would take minutes
+_CONJUGATE_STEPS = 30
 
 
 class Surgeon:
@@ -76,3 +78,32 @@ def factorised(matrix: Tensor) -> Tensor:
         if not failed:
             return lower
     return matrix.diagonal().abs().sqrt().diag()
+
+
+def refit_columns(matrix: Tensor, kept: Tensor, statistics: Statistics) -> tuple[Tensor, Tensor]:
+    """The columns in the mask `kept`, refitted, and for each row the constant that is then still missing.
+
+    The change is solved for, so damping draws towards the dense weights and not towards zero.
+    """
+    scale = statistics.covariance.diagonal().sqrt()
+    among = statistics.covariance[kept] / scale[kept].unsqueeze(1) / scale
+    wanted, own = (matrix[:, ~kept] * scale[~kept]) @ among[:, ~kept].T, matrix[:, kept]
+    if own.all():
+        change = torch.cholesky_solve(wanted.T, factorised(among[:, kept])).T
+    else:
+        change = _within(own != 0, wanted, among[:, kept])
+    change = change / scale[kept]
+    return own + change, matrix[:, ~kept] @ statistics.mean[~kept] - change @ statistics.mean[kept]
+
+
+def _within(allowed: Tensor, wanted: Tensor, gram: Tensor) -> Tensor:
+    """Conjugate gradients, row by row, since the input's own zeros never return."""
+    change, residual = torch.zeros_like(wanted), wanted * allowed
+    direction, size = residual, residual.square().sum(1, keepdim=True)
+    for _ in range(_CONJUGATE_STEPS):
+        bent = direction @ gram * allowed
+        length = size / (direction * bent).sum(1, keepdim=True).clamp(min=1e-30)
+        change, residual = change + length * direction, residual - length * bent
+        before, size = size, residual.square().sum(1, keepdim=True)
+        direction = residual + size / before.clamp(min=1e-30) * direction
+    return change

@@ -8,17 +8,49 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from evoprune.pruning.calibration.sensitivity import TALLEST_FISHER
+from evoprune.pruning.compression.base import Source
+from evoprune.pruning.compression.calibration import TALLEST_FISHER, calibration_inputs, keeps_bfloat16
 from evoprune.pruning.compression.channels.consumers import Consumer
-from evoprune.pruning.models.outputs import ModelInput, differentiable, forward
+from evoprune.pruning.models.outputs import ModelInput, differentiable, forward_all
 from evoprune.pruning.models.recording.layout import Use
 from evoprune.pruning.models.recording.recorder import Recorder
-from evoprune.pruning.tasks.base import Task
+from evoprune.pruning.runtime.clock import Deadline
+from evoprune.pruning.runtime.replica import Replica
+from evoprune.pruning.tasks.divergences import ModelDivergence
 
+SHARDS = 2  # Batches are dealt out to this many calls, so that the sums do not depend on the number of devices.
 _EVEN_SHARE = 0.1  # of the mean emphasis, which every vector gets
-_DAMPING, _SCARCITY_DAMPING = 1e-3, 0.1
-_OUTPUT_DAMPING = 0.3
+_DAMPING, _SCARCITY_DAMPING = 1e-3, 0.1  # The second counts once for each input per calibration vector.
+_OUTPUT_DAMPING = 0.3  # The Fisher matrix holds only for small changes, so it is mixed with the identity.
 Sums = dict[str, Tensor]
+
+
+def record_consumers(
+    consumers: Sequence[Consumer], shard: int, source: Source, replica: Replica, deadline: Deadline
+) -> None:
+    plan, seed = source.plan, replica.workload.seed ^ shard
+    batches = calibration_inputs(replica, plan.statistics_rows, plan.gradient_batch_size, deadline, shard, SHARDS)
+    generator = torch.Generator(source.device).manual_seed(seed)
+    torch.manual_seed(seed)  # A convolution's patches are sampled.
+    model, divergence = replica.student.model, replica.workload.divergence
+    sums = consumer_sums(model, consumers, divergence, batches, generator, keeps_bfloat16(replica))
+    for index, consumer in enumerate(consumers):
+        if consumer.name in sums:
+            source.write(f"sums{shard}-{index}", sums.pop(consumer.name))
+
+
+def read_statistics(source: Source, consumer: Consumer, index: int) -> "Statistics | None":
+    def read() -> Statistics | None:
+        sums: Sums = {}
+        for shard in range(SHARDS):
+            sums |= {key: sums.get(key, 0) + each for key, each in source.read(f"sums{shard}-{index}").items()}
+        statistics = Statistics.of(consumer, sums)
+        if statistics is None and source.plan.calibrates:
+            warning = f"{consumer.name}: its inputs could not be recorded, so they were cut by norm, with no refit."
+            source.warnings.append(warning)
+        return statistics
+
+    return source.cached_statistics(("consumer", index), read)
 
 
 class _Tapped(Recorder):
@@ -45,20 +77,21 @@ class _Tapped(Recorder):
 def consumer_sums(
     model: nn.Module,
     consumers: Sequence[Consumer],
-    task: Task,
-    parts: Iterable[ModelInput],
+    divergence: ModelDivergence,
+    batches: Iterable[ModelInput],
     generator: torch.Generator,
-    frugal: bool,
+    keep_bfloat16: bool = False,
 ) -> dict[str, Sums]:
     """Input vectors are weighted by how much their outputs matter: in a classifier's last block, one token's alone."""
     by_name, sums = {each.name: each for each in consumers}, defaultdict[str, Sums](dict)
-    with differentiable(model, [], frugal):
-        for part in parts:
+    with differentiable(model, [], keep_bfloat16):
+        for batch in batches:
             with _Tapped(model, set(by_name)) as tapped:
-                outputs = forward(model, part)
+                outputs = forward_all(model, batch, divergence.axes)
             slopes: Sequence[Tensor | None]
             try:
-                slopes = torch.autograd.grad(task.random_loss(outputs, generator), tapped.taps, allow_unused=True)
+                sample = divergence.fisher_sample(outputs, generator)
+                slopes = torch.autograd.grad(sample, tapped.taps, allow_unused=True)
             except torch.OutOfMemoryError:
                 raise
             except RuntimeError:  # The model is not differentiable, so all vectors and outputs count alike.
@@ -97,7 +130,7 @@ class Statistics:
         if not sums or not all(each.isfinite().all() for each in sums.values()) or not sums["gram"].any():
             return None
         total, squares = sums["totals"].tolist()
-        mean = sums["sum"] / total * bool(consumer.shift)
+        mean = sums["sum"] / total if consumer.shift else torch.zeros_like(sums["sum"])
         covariance = (sums["gram"] / total).addr_(mean, mean, alpha=-1)
         scarcity, variances = len(mean) * squares / total**2, covariance.diagonal()
         floor = 1e-5 * mean.square() + 1e-8 * (variances.abs().mean() + mean.square().mean())  # against rounding

@@ -8,16 +8,12 @@ In the eigenvectors of F and G the problem is diagonal, so one factorisation ser
 import torch
 from torch import Tensor
 
-from evoprune.pruning.compression.sparsity.base import Factors, IllConditionedError, Layer, Method, relative
 from evoprune.pruning.compression.sparsity.masks import threshold
+from evoprune.pruning.compression.sparsity.methods import Factors, IllConditionedError, Layer, Method, relative
 from evoprune.pruning.models.precision import has_bfloat16
 
-_QUICK, _THOROUGH, _THOROUGH_IF_LARGE, _THRIFTY = (
-    (20, 0.2),
-    (60, 0.05),
-    (32, 0.07),
-    (16, 0.15),
-)  # steps, and the first penalty
+# The schedule and the dampings were tuned on the four small workloads of benchmarks/peers.
+_QUICK_SCHEDULE = 20, 0.2  # steps, and the first penalty
 _LAST_PENALTY = 1.5  # Below 1, pruned weights outscore kept ones where inputs are uncorrelated, and the mask flickers.
 _RELAXATION = 1.7
 _TIGHTENED_BY, _FROZEN_FROM = 0.8, 0.9  # shares of the steps
@@ -26,7 +22,6 @@ _INPUT_DAMPING = 0.003
 _OUTPUT_DAMPING = 0.5
 # In a tall layer, such as a recurrent one's gates, rotating by all of F would take most of the time and gain nothing.
 _TALL_DIRECTIONS = 64
-_COARSE_FROM_MACS = 1e7  # of one rotation. Below, converting to bfloat16 takes the time that it saves.
 
 
 class Admm(Method):
@@ -35,14 +30,14 @@ class Admm(Method):
     def __init__(self, layer: Layer) -> None:
         super().__init__(layer)
         rows = layer.usage_scale()
-        self._curvature, self._right = layer.remember("right", lambda: _eigen(layer.correlation(_INPUT_DAMPING)))
+        self._curvature, self._right = layer.shared("right", lambda: _eigen(layer.correlation(_INPUT_DAMPING)))
         self._curvature = self._curvature.unsqueeze(1)
         self._left = None
         dense = layer.weight
         if layer.sensitivity is not None and layer.common is not None and layer.sensitivity.sum() > 0:
             rows = (relative(layer.sensitivity) + _OUTPUT_DAMPING).sqrt().unsqueeze(2)
             if layer.fisher is not None:
-                values, self._left = layer.remember("left", lambda: _output_factors(layer, rows))
+                values, self._left = layer.shared("left", lambda: _output_factors(layer, rows))
                 self._curvature = values.unsqueeze(2) * self._curvature
             elif layer.common.sum() < 1e-4 * layer.sensitivity.sum() and layer.allowed.all():
                 # A softmax ignores what all rows share, so no kept weight need be spent on it.
@@ -50,7 +45,7 @@ class Admm(Method):
         self._scale = rows * layer.input_scale()
         self._dense = dense * self._scale
         # Only the change in the weights is rotated, so bfloat16 rounds that and not the weights.
-        worthwhile = layer.large or dense[0].numel() * dense.shape[2] >= _COARSE_FROM_MACS
+        worthwhile = dense[0].numel() * dense.shape[2] >= layer.bfloat16_macs
         self._dtype = torch.bfloat16 if worthwhile and has_bfloat16(dense.device) else torch.float32
         self._right = self._right.to(self._dtype)
         self._left = None if self._left is None else self._left.to(self._dtype)
@@ -71,12 +66,12 @@ class Admm(Method):
         return _product(rotated, right.mT).float()
 
     def prune(self, keep: int, thorough: bool) -> Tensor:
-        best = _THRIFTY if self.layer.thrifty else _THOROUGH_IF_LARGE if self.layer.large else _THOROUGH
-        steps, first_penalty = best if thorough else _QUICK
+        steps, first_penalty = self.layer.admm_schedule if thorough else _QUICK_SCHEDULE
         frozen_from = round(steps * _FROZEN_FROM)
         growth = (_LAST_PENALTY / first_penalty) ** (1 / steps)
         free, dual = self._dense, torch.zeros_like(self._dense)
         for step in range(steps):
+            # Project onto the sparse weights, update the dual, then solve the dense problem near the projection.
             wanted = free + dual
             if step == frozen_from:
                 mask = self.layer.mask(wanted.abs(), keep)

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from evoprune.pruning.compression.sparsity.base import IllConditionedError, Layer, Method
 from evoprune.pruning.compression.sparsity.masks import keep_best
+from evoprune.pruning.compression.sparsity.methods import IllConditionedError, Layer, Method
 
-_SPAN = 128  # inputs whose mask is chosen together
-_DAMPINGS = (0.01, 0.1, 1.0)
+_SPAN = 128  # inputs whose mask is chosen together, as in the paper
+_DAMPINGS = (0.01, 0.1, 1.0)  # the paper's, and more where that leaves the matrix singular
 
 
 class SparseGpt(Method):

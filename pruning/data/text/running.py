@@ -1,18 +1,19 @@
 """Running text: one stream of ids, cut into windows, through which a recurrent model's state is carried."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from evoprune.pruning.data.examples import PADDING, Batch, Collator, Examples, Rows
-from evoprune.pruning.models.outputs import Convention, ModelInput, Tokens, forward
+from evoprune.pruning.models.outputs import Convention, ModelInput, Tokens
 from evoprune.pruning.spec.errors import SpecError
 
+T = TypeVar("T")
 _LEAST_LINE_TOKENS = 4  # Shorter lines, such as blank ones, recur in any text.
 
 
@@ -75,7 +76,7 @@ class StatefulRunner:
     def has_state(self) -> bool:
         return bool(self._layers)
 
-    def step(self, x: ModelInput) -> Tensor:
+    def step(self, x: ModelInput, run: Callable[[nn.Module, ModelInput], T]) -> T:
         """Row i goes on from row i of the call before. Gradients stop at the border."""
         # A model that returns its state passes it to its layers itself. Otherwise the hooks do.
         waiting = {self._model: self._states[self._model]} if self._model in self._states else self._states
@@ -96,8 +97,4 @@ class StatefulRunner:
             for layer in self._layers:
                 stack.enter_context(layer.register_forward_pre_hook(restore, with_kwargs=True))
                 stack.enter_context(layer.register_forward_hook(keep))
-            return forward(self._model, x)
-
-    def in_order(self, x: ModelInput) -> Tensor:
-        """Each row goes on from the one before it, so the outputs are those of one unbroken text."""
-        return torch.cat([self.step(x[row : row + 1]) for row in range(len(x))])
+            return run(self._model, x)

@@ -1,1 +1,0 @@
-"""What each weight's inputs look like, and how much its outputs matter."""

@@ -1,0 +1,215 @@
+"""The decisions of channel pruning: how wide each group of coupled layers stays."""
+
+from collections.abc import Collection, Hashable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from evoprune.pruning.compression.base import (
+    CalibrationCall,
+    Compressor,
+    Decision,
+    InspectedModel,
+    Options,
+    Refit,
+    Source,
+    to_stored,
+)
+from evoprune.pruning.compression.channels.cutting import Masks, attribute_values, axis_masks, cut
+from evoprune.pruning.compression.channels.finding import find_channels
+from evoprune.pruning.compression.channels.graph import ChannelGraph
+from evoprune.pruning.compression.channels.latency import LatencyModel, time_layers
+from evoprune.pruning.compression.channels.ranking import Surgeon, rank_units, refit_columns
+from evoprune.pruning.compression.channels.sets import ChannelSet
+from evoprune.pruning.compression.channels.statistics import SHARDS, read_statistics, record_consumers
+from evoprune.pruning.compression.cost import VALUES, CostModel
+from evoprune.pruning.models.checkpoints import State
+from evoprune.pruning.models.groups import Group
+from evoprune.pruning.models.weights import Weight
+from evoprune.pruning.runtime.clock import Deadline
+from evoprune.pruning.runtime.plan import Plan
+from evoprune.pruning.runtime.replica import Replica
+from evoprune.pruning.tasks.scores import Array
+
+_KEPT = "#kept"  # stored beside a checkpoint's tensors: a mask over the dense model's units, set after set
+
+
+def plan_compressor(model: InspectedModel, structure: str) -> Compressor:
+    found = find_channels(
+        model.spec, model.dense, model.module, model.inspection, model.spared, model.sample, model.warnings
+    )
+    return ChannelPruning(*found)
+
+
+class ChannelPruning(Compressor):
+    """An option is how many channels or heads a group keeps. Its sets all keep about the same share."""
+
+    limit = "each layer keeps some channels"
+
+    def __init__(
+        self, graph: ChannelGraph, weights: list[Weight], groups: list[Group], skipped: dict[str, str]
+    ) -> None:
+        self.graph, self.weights, self.skipped, self._groups = graph, weights, skipped, groups
+        self._widths = [self._widths_by_option(group) for group in groups]
+        self.decisions = [self._decision(group, list(each)) for group, each in zip(groups, self._widths, strict=True)]
+        # [weights, 2, sets]: the share of each weight's first two axes that goes with one unit of each set
+        self._shares = np.array([[self._unit_shares(weight, axis) for axis in (0, 1)] for weight in weights])
+        self._sets_behind = {name: self._sets_in(name) for name in graph.tensors}
+        for consumer in graph.consumers:
+            if consumer.shift:
+                self._sets_behind[consumer.shift[0]] += self._sets_in(consumer.name)
+
+    @property
+    def tensors(self) -> list[str]:
+        return self.graph.tensors
+
+    def remaining(self, options: Options) -> Array:
+        remaining = np.ones((len(self.weights), 3))
+        remaining[:, :VALUES] -= self._shares @ np.subtract(self.graph.dense_units, self._units(options))
+        return remaining
+
+    def measure(self, state: State) -> Options:
+        units = [int(mask.sum()) for mask in self._kept_units(state)]
+        return tuple(self._option(group, [units[index] for index in group.members]) for group in self._groups)
+
+    def apply(self, source: Source, options: Options, refit: Refit, wanted: Collection[str]) -> State:
+        """Each consumer is refitted by itself, on the source's statistics."""
+        kept = [self._ranking(source, index)["ranks"] < count for index, count in enumerate(self._units(options))]
+        tensors = {name: source.tensor(name) for name in self.tensors}
+        masks = axis_masks(self._sets(source), kept, tensors)
+        for index, consumer in enumerate(self.graph.consumers):
+            mask = masks[consumer.axis]
+            if mask.all():
+                continue
+            key = index, mask.numpy().tobytes()
+            if refitted := source.cached_tensors(key, partial(self._refitted, source, index, mask)):
+                tensors[consumer.name], missing = refitted
+                del masks[consumer.axis]  # The refit has cut that axis.
+                if consumer.shift:
+                    name, sign = consumer.shift
+                    tensors[name] = to_stored(tensors[name].to(missing) + sign * missing, tensors[name].dtype)
+        before = torch.cat(self._kept_units(source.changed))
+        return tensors | cut(tensors, masks) | {_KEPT: before.masked_scatter(before, torch.cat(kept))}
+
+    def dependencies(self, source: Source, options: Options) -> dict[str, Hashable]:
+        units = self._units(options)
+        return {name: tuple(units[index] for index in sets) for name, sets in self._sets_behind.items()}
+
+    def calibration(self, plan: Plan) -> list[list[CalibrationCall]]:
+        shards = range(SHARDS) if plan.calibrates else []
+        return [
+            [partial(record_consumers, self.graph.consumers, shard) for shard in shards],
+            [partial(self._rank, index) for index in range(len(self.graph.sets))],
+        ]
+
+    def expected_losses(self, source: Source) -> list[Array]:
+        by_width = [self._ranking(source, index)["losses"].numpy() for index in range(len(self.graph.sets))]
+
+        def loss(group: Group, units: tuple[int, ...]) -> float:
+            # A checkpoint has no more units than it has kept, so wider options lose nothing.
+            return sum(
+                by_width[index].take(count, mode="clip") for index, count in zip(group.members, units, strict=True)
+            )
+
+        pairs = zip(self._groups, self._widths, strict=True)
+        return [np.array([loss(group, units) for units in widths.values()]) for group, widths in pairs]
+
+    def attributes(self, tensors: State) -> dict[str, int]:
+        return attribute_values(self.graph.attributes, tensors)
+
+    def config_settings(self, tensors: State) -> dict[str, int]:
+        return attribute_values(self.graph.settings, tensors)
+
+    def kept_indices(self, dense: State, changed: State) -> Masks:
+        return axis_masks(self.graph.sets, self._kept_units(changed), dense)
+
+    def time_layers(self, replica: Replica) -> dict[str, Any]:
+        return time_layers(self.graph, self.weights, replica)
+
+    def latency_model(self, table: dict[str, Any], weights: list[Weight]) -> CostModel:
+        return LatencyModel(table, self.graph, weights)
+
+    def _widths_by_option(self, group: Group) -> dict[int, tuple[int, ...]]:
+        """Each allowed width of each of its sets, with the others as near to the same share as they can get."""
+        widths = [np.array(self.graph.widths[index]) for index in group.members]
+        log_shares = [np.log(each / each[-1]) for each in widths]
+        choices = {
+            tuple(int(each[np.abs(own - share).argmin()]) for each, own in zip(widths, log_shares, strict=True))
+            for share in np.concatenate(log_shares)
+        }
+        return {self._option(group, units): units for units in sorted(choices)}
+
+    def _option(self, group: Group, units: Collection[int]) -> int:
+        sets = [self.graph.sets[index] for index in group.members]
+        if all(each.heads for each in sets):
+            return sum(units)
+        return sum(count * each.channels_each for count, each in zip(units, sets, strict=True))
+
+    def _decision(self, group: Group, options: list[int]) -> Decision:
+        sets = [self.graph.sets[index] for index in group.members]
+        names = dict.fromkeys(name for each in sets for name, _ in (*each.producers, *each.consumers))
+        unit = "heads" if all(each.heads for each in sets) else "channels"
+        return Decision(group.name, options[-1], options, unit, tuple(names))
+
+    def _units(self, options: Options) -> list[int]:
+        """How many each set keeps."""
+        units = [0] * len(self.graph.sets)
+        for group, widths, option in zip(self._groups, self._widths, options, strict=True):
+            for index, count in zip(group.members, widths[option], strict=True):
+                units[index] = count
+        return units
+
+    def _unit_shares(self, weight: Weight, axis: int) -> list[float]:
+        places = (each.places.get((weight.name, axis)) for each in self.graph.sets)
+        return [0.0 if each is None else each.shape[1] / weight.shape[axis] for each in places]
+
+    def _sets_in(self, tensor: str) -> list[int]:
+        return [index for index, each in enumerate(self.graph.sets) if any(name == tensor for name, _ in each.places)]
+
+    def _kept_units(self, tensors: State) -> list[Tensor]:
+        everything = torch.ones(sum(self.graph.dense_units), dtype=torch.bool)
+        return list(tensors.get(_KEPT, everything).split(self.graph.dense_units))
+
+    def _sets(self, source: Source) -> list[ChannelSet]:
+        """With the indices that they have in the source's tensors, which may have been cut before."""
+
+        def renumbered() -> list[ChannelSet]:
+            masks, kept = self.kept_indices(source.dense, source.changed), self._kept_units(source.changed)
+            return [each.renumbered(units, masks) for each, units in zip(self.graph.sets, kept, strict=True)]
+
+        return source.remembered("channel sets", renumbered)
+
+    def _matrix(self, source: Source, index: int) -> Tensor:
+        consumer = self.graph.consumers[index]
+        return consumer.matrix(source.tensor(consumer.name).to(source.device, torch.float32))
+
+    def _rank(self, index: int, source: Source, replica: Replica, deadline: Deadline) -> None:
+        channels, surgeons = self._sets(source)[index], []
+        for place, consumer in enumerate(self.graph.consumers):
+            if consumer.axis in channels.consumers:
+                columns = consumer.columns(channels.places[consumer.axis])
+                surgeons.append(Surgeon(self._matrix(source, place), columns, read_statistics(source, consumer, place)))
+        ranks, losses = rank_units(surgeons, channels.units)
+        source.write(f"ranking-{index}", {"ranks": ranks, "losses": losses})
+
+    def _ranking(self, source: Source, index: int) -> State:
+        name = f"ranking-{index}"
+        return source.remembered(name, lambda: {key: each.cpu() for key, each in source.read(name).items()})
+
+    def _refitted(self, source: Source, index: int, mask: Tensor) -> tuple[Tensor, Tensor] | None:
+        """That consumer's weight with only the inputs in the mask, and the constant that each output then lacks."""
+        consumer = self.graph.consumers[index]
+        statistics = read_statistics(source, consumer, index)
+        if statistics is None:
+            return None
+        before, matrix = source.tensor(consumer.name), self._matrix(source, index)
+        kept = torch.zeros(matrix.shape[1], dtype=torch.bool).index_fill_(0, consumer.columns(mask.nonzero()[:, 0]), 1)
+        matrix, missing = refit_columns(matrix, kept.to(source.device), statistics)
+        weight = to_stored(consumer.stored(matrix, before), before.dtype)
+        if not weight.isfinite().all():
+            source.warnings.append(f"{consumer.name}: its refit overflowed {before.dtype}, so it was only cut.")
+            return None
+        return weight, missing.view(-1, consumer.taps).sum(1)

@@ -1,0 +1,262 @@
+"""A job's compressors as one: a recipe has the decisions of all, and each is applied to what the earlier ones left."""
+
+import hashlib
+from collections.abc import Collection, Hashable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from importlib import import_module
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from safetensors.torch import load_file
+from torch import nn
+
+from evoprune.pruning.compression.base import (
+    CalibrationCall,
+    Compressor,
+    Decision,
+    InspectedModel,
+    Options,
+    Recipe,
+    Refit,
+    Rule,
+    Source,
+)
+from evoprune.pruning.compression.cost import CostModel, CountedCost
+from evoprune.pruning.models.checkpoints import State
+from evoprune.pruning.models.weights import Weight
+from evoprune.pruning.runtime.clock import Deadline
+from evoprune.pruning.runtime.memory import Cache, forgo_huge_pages, trim_heap
+from evoprune.pruning.runtime.pool import Pool, Worker
+from evoprune.pruning.runtime.replica import DeviceData, Replica, Student, Teacher
+from evoprune.pruning.runtime.workload import Workload
+from evoprune.pruning.spec.errors import SpecError, listing
+from evoprune.pruning.spec.structures import structure_named
+from evoprune.pruning.tasks.scores import Array
+
+_GAINS = {"weights": "fewer prunable weights", "macs": "fewer prunable MACs", "latency": "faster by the table"}
+
+
+@dataclass(frozen=True)
+class Compression:
+    compressors: tuple[Compressor, ...]
+    minimized: str
+    changes_shapes: bool
+    latency_table: dict[str, Any] | None = None  # Until it is measured, MACs stand in for latency.
+
+    @classmethod
+    def plan(cls, model: InspectedModel, structures: list[str]) -> Self:
+        compressors = []
+        for structure in structures:
+            folder = import_module(f"{__package__}.{structure_named(structure).folder}")
+            compressors.append(folder.plan_compressor(model, structure))
+            if not compressors[-1].decisions:
+                reasons = listing([f"{name} ({reason})" for name, reason in compressors[-1].skipped.items()])
+                raise SpecError(
+                    f"There is nothing to prune under structure: {structure}: {reasons}. "
+                    "Try structure: weights with minimize: weights, or check include."
+                )
+        changes_shapes = any(structure_named(structure).changes_shapes for structure in structures)
+        return cls(tuple(compressors), model.spec.minimized, changes_shapes)
+
+    @cached_property
+    def decisions(self) -> list[Decision]:
+        return [decision for compressor in self.compressors for decision in compressor.decisions]
+
+    @cached_property
+    def weights(self) -> list[Weight]:
+        return list({weight.name: weight for each in self.compressors for weight in each.weights}.values())
+
+    @property
+    def skipped(self) -> dict[str, str]:
+        """What every compressor leaves alone."""
+        first, *others = self.compressors
+        return {name: why for name, why in first.skipped.items() if all(name in each.skipped for each in others)}
+
+    @property
+    def prunes_gradually(self) -> bool:
+        return len(self.compressors) == 1 and self.compressors[0].prunes_gradually
+
+    def split(self, options: tuple[Any, ...]) -> Iterator[tuple[Compressor, Options]]:
+        """Each compressor with its own part of the options."""
+        start = 0
+        for compressor in self.compressors:
+            yield compressor, options[start : start + len(compressor.decisions)]
+            start += len(compressor.decisions)
+
+    def cost(self, options: tuple[float, ...]) -> float:
+        """An amount from a range need not be whole."""
+        remaining = np.ones((len(self.weights), 3))
+        for rows, (compressor, own) in zip(self._rows, self.split(options), strict=True):
+            remaining[rows] *= compressor.remaining(own)
+        return self._cost_model(remaining)
+
+    def recipe(self, options: Options) -> Recipe:
+        rates = tuple(decision.rate(option) for decision, option in zip(self.decisions, options, strict=True))
+        return Recipe(options, rates, round(self.cost(options), 5))  # so that a count of weights is a whole number
+
+    def measure(self, state: State) -> Recipe:
+        """The recipe that a model with these tensors follows."""
+        return self.recipe(tuple(option for compressor in self.compressors for option in compressor.measure(state)))
+
+    @cached_property
+    def dense_cost(self) -> float:
+        return self.recipe(tuple(decision.options[-1] for decision in self.decisions)).cost
+
+    def gain(self, cost: float) -> str:
+        """What a recipe of that cost gains, in words."""
+        factor = self.dense_cost / cost
+        return f"{factor:.{1 if factor >= 3 else 2}f}x {_GAINS[self.minimized]}"
+
+    def rules(self, source: Source) -> dict[str, Rule]:
+        """Of several compressors, the likeliest rule of each, together."""
+        if len(self.compressors) == 1:
+            return self.compressors[0].rules(source)
+        likeliest = [next(iter(compressor.rules(source).items())) for compressor in self.compressors]
+        name = "+".join(name for name, _ in likeliest)
+        return {name: lambda strength: np.concatenate([rule(strength) for _, rule in likeliest])}
+
+    def saliency_rule(self, source: Source) -> Rule | None:
+        return self.compressors[0].saliency_rule(source) if len(self.compressors) == 1 else None
+
+    def expected_losses(self, source: Source) -> list[Array] | None:
+        return self.compressors[0].expected_losses(source) if len(self.compressors) == 1 else None
+
+    def attributes(self, tensors: State) -> dict[str, int]:
+        return {name: value for each in self.compressors for name, value in each.attributes(tensors).items()}
+
+    @cached_property
+    def _rows(self) -> list[Any]:
+        """Where each compressor's layers stand among all."""
+        rows = {weight.name: row for row, weight in enumerate(self.weights)}
+        return [np.array([rows[weight.name] for weight in each.weights]) for each in self.compressors]
+
+    @cached_property
+    def _cost_model(self) -> CostModel:
+        if self.latency_table:
+            return self.compressors[0].latency_model(self.latency_table, self.weights)
+        return CountedCost.of(self.weights, self.minimized)
+
+
+class Sources:
+    """Makes the sources of one process, which share its caches."""
+
+    def __init__(self, workload: Workload, scratch: Path, device: torch.device, warnings: list[str]) -> None:
+        plan = workload.plan
+        caches = Cache(plan.tensor_cache_bytes), Cache(plan.statistics_cache_bytes)
+        self.dense = Source(None, workload.dense.state, {}, scratch, plan, device, warnings, *caches)
+        self._last = self.dense
+
+    def of(self, path: Path | None) -> Source:
+        """The checkpoint in that file, or with None the dense model."""
+        if path is None:
+            return self.dense
+        if self._last.path != path:
+            self._last = self.derived(path, load_file(path))
+        return self._last
+
+    def derived(self, key: Hashable, changed: State) -> Source:
+        """`key` must read the same in every process, since it names the folder."""
+        name = key.stem if isinstance(key, Path) else hashlib.sha256(repr(key).encode()).hexdigest()[:16]
+        return replace(self.dense, key=key, changed=changed, folder=self.dense.folder / name)
+
+
+@dataclass(frozen=True)
+class Member(Replica):
+    """The state on one device: a replica, and what it takes to apply recipes to it."""
+
+    compression: Compression
+    sources: Sources
+
+    def apply(self, source: Source, recipe: Recipe, refit: Refit) -> State:
+        """Every tensor in which the recipe, applied to the source, differs from the dense model."""
+        source, last, options = self._before_last(source, recipe)
+        return source.changed | last.apply(source, options, refit, last.tensors)
+
+    def become(self, source: Source, recipe: Recipe) -> None:
+        """Make the student that candidate, with the quick refit of the search."""
+        source, last, options = self._before_last(source, recipe)
+        dependencies = last.dependencies(source, options)
+
+        def tensors_for(stale: Collection[str]) -> State:
+            return source.changed | last.apply(source, options, Refit(), stale)
+
+        self.student.swap(lambda name: (source.key, dependencies.get(name)), tensors_for)
+
+    def release_search_memory(self) -> None:
+        if self.workload.plan.trim_heap_every:
+            self.sources.dense.tensor_cache.clear()
+            self.student.forget_prefixes()
+            trim_heap()
+
+    def _before_last(self, source: Source, recipe: Recipe) -> tuple[Source, Compressor, Options]:
+        """What all compressors but the last leave, calibrated for that one."""
+        stages = list(self.compression.split(recipe.options))
+        for (compressor, options), (following, _) in pairwise(stages):
+            key = source.folder.relative_to(self.worker.scratch).name, options
+            apply = partial(compressor.apply, source, options, Refit("full"), compressor.tensors)
+            source = self.sources.derived(key, source.changed | source.cached_tensors(options, apply))
+            for stage in _pending_calibration(source, following):
+                for call in stage:
+                    _calibrate(source, call, Deadline(), self)
+        return source, *stages[-1]
+
+
+@dataclass(frozen=True)
+class MemberSetup:
+    """What a pool sends to each device."""
+
+    workload: Workload
+    compression: Compression
+
+    def start(self, worker: Worker) -> Member:
+        workload, compression = self.workload, self.compression
+        if workload.plan.trim_heap_every:
+            forgo_huge_pages()
+        data = DeviceData(workload, worker)
+        teacher = Teacher(workload.dense.build(own=set()).to(worker.device), data)
+        changing = [name for compressor in compression.compressors for name in compressor.tensors]
+        changing += [*workload.vectors, *_batch_norm_statistics(teacher.model, workload.dense.state)]
+        student = Student(data, dict.fromkeys(changing), compression.attributes)
+        sources = Sources(workload, worker.scratch, worker.device, worker.warnings)
+        return Member(worker, workload, data, teacher, student, compression, sources)
+
+    def input_files(self) -> list[tuple[Path, list[Path]]]:
+        return self.workload.input_files()
+
+
+def calibrate(pool: Pool[Member], compression: Compression, source: Source, deadline: Deadline) -> None:
+    """Have the devices record the statistics of the dense model or a checkpoint, unless they are there."""
+    # The later compressors are calibrated on what the earlier ones leave, once there is a recipe.
+    for stage in _pending_calibration(source, compression.compressors[0]):
+        pool.run([partial(_calibrate_checkpoint, source.path, call, deadline) for call in stage])
+
+
+def time_layers(member: Member) -> dict[str, Any]:
+    return member.compression.compressors[0].time_layers(member)
+
+
+def _pending_calibration(source: Source, compressor: Compressor) -> Iterator[list[CalibrationCall]]:
+    done = source.folder / "calibrated"
+    if not done.exists():
+        yield from compressor.calibration(source.plan)
+        source.folder.mkdir(exist_ok=True)
+        done.touch()
+
+
+def _calibrate_checkpoint(path: Path | None, call: CalibrationCall, deadline: Deadline, member: Member) -> None:
+    _calibrate(member.sources.of(path), call, deadline, member)
+
+
+def _calibrate(source: Source, call: CalibrationCall, deadline: Deadline, member: Member) -> None:
+    member.student.load(source.changed)
+    call(source, member, deadline)
+
+
+def _batch_norm_statistics(model: nn.Module, state: State) -> list[str]:
+    """Retraining moves them."""
+    norms = ((path, each) for path, each in model.named_modules() if isinstance(each, nn.modules.batchnorm._BatchNorm))
+    return [name for path, norm in norms for name, _ in norm.named_buffers(path) if name in state]

@@ -1,0 +1,149 @@
+"""What a refit needs to know about each layer: its inputs, and how much an error in each of its outputs matters."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from contextlib import ExitStack
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from evoprune.pruning.compression.base import Source
+from evoprune.pruning.compression.calibration import TALLEST_FISHER, calibration_inputs, keeps_bfloat16
+from evoprune.pruning.models.checkpoints import State
+from evoprune.pruning.models.outputs import ModelInput, differentiable, forward, forward_all, tensor_at
+from evoprune.pruning.models.precision import native_products
+from evoprune.pruning.models.recording.layout import Use
+from evoprune.pruning.models.recording.recorder import Recorder
+from evoprune.pruning.models.weights import Weight
+from evoprune.pruning.runtime.clock import Deadline
+from evoprune.pruning.runtime.replica import Replica
+from evoprune.pruning.spec.errors import describe
+from evoprune.pruning.tasks.divergences import ModelDivergence
+
+WIDEST_GRAM = 8192  # Wider inputs get only the diagonal: the whole matrix would take gigabytes.
+# A convolution has many vectors in each example. Past these counts, more cost time and change nothing.
+_LEAST_ROWS, _ENOUGH_PER_INPUT = 1536, 64
+_BACKWARD_COST = 3  # in forward passes, so the sensitivities get that much less data
+
+
+def record_inputs(weights: list[Weight], source: Source, replica: Replica, deadline: Deadline) -> None:
+    batches = calibration_inputs(replica, source.plan.statistics_rows, source.plan.batch_size, deadline)
+    with native_products(replica.student.model):
+        _write("inputs", input_statistics(replica.student.model, weights, batches), weights, source)
+
+
+def record_sensitivities(weights: list[Weight], source: Source, replica: Replica, deadline: Deadline) -> None:
+    rows = source.plan.statistics_rows // _BACKWARD_COST
+    batches = calibration_inputs(replica, rows, source.plan.fisher_batch_size, deadline)
+    generator = torch.Generator(source.device).manual_seed(replica.workload.seed)
+    model, divergence = replica.student.model, replica.workload.divergence
+    try:
+        statistics = output_statistics(model, weights, divergence, batches, generator, keeps_bfloat16(replica))
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        source.warnings.append(
+            f"The model's gradients could not be computed ({describe(error)}), so refits weigh all outputs alike."
+        )
+    else:
+        _write("outputs", statistics, weights, source)
+
+
+def read_statistics(source: Source, index: int, with_matrices: bool) -> State:
+    """Of the weight at that index. What overflowed is left out, as if it had not been recorded."""
+    statistics: State = {}
+    for kind in ("inputs", "outputs"):
+        found = source.read(f"{kind}-{index}")
+        found = {key: value for key, value in found.items() if with_matrices or key not in ("gram", "fisher")}
+        if all(value.isfinite().all() for value in found.values()):
+            statistics |= found
+    return statistics
+
+
+def _write(kind: str, statistics: dict[str, State], weights: list[Weight], source: Source) -> None:
+    for index, weight in enumerate(weights):
+        if weight.name in statistics:
+            source.write(f"{kind}-{index}", statistics[weight.name])
+
+
+def input_statistics(model: nn.Module, weights: list[Weight], batches: Iterable[ModelInput]) -> dict[str, State]:
+    """For each weight, in fp32, those of these that apply:
+
+    `gram` [blocks, inputs, inputs] is the sum of x x^T over its inputs, `energy` [blocks, inputs] is that sum's
+    diagonal, `vectors` counts its terms, and `usage` [rows] counts the look-ups of each row of an embedding.
+    """
+    layouts = {weight.name: weight.layout for weight in weights}
+    statistics: dict[str, State] = defaultdict(dict)
+    vectors = Counter[tuple[str, int | None]]()  # by weight and block; on the host, so that no GPU is waited for
+    finished = set[str]()
+
+    def add(name: str, key: str, value: Tensor, block: int | None = None) -> None:
+        if key not in statistics[name]:
+            statistics[name][key] = value.new_zeros((layouts[name].blocks, *value.shape[1:]))
+        (statistics[name][key] if block is None else statistics[name][key][block : block + 1]).add_(value)
+
+    def record(name: str, use: Use) -> None:
+        if name not in layouts or use.inputs is None or name in finished:
+            return
+        layout = layouts[name]
+        if use.layout.embeds:
+            ids = use.inputs()
+            usage = statistics[name].setdefault("usage", torch.zeros(len(use.weight), device=ids.device))
+            usage.index_add_(0, ids, torch.ones(len(ids), device=ids.device))
+        elif (use.layout.blocks, use.layout.transposed) == (layout.blocks, layout.transposed):
+            x = use.inputs().float()
+            vectors[name, use.block] += x.shape[1]
+            add(name, "energy", x.square().sum(1), use.block)
+            if x.shape[2] <= WIDEST_GRAM:
+                add(name, "gram", x.mT @ x, use.block)
+
+    rows = 0
+    with Recorder(model, record):
+        for x in batches:
+            forward(model, x)
+            rows += len(x)
+            if rows >= _LEAST_ROWS:
+                wanted = {name: _ENOUGH_PER_INPUT * statistics[name]["energy"].shape[1] for name, _ in vectors}
+                finished |= wanted.keys() - {name for (name, _), count in vectors.items() if count < wanted[name]}
+    for (name, block), count in vectors.items():
+        blocks = layouts[name].blocks if block is None else 1
+        add(name, "vectors", statistics[name]["energy"].new_full((blocks,), count), block)
+    return statistics
+
+
+def output_statistics(
+    model: nn.Module,
+    weights: list[Weight],
+    divergence: ModelDivergence,
+    batches: Iterable[ModelInput],
+    generator: torch.Generator,
+    keep_bfloat16: bool = False,
+) -> dict[str, State]:
+    """The output factor of a Kronecker-factored Fisher matrix, for each weight that multiplies.
+
+    It is the sum of g g^T over the weight's own gradients, so it needs no labels and no knowledge of the layer:
+    `sensitivity` [blocks, outputs], `fisher` [blocks, outputs, outputs] where it is small enough, and `common`
+    [blocks], the sensitivity to one shift of all outputs, which is nil ahead of a softmax.
+    """
+    weights = [weight for weight in weights if weight.layout.multiplies]
+    parameters = [tensor_at(model, weight.name) for weight in weights]
+    statistics: dict[str, State] = defaultdict(dict)
+
+    def add(weight: Weight, parameter: Tensor) -> None:
+        """During the backward pass, so that the gradients of all are never held at once."""
+        assert parameter.grad is not None
+        g, parameter.grad = weight.layout.matrices(parameter.grad.to_dense().float()), None
+        terms = {"sensitivity": g.square().sum(2), "common": g.sum(1).square().sum(1)}
+        if g.shape[1] <= TALLEST_FISHER:
+            terms["fisher"] = g @ g.mT
+        sums = statistics[weight.name]
+        for key, term in terms.items():
+            sums[key] = sums[key].add_(term) if key in sums else term
+
+    with differentiable(model, parameters, keep_bfloat16), ExitStack() as hooks:
+        for weight, parameter in zip(weights, parameters, strict=True):
+            hooks.enter_context(parameter.register_post_accumulate_grad_hook(partial(add, weight)))
+        for x in batches if weights else ():
+            divergence.fisher_sample(forward_all(model, x, divergence.axes), generator).backward(inputs=parameters)
+    return statistics

@@ -1,1 +1,0 @@
-"""Building and scoring candidates on a device, and the protocol by which that work is handed out."""

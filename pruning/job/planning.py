@@ -1,0 +1,186 @@
+"""Choosing a job's plan. It follows from the model's cost and never from a clock, so that runs repeat.
+
+Amounts of work are in multiply-adds on one CPU core, where 1e10 take about a second. They were set so that the
+benchmark's small models take under a minute on two cores, and DistilBERT and distilgpt2 about a quarter of an hour.
+"""
+
+import math
+from dataclasses import dataclass, replace
+
+from evoprune.pruning.compression.composition import Compression
+from evoprune.pruning.models.weights import Weight
+from evoprune.pruning.runtime.plan import Plan
+from evoprune.pruning.runtime.snapshots import Hardware
+from evoprune.pruning.spec.job import JobSpec
+from evoprune.pruning.tasks.budgets import ESTIMATE
+
+_GPU_SPEED = 100  # in cores. It is a cautious guess, and has not been measured.
+_SLOW_REFIT_MACS = 1.5e10  # for one step of ADMM over all weights, as from DistilBERT up
+_REFIT_MACS_PER_SECOND = 2e8  # counted as one step, for a whole thorough refit on a core
+_LEAST_USEFUL_STEPS = 20  # of distillation
+_VECTORS_PER_INPUT = 5  # that a large layer must see for its refit not to overfit
+_MB = 1 << 20
+
+
+@dataclass(frozen=True)
+class ModelCost:
+    """Of one example, but for the model's bytes."""
+
+    macs: float
+    positions: int  # predicted tokens, or 1
+    outputs: int  # numbers
+    model_bytes: int
+    hardware: Hardware
+
+    @property
+    def speed(self) -> int:
+        return _GPU_SPEED if self.hardware.gpu else 1
+
+    @property
+    def fitting_rows(self) -> int:
+        """Whose outputs may be held at once."""
+        return max(1, (128 if self.hardware.gpu else 16) * _MB // self.outputs)
+
+    def rows(self, macs: float, least: int, most: int) -> int:
+        """How many examples that much work buys."""
+        return max(least, min(most, int(macs * self.speed / max(self.macs, 1))))
+
+
+def search_share(spec: JobSpec) -> float:
+    """A bound is tighter the more rows are held out. Where `train` serves for calibration, the search needs few."""
+    needs_few = spec.train and not spec.epochs and spec.search != "classic"
+    return 0.25 if needs_few and spec.budget and spec.confidence > ESTIMATE and not spec.holdout else 0.5
+
+
+def make_plan(spec: JobSpec, compression: Compression, cost: ModelCost, train_rows: int) -> Plan:
+    plan = _standard_plan(spec, compression, cost, train_rows)
+    if sum(weight.refit_macs for weight in compression.weights) > _SLOW_REFIT_MACS * cost.speed:
+        plan = _with_slow_refits(plan, spec, compression, cost)
+
+    steps = plan.distill_steps if plan.method == "auto" and plan.distill_steps >= _LEAST_USEFUL_STEPS else 0
+    steps = steps if spec.distill_steps is None else spec.distill_steps
+    if plan.survey_size and steps and not spec.epochs:  # Rounds of retraining have their own steps onward.
+        plan = replace(plan, parent_reach=2.5, finishing_gain=0.88 * plan.finishing_gain)
+    search_macs = 5e10 if plan.survey_size else 3e11
+    return replace(
+        plan,
+        distill_steps=steps,
+        generations=min(30 + 10 * len(compression.weights), cost.rows(search_macs / plan.probe_rows, 10, 100)),
+    )
+
+
+def _standard_plan(spec: JobSpec, compression: Compression, cost: ModelCost, train_rows: int) -> Plan:
+    method = "magnitude" if spec.method == "auto" and spec.search == "classic" else spec.method
+    positions, narrows = cost.positions, compression.changes_shapes
+    smooth = all(isinstance(decision.options, range) for decision in compression.decisions)
+    statistics_rows = cost.rows(6e10, max(128, 1024 // positions), 8192)
+    gradient_batch_size = min(cost.fitting_rows, max(4, min(512 // positions, cost.rows(4e9, 4, 64))))
+    # A narrow model's steps are cheap, and only they can change its filters.
+    distill_macs, most_steps = (1.5e11, 360) if narrows else (5e10, 240)
+    # Batches shrink so that a round of retraining has 500 steps.
+    train_batch_size = min(640 // positions, cost.rows(2e10, 4, 128), max(16, int(spec.epochs * train_rows / 500)))
+    search_refit_macs = 3e9 * cost.speed if method == "auto" else math.inf
+    unrefitted = [] if narrows else [each for each in compression.weights if each.refit_macs >= search_refit_macs]
+    return Plan(
+        search_share=search_share(spec),
+        max_examples=spec.max_examples or 2 * cost.rows(1e12, max(16, 256 // positions), 50_000),
+        calibration_rows=statistics_rows,
+        statistics_rows=statistics_rows,
+        probe_rows=min(cost.rows(3e9, max(16, 128 // positions), 2048), 4 * cost.fitting_rows),
+        batch_size=min(cost.fitting_rows, cost.rows(6e8, 4, 256)),
+        gradient_batch_size=gradient_batch_size,
+        fisher_batch_size=_fisher_batch_size(gradient_batch_size, statistics_rows, least=2),
+        train_batch_size=spec.train_batch_size or min(max(4, train_batch_size), 2 * cost.fitting_rows),
+        channels_last=False,
+        method=method,
+        search_refit_macs=search_refit_macs,
+        final_admm_macs=2e10 * cost.speed,
+        admm_steps=60,
+        admm_first_penalty=0.05,
+        admm_bfloat16_macs=1e7,
+        fisher_in_bfloat16=False,
+        extra_refit_seconds=sum(each.refit_macs for each in unrefitted) / (_REFIT_MACS_PER_SECOND * cost.speed),
+        population=cost.hardware.population,
+        generations=0,
+        survey_size=160 if smooth else 0,
+        first_estimates=(2.5, 8.0) if smooth else (1.4, 2.8),
+        finishing_gain=0.88,
+        distill_steps=cost.rows(distill_macs / gradient_batch_size, 0, most_steps),
+        distill_rate_scale=0.6 if narrows else 1.0,  # Where no weight is zero, more of them move each output.
+        distill_momentum=0.6,
+        max_temperature=math.inf,
+        bfloat16_tolerance=0.01,
+        parent_reach=1.0,
+        max_checkpoints=1000,
+        rule_margin=math.inf,
+        latency_batch_size=spec.latency_batch_size or min(cost.rows(1e11, 1, 64), 4 * cost.fitting_rows),
+        latency_threads=cost.hardware.latency_threads,
+        tensor_cache_bytes=1024 * _MB,
+        statistics_cache_bytes=2048 * _MB,
+        probe_cache_bytes=512 * _MB,
+        teacher_cache_bytes=512 * _MB,
+        trim_heap_every=0,
+    )
+
+
+def _with_slow_refits(plan: Plan, spec: JobSpec, compression: Compression, cost: ModelCost) -> Plan:
+    """Where one checkpoint takes minutes, and copies of the model's tensors fill the memory."""
+    weights, narrows = compression.weights, compression.changes_shapes
+    # Without bfloat16, all takes about twice as long. A target needs only two checkpoints, so it can afford that.
+    slower_still = not (cost.hardware.gpu or cost.hardware.bfloat16 or spec.target)
+    batch_size = min(cost.fitting_rows, cost.rows(2e10, 1, 32))
+    steps = cost.rows((1.1e12 if slower_still else 2e12) / batch_size, 0, 120)
+    # Distillation holds about four fp32 numbers for each weight, which a model in half precision has no room for.
+    if 17 * sum(weight.size for weight in weights) > 2.5 * cost.model_bytes + 5e8:
+        steps = 0
+    if spec.distill_steps is not None:
+        steps = spec.distill_steps
+    statistics_rows = cost.rows(1.5e12, 16, max(_rows_to_refit(weights), 32))
+    probe_rows = min(plan.probe_rows, cost.rows(8e10, 2, 2048))
+    plan = replace(
+        plan,
+        calibration_rows=max(statistics_rows, steps * batch_size),
+        statistics_rows=statistics_rows,
+        probe_rows=min(3 * probe_rows, 4 * cost.fitting_rows) if narrows else probe_rows,
+        batch_size=min(cost.fitting_rows, cost.rows(2e10, 1, 64)),
+        gradient_batch_size=batch_size,
+        fisher_batch_size=_fisher_batch_size(batch_size, statistics_rows, least=4),
+        admm_steps=16 if slower_still else 32,
+        admm_first_penalty=0.15 if slower_still else 0.07,
+        admm_bfloat16_macs=0,
+        fisher_in_bfloat16=True,
+        extra_refit_seconds=0.0,
+        survey_size=0,
+        distill_steps=steps,
+        distill_rate_scale=0.1 * plan.distill_rate_scale,  # Batches are tiny, and a step adds up over wide layers.
+        distill_momentum=0.9,
+        max_temperature=1.0,
+        bfloat16_tolerance=0.5,
+        tensor_cache_bytes=256 * _MB,
+        statistics_cache_bytes=256 * _MB if narrows else 0,
+        probe_cache_bytes=256 * _MB,
+        teacher_cache_bytes=32 * _MB,
+        trim_heap_every=4,
+    )
+    if narrows or plan.method in ("magnitude", "wanda"):
+        return plan
+    # The search only masks single weights. Refitted, the same layers get about twice as far.
+    return replace(
+        plan,
+        search_refit_macs=0,
+        first_estimates=(math.sqrt(plan.first_estimates[0]), math.sqrt(plan.first_estimates[1])),
+        finishing_gain=0.62 * plan.finishing_gain,
+        max_checkpoints=4 if slower_still else 6,
+        rule_margin=1.3,
+    )
+
+
+def _fisher_batch_size(most: int, statistics_rows: int, least: int) -> int:
+    """The Fisher matrix gets a third of the rows. Each batch is one random draw, and fewer than 64 are noisy."""
+    return min(most, max(least, min(most // 2, statistics_rows // 3 // 64)))
+
+
+def _rows_to_refit(weights: list[Weight]) -> int:
+    largest = max(weight.size for weight in weights)
+    needed = [_VECTORS_PER_INPUT * w.inputs * w.size / w.macs for w in weights if 2 * w.size >= largest and w.macs]
+    return math.ceil(max(needed, default=0))

@@ -1,0 +1,184 @@
+"""From a job's inputs to a workload: load, check, split. Of the held-out and test data, only the form is looked at."""
+
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from evoprune.pruning.compression.base import InspectedModel
+from evoprune.pruning.compression.composition import Compression
+from evoprune.pruning.data.examples import Examples
+from evoprune.pruning.data.splits import draw
+from evoprune.pruning.export.onnx import ONNX_MODULES, onnx_module
+from evoprune.pruning.job.inputs import Inputs
+from evoprune.pruning.job.planning import ModelCost, make_plan, search_share
+from evoprune.pruning.job.splits import assign_rows, split_data
+from evoprune.pruning.models.behaviour import check_behaviour
+from evoprune.pruning.models.loading import load_model
+from evoprune.pruning.models.memory_format import takes_channels_last
+from evoprune.pruning.models.outputs import find_other_outputs, forward_all
+from evoprune.pruning.models.precision import has_bfloat16
+from evoprune.pruning.models.pretrained.base import Pretrained
+from evoprune.pruning.models.recording.inspection import Inspection, inspect_model
+from evoprune.pruning.models.weights import matches
+from evoprune.pruning.report.outcome import ModelFacts
+from evoprune.pruning.runtime.plan import Plan
+from evoprune.pruning.runtime.snapshots import Hardware, Snapshot
+from evoprune.pruning.runtime.workload import Workload
+from evoprune.pruning.search.space import Space
+from evoprune.pruning.spec.errors import SpecError, describe, listing, suggest
+from evoprune.pruning.spec.job import LEAST_POPULATION, JobSpec
+from evoprune.pruning.spec.metrics import OWN_SCORE
+from evoprune.pruning.tasks.base import Task
+from evoprune.pruning.tasks.datasets import load_datasets
+from evoprune.pruning.tasks.divergences import ModelDivergence
+from evoprune.pruning.training.retraining import trained_vectors
+
+_INSPECTION_ROWS, _INSPECTION_BATCH_SIZE, _INSPECTION_MACS = 32, 8, 3e10
+_SAMPLE_ROWS, _SAMPLE_MACS = 2048, 1e10  # for what a few rows do not show, such as a branch that is rarely taken
+
+
+@dataclass(frozen=True)
+class PreparedJob:
+    spec: JobSpec
+    workload: Workload
+    compression: Compression
+    pretrained: Pretrained
+    facts: ModelFacts
+    cost: ModelCost
+    settled: dict[str, Any]  # the spec's fields whose defaults follow from the model and the data
+    warnings: list[str]
+
+
+def hardware_of(spec: JobSpec, devices: list[str], cores: int) -> Hardware:
+    gpus = sum(device != "cpu" for device in devices)
+    return Hardware(
+        gpu=gpus > 0,
+        bfloat16=has_bfloat16(torch.device("cpu")),
+        population=spec.population or max(LEAST_POPULATION, gpus),
+        latency_threads=spec.latency_threads or cores,
+    )
+
+
+def prepare_job(inputs: Inputs, hardware: Hardware, earlier: Snapshot | None = None) -> PreparedJob:
+    """A job that resumes keeps the revision and the plan of its `earlier` start."""
+    spec, warnings, earlier = inputs.spec, list[str](), earlier or Snapshot()
+    if inputs.own_score is None and any(budget.metric == OWN_SCORE for budget in spec.budgets):
+        raise SpecError("budget: 'score' is your own function's, which only evoprune.prune(score=...) can be given.")
+    for module in ONNX_MODULES if spec.export else ():
+        onnx_module(module)
+    dense, pretrained = load_model(spec, inputs.model, inputs.open, earlier.revision)
+    inputs.limits.check_model(sum(dense.state[names[0]].nbytes for names in dense.tied))
+    model = dense.build(own=set())
+    datasets = load_datasets(inputs, model, pretrained, warnings)
+    share = earlier.plan.get("search_share", search_share(spec))
+    divided = split_data(datasets.examples, datasets.task, share, spec.seed, warnings)
+
+    sample = divided.search.take(draw(divided.search, _SAMPLE_ROWS, set(), spec.seed)[0])
+    inspection = _inspect(model, sample, pretrained.keywords, warnings)
+    task = datasets.task.tuned(inspection.outputs)
+    if spec.model == "builtin:mlp" and "final_activation" not in spec.model_args and task.name == "regression":
+        warnings += _final_relu(inspection.outputs, divided.search.targets)
+    inspected = InspectedModel(spec, dense, model, inspection, pretrained.spared(model), sample, warnings)
+    compression = Compression.plan(inspected, [spec.structure])
+
+    macs, prunable = sum(inspection.macs.values()), sum(weight.size for weight in compression.weights)
+    cost = ModelCost(
+        macs=max(macs, prunable / 8),  # Looking up embeddings takes time too.
+        positions=task.positions(divided.search.targets),
+        outputs=inspection.outputs[0].numel(),
+        model_bytes=sum(parameter.nbytes for parameter in model.parameters()),
+        hardware=hardware,
+    )
+    plan = make_plan(spec, compression, cost, len(datasets.examples.get("train", ())))
+    plan = replace(
+        plan, channels_last=not hardware.gpu and takes_channels_last(model, sample.take([0, 1]).inputs(2)[0])
+    )
+    plan = replace(plan, **{each.name: earlier.plan[each.name] for each in fields(Plan) if each.name in earlier.plan})
+    trains_vectors = spec.epochs or compression.changes_shapes
+    workload = Workload(
+        dense=dense,
+        task=task,
+        divergence=_divergence(
+            spec, model, task, sample.take(range(min(len(sample), cost.rows(_SAMPLE_MACS, 4, 512))))
+        ),
+        own_score=inputs.own_score,
+        user_budgets=spec.budgets,
+        splits=assign_rows(datasets.examples, divided, task, plan, spec, warnings),
+        vectors=trained_vectors(model, dense, compression.weights, spec.exclude) if trains_vectors else [],
+        plan=plan,
+        seed=spec.seed,
+    )
+    space = Space(compression, spec.rate_bounds)
+    space.check(spec)
+    if inputs.given:
+        warnings += inputs.given.check(space, plan)
+
+    parameters = [name for name, _ in model.named_parameters()]
+    dense_size = {
+        "parameters": sum(dense.state[name].numel() for name in parameters),
+        "nonzero": sum(int(dense.state[name].count_nonzero()) for name in parameters),
+        "macs": macs,
+    }
+    transformers_class = type(model).__name__ if type(model).__module__.startswith("transformers.") else None
+    settled = datasets.settled | {
+        "name": spec.label,
+        "task": task.name,
+        "minimize": spec.minimized,
+        "confidence": spec.confidence if spec.budget else None,
+        "max_examples": plan.max_examples,
+        "latency_batch_size": plan.latency_batch_size,
+    }
+    facts = ModelFacts(parameters, dense_size, datasets.classes, transformers_class)
+    return PreparedJob(spec, workload, compression, pretrained, facts, cost, settled, warnings)
+
+
+def _inspect(model: nn.Module, sample: Examples, well_behaved: bool, warnings: list[str]) -> Inspection:
+    def first(rows: int) -> Examples:
+        return sample.take(range(min(rows, len(sample))))
+
+    try:
+        inspection = inspect_model(model, first(2).inputs(2))
+        macs = max(sum(inspection.macs.values()), 1)
+        rows = min(_INSPECTION_ROWS, max(2, int(_INSPECTION_MACS / macs)))
+        if not well_behaved:
+            warnings += check_behaviour(model, max(first(rows).inputs(rows), key=len), sample.source)
+        if rows > 2:
+            inspection = inspect_model(model, first(rows).inputs(_INSPECTION_BATCH_SIZE))
+        unused = any(each.dim() > 1 and name not in inspection.used for name, each in model.named_parameters())
+        if unused and _SAMPLE_MACS / macs > rows:
+            more = first(int(_SAMPLE_MACS / macs)).inputs(_INSPECTION_BATCH_SIZE)
+            inspection = replace(inspect_model(model, more), outputs=inspection.outputs)
+    except SpecError:
+        raise
+    except Exception as error:
+        raise SpecError(f"{sample.source}: on its rows the model raised {describe(error)}. Check both.") from error
+    if inspection.outputs.isnan().any():
+        raise SpecError(f"{sample.source}: the dense model's outputs for it are NaN. Check its scale and the weights.")
+    return inspection
+
+
+def _divergence(spec: JobSpec, model: nn.Module, task: Task, sample: Examples) -> ModelDivergence:
+    """Over every output that the user has not said to ignore."""
+    batches = sample.inputs(_INSPECTION_ROWS)
+    found = find_other_outputs(model, batches[0])
+    for glob in spec.ignore_outputs:
+        if not matches(list(found), [glob]):
+            known = f"Beside its main output it has {listing(list(found))}." if found else "It has only one. Drop this."
+            raise SpecError(f"ignore_outputs: the model has no output '{glob}'.{suggest(glob, found)} {known}")
+    others = {name: axis for name, axis in found.items() if not matches([name], spec.ignore_outputs)}
+    samples = [forward_all(model, x, others) for x in batches] if others else []
+    for name, outputs in zip(others, list(zip(*samples, strict=True))[1:], strict=True):
+        if any(output.isnan().any() for output in outputs):
+            raise SpecError(f"The dense model's output '{name}' is NaN. Mend it, or name it in ignore_outputs.")
+    return ModelDivergence.fitted(task.divergence, others, samples, spec.output_error_limit)
+
+
+def _final_relu(outputs: Tensor, y: Tensor) -> list[str]:
+    """A checkpoint cannot tell whether a ReLU comes last, but the data may."""
+    if y.min() < 0 or outputs.min() > -0.1 * y.std():
+        return []
+    return [
+        'The model gives negative outputs, unlike y. If a ReLU ends it, set model_args {"final_activation":"relu"}.'
+    ]

@@ -1,0 +1,88 @@
+"""What a finished job knows, from which its report is written."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from evoprune.pruning.compression.composition import Compression
+from evoprune.pruning.data.labels import ClassMap
+from evoprune.pruning.export.base import CompressedModel
+from evoprune.pruning.runtime.clock import Clock
+from evoprune.pruning.runtime.workload import Split, Workload
+from evoprune.pruning.search.context import SearchResult
+from evoprune.pruning.search.rounds import Round
+from evoprune.pruning.spec.job import JobSpec
+from evoprune.pruning.tasks.budgets import ESTIMATE, BudgetCheck
+from evoprune.pruning.tasks.scores import Scores
+from evoprune.pruning.training.checkpoints import Checkpoint
+from evoprune.pruning.verification.held_out import Trial
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    parameters: list[str]  # every parameter's name, tied ones once
+    dense_size: dict[str, float]  # its `parameters`, `nonzero` ones, and `macs` per example
+    classes: ClassMap | None
+    transformers_class: str | None
+
+
+@dataclass(frozen=True)
+class Searched:
+    found: SearchResult  # on the dense model
+    generations: int  # this and the following: over all rounds
+    evaluations: int
+    seconds: float
+    rounds: list[Round] = field(default_factory=list)
+    epochs: float = 0.0
+
+
+@dataclass(frozen=True)
+class Selection:
+    origin: str  # whose rates the ladder scales: the search's, or the best rule's if those proved better
+    chosen: Trial | None  # None if nothing could be pruned within budget
+    rule: Trial | None  # the best fixed rule at the chosen cost
+    frontier: list[Checkpoint]
+    trials: list[Trial]
+    built: int  # checkpoints
+    epochs: float  # for which those were retrained
+
+
+@dataclass(frozen=True)
+class Delivery:
+    model: CompressedModel
+    dense: dict[Split, Scores]
+    pruned: dict[Split, Scores]  # of the packed file
+    latency: dict[str, Any]
+    opens_with_transformers: bool
+    onnx: dict[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class Outcome:
+    spec: JobSpec
+    settled: dict[str, Any]  # the spec's fields whose defaults follow from the model and the data
+    hashes: dict[str, str]
+    fingerprint: str
+    workload: Workload
+    compression: Compression
+    facts: ModelFacts
+    searched: Searched
+    selection: Selection
+    delivery: Delivery
+    devices: list[str]
+    clock: Clock
+    warnings: list[str]
+    history: list[dict[str, Any]]
+
+
+def budget_rows(check: BudgetCheck, holdout: Scores) -> list[dict[str, Any]]:
+    """The report's `budgets`, for a model with these held-out scores."""
+    return [
+        {
+            "metric": use.metric,
+            "allowed": use.allowed,
+            "used": use.used,
+            "bound": use.bound if check.confidence > ESTIMATE else None,
+            "held": use.spent <= 1,
+        }
+        for use in check.uses(holdout)
+    ]

@@ -1,0 +1,279 @@
+"""report.json. docs/outputs.md describes its fields."""
+
+import json
+import platform
+from dataclasses import asdict
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from evoprune.pruning.compression.base import Recipe
+from evoprune.pruning.export.artifacts import PACKED, PAGE, REPORT
+from evoprune.pruning.export.model_folder import dense_bytes
+from evoprune.pruning.report.outcome import Outcome, budget_rows
+from evoprune.pruning.report.page import write_page
+from evoprune.pruning.runtime.events import plain
+from evoprune.pruning.runtime.workload import Split
+from evoprune.pruning.search.rounds import Round
+from evoprune.pruning.spec.metrics import LABEL, PREDICTION
+from evoprune.pruning.tasks.budgets import ESTIMATE, BudgetCheck, Loss
+from evoprune.pruning.tasks.scores import class_counts, class_figures
+from evoprune.pruning.training.checkpoints import Checkpoint
+from evoprune.pruning.verification.held_out import Trial
+
+REPORT_FORMAT = 1
+Json = dict[str, Any]
+
+
+def write_report(outcome: Outcome, folder: Path) -> Json:
+    """And report.html beside it."""
+    report = plain(_report(outcome, folder))
+    (folder / REPORT).write_text(json.dumps(report, indent=2, allow_nan=False) + "\n", encoding="utf-8")
+    write_page(report, folder / PAGE)
+    return report
+
+
+def _report(outcome: Outcome, folder: Path) -> Json:
+    workload, searched, selection, delivery = outcome.workload, outcome.searched, outcome.selection, outcome.delivery
+    check = BudgetCheck(workload.budgets, workload.metrics, delivery.dense["holdout"], outcome.spec.confidence)
+    libraries = {name: version(name) for name in ("evoprune", "torch", "numpy", "safetensors")}
+    return {
+        "format": REPORT_FORMAT,
+        "verdict": _verdict(outcome),
+        "budgets": budget_rows(check, delivery.pruned["holdout"]),
+        "spec": _spec(outcome),
+        "metrics": {split: _metrics(outcome, split) for split in delivery.dense},
+        "classes": _classes(outcome),
+        "size": _size(outcome, folder),
+        "latency": delivery.latency | {"table": outcome.compression.latency_table},
+        "onnx": delivery.onnx,
+        "groups": _groups(outcome),
+        "trunk": _rates(outcome, selection.chosen.checkpoint.parent if selection.chosen else None),
+        "skipped": [{"name": name, "reason": reason} for name, reason in outcome.compression.skipped.items()],
+        "baselines": _baselines(outcome),
+        "frontier": _frontier(outcome),
+        "rounds": [_round(outcome, each) for each in searched.rounds],
+        "epochs_trained": searched.epochs + selection.epochs,
+        "ladder": [_trial(outcome, trial) for trial in selection.trials],
+        "search": {
+            "rates_from": selection.origin,
+            "dense_cost": outcome.compression.dense_cost,
+            "generations": searched.generations,
+            "evaluations": searched.evaluations + selection.built,
+            "seconds": searched.seconds,
+            "calibration_examples": len(workload.splits["calibration"]),
+            "probe_examples": len(workload.splits["probe"]),
+            "history": outcome.history,
+        },
+        "plan": asdict(workload.plan),
+        "seconds": outcome.clock.elapsed(),
+        "time_limit_reached": outcome.clock.intervened,
+        "warnings": outcome.warnings,
+        "notes": _notes(outcome),
+        "checkpoint": workload.dense.checkpoint,
+        "revision": workload.dense.revision,
+        "transformers_class": outcome.facts.transformers_class if delivery.opens_with_transformers else None,
+        "devices": outcome.devices,
+        "versions": {"python": platform.python_version(), **libraries},
+        "inputs": {field: {"sha256": digest} for field, digest in outcome.hashes.items()},
+        "fingerprint": outcome.fingerprint,
+    }
+
+
+def _verdict(outcome: Outcome) -> str:
+    chosen = outcome.selection.chosen
+    if chosen is None:
+        return "unchanged"
+    return "verified" if chosen.spent <= 1 else "measured"
+
+
+def _spec(outcome: Outcome) -> Json:
+    spec, found, plan = outcome.spec, outcome.searched.found, outcome.workload.plan
+    filled: Json = {
+        "method": spec.method if plan.calibrates else "magnitude",
+        "distill_steps": plan.distill_steps,
+        "population": plan.population,
+        "latency_threads": plan.latency_threads,
+        "generations": found.generations if spec.search == "classic" else spec.generations,
+        "step_size": found.step_size,
+        "bounds": spec.rate_bounds,
+        "workers": len(outcome.devices),
+    }
+    if outcome.searched.rounds:
+        settings = outcome.searched.rounds[-1].settings
+        filled.update(optimizer=settings.optimizer, clip_norm=settings.clip_norm, train_batch_size=settings.batch_size)
+    return dict(spec) | outcome.settled | filled
+
+
+def _metrics(outcome: Outcome, split: Split) -> Json:
+    dense, pruned, workload = outcome.delivery.dense[split], outcome.delivery.pruned[split], outcome.workload
+    losses: Json = {}
+    for name, metric in workload.metrics.items():
+        loss = Loss.between(metric, dense, pruned)
+        losses[name] = {"estimate": loss.estimate, "interval": loss.interval()}
+        if split == "holdout" and outcome.spec.budget:
+            losses[name]["bound"] = loss.upper(outcome.spec.confidence)
+    return {
+        "examples": len(dense.counts),
+        "dense": workload.values(dense),
+        "pruned": workload.values(pruned),
+        "lost": losses,
+    }
+
+
+def _classes(outcome: Outcome) -> list[Json]:
+    """On the held-out data."""
+    classes, counts = outcome.facts.classes, {}
+    if classes is None:
+        return []
+    for side, scores in (("dense", outcome.delivery.dense), ("pruned", outcome.delivery.pruned)):
+        y, predicted = (scores["holdout"].sums[key].astype(int) for key in (LABEL, PREDICTION))
+        counts[side] = class_counts(y, predicted, len(classes.names))
+    figures = {side: class_figures(each) for side, each in counts.items()}
+    return [
+        {"name": name, "index": index, "examples": int(counts["dense"][0, index])}
+        | {side: {key: float(values[index]) for key, values in each.items()} for side, each in figures.items()}
+        for index, name in enumerate(classes.names)
+        if counts["dense"][0, index]
+    ]
+
+
+def _size(outcome: Outcome, folder: Path) -> Json:
+    dense, facts, dense_weights = outcome.workload.dense, outcome.facts, outcome.compression.weights
+    other_macs = facts.dense_size["macs"] - sum(weight.macs for weight in dense_weights)
+    sizes: Json = {}
+    for side, state, size_bytes in (
+        ("dense", dense.state, dense_bytes(dense, folder)),
+        ("pruned", outcome.delivery.model.state, (folder / PACKED).stat().st_size),
+    ):
+        weights = [weight.holding(state[weight.name]) for weight in dense_weights]
+        sizes[side] = {
+            "parameters": sum(state[name].numel() for name in facts.parameters),
+            "nonzero": sum(int(state[name].count_nonzero()) for name in facts.parameters),
+            "bytes": size_bytes,
+            "macs": round(other_macs + sum(weight.macs for weight in weights)),
+            "nonzero_macs": round(other_macs + sum(weight.macs * weight.nonzero / weight.size for weight in weights)),
+            "latency_ms": outcome.delivery.latency[f"{side}_ms"]["median"],
+        }
+    parameters, nonzero = facts.dense_size["parameters"], sizes["pruned"]["nonzero"]
+    return sizes | {
+        "compression": parameters / nonzero,
+        "sparsity": 1 - nonzero / parameters,
+        "prunable": {
+            "parameters": sum(weight.size for weight in dense_weights),
+            "nonzero": sum(weight.nonzero for weight in weights),
+        },
+    }
+
+
+def _groups(outcome: Outcome) -> list[Json]:
+    model = outcome.delivery.model
+    recipe = outcome.compression.measure(model.changed | model.state)
+    return [
+        {
+            "name": decision.name,
+            "rate": rate,
+            "size": decision.size,
+            "kept": kept,
+            "unit": decision.unit,
+            "weights": decision.weights,
+            "nonzero": sum(int(model.state[name].count_nonzero()) for name in decision.weights),
+        }
+        for decision, kept, rate in zip(outcome.compression.decisions, recipe.options, recipe.rates, strict=True)
+    ]
+
+
+def _rates(outcome: Outcome, recipe: Recipe | None) -> dict[str, float] | None:
+    names = (decision.name for decision in outcome.compression.decisions)
+    return dict(zip(names, recipe.rates, strict=True)) if recipe else None
+
+
+def _point(outcome: Outcome, checkpoint: Checkpoint) -> Json:
+    return {
+        "nonzero": checkpoint.nonzero,
+        "compression": outcome.facts.dense_size["parameters"] / max(checkpoint.nonzero, 1),
+        "cost": checkpoint.recipe.cost,
+        "search": outcome.workload.values(checkpoint.search),
+        "divergence": checkpoint.validation.divergence,
+        "rates": _rates(outcome, checkpoint.recipe),
+        "trunk": _rates(outcome, checkpoint.parent),
+    }
+
+
+def _frontier(outcome: Outcome) -> list[Json]:
+    rounds = outcome.searched.rounds
+    labels = {each.checkpoint.path: {"round": each.number, "status": each.status} for each in rounds}
+    checkpoints = {each.path: each for each in [*outcome.selection.frontier, *(each.checkpoint for each in rounds)]}
+    ordered = sorted(checkpoints.values(), key=lambda checkpoint: -checkpoint.recipe.cost)
+    return [_point(outcome, checkpoint) | labels.get(checkpoint.path, {}) for checkpoint in ordered]
+
+
+def _round(outcome: Outcome, each: Round) -> Json:
+    chosen = outcome.selection.chosen
+    return {
+        "round": each.number,
+        "status": each.status,
+        "returned": chosen is not None and chosen.checkpoint.path == each.checkpoint.path,
+        **_point(outcome, each.checkpoint),
+        "budget_spent": each.spent,
+        "rates_from": each.origin,
+        "epochs": each.checkpoint.epochs,
+        "used_labels": each.settings.uses_labels,
+    }
+
+
+def _trial(outcome: Outcome, trial: Trial) -> Json:
+    point = _point(outcome, trial.checkpoint)
+    row = {key: point[key] for key in ("nonzero", "compression", "cost", "search")}
+    row["holdout"] = outcome.workload.values(trial.holdout)
+    if outcome.spec.budget:
+        row.update(budget_spent=trial.spent, within_budget=trial.spent <= 1)
+    return row
+
+
+def _baselines(outcome: Outcome) -> list[Json]:
+    """The best rule first, finished like the result and as small. The others only as the search compared them."""
+    found, built, rows = outcome.searched.found, outcome.selection.rule, []
+    for name in found.rule_divergences or filter(None, [found.rule]):
+        rows.append({"name": name, "best": name == found.rule, "probe_divergence": found.rule_divergences.get(name)})
+        if built and name == found.rule:
+            rows[-1] |= _point(outcome, built.checkpoint) | _trial(outcome, built)
+    return rows
+
+
+def _notes(outcome: Outcome) -> list[str]:
+    """On reading the result."""
+    spec, delivery, notes = outcome.spec, outcome.delivery, []
+    holds_a_bound = bool(spec.budget) and spec.confidence > ESTIMATE
+    if outcome.selection.chosen is None:
+        notes.append(
+            "Nothing could be pruned within the budget, so the weights are the input's. A wider budget or more data "
+            "may help."
+        )
+    elif outcome.compression.changes_shapes:
+        if not delivery.latency["faster"] and spec.minimize != "latency":
+            notes.append("No clear speed-up was measured. minimize: latency searches for one.")
+        if delivery.opens_with_transformers and not spec.uniform_widths:
+            notes.append(
+                "Unless the config can state the new shapes, from_pretrained gives zeros for the removed units, and no "
+                "speed-up. Use load.py, or run the job with uniform_widths."
+            )
+    else:
+        notes.append("Zeros make the packed file smaller. They do not make the model faster on ordinary hardware.")
+        if spec.structure != "weights":
+            notes.append(f"{spec.structure} saves time only in kernels that are made for it, and none was timed.")
+    if _verdict(outcome) == "verified" and not holds_a_bound:
+        notes.append(
+            "At a confidence of 0.5 only the held-out estimate is within budget, so the true loss is over it about as "
+            "often as not."
+        )
+    if spec.rates and holds_a_bound:
+        notes.append(
+            "The bound does not allow for rates that were chosen by these held-out scores. If they were, rely on test "
+            "data."
+        )
+    if outcome.clock.intervened:
+        notes.append(
+            "The time limit cut the work short: more time may prune further, and the same seed may give another answer."
+        )
+    return notes

@@ -1,1 +1,0 @@
-"""Snapshots, from which a job that was cut off goes on."""

@@ -1,1 +1,0 @@
-"""Rounds of search and retraining."""

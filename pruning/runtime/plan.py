@@ -1,0 +1,63 @@
+"""The plan: how much work and memory each stage of a job gets. `job/planning.py` chooses it, and the report shows it.
+
+Stages read these numbers and never ask what kind of model or machine they came from.
+"""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Plan:
+    # Data, in rows
+    search_share: float  # of `data`; the rest is held out
+    max_examples: int
+    calibration_rows: int
+    statistics_rows: int  # of those, the rows on which layers' inputs are recorded
+    probe_rows: int  # on which the search compares candidates
+    batch_size: int
+    gradient_batch_size: int
+    fisher_batch_size: int
+    train_batch_size: int
+    channels_last: bool  # in the passes whose scores are not reported
+
+    # Refitting. The limits are on the multiply-adds of one step of ADMM on one layer.
+    method: str
+    search_refit_macs: float  # The search refits the layers below this, and only masks the others.
+    final_admm_macs: float  # Above this, a checkpoint's layers get SparseGPT.
+    admm_steps: int
+    admm_first_penalty: float
+    admm_bfloat16_macs: float  # From this size on, a layer's products are in bfloat16 where the hardware has it.
+    fisher_in_bfloat16: bool  # whether a bfloat16 model keeps its precision for the sensitivities
+    extra_refit_seconds: float  # about what a checkpoint spends on the layers that the search does not refit
+
+    # Search
+    population: int
+    generations: int
+    survey_size: int  # the most candidates that are scored to fit a surrogate; 0 for none
+    first_estimates: tuple[float, float]  # the compression factors at which the search for the budget's end begins
+    finishing_gain: float  # the cost at which a checkpoint spends the budget, over that at which a candidate does
+
+    # Distillation
+    distill_steps: int
+    distill_rate_scale: float
+    distill_momentum: float
+    max_temperature: float
+    bfloat16_tolerance: float  # the rounding that training accepts, as a share of the divergence that it repairs
+
+    # Verification
+    parent_reach: float  # Checkpoints up to this many times cheaper than the first are pruned from it; 1 for none.
+    max_checkpoints: int  # No more are built once one has met the budget.
+    rule_margin: float  # The best rule is built as well, unless its divergence is this many times the search's.
+    latency_batch_size: int
+    latency_threads: int
+
+    # Memory, in bytes for each process
+    tensor_cache_bytes: int
+    statistics_cache_bytes: int
+    probe_cache_bytes: int  # this and the next: of the dense model's outputs
+    teacher_cache_bytes: int
+    trim_heap_every: int  # batches; 0 for never
+
+    @property
+    def calibrates(self) -> bool:
+        return self.method != "magnitude"

@@ -1,1 +1,0 @@
-"""What is removed. Each structure gives the one pipeline its levels, its space and its rules."""

@@ -1,0 +1,140 @@
+"""The one training loop."""
+
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, distributed
+
+from evoprune.pruning.compression.base import Constraint
+from evoprune.pruning.runtime.clock import Deadline
+
+_REPORTS = 10
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """The learning rate rises linearly to its peak, holds, and falls linearly to zero."""
+
+    steps: int
+    warm_up: float  # this and the next: shares of the steps
+    decay_from: float
+
+    def share_of_peak(self, progress: float) -> float:
+        return min(progress / self.warm_up, 1, (1 - progress) / (1 - self.decay_from))
+
+
+@dataclass(frozen=True)
+class TrainingRun:
+    steps: int
+    cut_short: bool  # whether the deadline had a say
+
+
+class FixedMasks(Constraint):
+    """Entries that are zero stay so. With no gradient they gather no momentum, and weight decay only scales them."""
+
+    def __init__(self, parameters: Sequence[Tensor], zeros_of: Sequence[Tensor] | None = None) -> None:
+        pairs = zip(parameters, zeros_of or parameters, strict=True)
+        self._masks = [(parameter, like != 0) for parameter, like in pairs if not like.all()]
+
+    def before_step(self) -> None:
+        for parameter, mask in self._masks:
+            if parameter.grad is not None:
+                parameter.grad.mul_(mask)
+
+
+def train(
+    optimizer: torch.optim.Optimizer,
+    losses: Iterable[Tensor],
+    schedule: Schedule,
+    constraints: Sequence[Constraint] = (),
+    *,
+    clip_norm: float = 0.0,
+    deadline: Deadline = Deadline(),  # noqa: B008 (It is frozen.)
+    group: "distributed.ProcessGroup | None" = None,
+    on_progress: Callable[[float], None] = lambda _: None,
+) -> TrainingRun:
+    """Take one step for each loss. `losses` is lazy: it runs the next batch through the model when it is asked.
+
+    The optimizer's learning rates are the peaks. Under a deadline the schedule is compressed, so that it still ends
+    gently. With a process `group`, each process brings its own batches, and all end with the same weights.
+    """
+    parameters = [parameter for each in optimizer.param_groups for parameter in each["params"]]
+    peaks = [each["lr"] for each in optimizer.param_groups]
+    started, allowed_seconds = time.time(), max(deadline.remaining(), 1e-9)
+    steps, reports, cut_short = 0, 0, False
+    try:
+        for step, loss in zip(range(schedule.steps), losses, strict=False):
+            # After a fifth of the time allowed, the clock may overtake the steps.
+            by_steps, by_clock = (step + 0.5) / schedule.steps, 1.25 * (time.time() - started) / allowed_seconds - 0.25
+            loss.backward(inputs=parameters)
+            for parameter in parameters:
+                if parameter.grad is not None:
+                    parameter.grad = parameter.grad.to_dense()  # An embedding's may be sparse.
+            if group is not None:
+                by_clock = _agree(group, parameters, by_clock)
+            progress, cut_short = min(max(by_steps, by_clock), 1.0), cut_short or by_clock > by_steps
+            for each, peak in zip(optimizer.param_groups, peaks, strict=True):
+                each["lr"] = peak * schedule.share_of_peak(progress)
+            _step(optimizer, parameters, constraints, clip_norm, progress)
+            steps += 1
+            if progress >= 1:
+                break
+            if int(progress * _REPORTS) > reports:
+                reports = int(progress * _REPORTS)
+                on_progress(reports / _REPORTS)
+                if not all(parameter.isfinite().all() for parameter in parameters):
+                    break  # It has diverged, which the caller's scores will show.
+    finally:
+        optimizer.zero_grad()
+    with torch.no_grad():
+        for constraint in constraints:
+            constraint.after_step(1.0)
+    return TrainingRun(steps, cut_short)
+
+
+@torch.no_grad()
+def _step(
+    optimizer: torch.optim.Optimizer,
+    parameters: list[Tensor],
+    constraints: Sequence[Constraint],
+    clip_norm: float,
+    progress: float,
+) -> None:
+    for constraint in constraints:
+        constraint.before_step()
+    if clip_norm:
+        torch.nn.utils.clip_grad_norm_(parameters, clip_norm)
+    optimizer.step()
+    for constraint in constraints:
+        constraint.after_step(progress)
+    optimizer.zero_grad()
+
+
+def _agree(group: "distributed.ProcessGroup", parameters: list[Tensor], by_clock: float) -> float:
+    """Average the gradients, and give the progress of the process whose clock is furthest on."""
+    for parameter in parameters:
+        if parameter.grad is None:  # Another process's batch may have used it.
+            parameter.grad = torch.zeros_like(parameter)
+        distributed.all_reduce(parameter.grad, group=group)
+        parameter.grad /= group.size()
+    clocks = torch.tensor(by_clock, device=parameters[0].device)
+    distributed.all_reduce(clocks, distributed.ReduceOp.MAX, group=group)
+    return float(clocks)
+
+
+def adamw(groups: list[dict[str, object]], parameters: Sequence[Tensor], momentum: float) -> torch.optim.Optimizer:
+    """Each group has its `params` and `lr`, and may have a `weight_decay`."""
+    return torch.optim.AdamW(
+        groups,
+        betas=(momentum, 0.99),  # Runs are short, so the usual 0.999 would never forget its first steps.
+        eps=1e-12,  # Near the dense model, gradients are far below the usual 1e-8.
+        weight_decay=0.0,
+        fused=all(parameter.is_contiguous() for parameter in parameters),
+    )
+
+
+def typical_size(tensor: Tensor) -> float:
+    """The root mean square of its non-zero values. Learning rates are relative to it, so that no scale needs tuning."""
+    return float(tensor.detach().float().norm() / tensor.count_nonzero().clamp(min=1).sqrt())

@@ -1,0 +1,253 @@
+"""Retraining on the user's training data: distillation from the dense model, with a share of the labels' loss."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from itertools import count
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from evoprune.pruning.compression.base import Constraint, Recipe, Source
+from evoprune.pruning.compression.composition import Compression, Member
+from evoprune.pruning.models.loading import DenseModel
+from evoprune.pruning.models.outputs import Outputs, concatenated, differentiable, tensor_at
+from evoprune.pruning.models.precision import in_bfloat16
+from evoprune.pruning.models.weights import NORMS, Weight, matches
+from evoprune.pruning.runtime.clock import Deadline
+from evoprune.pruning.runtime.memory import tensor_bytes
+from evoprune.pruning.runtime.replica import Replica
+from evoprune.pruning.runtime.workload import Workload
+from evoprune.pruning.spec.job import JobSpec
+from evoprune.pruning.training.distillation import trains_in_bfloat16
+from evoprune.pruning.training.loop import FixedMasks, Schedule, adamw, train, typical_size
+
+# These were tuned on the workloads of benchmarks/retraining.py.
+_LABEL_SHARE = 0.3
+_RATE_PER_DAMAGE, _LARGEST_RATE = 0.2, 0.05  # relative to a tensor's typical weight
+_SGD_SCALE, _MOMENTUM = 0.6, 0.9
+_DECAY = 0.03  # times the relative rate. It drains weights that do little, so that removing them does little harm.
+_WARM_UP, _DECAY_FROM = 0.05, 0.4
+_REFIT_BELOW = 15  # Rate times steps. Training that can move weights further chooses them better than a refit does.
+
+_LEAST_BATCH_NORM_ROWS = 8  # The statistics of smaller batches are mostly noise.
+_TEACHER_BYTES = 1 << 28
+_IDLE_FROM, _IDLE_HALVINGS = 0.6, 4
+
+
+@dataclass(frozen=True)
+class Retraining:
+    """The settings of one run."""
+
+    round: int
+    epochs: float
+    batch_size: int
+    optimizer: str
+    learning_rate: float | None
+    clip_norm: float
+    uses_labels: bool
+    damage: float  # the divergence that pruning alone would leave
+    refits: bool  # whether it prunes at once with a refit, or gradually as it trains
+    rate_scale: float = 1.0
+
+    @classmethod
+    def planned(
+        cls, spec: JobSpec, workload: Workload, compression: Compression, number: int, uses_labels: bool, damage: float
+    ) -> Self:
+        batch_size = workload.plan.train_batch_size
+        reach = _relative_rate(damage) * spec.epochs * len(workload.splits["train"]) / batch_size
+        return cls(
+            round=number,
+            epochs=spec.epochs,
+            batch_size=batch_size,
+            optimizer=spec.optimizer or "adamw",
+            learning_rate=spec.learning_rate,
+            clip_norm=1.0 if spec.clip_norm is None else spec.clip_norm,
+            uses_labels=uses_labels,
+            damage=damage,
+            refits=not compression.prunes_gradually or (workload.plan.calibrates and reach < _REFIT_BELOW),
+        )
+
+    def gentler(self, times: int) -> Self:
+        """For after training has diverged so many times."""
+        return replace(self, refits=True, rate_scale=0.2**times) if times else self
+
+    def brief(self) -> Self:
+        """For a small step onward from a round's checkpoint."""
+        return replace(self, epochs=self.epochs / 4, rate_scale=self.rate_scale / 2)
+
+    def parameter_group(self, parameter: Tensor, size: float, decays: bool) -> dict[str, object]:
+        """`size` is the typical weight that the learning rate is relative to."""
+        unit = _SGD_SCALE if self.optimizer == "sgd" else size
+        rate = self.rate_scale * (self.learning_rate or _relative_rate(self.damage) * unit)
+        decay_per_step = _DECAY * min(rate / unit, _LARGEST_RATE) if decays and self.optimizer != "adam" else 0.0
+        if self.optimizer == "sgd":  # There momentum multiplies the decay.
+            decay_per_step *= 1 - _MOMENTUM
+        return {"params": [parameter], "lr": rate, "weight_decay": decay_per_step / rate if rate else 0.0}
+
+
+def _relative_rate(damage: float) -> float:
+    return min(_LARGEST_RATE, _RATE_PER_DAMAGE * math.sqrt(damage))
+
+
+def trained_vectors(model: nn.Module, dense: DenseModel, weights: list[Weight], exclude: list[str]) -> list[str]:
+    """The biases of pruned layers and the parameters of normalisations, unless `exclude` matches them."""
+    pruned = {name.rpartition(".")[0] for weight in weights for name in weight.names}
+    modules, parameters = dict(model.named_modules(remove_duplicate=False)), dict(model.named_parameters())
+    vectors = []
+    for names in dense.tied:
+        path = names[0].rpartition(".")[0]
+        if names[0] not in parameters or names[0] in dense.overlapping or matches(names, exclude):
+            continue
+        vector = parameters[names[0]]
+        belongs = path in pruned or isinstance(modules[path], (_BatchNorm, *NORMS))
+        if belongs and vector.dim() == 1 and vector.is_floating_point():
+            vectors.append(names[0])
+    return vectors
+
+
+def retrain(
+    member: Member, source: Source, recipe: Recipe, settings: Retraining, deadline: Deadline
+) -> tuple[list[str], float, bool]:
+    """Train the student in place. Unless `settings.refits`, it is pruned to the recipe on the way.
+
+    Returns the names of the tensors that changed, the epochs done, and whether the deadline had a say.
+    """
+    workload, model, compression = member.workload, member.student.model, member.compression
+    weights = [tensor_at(model, weight.name) for weight in compression.weights]
+    vectors = [tensor_at(model, name) for name in workload.vectors]
+    examples = workload.splits["train"]
+    steps_per_epoch = len(examples.collator.epoch(examples, settings.batch_size, torch.Generator()))
+    schedule = Schedule(max(1, round(settings.epochs * steps_per_epoch)), _WARM_UP, _DECAY_FROM)
+    losses = _losses(member, settings, trains_in_bfloat16(member, settings.damage))
+    tracked = workload.vectors if settings.batch_size >= _LEAST_BATCH_NORM_ROWS else []
+
+    with differentiable(model, [*weights, *vectors]), _tracking_statistics(model, tracked) as buffers:
+        # The input's zeros stay zeros, but a bias that an earlier round cleared may be needed again.
+        zeros_from = model if compression.changes_shapes else member.teacher.model
+        idle = _IdleEntries(vectors)
+        constraints = [FixedMasks(vectors, [tensor_at(zeros_from, name) for name in workload.vectors]), idle]
+        if compression.prunes_gradually:
+            constraints.append(compression.compressors[0].gradual(source, recipe.options, weights))
+        else:
+            constraints.append(FixedMasks(weights))
+        run = train(
+            _optimizer(settings, weights, vectors),
+            losses,
+            schedule,
+            constraints,
+            clip_norm=settings.clip_norm,
+            deadline=deadline,
+            on_progress=member.worker.report_progress,
+        )
+    names = [*(weight.name for weight in compression.weights), *workload.vectors]
+    names += [name for name in buffers if name in workload.dense.state]
+    member.student.keep_buffers()
+    if not compression.changes_shapes:
+        idle.clear(member)
+    return names, settings.epochs if run.steps == schedule.steps else run.steps / steps_per_epoch, run.cut_short
+
+
+def _optimizer(settings: Retraining, weights: list[Tensor], vectors: list[Tensor]) -> torch.optim.Optimizer:
+    sizes = [typical_size(weight) or 1.0 for weight in weights]
+    groups = [settings.parameter_group(each, size, decays=True) for each, size in zip(weights, sizes, strict=True)]
+    groups += [settings.parameter_group(each, min(sizes), decays=False) for each in vectors]
+    if settings.optimizer == "sgd":
+        return torch.optim.SGD(groups, momentum=_MOMENTUM)
+    return adamw(groups, [*weights, *vectors], _MOMENTUM)
+
+
+def _losses(replica: Replica, settings: Retraining, bfloat16: bool) -> Iterator[Tensor]:
+    """On shuffled epochs without end. Their order follows from the seed and the round alone."""
+    workload, device = replica.workload, replica.worker.device
+    task, examples = workload.task, workload.splits["train"]
+    known = _teacher_outputs(replica) if settings.epochs >= 1 else None
+    for epoch in count():
+        seed = int(np.random.default_rng([workload.seed, settings.round, epoch]).integers(2**62))
+        student, teacher = replica.student.forward_for("train"), replica.teacher.forward_for("train")
+        for rows in examples.collator.epoch(examples, settings.batch_size, torch.Generator().manual_seed(seed)):
+            replica.data.between_batches()
+            batch = examples.collator.batch(examples, rows).to(device)
+            with in_bfloat16(device, bfloat16):
+                with torch.no_grad():
+                    dense = teacher(batch.x) if known is None else tuple(each[rows] for each in known)
+                outputs = student(batch.x)
+            loss = workload.divergence.loss(outputs, dense, task.mask(batch.y), task.temperature)
+            if settings.uses_labels:
+                loss = (1 - _LABEL_SHARE) * loss + _LABEL_SHARE * task.label_loss(outputs[0], batch.targets)
+            yield loss
+
+
+@torch.no_grad()
+def _teacher_outputs(replica: Replica) -> Outputs | None:
+    """For all rows of `train` in their order, where each row's are small and of one shape."""
+    examples = replica.workload.splits["train"]
+    one = [output[0] for output in next(replica.teacher.outputs("probe"))]
+    if examples.running or any(each.dim() > 1 for each in one) or tensor_bytes(one) * len(examples) > _TEACHER_BYTES:
+        return None
+    batches, forward = examples.batches(replica.workload.plan.batch_size), replica.teacher.forward_for("train")
+    parts = [forward(batch.x.to(replica.worker.device)) for batch in batches]
+    if len({tuple(each.shape[1:] for each in part) for part in parts}) > 1:
+        return None
+    return tuple(output[batches.order().argsort()] for output in concatenated(parts))
+
+
+@contextmanager
+def _tracking_statistics(model: nn.Module, vectors: list[str]) -> Iterator[list[str]]:
+    """Put the trained BatchNorm layers, and only them, in training mode. Gives the names of their buffers.
+
+    Dropout stays off: a sparse model underfits, and the dense model's outputs are regular enough.
+    """
+    owners = {name.rpartition(".")[0] for name in vectors}
+    norms = {
+        path: module
+        for path, module in model.named_modules()
+        if isinstance(module, _BatchNorm) and (path in owners or not module.affine)
+    }
+    try:
+        for module in norms.values():
+            module.train()
+        yield [name for path, module in norms.items() for name, _ in module.named_buffers(path)]
+    finally:
+        for module in norms.values():
+            module.eval()
+
+
+class _IdleEntries(Constraint):
+    """Finds the biases of units that pruning has left with no way to the output. At 300x they are much of the file."""
+
+    def __init__(self, vectors: list[Tensor]) -> None:
+        self._vectors = vectors
+        self._reached = [torch.zeros_like(vector, dtype=torch.bool) for vector in vectors]
+
+    def after_step(self, progress: float) -> None:
+        for vector, reached in zip(self._vectors, self._reached, strict=True):
+            if progress > _IDLE_FROM and vector.grad is not None:  # By then the masks are final.
+                reached |= vector.grad != 0
+
+    def clear(self, replica: Replica) -> None:
+        """Zero the entries that no gradient reached, if that changes no output on the probe by as much as a bit.
+
+        A ReLU that its bias keeps shut gets no gradient either, hence the test.
+        """
+
+        def output_sums() -> list[float]:
+            return [float(each.double().sum()) for outputs in replica.student.outputs("probe") for each in outputs]
+
+        def clear(vector: Tensor, indices: Tensor, halvings: int) -> None:
+            values = vector[indices]
+            vector[indices] = 0
+            if output_sums() != before:
+                vector[indices] = values
+                for half in indices.chunk(2) if halvings and len(indices) > 1 else ():
+                    clear(vector, half, halvings - 1)
+
+        before = output_sums()
+        for vector, reached in zip(self._vectors, self._reached, strict=True):
+            idle = (~reached & (vector != 0)).nonzero().flatten()
+            if len(idle):
+                clear(vector, idle[vector[idle].argsort(stable=True)], _IDLE_HALVINGS)  # The shut ones lie together.
