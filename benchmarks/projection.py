@@ -17,15 +17,15 @@ from safetensors.torch import load_file
 from torch import nn
 
 from evoprune.pruning.calibration.inputs import WIDEST_GRAM
-from evoprune.pruning.data.text.tokenized import DEFAULT_WINDOW
+from evoprune.pruning.data.tokenized import DEFAULT_WINDOW
 from evoprune.pruning.evaluation.effort import Cost, Effort, plan_effort
 from evoprune.pruning.evaluation.levels import write_tensors
 from evoprune.pruning.evaluation.sparse import Level
 from evoprune.pruning.export.base import CompressedModel
-from evoprune.pruning.export.packed import Packed
+from evoprune.pruning.export.weight_files import Packed
 from evoprune.pruning.job.check import check_job
 from evoprune.pruning.job.inputs import Inputs
-from evoprune.pruning.models.recording.layout import Layout
+from evoprune.pruning.models.recording import Layout
 from evoprune.pruning.models.weights import Weight
 from evoprune.pruning.runtime.replica import isolated
 from evoprune.pruning.spec.job import JobSpec

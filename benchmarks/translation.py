@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from evoprune.pruning.models.architectures.recurrent import Luong, RnnSearch, Translator
+from evoprune.pruning.models.architectures import Luong, RnnSearch, Translator
 
 LANGUAGES = ("en", "de")
 _LEAST_COUNT = 3

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from benchmarks import nets, translation
 from benchmarks.arrays import array_files
-from evoprune.pruning.models.architectures.recurrent import Translator
+from evoprune.pruning.models.architectures import Translator
 
 DEFAULT_CACHE = Path.home() / ".cache" / "evoprune-benchmarks"
 Batch = tuple[tuple[Tensor, ...], Tensor]  # the model's arguments, and the targets

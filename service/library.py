@@ -15,8 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from evoprune.pruning.data.arrays import read_arrays
-from evoprune.pruning.export.artifacts import claim_folder, copy_artifacts
-from evoprune.pruning.export.packed import Packed
+from evoprune.pruning.export.weight_files import Packed
 from evoprune.pruning.job.inputs import Inputs
 from evoprune.pruning.job.pipeline import Finished
 from evoprune.pruning.runtime.events import Event
@@ -25,6 +24,7 @@ from evoprune.pruning.spec.errors import SpecError
 from evoprune.pruning.spec.job import DATA_FIELDS, JobSpec
 from evoprune.pruning.tasks.scores import OwnScore
 from evoprune.service.cli.progress import show_progress
+from evoprune.service.out_folder import claim_folder, copy_artifacts
 from evoprune.workers.devices import RAY, devices_for
 from evoprune.workers.dispatch import CannotTravelError
 from evoprune.workers.launch import launch

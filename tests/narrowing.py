@@ -7,11 +7,11 @@ import torch
 from torch import nn
 
 from evoprune import JobSpec
-from evoprune.pruning.compression.channels.cutting import attribute_values, axis_masks, cut
 from evoprune.pruning.compression.channels.finding import find_channels
+from evoprune.pruning.compression.channels.sets import attribute_values, axis_masks, cut
 from evoprune.pruning.data.examples import Examples
+from evoprune.pruning.models.inspection import inspect_model
 from evoprune.pruning.models.loading import load_model
-from evoprune.pruning.models.recording.inspection import inspect_model
 from evoprune.pruning.models.tensors import resize
 
 

@@ -6,8 +6,7 @@ import torch
 
 from evoprune import JobSpec
 from evoprune.pruning.models.pretrained.base import Pretrained
-from evoprune.pruning.spec.archives import Unpacker
-from evoprune.pruning.spec.files import existing_path
+from evoprune.pruning.spec.files import Unpacker, existing_path
 from evoprune.pruning.spec.job import DATA_FIELDS
 from evoprune.pruning.tasks.datasets import load_datasets
 

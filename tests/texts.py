@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import save_file
 from torch import nn
 
-from evoprune.pruning.models.architectures.recurrent import Luong, RnnSearch
+from evoprune.pruning.models.architectures import Luong, RnnSearch
 from tests import models
 
 WORDS = ["<unk>", "<eos>", *(f"w{index}" for index in range(12))]

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from evoprune.pruning.compression.cost import CostModel
 from evoprune.pruning.data.examples import Examples
 from evoprune.pruning.models.checkpoints import State
+from evoprune.pruning.models.inspection import Inspection
 from evoprune.pruning.models.loading import DenseModel
-from evoprune.pruning.models.recording.inspection import Inspection
 from evoprune.pruning.models.weights import Weight
 from evoprune.pruning.runtime.clock import Deadline
 from evoprune.pruning.runtime.memory import Cache, write_tensors

@@ -12,8 +12,8 @@ from PIL import Image, UnidentifiedImageError
 from torch import Tensor, nn
 
 from evoprune.pruning.data.examples import Batch, Collator, Examples, Rows
-from evoprune.pruning.spec.archives import files_under, is_hidden
 from evoprune.pruning.spec.errors import SpecError, listing
+from evoprune.pruning.spec.files import files_under, is_hidden
 from evoprune.pruning.spec.job import JobSpec
 
 _SUFFIXES = {".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm", ".avif"}

@@ -7,17 +7,15 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
-from evoprune.pruning.data import columns
+from evoprune.pruning.data import tables, tokenized
 from evoprune.pruning.data.arrays import holds_arrays, read_examples
 from evoprune.pruning.data.examples import Examples
 from evoprune.pruning.data.images import ImageCollator, Transform, choose_transform, list_images
 from evoprune.pruning.data.tables import Table, is_surely_table, plain_name, read_table
-from evoprune.pruning.data.text import tokenized
-from evoprune.pruning.data.text.vocabulary import read_lines, read_parallel
+from evoprune.pruning.data.words import read_lines, read_parallel
 from evoprune.pruning.models.pretrained.base import Pretrained
-from evoprune.pruning.spec.archives import files_under
 from evoprune.pruning.spec.errors import SpecError
-from evoprune.pruning.spec.files import text_lines
+from evoprune.pruning.spec.files import files_under, text_lines
 from evoprune.pruning.spec.job import JobSpec
 
 _MOST_CHARACTERS = 16 << 20  # of plain text for a tokenizer: about four million tokens
@@ -99,7 +97,7 @@ class Reader:
 
     def _text_columns(self, table: Table) -> list[str]:
         given = self.settled.get("text_column", self._spec.text_column)
-        names = columns.text_columns(table, given, self._spec.label_column)
+        names = tables.text_columns(table, given, self._spec.label_column)
         self.settled.setdefault("text_column", names)
         return names
 
@@ -107,15 +105,15 @@ class Reader:
         given = self.settled.get("label_column", self._spec.label_column)
         if not required and plain_name(given or "") not in map(plain_name, table.columns):
             return None
-        label = columns.label_column(table, given, taken)
+        label = tables.label_column(table, given, taken)
         self.settled.setdefault("label_column", label)
         return label
 
     def _from_table(self, table: Table, name: str) -> RawDataset:
         if not self._pretrained.keywords:
             label = self._label_column(table, [], required=name != "train")
-            self._features = self._features or columns.feature_columns(table, label)
-            examples = Examples(columns.features(table, self._features), None, table.source)
+            self._features = self._features or tables.feature_columns(table, label)
+            examples = Examples(tables.features(table, self._features), None, table.source)
         else:
             window = self._window(table.source)
             names = self._text_columns(table)

@@ -1,4 +1,7 @@
-"""CSV, TSV, JSON and Parquet files as columns of text. Files are streamed, and a long one is sampled."""
+"""CSV, TSV, JSON and Parquet files as columns of text, and which of those hold the labels, the text and the features.
+
+Files are streamed, and a long one is sampled. A column is inferred only if no other fits.
+"""
 
 import csv
 import json
@@ -13,9 +16,11 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from evoprune.pruning.spec.errors import SpecError, describe
+import torch
+from torch import Tensor
+
+from evoprune.pruning.spec.errors import SpecError, describe, listing, require, suggest
 from evoprune.pruning.spec.files import starts_with, text_lines
-from evoprune.pruning.spec.optional import require
 
 MOST_ROWS = 200_000  # Twice the most that a job scores by default, and few enough to hold as Python strings.
 LABEL_NAMES = ("label", "labels", "y", "target", "class", "goldlabel")
@@ -35,6 +40,8 @@ _SEPARATORS = "\t;,|"  # A tie goes to the first: commas are the likelier to be 
 _SNIFFED_ROWS = 300
 
 Row = tuple[int, list[str]]  # the line on which it ends, and its cells
+
+_INDEX_NAMES = ("", "id", "idx", "index", "unnamed0", "row")
 
 
 @dataclass(frozen=True)
@@ -280,3 +287,87 @@ def _parquet_records(path: Path, source: str) -> Iterator[tuple[int, Any]]:
             yield from enumerate((record for batch in batches for record in batch.to_pylist()), 1)
     except (OSError, ValueError, NotImplementedError) as error:
         raise SpecError(f"{source} is cut off or damaged ({describe(error)}). Write or copy it again.") from None
+
+
+def find_column(table: Table, name: str, field: str) -> str:
+    """The column of that name, ignoring case and punctuation unless one matches exactly."""
+    if name in table.columns:
+        return name
+    found = [each for each in table.columns if plain_name(each) == plain_name(name)]
+    if len(found) != 1:
+        raise SpecError(
+            f"{field}: {table.source} has no one column '{name}'.{suggest(name, table.columns)} "
+            f"It has {listing(list(table.columns), 12)}."
+        )
+    return found[0]
+
+
+def label_column(table: Table, given: str | None, texts: list[str]) -> str:
+    if given:
+        return find_column(table, given, "label_column")
+    free = [name for name in table.columns if name not in texts and plain_name(name) not in _INDEX_NAMES]
+    well_known = [name for name in free if plain_name(name) in LABEL_NAMES]
+    few_values = [name for name in free if 1 < len(set(table.columns[name])) <= max(2, len(table.lines) // 3)]
+    return _only(table, well_known or few_values or free, "the labels. Name their column with label_column.")
+
+
+def text_columns(table: Table, given: list[str], label: str | None) -> list[str]:
+    if given:
+        return [find_column(table, name, "text_column") for name in given]
+    free = [name for name in table.columns if plain_name(name) not in (*_INDEX_NAMES, plain_name(label or ""))]
+    for pair in TEXT_PAIR_NAMES:
+        found = [name for wanted in pair for name in free if plain_name(name) == wanted]
+        # `source` and `target` may also be where a text came from, and its label.
+        if tuple(map(plain_name, found)) == pair and all(_starts_with_sentences(table.columns[name]) for name in found):
+            return found
+    varied = [name for name in free if _is_varied_text(table.columns[name])]
+    spaced = [name for name in varied if sum(" " in value for value in table.columns[name]) > len(table.lines) / 2]
+    return [_only(table, spaced or varied, "the text. Name its column, or the two of a pair, with text_column.")]
+
+
+def feature_columns(table: Table, label: str | None) -> list[str]:
+    """All but the labels and an index."""
+    names = [name for name in table.columns if name != label and plain_name(name) not in _INDEX_NAMES]
+    if not names:
+        raise SpecError(f"{table.source} has only the column '{label}'. Check its separator, and add the inputs.")
+    return names
+
+
+def features(table: Table, names: list[str]) -> Tensor:
+    """[rows, columns]"""
+    columns = [_numbers(table, find_column(table, name, "data")) for name in names]
+    return torch.tensor(columns, dtype=torch.float64).T.contiguous()
+
+
+def _only(table: Table, candidates: list[str], role_and_advice: str) -> str:
+    if len(candidates) != 1:
+        names = listing(candidates) or f"none of {listing(list(table.columns))}"
+        raise SpecError(f"{table.source}: {names} could be {role_and_advice}")
+    return candidates[0]
+
+
+def _numbers(table: Table, name: str) -> list[float | None]:
+    cells = table.columns[name]
+    values = [number(cell) for cell in cells]
+    if None in values:
+        row = values.index(None)
+        raise SpecError(
+            f"{table.source}: '{name}' is '{cells[row][:40]}' in line {table.lines[row]}, which is no number. "
+            "A model without a tokenizer takes only columns of plain numbers, and the labels."
+        )
+    with_commas = [cell for cell in cells if "," in cell]
+    if with_commas and all(re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", cell) for cell in with_commas):
+        raise SpecError(
+            f"{table.source}: in '{name}', the comma of '{with_commas[0]}' may mark thousands or decimals. "
+            "Save the numbers with a decimal point and no thousands separator."
+        )
+    return values
+
+
+def _starts_with_sentences(values: list[str]) -> bool:
+    return number(values[0]) is None and any(" " in value for value in values[:50])
+
+
+def _is_varied_text(values: list[str]) -> bool:
+    """More different values than a column of labels is likely to have, and no numbers."""
+    return len({value for value in values if value and number(value) is None}) > min(len(values) / 3, 200)

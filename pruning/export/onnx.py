@@ -35,8 +35,7 @@ from evoprune.pruning.models.outputs import (
     main_output,
     named_outputs,
 )
-from evoprune.pruning.spec.errors import describe
-from evoprune.pruning.spec.optional import require
+from evoprune.pruning.spec.errors import describe, require
 
 ONNX_MODULES = "onnx", "onnxscript", "onnxruntime"
 _ONE_FILE_BYTES = 1.9e9  # Protocol buffers end at 2 GiB, and the graph needs some of that.

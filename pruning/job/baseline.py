@@ -8,15 +8,14 @@ import torch
 from torch import Tensor
 
 from evoprune.pruning.compression.composition import Member
-from evoprune.pruning.data.text.running import TextCollator
-from evoprune.pruning.data.text.translation import Seq2SeqCollator
+from evoprune.pruning.data.text import Seq2SeqCollator, TextCollator
 from evoprune.pruning.runtime.pool import Pool
 from evoprune.pruning.runtime.replica import Replica
 from evoprune.pruning.runtime.scoring import score
 from evoprune.pruning.runtime.workload import Split, Workload
 from evoprune.pruning.spec.errors import SpecError
 from evoprune.pruning.spec.job import JobSpec
-from evoprune.pruning.spec.metrics import BLEU, OWN_SCORE
+from evoprune.pruning.spec.quantities import BLEU, OWN_SCORE
 from evoprune.pruning.tasks.budgets import ESTIMATE, BudgetCheck, tightest_budget
 from evoprune.pruning.tasks.scores import Scores
 

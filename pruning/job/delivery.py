@@ -14,9 +14,8 @@ from safetensors.torch import load_file
 from evoprune.pruning.compression.composition import Compression, Member
 from evoprune.pruning.export.artifacts import MODEL, ONNX, ONNX_INT8
 from evoprune.pruning.export.base import CompressedModel, NotExportableError
-from evoprune.pruning.export.model_folder import ModelFolder, is_hugging_face_folder
 from evoprune.pruning.export.onnx import Onnx, OnnxInt8
-from evoprune.pruning.export.packed import Packed
+from evoprune.pruning.export.weight_files import ModelFolder, Packed, is_hugging_face_folder
 from evoprune.pruning.job.preparation import PreparedJob
 from evoprune.pruning.models.loading import DenseModel
 from evoprune.pruning.models.pretrained.base import Pretrained

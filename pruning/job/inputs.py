@@ -13,11 +13,10 @@ from torch import Tensor, nn
 from evoprune.pruning.data.arrays import read_arrays
 from evoprune.pruning.models.tensors import as_bytes
 from evoprune.pruning.search.given import GivenRates
-from evoprune.pruning.spec.archives import InputLimits, Unpacker, files_under
+from evoprune.pruning.spec.coercion import read_rates
 from evoprune.pruning.spec.errors import SpecError
-from evoprune.pruning.spec.files import existing_path, sha256_of
+from evoprune.pruning.spec.files import InputLimits, Unpacker, existing_path, files_under, sha256_of
 from evoprune.pruning.spec.job import JobSpec
-from evoprune.pruning.spec.job_files import read_rates
 from evoprune.pruning.spec.references import parse_model
 from evoprune.pruning.tasks.scores import OwnScore
 

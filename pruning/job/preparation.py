@@ -8,19 +8,16 @@ from torch import Tensor, nn
 
 from evoprune.pruning.compression.base import InspectedModel
 from evoprune.pruning.compression.composition import Compression
-from evoprune.pruning.data.examples import Examples
-from evoprune.pruning.data.splits import draw
+from evoprune.pruning.data.examples import Examples, draw
 from evoprune.pruning.export.onnx import ONNX_MODULES, onnx_module
 from evoprune.pruning.job.inputs import Inputs
 from evoprune.pruning.job.planning import ModelCost, make_plan, search_share
 from evoprune.pruning.job.splits import assign_rows, split_data
-from evoprune.pruning.models.behaviour import check_behaviour
+from evoprune.pruning.models.inspection import Inspection, check_behaviour, inspect_model, takes_channels_last
 from evoprune.pruning.models.loading import load_model
-from evoprune.pruning.models.memory_format import takes_channels_last
 from evoprune.pruning.models.outputs import find_other_outputs, forward_all
 from evoprune.pruning.models.precision import has_bfloat16
 from evoprune.pruning.models.pretrained.base import Pretrained
-from evoprune.pruning.models.recording.inspection import Inspection, inspect_model
 from evoprune.pruning.models.weights import matches
 from evoprune.pruning.report.outcome import ModelFacts
 from evoprune.pruning.runtime.plan import Plan
@@ -29,10 +26,10 @@ from evoprune.pruning.runtime.workload import Workload
 from evoprune.pruning.search.space import Space
 from evoprune.pruning.spec.errors import SpecError, describe, listing, suggest
 from evoprune.pruning.spec.job import LEAST_POPULATION, JobSpec
-from evoprune.pruning.spec.metrics import OWN_SCORE
-from evoprune.pruning.tasks.base import Task
+from evoprune.pruning.spec.quantities import OWN_SCORE
 from evoprune.pruning.tasks.datasets import load_datasets
 from evoprune.pruning.tasks.divergences import ModelDivergence
+from evoprune.pruning.tasks.kinds import Task
 from evoprune.pruning.training.retraining import trained_vectors
 
 _INSPECTION_ROWS, _INSPECTION_BATCH_SIZE, _INSPECTION_MACS = 32, 8, 3e10

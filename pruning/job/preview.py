@@ -15,8 +15,7 @@ from evoprune.pruning.runtime.events import plain
 from evoprune.pruning.runtime.pool import InProcessPool, isolated
 from evoprune.pruning.runtime.scoring import score
 from evoprune.pruning.spec.job import LEAST_POPULATION
-from evoprune.pruning.spec.metrics import METRICS
-from evoprune.pruning.spec.quantities import Budget
+from evoprune.pruning.spec.quantities import METRICS, Budget
 from evoprune.pruning.tasks.budgets import tightest_budget
 
 PREVIEW_FORMAT = 1

@@ -5,15 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from evoprune.pruning.data.examples import PADDING, Examples
+from evoprune.pruning.data.examples import LEAST_ROWS, PADDING, Examples, draw, fingerprints, hold_out
 from evoprune.pruning.data.images import ImageCollator
-from evoprune.pruning.data.splits import LEAST_ROWS, draw, fingerprints, hold_out
-from evoprune.pruning.data.text.running import TextCollator
+from evoprune.pruning.data.text import TextCollator
 from evoprune.pruning.runtime.plan import Plan
 from evoprune.pruning.runtime.workload import Split
 from evoprune.pruning.spec.errors import SpecError
 from evoprune.pruning.spec.job import JobSpec
-from evoprune.pruning.tasks.base import Task
+from evoprune.pruning.tasks.kinds import Task
 
 _VALIDATION_SHARE, _LEAST_VALIDATION_ROWS = 0.3, 8  # of the search data, which calibration must leave unseen
 _FLATTERED = "The search data also occurs in train, so it flatters each round. Give training data apart from data."

@@ -1,9 +1,10 @@
-"""Where half precision saves time, and where it costs time."""
+"""Running a model in the precision and memory format that its device is fast at. Only the rounding changes."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
@@ -62,3 +63,28 @@ class _Widened(TorchFunctionMode):
 
 def is_half(value: Any) -> bool:
     return isinstance(value, Tensor) and value.dtype in _HALVES
+
+
+def channels_last(wanted: bool) -> AbstractContextManager[object]:
+    """A CPU runs convolutions up to twice as fast this way. The model's own tensors keep their layout."""
+    return _ChannelsLast() if wanted else nullcontext()
+
+
+class _ChannelsLast(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.conv2d and len(args) > 1:
+            stride = args[3] if len(args) > 3 else (kwargs or {}).get("stride", 1)
+            args = *_laid_out(args[0], args[1], stride), *args[2:]
+        try:
+            return func(*args, **kwargs or {})
+        except RuntimeError:
+            if func not in (Tensor.view, Tensor.view_as):
+                raise
+        return func(args[0].contiguous(), *args[1:], **kwargs or {})  # as in x.view(len(x), -1)
+
+
+def _laid_out(x: Tensor, weight: Tensor, stride: Any) -> tuple[Tensor, Tensor]:
+    if weight.shape[2:] == (1, 1) and np.max(stride) > 1:
+        # In torch 2.13 on AVX2, the backward pass of these corrupts memory if they are channels-last and narrow.
+        return x.clone(memory_format=torch.contiguous_format), weight.clone(memory_format=torch.contiguous_format)
+    return x, weight.to(memory_format=torch.channels_last)

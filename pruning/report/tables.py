@@ -16,8 +16,7 @@ from evoprune.pruning.report.wording import (
     times,
 )
 from evoprune.pruning.spec.errors import listing
-from evoprune.pruning.spec.metrics import BLEU
-from evoprune.pruning.spec.quantities import parse_budget
+from evoprune.pruning.spec.quantities import BLEU, parse_budget
 
 _SPLITS = {"holdout": "held-out half", "search": "search half", "test": "test"}
 

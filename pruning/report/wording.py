@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from evoprune.pruning.spec.metrics import BLEU, METRICS
-from evoprune.pruning.spec.quantities import Budget, parse_budget
+from evoprune.pruning.spec.quantities import BLEU, METRICS, Budget, parse_budget
 
 Report = dict[str, Any]
 GAINS = {"weights": "fewer weights", "macs": "fewer MACs", "latency": "faster by the latency table"}

@@ -9,13 +9,13 @@ from typing import Any
 
 from evoprune.pruning.compression.base import Recipe
 from evoprune.pruning.export.artifacts import PACKED, PAGE, REPORT
-from evoprune.pruning.export.model_folder import dense_bytes
+from evoprune.pruning.export.weight_files import dense_bytes
 from evoprune.pruning.report.outcome import Outcome, budget_rows
 from evoprune.pruning.report.page import write_page
 from evoprune.pruning.runtime.events import plain
 from evoprune.pruning.runtime.workload import Split
 from evoprune.pruning.search.rounds import Round
-from evoprune.pruning.spec.metrics import LABEL, PREDICTION
+from evoprune.pruning.spec.quantities import LABEL, PREDICTION
 from evoprune.pruning.tasks.budgets import ESTIMATE, BudgetCheck, Loss
 from evoprune.pruning.tasks.scores import class_counts, class_figures
 from evoprune.pruning.training.checkpoints import Checkpoint

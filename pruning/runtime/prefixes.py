@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from evoprune.pruning.models.outputs import ModelInput, forward
-from evoprune.pruning.models.recording.recorder import Recorder
+from evoprune.pruning.models.recording import Recorder
 from evoprune.pruning.runtime.memory import Cache
 
 _CAPACITY_BYTES = 128 << 20

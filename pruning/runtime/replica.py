@@ -14,11 +14,10 @@ import torch
 from torch import nn
 
 from evoprune.pruning.data.examples import Batches
-from evoprune.pruning.data.text.running import StatefulRunner
+from evoprune.pruning.data.text import StatefulRunner
 from evoprune.pruning.models.checkpoints import State
-from evoprune.pruning.models.memory_format import channels_last
 from evoprune.pruning.models.outputs import ModelInput, Outputs, concatenated, forward_in_parts, tensor_at
-from evoprune.pruning.models.precision import in_bfloat16, native_products
+from evoprune.pruning.models.precision import channels_last, in_bfloat16, native_products
 from evoprune.pruning.models.tensors import set_attributes
 from evoprune.pruning.runtime.memory import tensor_bytes, trim_heap
 from evoprune.pruning.runtime.pool import Worker

@@ -4,11 +4,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from evoprune.pruning.data.text.translation import Seq2SeqCollator
+from evoprune.pruning.data.text import Seq2SeqCollator
 from evoprune.pruning.models.outputs import Tokens
 from evoprune.pruning.runtime.replica import Replica, Runner, Teacher
 from evoprune.pruning.runtime.workload import Split
-from evoprune.pruning.spec.metrics import BLEU, OWN_SCORE, output_error
+from evoprune.pruning.spec.quantities import BLEU, OWN_SCORE, output_error
 from evoprune.pruning.tasks.scores import DIVERGENCE, Array, Scores, observe_bleu
 
 

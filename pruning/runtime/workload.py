@@ -6,13 +6,11 @@ from typing import Literal
 
 from evoprune.pruning.data.examples import Examples
 from evoprune.pruning.data.images import ImageCollator
-from evoprune.pruning.models.loading import DenseModel
-from evoprune.pruning.models.sources import CodeModel, CopiedModel
+from evoprune.pruning.models.loading import CodeModel, CopiedModel, DenseModel
 from evoprune.pruning.runtime.plan import Plan
-from evoprune.pruning.spec.metrics import METRICS, Metric, output_error
-from evoprune.pruning.spec.quantities import Budget
-from evoprune.pruning.tasks.base import Task
+from evoprune.pruning.spec.quantities import METRICS, Budget, Metric, output_error
 from evoprune.pruning.tasks.divergences import ModelDivergence
+from evoprune.pruning.tasks.kinds import Task
 from evoprune.pruning.tasks.scores import OwnScore, Scores
 
 # `search` has all the labelled rows that may steer a choice. `validation` is the part of it that calibration did not

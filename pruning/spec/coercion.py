@@ -2,15 +2,26 @@
 
 import json
 import os
+import re
+from collections import Counter
+from collections.abc import Hashable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
+import yaml
 from pydantic import ValidationInfo
 
 from evoprune.pruning.spec.errors import SpecError, suggest
+from evoprune.pruning.spec.files import existing_file, text_lines
 from evoprune.pruning.spec.structures import STRUCTURES, parse_pattern
 
 _GROUPINGS = ("tensor", "layer", "role", "single")
+
+
+def field_name(key: object) -> str:
+    """`Model args` and `model-args` both name `model_args`."""
+    return "_".join(str(key).lower().replace("-", " ").split())
 
 
 def plain_path(value: Any) -> Any:
@@ -138,3 +149,50 @@ def _rate(name: Any, rate: Any) -> float:
             f"gives {ascii(rate)[:40]} for '{str(name)[:200]}'. A rate is the fraction removed: from 0 to below 1."
         )
     return float(rate)
+
+
+def _each_once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Of a repeated key, parsers would silently keep the last: a second `budget:` would drop the first."""
+    for name, count in Counter(name for name, _ in pairs).items():
+        if count > 1:
+            raise ValueError(f"'{name}' is given twice; give it once, with a list for several values")
+    return dict(pairs)
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        _each_once([(field_name(k.value) if node.start_mark.column == 0 else str(k.value), v) for k, v in node.value])
+        return super().construct_mapping(node, deep)
+
+
+# YAML 1.1 takes 1e-5 for text, which would reach a model's callable as such.
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+\.?\d*[eE][-+]?\d+$"), list("-+0123456789")
+)
+
+
+def read_document(text: str | Path, field: str) -> Any:
+    """What a YAML or JSON file holds. It is UTF-8: a job file cannot be read by a setting that stands in it."""
+    content = "".join(text_lines(existing_file(text, field), f"{field} '{text}'", encoding=None))
+    try:
+        return _parse(content)
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        reason = " ".join(str(error).replace('in "<unicode string>", ', "at ").split())
+        hint = " Quote a value that starts with *." if "alias" in reason else ""
+        raise SpecError(f"{field}: '{text}' does not read as YAML or JSON: {reason}.{hint}") from None
+
+
+def read_rates(text: str | Path) -> tuple[dict[str, float], dict[str, float] | None]:
+    """The rates in a file, and those of their parent checkpoint if it has them."""
+    document = read_document(text, "rates")
+    try:
+        return rates_in(document), trunk_in(document)
+    except SpecError as error:
+        raise SpecError(f"rates: '{text}' {error}") from None
+
+
+def _parse(content: str) -> Any:
+    try:
+        return json.loads(content, object_pairs_hook=_each_once)  # YAML would not join the halves of an escaped emoji.
+    except json.JSONDecodeError:
+        return yaml.load(content.expandtabs(4).replace("\N{NO-BREAK SPACE}", " "), _Loader)

@@ -1,9 +1,11 @@
 """The errors that users see."""
 
 import difflib
+import importlib
 import traceback
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 
 class EvopruneError(Exception):
@@ -52,3 +54,14 @@ def listing(names: Sequence[str], limit: int = 6) -> str:
     """The first few names, and how many more there are."""
     more = f" and {len(names) - limit} more" if len(names) > limit else ""
     return ", ".join(names[:limit]) + more
+
+
+def require(module: str, extra: str, purpose: str) -> Any:
+    """Import a package that only some jobs need, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except Exception as error:
+        raise SpecError(
+            f"{purpose} needs {module.partition('.')[0]}, which does not import ({describe(error)}). "
+            f"Install it from evoprune's folder with: pip install '.[{extra}]'"
+        ) from error

@@ -32,11 +32,6 @@ HIGHEST_RATE = 0.99999
 _RETRAINING_FIELDS = ("optimizer", "learning_rate", "clip_norm", "train_batch_size")
 
 
-def field_name(key: object) -> str:
-    """`Model args` and `model-args` both name `model_args`."""
-    return "_".join(str(key).lower().replace("-", " ").split())
-
-
 def _coerce(read: Callable[..., Any], *fields: str) -> Any:
     return field_validator(*fields, mode="before")(read)
 
@@ -194,7 +189,7 @@ class JobSpec(BaseModel):
     def _known_names(cls, values: Any) -> dict[str, Any]:
         if not isinstance(values, dict):
             raise SpecError("The spec must be a JSON object. Over HTTP, send it with Content-Type: application/json.")
-        tidy = {field_name(key): value for key, value in values.items()}
+        tidy = {coercion.field_name(key): value for key, value in values.items()}
         for key in tidy:
             if key not in cls.model_fields:
                 hint = suggest(key, cls.model_fields) or f" Known: {', '.join(cls.model_fields)}."

@@ -8,8 +8,7 @@ from typing import Self
 import numpy as np
 from scipy.special import stdtrit
 
-from evoprune.pruning.spec.metrics import Metric
-from evoprune.pruning.spec.quantities import Budget
+from evoprune.pruning.spec.quantities import Budget, Metric
 from evoprune.pruning.tasks.scores import Scores
 
 ESTIMATE = 0.5  # the confidence at which the bound is the estimate itself

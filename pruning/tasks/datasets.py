@@ -1,4 +1,4 @@
-"""A job's data, in the form that its model and its task take."""
+"""Finding a job's task, and bringing its data into the form that the model and that task take."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -7,21 +7,27 @@ import torch
 from torch import Tensor, nn
 
 from evoprune.pruning.data.arrays import holds_arrays
-from evoprune.pruning.data.examples import PADDING, Examples, NamedInputCollator
+from evoprune.pruning.data.examples import LEAST_ROWS, PADDING, Examples, NamedInputCollator
 from evoprune.pruning.data.labels import ClassMap, class_map
 from evoprune.pruning.data.reader import DataInputs, RawDataset, Reader
 from evoprune.pruning.data.shapes import adapt_inputs, embedding_sizes
-from evoprune.pruning.data.splits import LEAST_ROWS
 from evoprune.pruning.data.tables import is_surely_table, number
-from evoprune.pruning.data.text.running import TextCollator
-from evoprune.pruning.data.text.translation import Seq2SeqCollator
-from evoprune.pruning.data.text.words import DEFAULT_WINDOW, read_text
+from evoprune.pruning.data.text import Seq2SeqCollator, TextCollator
+from evoprune.pruning.data.words import DEFAULT_WINDOW, read_text
 from evoprune.pruning.models.pretrained.base import Pretrained
 from evoprune.pruning.spec.errors import SpecError
 from evoprune.pruning.spec.job import DATA_FIELDS, JobSpec
-from evoprune.pruning.tasks import infer_task, text_task
-from evoprune.pruning.tasks.base import Task
-from evoprune.pruning.tasks.classification import Classification
+from evoprune.pruning.spec.quantities import OWN_SCORE
+from evoprune.pruning.tasks.kinds import (
+    TASKS,
+    Classification,
+    LanguageModel,
+    Opaque,
+    Regression,
+    Task,
+    Translation,
+    is_whole,
+)
 
 # A setting that the job's data makes no use of is refused: ignoring it would hide a mistake.
 _APPLIES_TO = {
@@ -177,3 +183,47 @@ def _with_labels(examples: Examples, labels: list[str] | None, classes: ClassMap
             f"{examples.source}: the label '{labels[values.index(None)]}' is no number, as regression needs."
         )
     return replace(examples, y=torch.tensor(values))
+
+
+def infer_task(spec: JobSpec, outputs: Tensor, y: Tensor, source: str) -> Task:
+    """The task that the model's outputs (for a few rows) and all of `y` fit. The budget's metrics settle a tie."""
+    kinds = [kind for kind in TASKS if spec.task in (None, kind.name)]
+    fitting = [task for kind in kinds if (task := kind.recognise(outputs, y, asked=spec.task is not None))]
+    wanted = {budget.metric for budget in spec.budgets}
+    if not fitting and wanted == {OWN_SCORE}:
+        return Opaque()
+    if not fitting:
+        shape = ", ".join(["n", *map(str, outputs.shape[1:])])
+        raise SpecError(
+            f"{source}: y is {list(y.shape)} ({str(y.dtype).removeprefix('torch.')}) and the model's output is "
+            f"[{shape}], which does not fit {spec.task or 'any task'}. Classes are whole numbers "
+            "[n] against [n, classes], next tokens are [n, time] against [n, time, vocabulary], and regression "
+            "targets have the output's shape."
+        )
+    for task in fitting:
+        if wanted - {OWN_SCORE} <= set(task.metrics):
+            return task
+    task = fitting[0]
+    labels = ""
+    if isinstance(task, Regression) and is_whole(y):
+        labels = (
+            f" For classification, y must be one label per row, counted from 0; it is {list(y.shape)} and runs from "
+            f"{int(y.min())} to {int(y.max())}."
+        )
+    raise _wrong_metrics(wanted, task, labels)
+
+
+def text_task(spec: JobSpec, vocabulary_size: int, parallel: bool) -> Task:
+    task = (Translation if parallel else LanguageModel)(vocabulary_size)
+    if spec.task not in (None, task.name):
+        raise SpecError(f"task: plain text is for {task.name}, not {spec.task}. Drop task, or give arrays.")
+    if not (wanted := {budget.metric for budget in spec.budgets}) <= set(task.metrics):
+        raise _wrong_metrics(wanted, task)
+    return task
+
+
+def _wrong_metrics(wanted: set[str], task: Task, hint: str = "") -> SpecError:
+    return SpecError(
+        f"budget: {', '.join(sorted(wanted - {OWN_SCORE, *task.metrics}))} does not apply to {task.name}. "
+        f"Give a budget on {' or '.join(task.metrics)}, as in {task.metrics[0]}:5%.{hint}"
+    )

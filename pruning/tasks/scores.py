@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from evoprune.pruning.spec.errors import SpecError, describe
-from evoprune.pruning.spec.metrics import MACRO_F1, METRICS, OWN_SCORE, WORST_RECALL, Metric
+from evoprune.pruning.spec.quantities import MACRO_F1, METRICS, OWN_SCORE, WORST_RECALL, Metric
 
 Array = NDArray[np.float64]
 Labels = NDArray[np.int64]

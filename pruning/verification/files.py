@@ -9,7 +9,7 @@ import torch
 
 from evoprune.pruning.export.base import Format
 from evoprune.pruning.export.onnx import Onnx, OnnxInt8, onnx_module
-from evoprune.pruning.export.packed import Packed
+from evoprune.pruning.export.weight_files import Packed
 from evoprune.pruning.models.outputs import forward
 from evoprune.pruning.runtime.replica import Replica, Runner, Teacher
 from evoprune.pruning.runtime.scoring import score

@@ -7,7 +7,7 @@ from typing import Annotated, Any, TypeVar
 import typer
 
 from evoprune.pruning.spec.job import PAIRED_FIELDS, JobSpec
-from evoprune.pruning.spec.job_files import local_file, over_job_file
+from evoprune.service.job_files import local_file, over_job_file
 
 Command = TypeVar("Command", bound=Callable[..., None])
 _REPEATED = (

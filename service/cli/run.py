@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from evoprune.pruning.export.artifacts import RESUME, claim_folder, copy_artifacts
+from evoprune.pruning.export.artifacts import RESUME
 from evoprune.pruning.runtime.snapshots import Snapshots
 from evoprune.pruning.spec.errors import JobError, SpecError
 from evoprune.pruning.spec.job import JobSpec
@@ -18,6 +18,7 @@ from evoprune.service.cli.flags import checked_spec, with_spec_flags
 from evoprune.service.cli.progress import show_progress
 from evoprune.service.cli.summary import print_summary
 from evoprune.service.cli.terminal import stdout_to_stderr
+from evoprune.service.out_folder import claim_folder, copy_artifacts
 from evoprune.workers.devices import devices_for
 from evoprune.workers.folders import scratch_folder
 

@@ -5,10 +5,11 @@ from typing import Annotated, Any
 
 import typer
 
-from evoprune.pruning.export.artifacts import REPORT, check_writable
+from evoprune.pruning.export.artifacts import REPORT
 from evoprune.pruning.spec.errors import EvopruneError, SpecError
 from evoprune.service.cli.flags import given_values, with_spec_flags
 from evoprune.service.cli.remote import ApiKey, AsJson, Server, connected, end_like, follow, say, show
+from evoprune.service.out_folder import check_writable
 
 
 @with_spec_flags

@@ -6,8 +6,7 @@ import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from evoprune.pruning.spec.archives import files_under, is_hidden, package_root
-from evoprune.pruning.spec.files import shard_names
+from evoprune.pruning.spec.files import files_under, is_hidden, package_root, shard_names
 
 Bundle = dict[str, Path]  # by the name within the zip
 

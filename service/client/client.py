@@ -62,8 +62,8 @@ class Client:
     def submit(self, job_file: str | os.PathLike[str] | None = None, /, **fields: Any) -> Job:
         """Queue a job. `fields` are those of JobSpec, on top of the job file's. Local files are uploaded."""
         from evoprune.pruning.spec.job import JobSpec
-        from evoprune.pruning.spec.job_files import over_job_file
         from evoprune.service.client.uploads import with_uploads
+        from evoprune.service.job_files import over_job_file
 
         spec = JobSpec(**over_job_file(os.fspath(job_file) if job_file else None, fields))
         try:

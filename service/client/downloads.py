@@ -3,10 +3,11 @@
 from pathlib import Path
 from urllib.parse import quote
 
-from evoprune.pruning.export.artifacts import ARTIFACTS, EXTRAS, MODEL, REPORT, claim_folder
+from evoprune.pruning.export.artifacts import ARTIFACTS, EXTRAS, MODEL, REPORT
 from evoprune.pruning.spec.errors import JobError, SpecError
 from evoprune.pruning.spec.files import sha256_of
 from evoprune.service.client.connection import Connection
+from evoprune.service.out_folder import claim_folder
 from evoprune.service.records import ArtifactRecord, Job
 
 

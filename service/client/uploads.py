@@ -8,10 +8,10 @@ import httpx
 from evoprune.pruning.spec.errors import JobError, SpecError
 from evoprune.pruning.spec.files import sha256_of
 from evoprune.pruning.spec.job import JobSpec
-from evoprune.pruning.spec.job_files import local_file
 from evoprune.pruning.spec.references import is_file_id, parse_model
 from evoprune.service.client.bundles import Bundle, code_bundle, folder_bundle, shards_bundle, write_zip
 from evoprune.service.client.connection import Connection
+from evoprune.service.job_files import local_file
 
 _STORING = httpx.Timeout(60, connect=10, read=3600)  # The answer comes once the store has all of the file.
 

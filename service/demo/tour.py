@@ -8,13 +8,14 @@ from typing import Any
 from safetensors.torch import save_file
 from torch import nn
 
-from evoprune.pruning.export.artifacts import LOADER, PACKED, claim_folder, copy_artifacts
+from evoprune.pruning.export.artifacts import LOADER, PACKED
 from evoprune.pruning.spec.errors import JobError
 from evoprune.service.cli.progress import as_event, show_progress
 from evoprune.service.cli.summary import print_summary
 from evoprune.service.cli.terminal import console, text
 from evoprune.service.client.client import Client
 from evoprune.service.demo import digits
+from evoprune.service.out_folder import claim_folder, copy_artifacts
 from evoprune.service.server import Server
 from evoprune.service.settings import Settings
 

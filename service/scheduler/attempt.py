@@ -10,7 +10,7 @@ from pathlib import Path
 
 from sqlalchemy.exc import SQLAlchemyError
 
-from evoprune.pruning.export.artifacts import REPORT, artifacts_in
+from evoprune.pruning.export.artifacts import REPORT
 from evoprune.pruning.report.progress import Progress
 from evoprune.pruning.report.wording import gain, headline
 from evoprune.pruning.runtime.events import Event
@@ -19,6 +19,7 @@ from evoprune.pruning.spec.errors import JobError, MemberLostError, SpecError, d
 from evoprune.pruning.spec.job import JobSpec
 from evoprune.pruning.spec.quantities import parse_duration
 from evoprune.pruning.spec.references import parse_model
+from evoprune.service.out_folder import artifacts_in
 from evoprune.service.scheduler.job_process import ARTIFACTS_FOLDER, ORDER_FILE, SNAPSHOT_FOLDER
 from evoprune.service.scheduler.supervision import JobProcess
 from evoprune.service.storage.backends import Backends

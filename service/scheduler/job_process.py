@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any, Literal, TextIO
 
 from evoprune.pruning.runtime.snapshots import Snapshots
-from evoprune.pruning.spec.archives import InputLimits
 from evoprune.pruning.spec.errors import EvopruneError, MemberLostError, SpecError, describe
+from evoprune.pruning.spec.files import InputLimits
 from evoprune.pruning.spec.job import JobSpec
 from evoprune.workers.lifeline import end_with_parent
 

@@ -12,8 +12,7 @@ from alembic.script import ScriptDirectory
 from sqlalchemy import URL, Engine, create_engine, event, make_url
 from sqlalchemy.exc import ArgumentError, DBAPIError
 
-from evoprune.pruning.spec.errors import SpecError
-from evoprune.pruning.spec.optional import require
+from evoprune.pruning.spec.errors import SpecError, require
 from evoprune.service.storage.sql import take_turns
 
 _WAIT_SECONDS = 30

@@ -21,10 +21,10 @@ from unittest import mock
 import httpx
 import numpy as np
 import torch
+from pruning.resuming import snapshots
 from safetensors.torch import save_file
 
 import evoprune
-from pruning.resuming import snapshots
 from service.cli import run
 from service.scheduler.attempt import Attempt
 from service.server import Server

@@ -6,7 +6,7 @@ from safetensors.torch import save_file, save_model
 from torch import nn
 
 from evoprune import SpecError
-from evoprune.pruning.models.architectures.recurrent import Luong, RnnSearch
+from evoprune.pruning.models.architectures import Luong, RnnSearch
 from tests import models
 from tests.exporting import dense_model
 

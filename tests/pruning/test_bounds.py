@@ -4,8 +4,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from evoprune.pruning.spec.metrics import METRICS
-from evoprune.pruning.spec.quantities import parse_budget
+from evoprune.pruning.spec.quantities import METRICS, parse_budget
 from evoprune.pruning.tasks.budgets import Judge, Loss
 from evoprune.pruning.tasks.own_score import OwnScore
 from evoprune.pruning.tasks.scores import Scores

@@ -14,7 +14,7 @@ from torch.nn.utils import parametrizations
 
 from evoprune import SpecError
 from evoprune.pruning.data import arrays, shapes
-from evoprune.pruning.data.text.translation import Seq2SeqCollator
+from evoprune.pruning.data.text import Seq2SeqCollator
 from tests import hub, models, texts
 from tests.support import accuracy, blobs, quick, trained
 from tests.texts import WORDS, ids, sentences, write

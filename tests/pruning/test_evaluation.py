@@ -13,7 +13,7 @@ from evoprune.pruning.runtime.clock import Deadline
 from evoprune.pruning.runtime.pool import InProcessPool
 from evoprune.pruning.runtime.replica import isolated
 from evoprune.pruning.search import thresholds
-from evoprune.pruning.tasks.classification import Classification
+from evoprune.pruning.tasks.kinds import Classification
 from evoprune.pruning.tasks.language import LanguageModel
 from tests import models
 from tests.support import blobs, chains, quick

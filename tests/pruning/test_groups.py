@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from evoprune import JobSpec, SpecError
 from evoprune.pruning.job.check import check_job
 from evoprune.pruning.job.inputs import Inputs
-from evoprune.pruning.models.recording.layout import Layout
+from evoprune.pruning.models.recording import Layout
 from evoprune.pruning.models.weights import Weight
 from evoprune.pruning.search.sharing import at_one_rate
 from tests import models, texts

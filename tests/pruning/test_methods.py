@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from evoprune.pruning.compression.sparsity import METHODS, admm
 from evoprune.pruning.compression.sparsity.base import IllConditionedError, Layer
-from evoprune.pruning.compression.sparsity.masks import keep_best
+from evoprune.pruning.compression.sparsity.methods import keep_best
 
 ALL = ["magnitude", "wanda", "sparsegpt", "admm"]
 

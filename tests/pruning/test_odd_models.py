@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from evoprune import SpecError
-from evoprune.pruning.models.behaviour import check_behaviour
+from evoprune.pruning.models.inspection import check_behaviour
 from tests import models
 from tests.exporting import dense_model
 from tests.support import quick, rates

@@ -16,10 +16,10 @@ from evoprune import JobError, SpecError
 from evoprune.pruning.export import artifacts, load
 from evoprune.pruning.export.base import CompressedModel
 from evoprune.pruning.export.load import load_pruned, read_state
-from evoprune.pruning.export.model_folder import ModelFolder, dense_bytes
-from evoprune.pruning.export.packed import Packed
+from evoprune.pruning.export.weight_files import ModelFolder, Packed, dense_bytes
 from evoprune.pruning.models.pretrained.base import Pretrained
 from evoprune.pruning.models.tensors import as_bytes
+from evoprune.service.out_folder import claim_folder, copy_artifacts
 from tests import models
 from tests.exporting import assert_same_state, dense_model
 
@@ -155,19 +155,19 @@ def files_in(folder):
 
 
 def test_a_folder_may_be_overwritten_only_by_the_job_that_filled_it(finished, tmp_path):
-    artifacts.copy_artifacts(finished, tmp_path / "out")
+    copy_artifacts(finished, tmp_path / "out")
     assert files_in(tmp_path / "out") == files_in(finished)
-    artifacts.claim_folder(tmp_path / "out", "mine")
+    claim_folder(tmp_path / "out", "mine")
     with pytest.raises(SpecError, match="not from this job"):
-        artifacts.claim_folder(tmp_path / "out", "another")
+        claim_folder(tmp_path / "out", "another")
 
 
 def test_files_of_an_earlier_run_that_this_one_did_not_deliver_are_removed(finished, tmp_path):
-    artifacts.copy_artifacts(finished, tmp_path / "out")
+    copy_artifacts(finished, tmp_path / "out")
     (tmp_path / "out/notes.txt").touch()
     for name in ("model.onnx", "model.onnx.data"):
         (finished / name).unlink()
-    artifacts.copy_artifacts(finished, tmp_path / "out")
+    copy_artifacts(finished, tmp_path / "out")
     assert files_in(tmp_path / "out") == sorted([*artifacts.ARTIFACTS, "model/config.json", "notes.txt"])
 
 
@@ -179,5 +179,5 @@ def test_a_full_disk_leaves_nothing_half_written(finished, tmp_path, monkeypatch
 
     monkeypatch.setattr(shutil, "copyfile", copy_until_full)
     with pytest.raises(JobError, match="No space left"):
-        artifacts.copy_artifacts(finished, tmp_path / "out")
+        copy_artifacts(finished, tmp_path / "out")
     assert files_in(tmp_path / "out") == []

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from evoprune import JobSpec, SpecError
-from evoprune.pruning.compression.sparsity.masks import Pattern
+from evoprune.pruning.compression.sparsity.methods import Pattern
 from tests import hub, models, texts
 from tests.support import blobs, quick, rates, trained
 

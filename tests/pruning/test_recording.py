@@ -7,8 +7,8 @@ from torch.nn import functional
 from torch.nn.utils import parametrizations, prune
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
-from evoprune.pruning.models.recording.inspection import inspect_model
-from evoprune.pruning.models.recording.recorder import Recorder
+from evoprune.pruning.models.inspection import inspect_model
+from evoprune.pruning.models.recording import Recorder
 
 
 def record(model, *inputs):

@@ -7,7 +7,7 @@ from torch import nn
 from evoprune import JobSpec, SpecError
 from evoprune.pruning.retraining import rounds
 from evoprune.pruning.retraining.optimiser import Entries, Optimiser
-from evoprune.pruning.tasks.classification import Classification
+from evoprune.pruning.tasks.kinds import Classification
 from evoprune.pruning.tasks.language import LanguageModel
 from tests import models, texts
 from tests.support import accuracy, blobs, quick, trained

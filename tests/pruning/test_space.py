@@ -8,9 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from evoprune.pruning.models.groups import Group
-from evoprune.pruning.models.recording.layout import Layout
-from evoprune.pruning.models.weights import Weight
+from evoprune.pruning.models.recording import Layout
+from evoprune.pruning.models.weights import Group, Weight
 from evoprune.pruning.search.choices import ChoiceSpace
 from evoprune.pruning.search.crossing import Crossing
 from evoprune.pruning.search.densities import DensitySpace

@@ -6,9 +6,10 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from evoprune import JobSpec, SpecError
+from evoprune.pruning.spec.coercion import read_rates
 from evoprune.pruning.spec.files import text_lines
-from evoprune.pruning.spec.job_files import over_job_file, read_job_file, read_rates
 from evoprune.pruning.spec.quantities import Budget, parse_budget, parse_duration, parse_target
+from evoprune.service.job_files import over_job_file, read_job_file
 
 BASE = {"model": "net.py:build", "data": "valid.npz", "budget": "accuracy:1pt"}
 

@@ -6,8 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from evoprune import JobSpec, SpecError
-from evoprune.pruning.data.examples import Examples
-from evoprune.pruning.data.splits import draw, fingerprints, halve
+from evoprune.pruning.data.examples import Examples, draw, fingerprints, halve
 from evoprune.pruning.job.check import check_job
 from evoprune.pruning.job.inputs import Inputs
 from tests import models, texts

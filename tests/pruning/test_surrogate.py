@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 from scipy.optimize import minimize
 from torch import nn
 
-from evoprune.pruning.models.memory_format import channels_last, takes_channels_last
+from evoprune.pruning.models.inspection import takes_channels_last
+from evoprune.pruning.models.precision import channels_last
 from evoprune.pruning.search.surrogate import Surrogate
 
 

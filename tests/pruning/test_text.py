@@ -8,10 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from evoprune import SpecError
-from evoprune.pruning.data.examples import PADDING
-from evoprune.pruning.data.splits import halve
-from evoprune.pruning.data.text.running import StatefulRunner, TextCollator
-from evoprune.pruning.models.architectures.recurrent import Luong, RnnSearch
+from evoprune.pruning.data.examples import PADDING, halve
+from evoprune.pruning.data.text import StatefulRunner, TextCollator
+from evoprune.pruning.models.architectures import Luong, RnnSearch
 from evoprune.pruning.models.outputs import Convention
 from evoprune.pruning.tasks.bleu import observe_bleu
 from tests import models, texts

@@ -14,8 +14,8 @@ from torch.nn.utils import prune
 
 from evoprune import JobSpec, SpecError
 from evoprune.pruning.models.loading import load_model
-from evoprune.pruning.spec import archives
-from evoprune.pruning.tasks.classification import Classification
+from evoprune.pruning.spec import files
+from evoprune.pruning.tasks.kinds import Classification
 from tests import hub, models
 from tests.reading import load, whole
 
@@ -70,9 +70,9 @@ def test_a_zip_with_backslashes_unpacks_into_folders(tmp_path):
     with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
         for name in ("outer\\", "outer\\empty\\", "outer\\cat\\1.png", "__MACOSX/outer/._1.png"):
             archive.writestr(name, "")
-    unpacker = archives.Unpacker()
+    unpacker = files.Unpacker()
     folder = unpacker.open(tmp_path / "a.zip", "data")
-    assert archives.files_under(folder) == [folder / "cat/1.png"] and (folder / "empty").is_dir()
+    assert files.files_under(folder) == [folder / "cat/1.png"] and (folder / "empty").is_dir()
 
 
 @pytest.mark.parametrize("name", ["../outside.py", "/outside.py", "a\\..\\..\\outside.py", "C:/outside.py"])
@@ -80,15 +80,15 @@ def test_a_zip_that_points_outside_its_folder_is_refused(tmp_path, name):
     with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
         archive.writestr(name, "")
     with pytest.raises(SpecError, match="points outside its folder"):
-        archives.Unpacker().open(tmp_path / "a.zip", "model")
+        files.Unpacker().open(tmp_path / "a.zip", "model")
 
 
 def test_a_zip_that_unpacks_past_the_limit_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(archives, "_SMALL_BYTES", 1000)
+    monkeypatch.setattr(files, "_SMALL_BYTES", 1000)
     with zipfile.ZipFile(tmp_path / "a.zip", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("zeros", bytes(1 << 20))
     with pytest.raises(SpecError, match="would unpack to 1,048,576 bytes"):
-        archives.Unpacker().open(tmp_path / "a.zip", "data")
+        files.Unpacker().open(tmp_path / "a.zip", "data")
 
 
 @pytest.mark.parametrize(
@@ -103,7 +103,7 @@ def test_a_file_imports_its_neighbours_from_a_folder_or_a_zip(job, mlp, tmp_path
         "from project_sizes import HIDDEN\nfrom .parts import mlp\ndef build(): return mlp(HIDDEN)"
     )
     shutil.make_archive(tmp_path / "project", "zip", tmp_path, "project")
-    unpacker = archives.Unpacker()
+    unpacker = files.Unpacker()
     spec = JobSpec(**job | {"model": str(tmp_path / reference)})
     dense, _ = load_model(spec, locate=lambda text, field: unpacker.open(Path(text), field))
     torch.testing.assert_close(dense.build().state_dict(), mlp.state_dict())

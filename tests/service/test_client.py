@@ -9,7 +9,7 @@ import yaml
 
 import evoprune
 from benchmarks.backends import free_ports
-from evoprune.pruning.spec.archives import Unpacker
+from evoprune.pruning.spec.files import Unpacker
 from evoprune.service.client.bundles import code_bundle, folder_bundle, shards_bundle, write_zip
 from evoprune.service.server import Server
 from evoprune.service.settings import Settings

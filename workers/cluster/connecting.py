@@ -6,8 +6,7 @@ import subprocess
 import sys
 from typing import Any
 
-from evoprune.pruning.spec.errors import JobError, MemberLostError, SpecError, describe
-from evoprune.pruning.spec.optional import require
+from evoprune.pruning.spec.errors import JobError, MemberLostError, SpecError, describe, require
 from evoprune.workers.lifeline import child_command
 
 _CONNECT_SECONDS = 60

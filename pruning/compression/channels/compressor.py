@@ -18,17 +18,20 @@ from evoprune.pruning.compression.base import (
     Source,
     to_stored,
 )
-from evoprune.pruning.compression.channels.cutting import Masks, attribute_values, axis_masks, cut
-from evoprune.pruning.compression.channels.finding import find_channels
-from evoprune.pruning.compression.channels.graph import ChannelGraph
+from evoprune.pruning.compression.channels.consumers import (
+    SHARDS,
+    Surgeon,
+    rank_units,
+    read_statistics,
+    record_consumers,
+    refit_columns,
+)
+from evoprune.pruning.compression.channels.finding import ChannelGraph, find_channels
 from evoprune.pruning.compression.channels.latency import LatencyModel, time_layers
-from evoprune.pruning.compression.channels.ranking import Surgeon, rank_units, refit_columns
-from evoprune.pruning.compression.channels.sets import ChannelSet
-from evoprune.pruning.compression.channels.statistics import SHARDS, read_statistics, record_consumers
+from evoprune.pruning.compression.channels.sets import ChannelSet, Masks, attribute_values, axis_masks, cut
 from evoprune.pruning.compression.cost import VALUES, CostModel
 from evoprune.pruning.models.checkpoints import State
-from evoprune.pruning.models.groups import Group
-from evoprune.pruning.models.weights import Weight
+from evoprune.pruning.models.weights import Group, Weight
 from evoprune.pruning.runtime.clock import Deadline
 from evoprune.pruning.runtime.plan import Plan
 from evoprune.pruning.runtime.replica import Replica

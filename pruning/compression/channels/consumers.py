@@ -1,21 +1,44 @@
-"""A layer that reads a set's channels, seen as a matrix whose columns are its inputs."""
+"""The layers that read a set's channels: their statistics, which units they miss least, and their refit.
+
+Units are ranked by Optimal Brain Surgeon (Hassibi and Stork, 1993), summed over those layers. Each layer then makes up
+for the removed units by least squares.
+"""
 
 import math
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from evoprune.pruning.compression.base import Source
+from evoprune.pruning.compression.calibration import TALLEST_FISHER, calibration_inputs, keeps_bfloat16
 from evoprune.pruning.compression.channels.labels import Axis
 from evoprune.pruning.compression.channels.sets import ChannelSet
+from evoprune.pruning.models.outputs import ModelInput, differentiable, forward_all
+from evoprune.pruning.models.recording import Recorder, Use
+from evoprune.pruning.runtime.clock import Deadline
+from evoprune.pruning.runtime.replica import Replica
+from evoprune.pruning.tasks.divergences import ModelDivergence
 
 _WIDEST = 4096  # Beyond this many inputs, a channel's positions share their statistics.
+
+SHARDS = 2  # Batches are dealt out to this many calls, so that the sums do not depend on the number of devices.
+_EVEN_SHARE = 0.1  # of the mean emphasis, which every vector gets
+_DAMPING, _SCARCITY_DAMPING = 1e-3, 0.1  # The second counts once for each input per calibration vector.
+_OUTPUT_DAMPING = 0.3  # The Fisher matrix holds only for small changes, so it is mixed with the identity.
+Sums = dict[str, Tensor]
+
+_SHARE_AT_ONCE = 0.02  # of the units left: one at a time, a layer of thousands would take minutes
+_CONJUGATE_STEPS = 30
 
 
 @dataclass(frozen=True)
 class Consumer:
+    """A layer that reads a set's channels, seen as a matrix whose columns are its inputs."""
+
     axis: Axis
     convolves: bool
     kernel: int  # inputs for each index along the axis
@@ -53,3 +76,214 @@ class Consumer:
         """Of indices along the axis. Both lie along the last dimension."""
         inputs = (indices.unsqueeze(-1) * self.kernel + torch.arange(self.kernel)).flatten(-2)
         return inputs[..., :: self.taps] // self.taps
+
+
+def record_consumers(
+    consumers: Sequence[Consumer], shard: int, source: Source, replica: Replica, deadline: Deadline
+) -> None:
+    plan, seed = source.plan, replica.workload.seed ^ shard
+    batches = calibration_inputs(replica, plan.statistics_rows, plan.gradient_batch_size, deadline, shard, SHARDS)
+    generator = torch.Generator(source.device).manual_seed(seed)
+    torch.manual_seed(seed)  # A convolution's patches are sampled.
+    model, divergence = replica.student.model, replica.workload.divergence
+    sums = consumer_sums(model, consumers, divergence, batches, generator, keeps_bfloat16(replica))
+    for index, consumer in enumerate(consumers):
+        if consumer.name in sums:
+            source.write(f"sums{shard}-{index}", sums.pop(consumer.name))
+
+
+def read_statistics(source: Source, consumer: Consumer, index: int) -> "Statistics | None":
+    def read() -> Statistics | None:
+        sums: Sums = {}
+        for shard in range(SHARDS):
+            sums |= {key: sums.get(key, 0) + each for key, each in source.read(f"sums{shard}-{index}").items()}
+        statistics = Statistics.of(consumer, sums)
+        if statistics is None and source.plan.calibrates:
+            warning = f"{consumer.name}: its inputs could not be recorded, so they were cut by norm, with no refit."
+            source.warnings.append(warning)
+        return statistics
+
+    return source.cached_statistics(("consumer", index), read)
+
+
+class _Tapped(Recorder):
+    """Adds a zero to each consumer's output. Its gradient is that output's, whatever is then done to it in place."""
+
+    def __init__(self, model: nn.Module, names: set[str]) -> None:
+        super().__init__(model, self._note)
+        self._wanted = names
+        self.uses: list[tuple[str, Tensor]] = []
+        self.taps: list[Tensor] = []
+
+    def _note(self, name: str, use: Use) -> None:
+        if name in self._wanted and use.inputs is not None:
+            self.uses.append((name, use.inputs()[0].detach()))
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = super().__torch_function__(func, types, args, kwargs)
+        if len(self.uses) == len(self.taps):
+            return result
+        self.taps.append(result.new_zeros(()).requires_grad_().expand_as(result))
+        return result + self.taps[-1]
+
+
+def consumer_sums(
+    model: nn.Module,
+    consumers: Sequence[Consumer],
+    divergence: ModelDivergence,
+    batches: Iterable[ModelInput],
+    generator: torch.Generator,
+    keep_bfloat16: bool = False,
+) -> dict[str, Sums]:
+    """Input vectors are weighted by how much their outputs matter: in a classifier's last block, one token's alone."""
+    by_name, sums = {each.name: each for each in consumers}, defaultdict[str, Sums](dict)
+    with differentiable(model, [], keep_bfloat16):
+        for batch in batches:
+            with _Tapped(model, set(by_name)) as tapped:
+                outputs = forward_all(model, batch, divergence.axes)
+            slopes: Sequence[Tensor | None]
+            try:
+                sample = divergence.fisher_sample(outputs, generator)
+                slopes = torch.autograd.grad(sample, tapped.taps, allow_unused=True)
+            except torch.OutOfMemoryError:
+                raise
+            except RuntimeError:  # The model is not differentiable, so all vectors and outputs count alike.
+                slopes = [None] * len(tapped.taps)
+            for (name, x), slope in zip(tapped.uses, slopes, strict=True):
+                for key, term in _terms(by_name[name], x.float(), slope).items():
+                    sums[name][key] = sums[name][key].add_(term) if key in sums[name] else term
+    return sums
+
+
+def _terms(consumer: Consumer, x: Tensor, slope: Tensor | None) -> Sums:
+    terms, emphasis = {}, x.new_ones(len(x))
+    if slope is not None:
+        slope = (slope.movedim(1, -1) if consumer.convolves else slope).float()
+        slope = slope.reshape(-1, slope.shape[-1])
+        terms["fisher"] = slope.T @ slope if slope.shape[1] <= TALLEST_FISHER else slope.square().sum(0)
+        if not consumer.convolves:  # Its patches are only a sample.
+            emphasis = slope.norm(dim=1)
+            emphasis += _EVEN_SHARE * emphasis.mean()
+    x, emphasis = consumer.rows(x), emphasis.repeat_interleave(consumer.taps)
+    weighted = x * emphasis.unsqueeze(1)
+    totals = torch.stack([emphasis.sum(), emphasis.square().sum()]).double()
+    return terms | {"gram": weighted.T @ x, "sum": weighted.sum(0), "totals": totals}
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """A change E in a consumer's matrix costs about trace(E^T fisher E covariance)."""
+
+    covariance: Tensor  # [columns, columns], damped. About the mean, where a constant can be taken up.
+    mean: Tensor
+    fisher: Tensor | None  # [outputs, outputs], or its diagonal
+
+    @classmethod
+    def of(cls, consumer: Consumer, sums: Sums) -> Self | None:
+        if not sums or not all(each.isfinite().all() for each in sums.values()) or not sums["gram"].any():
+            return None
+        total, squares = sums["totals"].tolist()
+        mean = sums["sum"] / total if consumer.shift else torch.zeros_like(sums["sum"])
+        covariance = (sums["gram"] / total).addr_(mean, mean, alpha=-1)
+        scarcity, variances = len(mean) * squares / total**2, covariance.diagonal()
+        floor = 1e-5 * mean.square() + 1e-8 * (variances.abs().mean() + mean.square().mean())  # against rounding
+        variances += (_DAMPING + _SCARCITY_DAMPING * min(scarcity, 10)) * variances.abs() + floor
+        fisher = sums["fisher"].clone() if "fisher" in sums and sums["fisher"].any() else None
+        if fisher is not None:
+            diagonal = fisher.diagonal() if fisher.dim() == 2 else fisher
+            diagonal += _OUTPUT_DAMPING * diagonal.mean()
+        return cls(covariance, mean, fisher)
+
+
+class Surgeon:
+    """One consumer, from which units are removed one batch after another."""
+
+    def __init__(self, matrix: Tensor, columns: Tensor, statistics: Statistics | None) -> None:
+        """`columns` [units, columns of one] are the set's. Without statistics, a unit costs its squared norm."""
+        self._each, own = columns.shape[1], columns.flatten().to(matrix.device)
+        self._matrix, self._inverse = matrix[:, own].double(), None
+        if statistics is not None:
+            scale = statistics.covariance.diagonal().double().sqrt()
+            inverse = torch.cholesky_inverse(factorised(statistics.covariance / scale / scale.unsqueeze(1)))
+            self._inverse = inverse[own][:, own]
+            self._matrix *= scale[own]
+            if (fisher := statistics.fisher) is not None:
+                by_output = self._matrix.view(len(fisher), -1)
+                root = factorised(fisher.double()).T if fisher.dim() == 2 else fisher.double().sqrt().unsqueeze(1)
+                self._matrix = (root @ by_output if fisher.dim() == 2 else root * by_output).view(-1, len(own))
+
+    def costs(self) -> Tensor:
+        """[units left]: of removing each alone."""
+        blocks = self._matrix.unflatten(1, (-1, self._each)).transpose(0, 1)
+        if self._inverse is None:
+            return blocks.square().sum((1, 2))
+        units = len(blocks)
+        pivots = self._inverse.view(units, self._each, units, self._each).diagonal(dim1=0, dim2=2).movedim(2, 0)
+        return (torch.linalg.inv_ex(pivots).inverse * (blocks.mT @ blocks)).sum((1, 2))
+
+    def remove(self, gone: Tensor) -> float:
+        """`gone` is a mask over the units left. Returns what that cost."""
+        gone = gone.repeat_interleave(self._each)
+        lost, self._matrix = self._matrix[:, gone], self._matrix[:, ~gone]
+        if self._inverse is None:
+            return float(lost.square().sum())
+        rows = self._inverse[gone]
+        pivot, cross = torch.linalg.inv_ex(rows[:, gone]).inverse, rows[:, ~gone]
+        self._inverse = self._inverse[~gone][:, ~gone].addmm_(cross.T, pivot @ cross, alpha=-1)
+        self._matrix.addmm_(lost, pivot @ cross, alpha=-1)
+        return float((lost @ pivot * lost).sum())
+
+
+def rank_units(surgeons: Sequence[Surgeon], units: int) -> tuple[Tensor, Tensor]:
+    """[units]: each unit's rank, 0 for the last to go. And [units + 1]: the loss that is expected at each width."""
+    left, ranks = torch.arange(units), torch.zeros(units, dtype=torch.long)
+    losses, total = torch.zeros(units + 1, dtype=torch.float64), 0.0
+    while len(left):
+        costs = torch.stack([each.costs() for each in surgeons]).sum(0).nan_to_num()
+        count = max(1, int(_SHARE_AT_ONCE * len(left)))
+        cheapest = costs.argsort(stable=True)[:count]
+        gone = torch.zeros_like(costs, dtype=torch.bool).index_fill_(0, cheapest, True)
+        widths = len(left) - 1 - torch.arange(count)
+        ranks[left[cheapest.cpu()]] = widths
+        cost = max(0.0, sum(each.remove(gone) for each in surgeons))
+        losses[widths] = total + cost * torch.arange(1, count + 1, dtype=torch.float64) / count
+        left, total = left[~gone.cpu()], total + cost
+    return ranks, losses
+
+
+def factorised(matrix: Tensor) -> Tensor:
+    """The lower Cholesky factor, with more damping for as long as rounding prevents one."""
+    for damping in (0.0, 1e-3, 1e-1):
+        lower, failed = torch.linalg.cholesky_ex(matrix + damping * matrix.diagonal().diag() if damping else matrix)
+        if not failed:
+            return lower
+    return matrix.diagonal().abs().sqrt().diag()
+
+
+def refit_columns(matrix: Tensor, kept: Tensor, statistics: Statistics) -> tuple[Tensor, Tensor]:
+    """The columns in the mask `kept`, refitted, and for each row the constant that is then still missing.
+
+    The change is solved for, so damping draws towards the dense weights and not towards zero.
+    """
+    scale = statistics.covariance.diagonal().sqrt()
+    among = statistics.covariance[kept] / scale[kept].unsqueeze(1) / scale
+    wanted, own = (matrix[:, ~kept] * scale[~kept]) @ among[:, ~kept].T, matrix[:, kept]
+    if own.all():
+        change = torch.cholesky_solve(wanted.T, factorised(among[:, kept])).T
+    else:
+        change = _within(own != 0, wanted, among[:, kept])
+    change = change / scale[kept]
+    return own + change, matrix[:, ~kept] @ statistics.mean[~kept] - change @ statistics.mean[kept]
+
+
+def _within(allowed: Tensor, wanted: Tensor, gram: Tensor) -> Tensor:
+    """Conjugate gradients, row by row, since the input's own zeros never return."""
+    change, residual = torch.zeros_like(wanted), wanted * allowed
+    direction, size = residual, residual.square().sum(1, keepdim=True)
+    for _ in range(_CONJUGATE_STEPS):
+        bent = direction @ gram * allowed
+        length = size / (direction * bent).sum(1, keepdim=True).clamp(min=1e-30)
+        change, residual = change + length * direction, residual - length * bent
+        before, size = size, residual.square().sum(1, keepdim=True)
+        direction = residual + size / before.clamp(min=1e-30) * direction
+    return change

@@ -1,7 +1,8 @@
 """From a model to its channel graph: trace it, drop the sets that must stay or that fail a trial cut, and say why."""
 
+import math
 from collections import Counter
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import chain
 
 import torch
@@ -9,20 +10,22 @@ from torch import nn
 from torch.nn.modules.conv import _ConvNd
 
 from evoprune.pruning.compression.channels.consumers import Consumer
-from evoprune.pruning.compression.channels.graph import ChannelGraph, allowed_widths
 from evoprune.pruning.compression.channels.labels import Axis
-from evoprune.pruning.compression.channels.sets import ChannelSet, common_module, form_sets
+from evoprune.pruning.compression.channels.sets import Attribute, ChannelSet, common_module, form_sets
 from evoprune.pruning.compression.channels.tracer import Tracer
 from evoprune.pruning.compression.channels.trials import Trials
 from evoprune.pruning.compression.channels.uniform import stated_by_config
 from evoprune.pruning.data.examples import Examples
-from evoprune.pruning.models.groups import Group, form_groups
+from evoprune.pruning.models.inspection import Inspection
 from evoprune.pruning.models.loading import DenseModel
 from evoprune.pruning.models.outputs import ModelInput, Tokens
-from evoprune.pruning.models.recording.inspection import Inspection
-from evoprune.pruning.models.weights import Weight, check_globs, matches, select_weights
+from evoprune.pruning.models.weights import Group, Weight, check_globs, form_groups, matches, select_weights
 from evoprune.pruning.spec.errors import SpecError, describe, listing
 from evoprune.pruning.spec.job import JobSpec
+
+_WIDEST_STEP = 8  # channels: one AVX register of fp32, and what tensor cores ask for
+_LEAST_STEPS = 8
+_SPACING = 0.96
 
 # Couplings do not depend on the size of a batch, and trials run it many times, so the first batches are tiny.
 _TRIAL_TOKENS, _FIRST_ROWS, _LATER_ROWS = 24, 2, 32
@@ -31,6 +34,39 @@ _RIGID_MODULES = {
     (nn.RNNBase, nn.RNNCellBase): "belongs to a recurrent layer, whose widths are not cut",
     (nn.MultiheadAttention,): "belongs to nn.MultiheadAttention, whose heads must add up to its input's width",
 }
+
+
+@dataclass(frozen=True)
+class ChannelGraph:
+    """What a job may cut from a model, and to which widths."""
+
+    sets: list[ChannelSet]
+    widths: list[list[int]]  # by set: how many units it may keep, in rising order
+    consumers: list[Consumer]
+    attributes: list[Attribute]  # of modules
+    settings: list[Attribute]  # of a Hugging Face model's config
+
+    @property
+    def dense_units(self) -> list[int]:
+        return [each[-1] for each in self.widths]
+
+    @property
+    def tensors(self) -> list[str]:
+        """All that may change."""
+        cut = [name for each in self.sets for name, _ in each.places]
+        return list(dict.fromkeys([*cut, *(each.shift[0] for each in self.consumers if each.shift)]))
+
+
+def allowed_widths(channels: ChannelSet, round_to: int | None) -> list[int]:
+    """In units, and at least 4% apart. By default the multiple is 8 channels, or less where that leaves few steps."""
+    width = channels.units * channels.channels_each
+    multiple = round_to or min(_WIDEST_STEP, 2 ** int(math.log2(max(width / _LEAST_STEPS, 1))))
+    step = multiple // math.gcd(multiple, channels.channels_each)
+    widths = [channels.units]
+    for units in reversed(range(step, channels.units, step)):
+        if channels.fewest <= units <= widths[-1] * _SPACING:
+            widths.append(units)
+    return widths[::-1]
 
 
 def find_channels(

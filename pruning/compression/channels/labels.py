@@ -1,19 +1,29 @@
-"""The dependency graph of a model's channels.
+"""The dependency graph of a model's channels, and how each of torch's operations adds to it.
 
 Its nodes are *labels*: one number for each index along an axis of a stored tensor, such as one row of a weight. An edge
 *joins* two labels that can only be removed together, so each connected component is one coupled channel.
 
 While a model is traced, each activation has a tensor of labels beside it, which says for each element whose channel it
 is, or 0 for nobody's. That tensor has size 1 along the axes on which it is constant.
+
+An operation that moves elements moves their labels in the same way. One that computes an element from several joins
+their labels, since removing one of those channels alone would change the others.
 """
 
-from collections.abc import Iterable
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial, reduce
+from typing import Any
 
 import numpy as np
 import torch
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from evoprune.pruning.models.inspection import tensors_in
 
 Axis = tuple[str, int]  # a stored tensor's name, and one of its axes
 # Added to the labels of layers, so that they outrank those of vectors. A label's *number* is the label without it.
@@ -75,3 +85,167 @@ class Labels:
         edges = torch.cat(self._edges).numpy()
         graph = coo_array((np.ones(len(edges)), np.divmod(edges, _OF_LAYERS)), (self.count, self.count))
         return torch.from_numpy(connected_components(graph, directed=False)[1]).long()
+
+
+@dataclass(frozen=True)
+class Step:
+    """One call of an ATen operation."""
+
+    func: Any
+    given: dict[str, Any]  # its arguments, by the names and in the order of its schema
+    result: Any
+    labels: Labels
+    labels_of: Callable[[Tensor], Tensor]
+
+    @property
+    def name(self) -> str:
+        return self.func.overloadpacket.__name__.strip("_")
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return tensors_in(self.given)
+
+    @property
+    def outputs(self) -> list[Tensor]:
+        return tensors_in(self.result)
+
+    def first(self) -> Tensor:
+        return self.labels_of(self.tensors[0])
+
+    def channels(self, x: Tensor) -> Tensor:
+        """[channels]: the labels along the second axis."""
+        labels = self.labels.merge(self.labels_of(x), [0, *range(2, x.dim())])
+        return labels.flatten().expand(x.shape[1])
+
+
+Rule = Callable[[Step], list[Tensor]]  # gives the labels of the first outputs
+
+
+def as_channels(labels: Tensor, like: Tensor) -> Tensor:
+    return labels.reshape(1, -1, *[1] * (like.dim() - 2))
+
+
+def _combine(labels: Labels, first: Tensor, second: Tensor) -> Tensor:
+    """Join two operands' labels. A vector that channels share, as heads do a rotary embedding, does not couple them."""
+    rank = max(first.dim(), second.dim())
+    first, second = (each[(None,) * (rank - each.dim())] for each in (first, second))
+    for vector, other in ((first, second), (second, first)):
+        shared = any(own < theirs for own, theirs in zip(vector.shape, other.shape, strict=True))
+        if shared and not of_layers(vector) and of_layers(other):
+            return other
+    return labels.join(first, second)
+
+
+def _pointwise(step: Step) -> list[Tensor]:
+    return [reduce(partial(_combine, step.labels), map(step.labels_of, step.tensors))]
+
+
+def _copied(step: Step) -> list[Tensor]:
+    if step.tensors[0]._base is not None and not step.first().all():
+        raise ValueError("written into a view, the labels would not reach the tensor that it is part of")
+    return _pointwise(step)
+
+
+def _unlabelled(step: Step) -> list[Tensor]:
+    """The operation takes only a shape or a dtype from its input."""
+    return []
+
+
+def _reshaped(step: Step) -> list[Tensor]:
+    return [compact(step.first().expand(step.tensors[0].shape).reshape(step.result.shape))]
+
+
+def _rearranged(step: Step) -> list[Tensor]:
+    """The same operation, on the labels."""
+    (name, data), *rest = step.given.items()
+    whole = tree_map_only(Tensor, lambda each: step.labels_of(each).expand(each.shape), data)
+    others = [0 if key == "value" else value for key, value in rest]  # Padding is nobody's channel.
+    moved = step.func(whole, *others) if name in ("self", "tensors") else step.func(**{name: whole}, **dict(rest))
+    return [compact(each) for each in tree_leaves(moved)]
+
+
+def _along(step: Step) -> list[int]:
+    axes, rank = step.given.get("dim"), step.tensors[0].dim()
+    if isinstance(axes, int):
+        axes = [axes]
+    return [axis % max(rank, 1) for axis in axes or range(rank)]
+
+
+def _mixed(step: Step) -> list[Tensor]:
+    return [step.labels.merge(step.first(), _along(step))]
+
+
+def _reduced(step: Step) -> list[Tensor]:
+    (labels,) = _mixed(step)
+    return [labels if step.given.get("keepdim") else labels.squeeze(_along(step))] * len(step.outputs)
+
+
+def _spatial(step: Step) -> list[Tensor]:
+    """Pooling, padding and resizing mix the last axes, as many as the name says: two for max_pool2d."""
+    axes = int(re.findall(r"(\d)d", step.name)[0])
+    return [step.labels.merge(step.first(), range(-axes, 0))] * len(step.outputs)
+
+
+def _layer_norm(step: Step) -> list[Tensor]:
+    return [step.labels.merge(step.first(), range(-len(step.given["normalized_shape"]), 0))]
+
+
+def _channel_norm(step: Step) -> list[Tensor]:
+    x, *vectors = step.tensors
+    channels = reduce(step.labels.join, map(step.labels_of, vectors), step.channels(x)).expand(x.shape[1])
+    if "group" in step.given:  # GroupNorm's channels share their statistics, so only whole groups can go.
+        step.labels.merge(channels.reshape(step.given["group"], -1), [1])
+    return [compact(as_channels(channels, x))]
+
+
+def _product(step: Step) -> list[Tensor]:
+    """Of two activations. What is summed over goes together, which is how attention makes a head of its channels."""
+    *added, left, right = map(step.labels_of, step.tensors)
+    labels = _combine(step.labels, step.labels.merge(left, [-1]), step.labels.merge(right, [-2]))
+    return [reduce(partial(_combine, step.labels), added, labels)]
+
+
+def _attention(step: Step) -> list[Tensor]:
+    count, heads = step.tensors[0].shape[-3], []
+    for tensor in step.tensors:  # query, key, value and perhaps a bias
+        labels = step.labels.merge(step.labels_of(tensor), [-1, -2])
+        if labels.dim() > 2 and 1 < labels.shape[-3] < count:  # Several query heads share each key-value head.
+            labels = labels.repeat_interleave(count // labels.shape[-3], -3)
+        heads.append(labels)
+    return [reduce(step.labels.join, heads)]
+
+
+_NAMED: dict[Rule, str] = {
+    _pointwise: "clone to_copy detach alias bernoulli lift_fresh native_dropout hardswish hardtanh hardsigmoid "
+    "prelu_kernel log_sigmoid_forward masked_fill leaky_relu elu celu gelu silu mish softplus threshold relu "
+    "rrelu_with_noise",
+    _copied: "copy",
+    _reshaped: "view unsafe_view reshape_alias",
+    _rearranged: "t transpose permute expand squeeze unsqueeze select slice split unsafe_split split_with_sizes unbind "
+    "repeat flip roll unfold pixel_shuffle pixel_unshuffle channel_shuffle index index_select "
+    "constant_pad_nd cat stack",
+    _mixed: "softmax log_softmax safe_softmax cumsum",
+    _reduced: "mean sum prod amax amin max min argmax argmin var std var_mean std_mean linalg_vector_norm logsumexp "
+    "any all",
+    _layer_norm: "native_layer_norm fused_rms_norm",
+    _product: "mm bmm addmm baddbmm",
+    _unlabelled: "zeros_like ones_like empty_like full_like rand_like randn_like new_zeros new_ones new_empty new_full",
+}
+_RULES = {name: rule for rule, names in _NAMED.items() for name in names.split()}
+_FAMILIES: dict[str, Rule] = {
+    r"(pool|upsample|_pad)\w*\dd": _spatial,
+    r"batch_norm|group_norm": _channel_norm,
+    r"scaled_dot_product": _attention,
+}
+
+
+def rule_for(step: Step) -> Rule | None:
+    if torch.Tag.pointwise in step.func.tags:
+        return _pointwise
+    if step.name in _RULES:
+        return _RULES[step.name]
+    return next((rule for pattern, rule in _FAMILIES.items() if re.search(pattern, step.name)), None)
+
+
+def attends(step: Step) -> bool:
+    return rule_for(step) in (_product, _attention)

@@ -14,9 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from evoprune.pruning.compression.channels.graph import ChannelGraph
-from evoprune.pruning.compression.channels.labels import Axis, numbers
-from evoprune.pruning.compression.channels.operations import Step
+from evoprune.pruning.compression.channels.finding import ChannelGraph
+from evoprune.pruning.compression.channels.labels import Axis, Step, numbers
 from evoprune.pruning.compression.channels.tracer import Tracer
 from evoprune.pruning.compression.cost import VALUES
 from evoprune.pruning.models.outputs import forward

@@ -1,8 +1,8 @@
 """Following every channel through a model's own forward pass, operation by operation.
 
-Beside each activation the tracer keeps its labels (see labels.py). A layer gives its outputs fresh labels, and joins
+Beside each activation the tracer keeps its labels. A layer gives its outputs fresh labels, and joins
 the labels of its inputs to those of its weight's columns. Other operations pass labels on by the rules in
-operations.py. Where there is no rule, the labels are frozen: those channels stay, and the user is told why.
+labels.py. Where there is no rule, the labels are frozen: those channels stay, and the user is told why.
 """
 
 import random
@@ -19,11 +19,20 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from evoprune.pruning.compression.channels.labels import Axis, Labels, compact, numbers, of_layers
-from evoprune.pruning.compression.channels.operations import Step, as_channels, attends, rule_for
+from evoprune.pruning.compression.channels.labels import (
+    Axis,
+    Labels,
+    Step,
+    as_channels,
+    attends,
+    compact,
+    numbers,
+    of_layers,
+    rule_for,
+)
 from evoprune.pruning.models.outputs import ModelInput, call, named_outputs
 from evoprune.pruning.models.pretrained.huggingface import is_hugging_face
-from evoprune.pruning.models.recording.layers import RECURRENT_KINDS
+from evoprune.pruning.models.recording import RECURRENT_KINDS
 
 Watch = Callable[[Step, str | None, Tensor | None], None]
 _FIXED = "they meet the model's input, or another tensor of fixed width"

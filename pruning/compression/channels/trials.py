@@ -13,8 +13,15 @@ from itertools import combinations, islice
 import torch
 from torch import Tensor, nn
 
-from evoprune.pruning.compression.channels.cutting import Attribute, attribute_values, axis_masks, cut, layer_attributes
-from evoprune.pruning.compression.channels.sets import ChannelSet, common_module
+from evoprune.pruning.compression.channels.sets import (
+    Attribute,
+    ChannelSet,
+    attribute_values,
+    axis_masks,
+    common_module,
+    cut,
+    layer_attributes,
+)
 from evoprune.pruning.compression.channels.tracer import in_training, seeded, training_batch
 from evoprune.pruning.models.checkpoints import State
 from evoprune.pruning.models.outputs import ModelInput, call, named_outputs, tensor_at

@@ -8,8 +8,7 @@ from typing import Any
 
 import torch
 
-from evoprune.pruning.compression.channels.cutting import Attribute, axis_masks
-from evoprune.pruning.compression.channels.sets import ChannelSet
+from evoprune.pruning.compression.channels.sets import Attribute, ChannelSet, axis_masks
 from evoprune.pruning.models.loading import DenseModel
 from evoprune.pruning.models.pretrained.huggingface import HuggingFaceModel, is_hugging_face, quiet_transformers
 from evoprune.pruning.spec.errors import SpecError

@@ -8,8 +8,14 @@ In the eigenvectors of F and G the problem is diagonal, so one factorisation ser
 import torch
 from torch import Tensor
 
-from evoprune.pruning.compression.sparsity.masks import threshold
-from evoprune.pruning.compression.sparsity.methods import Factors, IllConditionedError, Layer, Method, relative
+from evoprune.pruning.compression.sparsity.methods import (
+    Factors,
+    IllConditionedError,
+    Layer,
+    Method,
+    relative,
+    threshold,
+)
 from evoprune.pruning.models.precision import has_bfloat16
 
 # The schedule and the dampings were tuned on the four small workloads of benchmarks/peers.

@@ -8,17 +8,17 @@ from torch import Tensor
 
 from evoprune.pruning.compression.base import Source, to_stored
 from evoprune.pruning.compression.sparsity.admm import Admm
-from evoprune.pruning.compression.sparsity.masks import Pattern
 from evoprune.pruning.compression.sparsity.methods import (
     Factors,
     IllConditionedError,
     Layer,
     Magnitude,
     Method,
+    Pattern,
+    SparseGpt,
     Wanda,
     WeightedMagnitude,
 )
-from evoprune.pruning.compression.sparsity.sparsegpt import SparseGpt
 from evoprune.pruning.compression.sparsity.statistics import read_statistics
 from evoprune.pruning.models.checkpoints import State
 from evoprune.pruning.models.weights import Weight

@@ -13,8 +13,7 @@ from evoprune.pruning.compression.calibration import TALLEST_FISHER, calibration
 from evoprune.pruning.models.checkpoints import State
 from evoprune.pruning.models.outputs import ModelInput, differentiable, forward, forward_all, tensor_at
 from evoprune.pruning.models.precision import native_products
-from evoprune.pruning.models.recording.layout import Use
-from evoprune.pruning.models.recording.recorder import Recorder
+from evoprune.pruning.models.recording import Recorder, Use
 from evoprune.pruning.models.weights import Weight
 from evoprune.pruning.runtime.clock import Deadline
 from evoprune.pruning.runtime.replica import Replica

@@ -8,9 +8,8 @@ from pathlib import Path
 from typing import Any
 from urllib.error import HTTPError, URLError
 
-from evoprune.pruning.spec.errors import SpecError, TransientError, describe
+from evoprune.pruning.spec.errors import SpecError, TransientError, describe, require
 from evoprune.pruning.spec.files import shard_names
-from evoprune.pruning.spec.optional import require
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.spm", "*.jinja", "*.codes"]
 _PASSING_STATUSES = (408, 429)  # besides 5xx

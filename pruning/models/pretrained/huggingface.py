@@ -19,8 +19,7 @@ from torch import Tensor, nn
 from evoprune.pruning.models.checkpoints import State
 from evoprune.pruning.models.pretrained.base import Pretrained
 from evoprune.pruning.models.pretrained.hub import checked_config, link_preprocessing
-from evoprune.pruning.spec.errors import SpecError, describe, listing
-from evoprune.pruning.spec.optional import require
+from evoprune.pruning.spec.errors import SpecError, describe, listing, require
 
 _AUTO_CLASSES = {
     "SequenceClassification": "MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES",

@@ -8,8 +8,7 @@ from torch import Tensor, nn
 
 from evoprune.pruning.models.pretrained.base import Pretrained
 from evoprune.pruning.models.pretrained.hub import is_transient
-from evoprune.pruning.spec.errors import SpecError, TransientError, describe, suggest
-from evoprune.pruning.spec.optional import require
+from evoprune.pruning.spec.errors import SpecError, TransientError, describe, require, suggest
 
 _EMBEDDINGS_AND_HEADS = ("pos_embed", "cls_token", "class_token", "patch_embed", "conv_proj", "head", "heads")
 

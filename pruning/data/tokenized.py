@@ -9,8 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from evoprune.pruning.data.examples import MASK, Examples, NamedInputCollator, Rows
-from evoprune.pruning.data.text.running import TextCollator
-from evoprune.pruning.data.text.translation import Seq2SeqCollator, padded
+from evoprune.pruning.data.text import Seq2SeqCollator, TextCollator, padded
 from evoprune.pruning.models.outputs import Convention, Tokens
 from evoprune.pruning.models.pretrained.huggingface import quiet_transformers
 from evoprune.pruning.spec.errors import SpecError

@@ -1,6 +1,7 @@
-"""Classes: one for each example, or the next token at every position."""
+"""What a model's main output means, and so how labels score it. A new task is a subclass and an entry in TASKS."""
 
 import math
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
@@ -10,10 +11,73 @@ from torch import Tensor, nn
 
 from evoprune.pruning.data.examples import PADDING
 from evoprune.pruning.spec.errors import SpecError
-from evoprune.pruning.spec.metrics import BLEU, LABEL, MACRO_F1, PREDICTION, TOP_5, WORST_RECALL
-from evoprune.pruning.tasks.base import Task
-from evoprune.pruning.tasks.divergences import KlDivergence
+from evoprune.pruning.spec.quantities import BLEU, LABEL, MACRO_F1, PREDICTION, TOP_5, WORST_RECALL
+from evoprune.pruning.tasks.divergences import Divergence, KlDivergence, SquaredError
 from evoprune.pruning.tasks.scores import Array, observe_classes
+
+
+class Task(ABC):
+    name: ClassVar[str]
+    metrics: ClassVar[tuple[str, ...]]
+    temperature: ClassVar[float] = 1.0  # of distillation
+
+    @classmethod
+    @abstractmethod
+    def recognise(cls, outputs: Tensor, y: Tensor, asked: bool) -> Self | None:
+        """The task, if the outputs for a few rows and all of `y` fit it. `asked` admits readings that are ambiguous."""
+
+    @abstractmethod
+    def tuned(self, outputs: Tensor) -> Self:
+        """The task with what it needs to know about the dense outputs, learnt from rows of the search data."""
+
+    @property
+    @abstractmethod
+    def divergence(self) -> Divergence:
+        """What the search and distillation minimise in place of the metrics, which are noisy and need labels."""
+
+    @abstractmethod
+    def targets(self, y: Tensor, source: str) -> Tensor:
+        """`y` in the form that `observe` takes. Raises SpecError where it cannot be right."""
+
+    @abstractmethod
+    def observe(self, outputs: Tensor, y: Tensor) -> dict[str, Tensor]:
+        """[rows] for each observation that the task's metrics need, summed over the row's targets."""
+
+    @abstractmethod
+    def observe_constant(self, y: Tensor) -> dict[str, Tensor]:
+        """The same for the best answer that ignores the input."""
+
+    @abstractmethod
+    def label_loss(self, outputs: Tensor, y: Tensor) -> Tensor:
+        """The scalar that training on labels minimises, in the units of the divergence."""
+
+    @abstractmethod
+    def predict(self, outputs: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def near_chance(self, predictions: Tensor, y: Tensor) -> str | None:
+        """How the predictions score, if that is about what guessing would. Both are flattened."""
+
+    def mask(self, y: Tensor | None) -> Tensor | None:
+        """[rows, positions]: false at padding, for a task that has any."""
+        return None
+
+    def counts(self, y: Tensor) -> Tensor:
+        """[rows]: how many targets each row has."""
+        mask = self.mask(y)
+        return torch.ones(len(y), device=y.device) if mask is None else mask.sum(1)
+
+    def derive(self, sums: dict[str, Array]) -> dict[str, Array]:
+        """The observations that need those of all rows."""
+        return {}
+
+    def positions(self, y: Tensor) -> int:
+        """How many predictions the model makes for one row."""
+        return 1
+
+    def strata(self, y: Tensor) -> list[int] | None:
+        """What each split should hold equal shares of; None to keep the rows in order."""
+        return [0] * len(y)
 
 
 def is_whole(y: Tensor) -> bool:
@@ -174,3 +238,74 @@ class Translation(LanguageModel):
 
     def strata(self, y: Tensor) -> list[int] | None:
         return self.counts(y).tolist()
+
+
+def _long_axes(tensor: Tensor) -> list[int]:
+    return [size for size in tensor.shape[1:] if size != 1]
+
+
+@dataclass(frozen=True)
+class Regression(Task):
+    """Outputs and targets have one shape, axes of length one aside. Nothing is ever broadcast."""
+
+    name = "regression"
+    metrics: ClassVar[tuple[str, ...]] = ("mse", "loss")
+
+    variance: float = 1.0  # of the dense outputs, which makes the divergence free of units
+    width: int = 1
+
+    @classmethod
+    def recognise(cls, outputs: Tensor, y: Tensor, asked: bool) -> Self | None:
+        return cls() if _long_axes(outputs) == _long_axes(y) else None
+
+    def tuned(self, outputs: Tensor) -> Self:
+        return type(self)(float(outputs.var(0).mean()) or 1.0, outputs[0].numel())
+
+    def targets(self, y: Tensor, source: str) -> Tensor:
+        return y.reshape(len(y), -1).to(torch.promote_types(y.dtype, torch.float32))
+
+    @property
+    def divergence(self) -> SquaredError:
+        return SquaredError(self.variance)
+
+    def observe(self, outputs: Tensor, y: Tensor) -> dict[str, Tensor]:
+        return {"loss": (self.predict(outputs) - y).square().mean(1)}
+
+    def observe_constant(self, y: Tensor) -> dict[str, Tensor]:
+        return self.observe(y.double().mean(0).expand_as(y), y)
+
+    def label_loss(self, outputs: Tensor, y: Tensor) -> Tensor:
+        return self.observe(outputs, y.to(outputs.dtype))["loss"].mean() / (2 * self.variance)
+
+    def predict(self, outputs: Tensor) -> Tensor:
+        return outputs.reshape(len(outputs), -1)
+
+    def near_chance(self, predictions: Tensor, y: Tensor) -> str | None:
+        predictions, y = predictions.view(-1, self.width), y.view(-1, self.width)
+        error, guess = float((predictions - y).square().mean()), float(y.var(0, correction=0).mean())
+        if error >= 0.98 * guess:
+            return f"a mean squared error of {error:.4g} where always answering the mean gives {guess:.4g}"
+        return None
+
+
+class Opaque(Regression):
+    """Outputs that only the user's own scoring function can judge. The search keeps them close to the dense ones."""
+
+    name = "own-score"
+    metrics = ()
+
+    @classmethod
+    def recognise(cls, outputs: Tensor, y: Tensor, asked: bool) -> Self | None:
+        return cls()
+
+    def targets(self, y: Tensor, source: str) -> Tensor:
+        return y
+
+    def observe(self, outputs: Tensor, y: Tensor) -> dict[str, Tensor]:
+        return {}
+
+    def near_chance(self, predictions: Tensor, y: Tensor) -> str | None:
+        return None
+
+
+TASKS: tuple[type[Task], ...] = (Classification, LanguageModel, Regression)

@@ -1,27 +1,91 @@
-"""Each kind of layer as a matrix product, so that one solver can refit them all.
+"""Watching what a model does with its weights, with each kind of layer as a matrix product that one solver can refit.
 
-A reader takes the arguments of a torch function, under torch's names, and yields a `Use` for each weight in it.
+Torch functions are watched, not modules: hooks miss out_proj, functional calls and tied weights. A *reader* takes the
+arguments of a torch function, under torch's names, and yields a `Use` for each weight in it.
 """
 
 import inspect
 import math
-from collections.abc import Callable, Generator, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
-
-from evoprune.pruning.models.recording.layout import Layout, Use
+from torch.overrides import TorchFunctionMode
+from torch.utils._mode_utils import no_dispatch
 
 # Neighbouring patches say little that is new, and taking them all would cost more than the rest of calibration.
 _PATCHES_PER_BATCH = 1536
 _ATTENTION_SIGNATURE = inspect.signature(functional.multi_head_attention_forward)
 RECURRENT_KINDS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 Sizes = int | Sequence[int]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Every known layer is a stack of matrices, [blocks, outputs, inputs], each block with inputs of its own.
+
+    A linear layer has one block, a grouped convolution one per group, and attention's in_proj three.
+    """
+
+    multiplies: bool = False  # whether its inputs can be recorded, so that it can be refitted
+    embeds: bool = False  # whether its rows are looked up; a tied weight does both
+    blocks: int = 1
+    transposed: bool = False  # stored [inputs, outputs]
+
+    def matrices(self, weight: Tensor) -> Tensor:
+        return (weight.T if self.transposed else weight.flatten(1)).unflatten(0, (self.blocks, -1))
+
+    def stored(self, matrices: Tensor, shape: tuple[int, ...]) -> Tensor:
+        flat = matrices.flatten(0, 1)
+        return (flat.T if self.transposed else flat).reshape(shape)
+
+
+@dataclass(frozen=True)
+class Use:
+    """One application of a weight during a forward pass."""
+
+    weight: Tensor
+    layout: Layout
+    inputs: Callable[[], Tensor] | None = None  # [blocks, vectors, inputs]; for an embedding, the ids
+    block: int | None = None  # the one block that the inputs belong to, if not all
+
+
+class Recorder(TorchFunctionMode):
+    """While active, calls `on_use` for each use of a parameter that it understands, and notes all that are touched."""
+
+    def __init__(self, model: nn.Module, on_use: Callable[[str, Use], None]) -> None:
+        super().__init__()
+        self._names = {id(parameter): name for name, parameter in model.named_parameters()}
+        self._on_use = on_use
+        self.touched: set[str] = set()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        if any(_tensor_ids([result])):  # Reading a weight's shape or device is no use of it.
+            self.touched.update(
+                self._names[key] for key in _tensor_ids([*args, *kwargs.values()]) if key in self._names
+            )
+        if func in READERS:
+            with no_dispatch():  # Some readers run the layer again, which must not count as the model's work.
+                uses = list(READERS[func](*args, **kwargs))
+            for use in uses:
+                if id(use.weight) in self._names:
+                    self._on_use(self._names[id(use.weight)], use)
+        return result
+
+
+def _tensor_ids(values: Iterable[Any]) -> Iterator[int]:
+    for value in values:
+        if isinstance(value, Tensor):
+            yield id(value)
+        elif isinstance(value, list | tuple):
+            yield from _tensor_ids(value)
 
 
 def _product(weight: Tensor, x: Tensor, transposed: bool = False) -> Use:

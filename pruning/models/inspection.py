@@ -1,7 +1,7 @@
-"""A first look at a model: which weights it uses, in what way, and at what cost."""
+"""A first look at a model: which weights it uses and at what cost, and whether it treats each example alone."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,14 +14,17 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 from evoprune.pruning.models.outputs import ModelInput, forward
-from evoprune.pruning.models.recording.layout import Layout, Use
-from evoprune.pruning.models.recording.recorder import Recorder
+from evoprune.pruning.models.precision import channels_last
+from evoprune.pruning.models.recording import Layout, Recorder, Use
+from evoprune.pruning.spec.errors import SpecError
 
 _OUTPUT_BYTES = 32 << 20  # The outputs are only a sample, and a language model's are huge.
 _INPUT = frozenset({"<input>"})  # the sources of an activation
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "dot", "grouped_mm")
 _FUSED_LAYERS = ("mkldnn_rnn_layer", "cudnn_rnn", "native_multi_head_attention", "transformer_encoder_layer_fwd")
 _LAYERS = (functional.linear, functional.multi_head_attention_forward, torch.conv1d, torch.conv2d, torch.conv3d)
+
+_TOLERANCE = 0.02  # of the outputs' size; far above rounding, even in half precision
 
 
 @dataclass(frozen=True)
@@ -155,3 +158,58 @@ class _LayerInputs(TorchFunctionMode):
             self._counter.sources[x] = _INPUT
             args = [x if each is args[0] else each for each in args]
         return func(*args, **kwargs or {})
+
+
+def check_behaviour(model: nn.Module, sample: ModelInput, source: str) -> list[str]:
+    """Warnings for a model that is random or mixes examples. Raises SpecError for one that takes time first."""
+    x = sample[:6]
+    if _differ(forward(model, x), forward(model, x)):
+        return [
+            "The model's outputs are random even in eval mode, so its scores are noisy. "
+            "Pass training=self.training to functional dropout."
+        ]
+    if not mixes_rows(model, x):
+        return []
+    if isinstance(x, Tensor) and _takes_time_first(model, x):
+        raise SpecError(
+            f"{source}: x has one example per row, but the model reads its first axis as time, so it would mix "
+            "them. Build its layers with batch_first=True, which takes the same weights, or transpose in forward."
+        )
+    return ["The model's output for one example depends on the others in its batch, so scores depend on batch size."]
+
+
+def mixes_rows(model: nn.Module, x: ModelInput) -> bool:
+    """Whether one example's output depends on the others. False for a random model, of which it cannot be told."""
+    return not _differ(forward(model, x), forward(model, x)) and _depends_on_neighbours(lambda x: forward(model, x), x)
+
+
+def _differ(first: Tensor, second: Tensor) -> bool:
+    first, second = (each.nan_to_num(0, 0, 0) for each in (first, second))
+    return bool((first - second).norm() > _TOLERANCE * first.norm())
+
+
+def _depends_on_neighbours(run: Callable[[Any], Tensor], x: ModelInput) -> bool:
+    """Whether the last row's output changes when the others become copies of it."""
+    return _differ(run(x)[-1], run(x[[-1] * len(x)])[-1])
+
+
+def _takes_time_first(model: nn.Module, x: Tensor) -> bool:
+    """Whether it has such a layer, and stops mixing examples once they lie along the second axis."""
+    if all(getattr(module, "batch_first", True) for module in model.modules()):
+        return False
+    try:
+        return not _depends_on_neighbours(lambda x: forward(model, x.transpose(0, 1).contiguous()).transpose(0, 1), x)
+    except (RuntimeError, IndexError, ValueError, AssertionError):
+        return False
+
+
+def takes_channels_last(model: nn.Module, x: ModelInput) -> bool:
+    """Whether it has such convolutions, and gives the same outputs that way."""
+    if not any(isinstance(each, nn.Conv2d) and each.weight.dtype == torch.float32 for each in model.modules()):
+        return False
+    plain = forward(model, x)
+    try:
+        with channels_last(True):
+            return bool((forward(model, x) - plain).norm() <= 1e-4 * plain.norm())
+    except Exception:  # The model's code relies on the usual layout.
+        return False

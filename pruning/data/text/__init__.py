@@ -1,1 +1,0 @@
-"""Plain and parallel text: reading it, batching it, and running models over it."""

@@ -1,1 +1,0 @@
-"""Watching which weights a forward pass uses, and on which inputs."""
