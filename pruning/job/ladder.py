@@ -26,7 +26,7 @@ Build = Callable[[Recipe, Path, Deadline, Member], Checkpoint]
 _TIME_SHARE = 0.22  # under a time limit: of what remains, for the checkpoints that are built at once
 _TESTING_MARGIN = 1.8  # A checkpoint's time with its test and some distillation, over its time without.
 # Only smaller checkpoints can be pruned from the first, so it is aimed this far inside the budget, in cost.
-_PARENT_MARGIN, _PARENT_MARGIN_FOR_A_BOUND = 1.08, 1.4
+_PARENT_MARGIN, _PARENT_MARGIN_FOR_A_BOUND = 1.08, 1.17
 _FURTHEST_STEP, _MOST_STEPS_BETWEEN = 2.0, 4  # after retraining: in cost past the last round, and between two rounds
 _SAFE_FACTOR = 1.25  # Checkpoints this far inside the budget without retraining are there to fall back on.
 
@@ -177,17 +177,19 @@ class Ladder:
         recipes = self._scaled(point, cost, range(-above, 1 + self._last_position(cost, is_limit)))
         return recipes, max(0, sum(each.cost > cost + 1e-6 for each in recipes) - (cost < space.least_cost))
 
-    def _climbing_recipes(self, point: Array, cost: float, is_limit: bool, built: Recipe | None = None) -> list[Recipe]:
-        """Around that cost. A recipe that is `built` already stands in for its nearest neighbour."""
-        last, by_time = self._last_position(cost, is_limit), self._clock.remaining() / self._builder.seconds_each
-        order = climbing_order(last, min(by_time / _TESTING_MARGIN, self._plan.max_checkpoints - 1))
-        self._clock.intervened |= order != climbing_order(last, self._plan.max_checkpoints - 1)
+    def _climbing_recipes(self, point: Array, cost: float, is_limit: bool, built: Recipe) -> list[Recipe]:
+        """Around that cost. The recipe that is `built` already stands in for its nearest neighbour."""
+        assert self._context.check is not None
+        noise = self._context.check.margin(self._builder.build([built])[0].validation)
+        last, by_plan = self._last_position(cost, is_limit), self._plan.max_checkpoints - 1
+        by_time = self._clock.remaining() / (_TESTING_MARGIN * self._builder.seconds_each)
+        order = climbing_order(last, noise, min(by_time, by_plan))
+        self._clock.intervened |= order != climbing_order(last, noise, by_plan)
         least_cut = math.ceil(math.log(cost / self._space.most_cost) / SPACING + 0.5)
         recipes = self._scaled(point, cost, [max(position, least_cut) for position in order])
-        if built and recipes and built.cost < self._space.compression.dense_cost:
-            nearest = min(recipes, key=lambda each: abs(math.log(max(each.cost, 1e-9) / built.cost)))
-            if abs(math.log(max(nearest.cost, 1e-9) / built.cost)) < 3 * SPACING:
-                recipes[recipes.index(nearest)] = built
+        distances = [abs(math.log(max(each.cost, 1e-9) / max(built.cost, 1e-9))) for each in recipes]
+        if recipes and min(distances) < 3 * SPACING and built.cost < self._space.compression.dense_cost:
+            recipes[distances.index(min(distances))] = built
         return recipes
 
     def _last_position(self, cost: float, is_limit: bool) -> int:
@@ -278,12 +280,13 @@ class Ladder:
         self, history: History, bases: list[Checkpoint], steps: list[list[Recipe]], check: BudgetCheck
     ) -> list[Recipe]:
         """For a bound: one fixed order. The search data alone decides what is left out of it."""
-        untrained = self._climbing_recipes(history.first.point, history.start.recipe.cost, is_limit=True)
+        start = history.start.recipe
+        untrained = self._climbing_recipes(history.first.point, start.cost, is_limit=True, built=start)
         if not history.recovered:
             return [*untrained, *steps[-1]]
         between = steps[-2][:: math.ceil(len(steps[-2]) / _MOST_STEPS_BETWEEN) or 1]
         between = [] if self._builder.out_of_time(pairs=3) else between
-        safe = [each for each in untrained[1:] if each.cost > history.start.recipe.cost * _SAFE_FACTOR]
+        safe = [each for each in untrained[1:] if each.cost > start.cost * _SAFE_FACTOR]
         on_the_way = [*self._builder.build(safe), *bases[1:-1], *self._builder.build(between)]
         # One that is worse than the last round could only end the climb ahead of it.
         better = [each.recipe for each in on_the_way if check.spent(each.search) <= check.spent(bases[-1].search)]

@@ -117,6 +117,10 @@ class BudgetCheck:
         loss = self._loss(self.budgets[0], pruned)
         return self.budgets[0].in_unit(loss.estimate, loss.dense)
 
+    def margin(self, pruned: Scores) -> float:
+        """How much more of a budget the bound takes than the estimate."""
+        return self.spent(pruned) - replace(self, confidence=ESTIMATE).spent(pruned)
+
     def clearly_spent(self, pruned: Scores) -> float:
         """The estimated loss over one that this split can tell from noise, which is from one to three budgets."""
         shares = []

@@ -13,23 +13,23 @@ from evoprune.pruning.search.crossing import Crossing
 
 T = TypeVar("T")
 SPACING = -math.log(0.95)
-# Around the position at which the budget is expected to run out. The first miss ends a climb, so it starts far inside
-# the budget, and takes long steps there, since each test costs a checkpoint.
-_LEAD_IN = (-45, -18, -8, -4, -2)
 _SAFE_DISTANCE = 8
 
 
-def climbing_order(last: int, affordable: float = math.inf) -> list[int]:
+def climbing_order(last: int, noise: float = 0.0, affordable: float = math.inf) -> list[int]:
     """Positions up to `last`, where 0 is expected to be the last that passes.
 
-    If there is time for only so many checkpoints, about that many lead up to 0.
+    The first miss ends a climb, so it starts far inside the budget, and takes long steps there since each test costs a
+    checkpoint. `noise` is the share of the budget that the bound's margin takes. The more it is, the less 0 can be
+    trusted, and the more chances short steps give for a miss by chance. If there is time for only so many checkpoints,
+    about that many lead up to 0.
     """
-    lead_in = [*_LEAD_IN, 0]
+    lead_in = [-45, -18, -8, -3, -1] if noise > 0.4 else [-18, -8, -3, -1]
     if affordable < len(lead_in):
-        lead_in = [lead_in[round(index)] for index in np.linspace(1, len(lead_in) - 1, max(int(affordable), 2))]
-    order = list(lead_in)
+        lead_in = [lead_in[round(index)] for index in np.linspace(-4, -1, max(int(affordable), 2))]
+    order, stride = list(lead_in), 2 if noise > 0.15 else 1
     while order[-1] < last:
-        order.append(order[-1] + 1 + (len(order) - len(lead_in)) // 3)  # The further out, the longer the steps.
+        order.append(order[-1] + stride + (len(order) - len(lead_in)) // 4)  # The further out, the longer the steps.
     return [*(position for position in order if position < last), last]
 
 
