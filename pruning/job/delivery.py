@@ -60,7 +60,7 @@ def deliver_weights(
     scores = pool.run([*calls, *(partial(score_file, Packed(), folder, split) for split in splits)])
     dense: dict[Split, Scores] = {"holdout": held_out.dense, **dict(zip(test, scores, strict=False))}
     pruned = dict(zip(splits, scores[len(test) :], strict=True))
-    if chosen and chosen.spent <= 1 and held_out.spent(pruned["search"], pruned["holdout"]) > 1:
+    if chosen and chosen.spent <= 1 and held_out.check.spent(pruned["holdout"]) > 1:
         raise JobError(
             "The reloaded model misses the budget that its weights met before. The model must give the same "
             "outputs for the same weights: look for state outside its state_dict."

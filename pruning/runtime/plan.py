@@ -18,7 +18,7 @@ class Plan:
     gradient_batch_size: int
     fisher_batch_size: int
     train_batch_size: int
-    channels_last: bool  # in the passes whose scores are not reported
+    channels_last: bool  # in all passes but those on held-out data and on the delivered files
 
     # Refitting. The limits are on the multiply-adds of one step of ADMM on one layer.
     method: str

@@ -67,7 +67,7 @@ class Runner:
         self._buffers = {name: buffer.clone() for name, buffer in self.model.named_buffers()}
 
     def outputs(self, split: Split, fast: bool = False) -> Iterator[Outputs]:
-        """Batch by batch. If `fast`, and on splits that are never reported, rounding may differ from a plain pass."""
+        """Batch by batch. If `fast`, and on splits that only steer the job, rounding may differ from a plain pass."""
         forward = self.forward_for(split, fast)
         self.reset()
         for index, batch in enumerate(self.data.batches(split)):

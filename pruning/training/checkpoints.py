@@ -90,9 +90,9 @@ def open_checkpoint(recipe: Recipe, path: Path, member: Member) -> Checkpoint:
     """Score the tensors in that file."""
     workload, student, tensors = member.workload, member.student, load_file(path)
     student.load(tensors)
-    search = validation = score(student, member.teacher, "search", divergence=True, decode=workload.decodes)
+    search = validation = score(student, member.teacher, "search", divergence=True, decode=workload.decodes, fast=True)
     if workload.validation != "search":
-        validation = score(student, member.teacher, workload.validation, divergence=True)
+        validation = score(student, member.teacher, workload.validation, divergence=True, fast=True)
     finite = math.isfinite(search.divergence) and all(tensor.isfinite().all() for tensor in tensors.values())
     sound = finite and all(tensor_at(student.model, weight.name).any() for weight in member.compression.weights)
     nonzero = sum(int(parameter.count_nonzero()) for parameter in student.model.parameters())
