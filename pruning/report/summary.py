@@ -95,7 +95,7 @@ def _about_the_rule(report: Report) -> list[str]:
         beaten = "" if report["spec"]["search"] == "rules" else ", which the search did not beat"
         return [f"The rates are those of the best fixed rule ({name}){beaten}."]
     changed = change(metric, report["metrics"]["holdout"]["dense"][metric], rule["holdout"][metric])
-    return [f"At the same cost, the best fixed rule ({name}) gives {metric} {changed} on the held-out half."]
+    return [f"At the same cost, the best fixed rule ({name}) gives {metric} {changed} on the held-out data."]
 
 
 def _loading(report: Report) -> str:

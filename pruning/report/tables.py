@@ -11,14 +11,15 @@ from evoprune.pruning.report.wording import (
     measure_of,
     milliseconds,
     rule_name,
+    shown_loss,
     shown_value,
     speed,
     times,
 )
 from evoprune.pruning.spec.errors import listing
-from evoprune.pruning.spec.quantities import BLEU, parse_budget
+from evoprune.pruning.spec.quantities import BLEU, METRICS, parse_budget
 
-_SPLITS = {"holdout": "held-out half", "search": "search half", "test": "test"}
+_SPLITS = {"holdout": "held out", "search": "search data", "test": "test"}
 
 
 @dataclass(frozen=True)
@@ -44,28 +45,40 @@ def comparison(report: Report) -> Table:
     dense, pruned, rule = report["size"]["dense"], report["size"]["pruned"], best_rule(report)
     if rule and (report["spec"]["structure"], report["spec"]["minimize"]) == ("channels", "macs"):
         rule = rule | {"macs": round(dense["macs"] / size_of(report, rule))}
+    sizes = {"nonzero": "non-zero parameters", "macs": "MACs per example", "bytes": "file bytes, packed"}
     rows = []
-    for key, label, word in (
-        ("nonzero", "non-zero parameters", "fewer"),
-        *[("macs", "MACs per example", "fewer")] * (dense["macs"] != pruned["macs"]),
-        ("bytes", "file bytes, packed", "smaller"),
-    ):
-        beside = f"{rule[key]:,}" if rule and key in rule else ""
-        changed = f"{times(dense[key] / pruned[key])} {word}" if dense[key] > pruned[key] else "no gain"
-        rows.append([label, f"{dense[key]:,}", beside, f"{pruned[key]:,}", changed])
-    if latency := report["latency"]:
-        before, after = (milliseconds(latency[key]) for key in ("dense_ms", "pruned_ms"))
-        rows.append([f"latency, batch of {latency['batch_size']}", before, "", after, speed(latency)])
-    budgeted = (each.partition(":")[0] for each in report["spec"]["budget"])
-    for metric in dict.fromkeys(
-        [measure_of(report).metric, *budgeted, *{BLEU} & report["metrics"]["holdout"]["dense"].keys()]
-    ):
+    for key, label in sizes.items():
+        if key != "macs" or dense[key] != pruned[key]:
+            gain = f"{times(dense[key] / pruned[key])} {'smaller' if key == 'bytes' else 'fewer'}"
+            beside = f"{rule[key]:,}" if rule and key in rule else ""
+            rows.append(
+                [label, f"{dense[key]:,}", beside, f"{pruned[key]:,}", gain if dense[key] > pruned[key] else "no gain"]
+            )
+    latency, scored = report["latency"], report["metrics"]["holdout"]["dense"]
+    before, after = (milliseconds(latency[key]) for key in ("dense_ms", "pruned_ms"))
+    rows.append([f"latency, batch of {latency['batch_size']}", before, "", after, speed(latency)])
+    budgeted = [each.partition(":")[0] for each in report["spec"]["budget"]]
+    also_shown = [name for name in scored if name == BLEU or name not in METRICS]  # The others are further outputs.
+    for metric in dict.fromkeys([measure_of(report).metric, *budgeted, *also_shown]):
         for split, label in _SPLITS.items():
-            if scores := report["metrics"].get(split):
-                values = scores["dense"][metric], scores["pruned"][metric]
+            if split in report["metrics"] and (metric in METRICS or split == "holdout"):
+                values = [report["metrics"][split][side][metric] for side in ("dense", "pruned")]
                 before, after = (shown_value(metric, each) for each in values)
                 beside = shown_value(metric, rule[split][metric]) if rule and metric in rule.get(split, ()) else ""
                 rows.append([f"{metric}, {label}", before, beside, after, change(metric, *values)])
+    for budget in report.get("budgets", ()):  # Reports of the first release have none.
+        if budget["bound"] is not None:
+            metric, outcome = budget["metric"], "within" if budget["held"] else "over"
+            label = f"{metric} lost, {report['spec']['confidence']:.0%} bound"
+            rows.append(
+                [
+                    label,
+                    "",
+                    "",
+                    shown_loss(metric, budget["bound"]),
+                    f"{outcome} {shown_loss(metric, budget['allowed'])}",
+                ]
+            )
     columns = ["", "dense", f"best rule ({rule_name(rule['name'])})" if rule else "", "result", "change"]
     if not rule:
         columns, *rows = (row[:2] + row[3:] for row in (columns, *rows))
@@ -85,7 +98,7 @@ def frontier(report: Report) -> Table:
         held_out = change(metric, dense["holdout"][metric], holdout.get(metric)) if holdout else ""
         rows.append([str(number), times(size_of(report, point)), on_search, held_out, status])
     return Table(
-        "Frontier", ["point", GAINS[report["spec"]["minimize"]], f"{metric}, search half", "held-out half", ""], rows
+        "Frontier", ["point", GAINS[report["spec"]["minimize"]], f"{metric}, search data", "held out", ""], rows
     )
 
 
@@ -108,15 +121,20 @@ def _outcome(report: Report, trial: Report) -> str:
     """A miss names its cause, which may be a budget or a bound that the row's figures do not show."""
     if "within_budget" not in trial or trial["within_budget"]:
         return "within budget" if "within_budget" in trial else "not tested"
+    holds_a_bound = (report["spec"]["confidence"] or 0.5) > 0.5
+    judged = ["holdout"] if holds_a_bound else ["search", "holdout"]
     for budget in map(parse_budget, report["spec"]["budget"]):
-        losses = (lost(report, split, trial[split], budget) for split in ("search", "holdout"))
+        losses = (lost(report, split, trial[split], budget) for split in judged)
         if any(loss is None or loss > budget.amount for loss in losses):
             return f"over {budget}" if len(report["spec"]["budget"]) > 1 else "over budget"
-    return "bound over budget" if report["spec"]["confidence"] else "over budget"
+    for budget in report.get("budgets", ())[len(report["spec"]["budget"]) :]:  # those of further outputs
+        if trial["holdout"][budget["metric"]] is None or trial["holdout"][budget["metric"]] > budget["allowed"]:
+            return f"over {budget['metric']}"
+    return "bound over budget" if holds_a_bound else "over budget"
 
 
 def _is_same(first: Report, second: Report) -> bool:
-    """Two rungs of one size differ in their scores, as when only one was retrained."""
+    """Two checkpoints of one size differ in their scores, as when only one was retrained."""
     return all(first[key] == second[key] for key in ("nonzero", "search"))
 
 
@@ -138,7 +156,7 @@ def rounds(report: Report) -> Table:
         ]
         for each in report["rounds"]
     ]
-    return Table("Rounds", ["round", "fewer weights", f"{metric}, search half", ""], rows)
+    return Table("Rounds", ["round", "fewer weights", f"{metric}, search data", ""], rows)
 
 
 def onnx(report: Report) -> Table:
@@ -148,7 +166,7 @@ def onnx(report: Report) -> Table:
     metric = metric if metric in scored or not scored else scored[0]
     rows = [
         [
-            name.replace("_", ", "),
+            name.replace("_", ", ") + ("" if each.get("delivered", True) else " (over budget: withheld)"),
             f"{each['bytes']:,}",
             milliseconds(each["latency_ms"]),
             shown_value(metric, each["metrics"]["holdout"].get(metric)),

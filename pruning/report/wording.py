@@ -25,10 +25,10 @@ def headline(report: Report) -> str:
 
 def gain(report: Report) -> str:
     size, gains = report["size"], []
-    if report["spec"]["structure"] == "channels":
+    if size["dense"]["macs"] != size["pruned"]["macs"]:
         gains.append(f"{times(size['dense']['macs'] / max(size['pruned']['macs'], 1))} fewer MACs")
     gains.append(f"{times(size['compression'])} fewer weights")
-    if report["latency"] and report["latency"]["faster"] and report["spec"]["structure"] == "channels":
+    if report["latency"]["faster"]:
         gains.append(speed(report["latency"]))
     return ", ".join(gains)
 
@@ -103,16 +103,24 @@ def _higher_is_better(report: Report, name: str) -> bool:
 
 
 def _is_share(metric: str) -> bool:
-    return metric in METRICS and METRICS[metric].point == 0.01
+    return metric not in METRICS or METRICS[metric].point == 0.01  # A further output's error is one too.
 
 
 def shown_value(metric: str, value: float | None) -> str:
     return "not a number" if value is None else f"{value:.2%}" if _is_share(metric) else f"{value:.4g}"
 
 
+def shown_loss(metric: str, value: float | None) -> str:
+    if value is not None and metric in METRICS and _is_share(metric):
+        return f"{100 * value:.2f} points"
+    return shown_value(metric, value)
+
+
 def change(metric: str, dense: float | None, pruned: float | None) -> str:
     if dense is None or pruned is None:
         return "not measurable"
+    if metric not in METRICS:
+        return ""
     if _is_share(metric) or metric == BLEU:
         return f"{(pruned - dense) * (100 if _is_share(metric) else 1):+.2f} points"
     return f"{(pruned - dense) / abs(dense):+.1%}" if dense else f"{pruned:+.3g}"

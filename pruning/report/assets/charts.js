@@ -54,7 +54,7 @@ function loss({ plan, points }) {
   const { size, loss: { budget, title } } = plan;
   const kinds = {
     estimate: ["early estimate", "markers", { symbol: "circle-open", size: 8, color: colour("faint") }],
-    search: ["search half", "lines+markers", { size: 6, color: colour("faint") }],
+    search: ["search data", "lines+markers", { size: 6, color: colour("faint") }],
     holdout: [points.some((point) => point.misses) ? "held out (✖ misses)" : "held out", "lines+markers", { size: 8, color: colour("accent") }],
     rule: ["best rule", "markers", { symbol: "diamond", size: 11, color: colour("warn") }],
     result: ["result", "markers", { symbol: "star", size: 17, color: colour("good") }],
@@ -62,7 +62,7 @@ function loss({ plan, points }) {
   const factor = (point) => point.size ?? size.whole / (size.fixed + point.cost);
   const traces = Object.entries(kinds).flatMap(([kind, [name, mode, marker]]) => {
     const own = points.filter((point) => point.kind === kind).sort((a, b) => b.cost - a.cost);
-    // A rung below the line may still miss: on the other half, by another budget, or by its bound.
+    // A checkpoint below the line may still miss: on the search data, by another budget, or by its bound.
     if (kind === "holdout") marker.symbol = own.map((point) => (point.misses ? "x" : "circle"));
     const text = own.map((point) => (point.misses ? ", misses" : ""));
     const trace = { name, mode, marker, text, line: { width: 1.5, color: marker.color }, hovertemplate: "%{x:.3~r}x: %{y:.3~r}%{text}" };

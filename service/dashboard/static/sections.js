@@ -5,7 +5,7 @@ import { choiceField, field, fileField, schemaField, select, textField } from ".
 
 const METRICS = ["accuracy", "macro-f1", "top-5", "worst-class-recall", "perplexity", "bleu", "loss", "mse"];
 const DATA = {
-  data: ["Validation data", "An .npz of x and y, a table, text, or a zip of an image folder. Half of it is held out."],
+  data: ["Validation data", "An .npz of x and y, a table, text, or a zip of an image folder. At least half of it is held out."],
   train: ["Training data (optional)", "For calibration and retraining. It needs no labels."],
   test: ["Test data (optional)", "Scored once at the end, and never used for a choice."],
   holdout: ["Your own held-out data (optional)", "All of the validation data then goes to the search."],
