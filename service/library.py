@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from evoprune.pruning.data.arrays import read_arrays
+from evoprune.pruning.data.arrays import read_examples
 from evoprune.pruning.export.weight_files import Packed
 from evoprune.pruning.job.inputs import Inputs
 from evoprune.pruning.job.pipeline import Finished
@@ -111,7 +111,7 @@ def _inputs(model: nn.Module | str, values: dict[str, Any], own_score: OwnScore 
     spec = JobSpec(model=name, **values | dict.fromkeys(live, _IN_MEMORY))
     with isolated():
         torch.default_generator.manual_seed(spec.seed)  # A loader may shuffle.
-        arrays = {field: read_arrays(value, field) for field, value in live.items()}
+        arrays = {field: read_examples(value, field) for field, value in live.items()}
     return Inputs(spec, None if isinstance(model, str) else model, arrays, own_score)
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from evoprune import JobSpec
+from evoprune.pruning.compression.base import InspectedModel
 from evoprune.pruning.compression.channels.finding import find_channels
 from evoprune.pruning.compression.channels.sets import attribute_values, axis_masks, cut
 from evoprune.pruning.data.examples import Examples
@@ -46,7 +47,8 @@ def trace(model, x, **options):
     dense, pretrained = load_model(spec, model)
     model, examples, warnings = dense.build(), Examples(x, None, "data"), []
     inspection = inspect_model(model, examples.inputs(32))
-    found, _, _, skipped = find_channels(spec, dense, model, inspection, pretrained.spared(model), examples, warnings)
+    inspected = InspectedModel(spec, dense, model, inspection, pretrained.spared(model), examples, warnings)
+    found, _, _, skipped = find_channels(inspected)
     return Traced(model, found.sets, found.attributes, skipped, warnings)
 
 

@@ -1,6 +1,8 @@
-"""What the kinds of compression share when they record a model on the calibration rows."""
+"""What the kinds of compression share when they record a model on the calibration rows, and refit it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+
+from torch import Tensor
 
 from evoprune.pruning.models.outputs import ModelInput
 from evoprune.pruning.models.precision import has_bfloat16
@@ -26,3 +28,17 @@ def calibration_inputs(
 def keeps_bfloat16(replica: Replica) -> bool:
     """Whether a bfloat16 model is differentiated as it is. Widened, it would take twice the memory."""
     return replica.workload.plan.fisher_in_bfloat16 and has_bfloat16(replica.worker.device)
+
+
+def conjugate_gradients(
+    multiply: Callable[[Tensor], Tensor], start: Tensor, residual: Tensor, steps: int, axis: int | None = None
+) -> Tensor:
+    """Improve `start` as a solution of the linear system `multiply`. With `axis`, each vector along it is its own."""
+    solution, direction, size = start, residual, residual.square().sum(axis, keepdim=True)
+    for _ in range(steps):
+        bent = multiply(direction)
+        length = size / (direction * bent).sum(axis, keepdim=True).clamp(min=1e-30)
+        solution, residual = solution + length * direction, residual - length * bent
+        before, size = size, residual.square().sum(axis, keepdim=True)
+        direction = residual + size / before.clamp(min=1e-30) * direction
+    return solution

@@ -7,7 +7,6 @@ import tempfile
 import zipfile
 import zlib
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 from typing import IO, Any
@@ -29,30 +28,13 @@ _KNOWN_INPUTS = {"input_ids", "pixel_values"}
 _HOW_TO_SAVE = "Save it with numpy.savez(path, x=inputs, y=targets)."
 
 
-@dataclass(frozen=True)
-class Arrays:
-    x: Tensor | dict[str, Tensor]
-    y: Tensor | None
-    source: str
-
-    def tensors(self) -> list[Tensor | None]:
-        return [*(self.x.values() if isinstance(self.x, dict) else [self.x]), self.y]
-
-
 def holds_arrays(path: Path) -> bool:
     return is_safetensors(path) or starts_with(path, *_ZIP)
 
 
 def read_examples(value: Any, field: str) -> Examples:
-    arrays = read_arrays(value, field)
-    if isinstance(arrays.x, Tensor):
-        return Examples(arrays.x, arrays.y, arrays.source)
-    return NamedInputCollator(arrays.x).examples(arrays.y, arrays.source)
-
-
-def read_arrays(value: Any, field: str) -> Arrays:
     """Read a path, an (x, y) pair, a map of arrays, a Dataset or a loader. Only `train` may lack y."""
-    if isinstance(value, Arrays):
+    if isinstance(value, Examples):
         return value
     from_file = isinstance(value, str | os.PathLike)
     source = f"{field} '{value}'" if from_file else field
@@ -83,7 +65,7 @@ def read_arrays(value: Any, field: str) -> Arrays:
                 f"{source}: {name} has {len(first)} rows {list(first.shape)} but {other} has {len(second)} "
                 f"{list(second.shape)}. Pair them."
             )
-    return Arrays(x, y, source)
+    return Examples(x, y, source) if isinstance(x, Tensor) else NamedInputCollator(x).examples(y, source)
 
 
 def _key(name: str) -> str:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from evoprune.pruning.models.outputs import ModelInput, Named
+from evoprune.pruning.models.tensors import as_bytes
 from evoprune.pruning.spec.errors import SpecError
 
 PADDING = -100  # PyTorch's ignore_index
@@ -128,7 +129,7 @@ class Batches:
 
 
 def row_bytes(row: Tensor) -> bytes:
-    return row.contiguous().flatten().view(torch.uint8).numpy().tobytes()
+    return as_bytes(row).numpy().tobytes()
 
 
 def by_length(lengths: Tensor, order: Tensor, batch_size: int, generator: torch.Generator) -> list[Tensor]:

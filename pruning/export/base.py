@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from evoprune.pruning.models.checkpoints import State
 from evoprune.pruning.models.loading import DenseModel
-from evoprune.pruning.models.tensors import set_attributes, set_tensors
+from evoprune.pruning.models.tensors import resize
 
 
 class NotExportableError(Exception):
@@ -45,8 +45,8 @@ class CompressedModel:
     def build(self) -> nn.Module:
         """A fresh module on the CPU, in eval mode and without gradients."""
         model = self.dense.build()
-        set_tensors(model, {name: self.state[name] for name in self.resized})
-        set_attributes(model, self.attributes)
+        own = model.state_dict()
+        resize(model, {name: own[name].new_empty(self.state[name].shape) for name in self.resized}, self.attributes)
         model.load_state_dict(self.state)
         return model
 

@@ -18,7 +18,7 @@ from typing import Any
 import psutil
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from evoprune.pruning.export.artifacts import ONNX, ONNX_INT8
 from evoprune.pruning.export.base import CompressedModel, Format, NotExportableError
@@ -35,6 +35,7 @@ from evoprune.pruning.models.outputs import (
     main_output,
     named_outputs,
 )
+from evoprune.pruning.models.tensors import differ, tensors_in
 from evoprune.pruning.spec.errors import describe, require
 
 ONNX_MODULES = "onnx", "onnxscript", "onnxruntime"
@@ -158,13 +159,13 @@ class _OnnxModel(nn.Module):
 
     def feeds(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """Without the inputs that the exporter dropped as unused."""
-        given = dict(zip(_input_names(args, kwargs), _tensors_in((args, kwargs)), strict=True))
+        given = dict(zip(_input_names(args, kwargs), tensors_in((args, kwargs)), strict=True))
         tensors = {each.name: given[each.name].detach().cpu() for each in self._session.get_inputs()}
         return {name: (each.float() if each.is_floating_point() else each).numpy() for name, each in tensors.items()}
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """The main output, or a structure in which `main_output` and `named_outputs` find what they did before."""
-        device = _tensors_in((args, kwargs))[0].device
+        device = tensors_in((args, kwargs))[0].device
         main, *rest = (torch.from_numpy(each).to(device) for each in self._session.run(None, self.feeds(args, kwargs)))
         names = [each.name.removeprefix(f"{_MAIN}.") for each in self._session.get_outputs()[1:]]
         others = dict(zip(names, rest, strict=True))
@@ -211,7 +212,7 @@ class _Flat(nn.Module):
     def __init__(self, model: nn.Module, x: ModelInput, others: OtherOutputs, open_axes: int) -> None:
         super().__init__()
         self.model, self.arguments = model, arguments_for(model, x)
-        self.inputs = tuple(_tensors_in(self.arguments))
+        self.inputs = tuple(tensors_in(self.arguments))
         self.input_names = _input_names(*self.arguments)
         # The axes that may vary. An image keeps its size.
         self.axes = [list(range(min(each.dim(), open_axes) if each.dim() <= 3 else 1)) for each in self.inputs]
@@ -274,10 +275,8 @@ class _LengthError(Exception):
 
 
 def _compare(expected: Outputs, found: Outputs) -> None:
-    for pair in zip(expected, found, strict=True):
-        want, got = (each.float().nan_to_num(0, 0, 0) for each in pair)
-        if want.shape != got.shape or (want - got).norm() > _TOLERANCE * want.norm() + 1e-6:
-            raise ValueError("onnxruntime gave other outputs than the model, as it does where forward branches on data")
+    if any(differ(want.float(), got.float(), _TOLERANCE) for want, got in zip(expected, found, strict=True)):
+        raise ValueError("onnxruntime gave other outputs than the model, as it does where forward branches on data")
 
 
 def _rows(x: ModelInput, count: int) -> ModelInput:
@@ -304,15 +303,11 @@ def _resized(axis: int, longer: bool, tensor: Tensor) -> Tensor:
     return tensor.index_select(axis, torch.arange(new_size) % size)
 
 
-def _tensors_in(arguments: Any) -> list[Tensor]:
-    return [each for each in tree_leaves(arguments) if isinstance(each, Tensor)]
-
-
 def _input_names(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[str]:
     """One for each tensor: the keyword or key that the model takes it by, or else `input`, `input_1` and so on."""
     if not args or (len(args) == 1 and isinstance(args[0], dict)):
         return [name for name, value in (args[0] if args else kwargs).items() if isinstance(value, Tensor)]
-    return [f"input_{index}" if index else "input" for index in range(len(_tensors_in((args, kwargs))))]
+    return [f"input_{index}" if index else "input" for index in range(len(tensors_in((args, kwargs))))]
 
 
 def _data_file(path: Path) -> Path:

@@ -10,7 +10,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from evoprune.pruning.data.arrays import read_arrays
+from evoprune.pruning.data.arrays import read_examples
+from evoprune.pruning.data.examples import NamedInputCollator
 from evoprune.pruning.models.tensors import as_bytes
 from evoprune.pruning.search.given import GivenRates
 from evoprune.pruning.spec.coercion import read_rates
@@ -37,7 +38,9 @@ class Inputs:
         """The SHA-256 of each input, by field: of its file, or of a live object's tensors."""
         hashes = {} if self.model is None else {"model": _hash_tensors(self.model.state_dict().values())}
         for name, value in self.data.items():
-            hashes[name] = _hash_tensors(read_arrays(value, name).tensors())
+            examples = read_examples(value, name)
+            x = examples.collator.arrays.values() if isinstance(examples.collator, NamedInputCollator) else [examples.x]
+            hashes[name] = _hash_tensors([*x, examples.y])
         for name, text in self.spec.files(model=self.model is None).items():
             if name not in hashes:
                 hashes[name] = _hash_path(existing_path(text, name), name)

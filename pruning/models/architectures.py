@@ -22,7 +22,6 @@ from evoprune.pruning.spec.errors import SpecError, listing
 
 _ACTIVATIONS = ("relu", "tanh", "sigmoid")
 _MOST_SHUFFLED = 8  # layers of which every order is tried: 8 have 40,320
-
 Tensors = list[Tensor]
 _SOURCE, _TARGET, _GENERATOR = "source_embedding.weight", "target_embedding.weight", "generator.weight"
 

@@ -181,17 +181,13 @@ def _renamings(state: State, model: nn.Module) -> Iterator[dict[str, str]]:
     """Ways to rename the keys, the least changed first, so that a real child named `module` keeps its name."""
     keys = {key: key for key in state}
     yield keys
-    while wrapper := _shared_wrapper(list(keys.values())):
-        keys = {key: name.removeprefix(wrapper) for key, name in keys.items()}
+    while any(all(name.startswith(wrapper) for name in keys.values()) for wrapper in _WRAPPERS):
+        keys = {key: name.partition(".")[2] for key, name in keys.items()}
         yield keys
     # Wrappers around an inner module, or around the model but not the checkpoint.
     wanted = {bare_key(key): key for key in model.state_dict()}
     if len({bare_key(key) for key in state}) == len(state):
         yield {key: wanted.get(bare_key(key), key) for key in state}
-
-
-def _shared_wrapper(keys: list[str]) -> str | None:
-    return next((wrapper for wrapper in _WRAPPERS if all(key.startswith(wrapper) for key in keys)), None)
 
 
 def bare_key(key: str) -> str:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,12 +11,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 from evoprune.pruning.models.outputs import ModelInput, forward
 from evoprune.pruning.models.precision import channels_last
 from evoprune.pruning.models.recording import Layout, Recorder, Use
+from evoprune.pruning.models.tensors import differ, tensors_in
 from evoprune.pruning.spec.errors import SpecError
 
 _OUTPUT_BYTES = 32 << 20  # The outputs are only a sample, and a language model's are huge.
@@ -59,10 +60,6 @@ def inspect_model(model: nn.Module, batches: Sequence[ModelInput]) -> Inspection
             used.update(name for name, _ in module.named_parameters(path))
     rows = sum(len(x) for x in batches)
     return Inspection(used, layouts, {name: macs / rows for name, macs in counter.macs.items()}, torch.cat(outputs))
-
-
-def tensors_in(nested: Any) -> list[Tensor]:
-    return [each for each in tree_leaves(nested) if isinstance(each, Tensor)]
 
 
 class _MacCounter(TorchDispatchMode):
@@ -163,12 +160,12 @@ class _LayerInputs(TorchFunctionMode):
 def check_behaviour(model: nn.Module, sample: ModelInput, source: str) -> list[str]:
     """Warnings for a model that is random or mixes examples. Raises SpecError for one that takes time first."""
     x = sample[:6]
-    if _differ(forward(model, x), forward(model, x)):
+    if _is_random(model, x):
         return [
             "The model's outputs are random even in eval mode, so its scores are noisy. "
             "Pass training=self.training to functional dropout."
         ]
-    if not mixes_rows(model, x):
+    if not _depends_on_neighbours(partial(forward, model), x):
         return []
     if isinstance(x, Tensor) and _takes_time_first(model, x):
         raise SpecError(
@@ -180,17 +177,16 @@ def check_behaviour(model: nn.Module, sample: ModelInput, source: str) -> list[s
 
 def mixes_rows(model: nn.Module, x: ModelInput) -> bool:
     """Whether one example's output depends on the others. False for a random model, of which it cannot be told."""
-    return not _differ(forward(model, x), forward(model, x)) and _depends_on_neighbours(lambda x: forward(model, x), x)
+    return not _is_random(model, x) and _depends_on_neighbours(partial(forward, model), x)
 
 
-def _differ(first: Tensor, second: Tensor) -> bool:
-    first, second = (each.nan_to_num(0, 0, 0) for each in (first, second))
-    return bool((first - second).norm() > _TOLERANCE * first.norm())
+def _is_random(model: nn.Module, x: ModelInput) -> bool:
+    return differ(forward(model, x), forward(model, x), _TOLERANCE)
 
 
 def _depends_on_neighbours(run: Callable[[Any], Tensor], x: ModelInput) -> bool:
     """Whether the last row's output changes when the others become copies of it."""
-    return _differ(run(x)[-1], run(x[[-1] * len(x)])[-1])
+    return differ(run(x)[-1], run(x[[-1] * len(x)])[-1], _TOLERANCE)
 
 
 def _takes_time_first(model: nn.Module, x: Tensor) -> bool:

@@ -38,7 +38,6 @@ from evoprune.pruning.spec.job import JobSpec
 from evoprune.pruning.spec.references import ModelReference, parse_model
 
 _ABSENT_FILE = "A server has only what was sent: zip the project, and give PROJECT.zip:FILE.py:callable."
-
 Locate = Callable[[str, str], Path]  # from a path and its field to the file, or to the folder that it zips
 
 
@@ -68,16 +67,6 @@ class LiveModel:
 
 
 @dataclass(frozen=True)
-class CopiedModel:
-    """For a callable that hands out the same module, or parts of it, on every call."""
-
-    source: ModelSource
-
-    def build(self) -> nn.Module:
-        return LiveModel(self.source.build()).build()
-
-
-@dataclass(frozen=True)
 class BuiltinModel:
     shapes: Shapes
 
@@ -97,6 +86,7 @@ class CodeModel:
     seed: int
     file: Path | None  # where the reference's file lies on this machine, with no link in its path
     project: Path | None = None  # the unpacked zip that it lies in
+    shared: bool = False  # whether the callable hands out the same module, or parts of it, on every call
 
     def sources(self) -> tuple[Path, list[Path]]:
         """A folder, and the files in it that another machine needs: all of a zip, or else the Python files."""
@@ -107,6 +97,9 @@ class CodeModel:
         return root, list({self.file, *_python_files(root)})
 
     def build(self) -> nn.Module:
+        return LiveModel(self._call()).build() if self.shared else self._call()
+
+    def _call(self) -> nn.Module:
         location, name = self.reference.location, self.reference.name
         folder = self.file.parent if self.file else Path.cwd()
         # For the file's neighbours. Last, so that they shadow no library.
@@ -239,7 +232,8 @@ def load_model(
         raise SpecError(f"model: {listing(lazy)} have no values yet. Run the model once before you hand it over.")
 
     # The user's own module is never changed, not even moved to the CPU.
-    model = (source.build() if isinstance(source, LiveModel | CopiedModel) else original).cpu()
+    is_users = live is not None or (isinstance(source, CodeModel) and source.shared)
+    model = (source.build() if is_users else original).cpu()
     # From the original: copying separates parameters that share their memory without being one object.
     tied, overlapping = tied_names(original), overlapping_names(original)
     tie(model, tied)
@@ -298,11 +292,10 @@ def _open(
             project = found.resolve()
             reference = within_project(reference, project)
         file = Path(reference.location).expanduser().resolve()
-    code: ModelSource = CodeModel(reference, spec.model_args, spec.seed, file, project)
+    code = CodeModel(reference, spec.model_args, spec.seed, file, project)
     model = code.build()
-    if _share_memory(model, code.build()):  # Pruning one would then prune the dense model too.
-        code = CopiedModel(code)
-    return code, model, _pretrained_of(model)
+    # If two of its models share memory, pruning one would prune the dense model too.
+    return replace(code, shared=_share_memory(model, code.build())), model, _pretrained_of(model)
 
 
 def _pretrained_of(model: nn.Module) -> Pretrained:

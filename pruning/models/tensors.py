@@ -1,12 +1,14 @@
-"""A module's tensors: which of them share their values, and giving them new shapes."""
+"""A module's tensors: which of them share their values, giving them new shapes, and comparing them."""
 
 from collections import defaultdict
 from collections.abc import Mapping
 from itertools import combinations
 from operator import attrgetter
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from evoprune.pruning.spec.errors import SpecError
 
@@ -49,15 +51,7 @@ def tie(model: nn.Module, tied: list[list[str]]) -> None:
     for first, *others in tied:
         for name in others:
             if first in parameters and name in parameters and parameters[name] is not parameters[first]:
-                path, _, leaf = name.rpartition(".")
-                setattr(model.get_submodule(path), leaf, parameters[first])
-
-
-def set_tensors(model: nn.Module, tensors: Mapping[str, Tensor]) -> None:
-    """Give parameters and buffers copies of these values, of any shape. They keep their device, dtype and ties."""
-    for name, tensor in tensors.items():
-        own = attrgetter(name)(model)
-        own.grad, own.data = None, tensor.to(own, copy=True)
+                set_attributes(model, {name: parameters[first]})
 
 
 def set_attributes(model: nn.Module, attributes: Mapping[str, int | Tensor]) -> None:
@@ -68,7 +62,7 @@ def set_attributes(model: nn.Module, attributes: Mapping[str, int | Tensor]) -> 
 
 
 def resize(model: nn.Module, tensors: Mapping[str, Tensor], attributes: Mapping[str, int]) -> None:
-    """Like `set_tensors` and `set_attributes`, but without copies, so that a trial change is cheap to undo."""
+    """Give parameters and buffers these very tensors, of any shape, and modules these attributes. Ties are kept."""
     for name, tensor in tensors.items():
         own = attrgetter(name)(model)
         own.grad, own.data = None, tensor
@@ -83,3 +77,15 @@ def same_values(first: Tensor, second: Tensor) -> bool:
 def as_bytes(tensor: Tensor) -> Tensor:
     """As uint8, of shape [elements, bytes per element]."""
     return tensor.contiguous().flatten().view(torch.uint8).view(tensor.numel(), tensor.element_size())
+
+
+def tensors_in(nested: Any) -> list[Tensor]:
+    return [each for each in tree_leaves(nested) if isinstance(each, Tensor)]
+
+
+def differ(expected: Tensor, found: Tensor, tolerance: float) -> bool:
+    """In shape, or by more than that share of the expected norm. Values that are not finite count as zero."""
+    if expected.shape != found.shape:
+        return True
+    expected, found = (each.nan_to_num(0, 0, 0) for each in (expected, found))
+    return bool((expected - found).norm() > tolerance * expected.norm() + 1e-6)

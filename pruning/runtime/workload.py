@@ -6,7 +6,7 @@ from typing import Literal
 
 from evoprune.pruning.data.examples import Examples
 from evoprune.pruning.data.images import ImageCollator
-from evoprune.pruning.models.loading import CodeModel, CopiedModel, DenseModel
+from evoprune.pruning.models.loading import CodeModel, DenseModel
 from evoprune.pruning.runtime.plan import Plan
 from evoprune.pruning.spec.quantities import METRICS, Budget, Metric, output_error
 from evoprune.pruning.tasks.divergences import ModelDivergence
@@ -58,7 +58,7 @@ class Workload:
 
     def input_files(self) -> list[tuple[Path, list[Path]]]:
         """The folders that are read while the job runs, and their files that another machine would need."""
-        source = self.dense.source.source if isinstance(self.dense.source, CopiedModel) else self.dense.source
+        source = self.dense.source
         found = [source.sources()] if isinstance(source, CodeModel) and source.file else []
         for examples in self.splits.values():
             images = examples.collator

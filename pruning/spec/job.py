@@ -6,15 +6,7 @@ from contextlib import suppress
 from pathlib import PurePath
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    ConfigDict,
-    Field,
-    ValidationError,
-    field_validator,
-    model_validator,
-)
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from evoprune.pruning.spec import coercion
 from evoprune.pruning.spec.errors import SpecError, suggest
@@ -209,16 +201,7 @@ class JobSpec(BaseModel):
     _grouping = _coerce(coercion.grouping, "groups")
     _rates = _coerce(coercion.file_or_rates, "rates")
     _bounds = _coerce(coercion.bounds, "bounds")
-
-    @field_validator("encoding")
-    @classmethod
-    def _encoding(cls, text: str) -> str:
-        return codec_name(text)
-
-    @field_validator("budget")
-    @classmethod
-    def _budget(cls, texts: list[str]) -> list[str]:
-        return [str(parse_budget(text)) for each in texts for text in re.split(r",(?=\s*[A-Za-z])", each)]
+    _encoding = field_validator("encoding")(codec_name)
 
     @field_validator("target")
     @classmethod
@@ -226,22 +209,26 @@ class JobSpec(BaseModel):
         parse_target(text)
         return text
 
-    @field_validator("max_output_error")
-    @classmethod
-    def _max_output_error(cls, text: str) -> str:
-        return f"{100 * parse_percent(text):.12g}%"
-
     @field_validator("time_limit")
     @classmethod
     def _time_limit(cls, text: str) -> str:
         parse_duration(text)
         return text
 
+    @field_validator("budget")
+    @classmethod
+    def _budget(cls, texts: list[str]) -> list[str]:
+        return [str(parse_budget(text)) for each in texts for text in re.split(r",(?=\s*[A-Za-z])", each)]
+
+    @field_validator("max_output_error")
+    @classmethod
+    def _max_output_error(cls, text: str) -> str:
+        return f"{100 * parse_percent(text):.12g}%"
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        for check in (check_goal, check_structure, check_retraining):
+        for check in (check_goal, check_structure, check_retraining, check_files):
             check(self)
-        check_files(self)
         return self
 
     @property

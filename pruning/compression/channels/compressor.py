@@ -41,10 +41,7 @@ _KEPT = "#kept"  # stored beside a checkpoint's tensors: a mask over the dense m
 
 
 def plan_compressor(model: InspectedModel, structure: str) -> Compressor:
-    found = find_channels(
-        model.spec, model.dense, model.module, model.inspection, model.spared, model.sample, model.warnings
-    )
-    return ChannelPruning(*found)
+    return ChannelPruning(*find_channels(model))
 
 
 class ChannelPruning(Compressor):

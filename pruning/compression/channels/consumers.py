@@ -14,7 +14,12 @@ import torch
 from torch import Tensor, nn
 
 from evoprune.pruning.compression.base import Source
-from evoprune.pruning.compression.calibration import TALLEST_FISHER, calibration_inputs, keeps_bfloat16
+from evoprune.pruning.compression.calibration import (
+    TALLEST_FISHER,
+    calibration_inputs,
+    conjugate_gradients,
+    keeps_bfloat16,
+)
 from evoprune.pruning.compression.channels.labels import Axis
 from evoprune.pruning.compression.channels.sets import ChannelSet
 from evoprune.pruning.models.outputs import ModelInput, differentiable, forward_all
@@ -24,15 +29,13 @@ from evoprune.pruning.runtime.replica import Replica
 from evoprune.pruning.tasks.divergences import ModelDivergence
 
 _WIDEST = 4096  # Beyond this many inputs, a channel's positions share their statistics.
-
 SHARDS = 2  # Batches are dealt out to this many calls, so that the sums do not depend on the number of devices.
 _EVEN_SHARE = 0.1  # of the mean emphasis, which every vector gets
 _DAMPING, _SCARCITY_DAMPING = 1e-3, 0.1  # The second counts once for each input per calibration vector.
 _OUTPUT_DAMPING = 0.3  # The Fisher matrix holds only for small changes, so it is mixed with the identity.
-Sums = dict[str, Tensor]
-
 _SHARE_AT_ONCE = 0.02  # of the units left: one at a time, a layer of thousands would take minutes
 _CONJUGATE_STEPS = 30
+Sums = dict[str, Tensor]
 
 
 @dataclass(frozen=True)
@@ -78,6 +81,31 @@ class Consumer:
         return inputs[..., :: self.taps] // self.taps
 
 
+@dataclass(frozen=True)
+class Statistics:
+    """A change E in a consumer's matrix costs about trace(E^T fisher E covariance)."""
+
+    covariance: Tensor  # [columns, columns], damped. About the mean, where a constant can be taken up.
+    mean: Tensor
+    fisher: Tensor | None  # [outputs, outputs], or its diagonal
+
+    @classmethod
+    def of(cls, consumer: Consumer, sums: Sums) -> Self | None:
+        if not sums or not all(each.isfinite().all() for each in sums.values()) or not sums["gram"].any():
+            return None
+        total, squares = sums["totals"].tolist()
+        mean = sums["sum"] / total if consumer.shift else torch.zeros_like(sums["sum"])
+        covariance = (sums["gram"] / total).addr_(mean, mean, alpha=-1)
+        scarcity, variances = len(mean) * squares / total**2, covariance.diagonal()
+        floor = 1e-5 * mean.square() + 1e-8 * (variances.abs().mean() + mean.square().mean())  # against rounding
+        variances += (_DAMPING + _SCARCITY_DAMPING * min(scarcity, 10)) * variances.abs() + floor
+        fisher = sums["fisher"].clone() if "fisher" in sums and sums["fisher"].any() else None
+        if fisher is not None:
+            diagonal = fisher.diagonal() if fisher.dim() == 2 else fisher
+            diagonal += _OUTPUT_DAMPING * diagonal.mean()
+        return cls(covariance, mean, fisher)
+
+
 def record_consumers(
     consumers: Sequence[Consumer], shard: int, source: Source, replica: Replica, deadline: Deadline
 ) -> None:
@@ -92,7 +120,7 @@ def record_consumers(
             source.write(f"sums{shard}-{index}", sums.pop(consumer.name))
 
 
-def read_statistics(source: Source, consumer: Consumer, index: int) -> "Statistics | None":
+def read_statistics(source: Source, consumer: Consumer, index: int) -> Statistics | None:
     def read() -> Statistics | None:
         sums: Sums = {}
         for shard in range(SHARDS):
@@ -170,31 +198,6 @@ def _terms(consumer: Consumer, x: Tensor, slope: Tensor | None) -> Sums:
     return terms | {"gram": weighted.T @ x, "sum": weighted.sum(0), "totals": totals}
 
 
-@dataclass(frozen=True)
-class Statistics:
-    """A change E in a consumer's matrix costs about trace(E^T fisher E covariance)."""
-
-    covariance: Tensor  # [columns, columns], damped. About the mean, where a constant can be taken up.
-    mean: Tensor
-    fisher: Tensor | None  # [outputs, outputs], or its diagonal
-
-    @classmethod
-    def of(cls, consumer: Consumer, sums: Sums) -> Self | None:
-        if not sums or not all(each.isfinite().all() for each in sums.values()) or not sums["gram"].any():
-            return None
-        total, squares = sums["totals"].tolist()
-        mean = sums["sum"] / total if consumer.shift else torch.zeros_like(sums["sum"])
-        covariance = (sums["gram"] / total).addr_(mean, mean, alpha=-1)
-        scarcity, variances = len(mean) * squares / total**2, covariance.diagonal()
-        floor = 1e-5 * mean.square() + 1e-8 * (variances.abs().mean() + mean.square().mean())  # against rounding
-        variances += (_DAMPING + _SCARCITY_DAMPING * min(scarcity, 10)) * variances.abs() + floor
-        fisher = sums["fisher"].clone() if "fisher" in sums and sums["fisher"].any() else None
-        if fisher is not None:
-            diagonal = fisher.diagonal() if fisher.dim() == 2 else fisher
-            diagonal += _OUTPUT_DAMPING * diagonal.mean()
-        return cls(covariance, mean, fisher)
-
-
 class Surgeon:
     """One consumer, from which units are removed one batch after another."""
 
@@ -270,20 +273,8 @@ def refit_columns(matrix: Tensor, kept: Tensor, statistics: Statistics) -> tuple
     wanted, own = (matrix[:, ~kept] * scale[~kept]) @ among[:, ~kept].T, matrix[:, kept]
     if own.all():
         change = torch.cholesky_solve(wanted.T, factorised(among[:, kept])).T
-    else:
-        change = _within(own != 0, wanted, among[:, kept])
+    else:  # The input's own zeros never return, so each row has a system of its own.
+        allowed, gram, start = own != 0, among[:, kept], torch.zeros_like(wanted)
+        change = conjugate_gradients(lambda x: x @ gram * allowed, start, wanted * allowed, _CONJUGATE_STEPS, axis=1)
     change = change / scale[kept]
     return own + change, matrix[:, ~kept] @ statistics.mean[~kept] - change @ statistics.mean[kept]
-
-
-def _within(allowed: Tensor, wanted: Tensor, gram: Tensor) -> Tensor:
-    """Conjugate gradients, row by row, since the input's own zeros never return."""
-    change, residual = torch.zeros_like(wanted), wanted * allowed
-    direction, size = residual, residual.square().sum(1, keepdim=True)
-    for _ in range(_CONJUGATE_STEPS):
-        bent = direction @ gram * allowed
-        length = size / (direction * bent).sum(1, keepdim=True).clamp(min=1e-30)
-        change, residual = change + length * direction, residual - length * bent
-        before, size = size, residual.square().sum(1, keepdim=True)
-        direction = residual + size / before.clamp(min=1e-30) * direction
-    return change

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.nn.modules.conv import _ConvNd
 
+from evoprune.pruning.compression.base import InspectedModel
 from evoprune.pruning.compression.channels.consumers import Consumer
 from evoprune.pruning.compression.channels.labels import Axis
 from evoprune.pruning.compression.channels.sets import Attribute, ChannelSet, common_module, form_sets
@@ -16,7 +17,6 @@ from evoprune.pruning.compression.channels.tracer import Tracer
 from evoprune.pruning.compression.channels.trials import Trials
 from evoprune.pruning.compression.channels.uniform import stated_by_config
 from evoprune.pruning.data.examples import Examples
-from evoprune.pruning.models.inspection import Inspection
 from evoprune.pruning.models.loading import DenseModel
 from evoprune.pruning.models.outputs import ModelInput, Tokens
 from evoprune.pruning.models.weights import Group, Weight, check_globs, form_groups, matches, select_weights
@@ -69,25 +69,19 @@ def allowed_widths(channels: ChannelSet, round_to: int | None) -> list[int]:
     return widths[::-1]
 
 
-def find_channels(
-    spec: JobSpec,
-    dense: DenseModel,
-    model: nn.Module,
-    inspection: Inspection,
-    spared: set[str],
-    sample: Examples,
-    notes: list[str],
-) -> tuple[ChannelGraph, list[Weight], list[Group], dict[str, str]]:
+def find_channels(inspected: InspectedModel) -> tuple[ChannelGraph, list[Weight], list[Group], dict[str, str]]:
     """Also the weights that may change, the groups of sets, and what is left whole."""
+    spec, dense, model, inspection = inspected.spec, inspected.dense, inspected.module, inspected.inspection
     check_globs("include", spec.include, list(dense.state))
-    tracer, parts = _traced(model, sample, set(inspection.layouts))
+    tracer, parts = _traced(model, inspected.sample, set(inspection.layouts))
     used_in_eval = inspection.used | tracer.used
     tracer.trace_training(parts)
     training_only = tracer.used - used_in_eval
     # `include` picks layers for their outputs. The layers that read those must follow, whatever their names.
     anything = spec.model_copy(update={"include": []})
     in_any_mode = replace(inspection, used=inspection.used | training_only)
-    weights, skipped = select_weights(anything, dense, model, in_any_mode, set() if spec.include else spared, [])
+    spared = set() if spec.include else inspected.spared
+    weights, skipped = select_weights(anything, dense, model, in_any_mode, spared, [])
     fixed = _fixed(spec, dense, model, tracer, skipped)
     sets, whole = form_sets(tracer)
 
@@ -120,7 +114,7 @@ def find_channels(
     graph = ChannelGraph(sets, [widths[each] for each in sets], consumers, trials.attributes(sets), settings)
     unused = [name for name, each in model.named_parameters() if each.dim() > 1 and name not in in_any_mode.used]
     if sets and unused:
-        notes.append(
+        inspected.warnings.append(
             f"{listing(unused)} ran in neither eval nor training mode and keep their shapes. No channels whose number "
             "fits them were removed, but check the result before you use those layers."
         )

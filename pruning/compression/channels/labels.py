@@ -23,7 +23,7 @@ from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from evoprune.pruning.models.inspection import tensors_in
+from evoprune.pruning.models.tensors import tensors_in
 
 Axis = tuple[str, int]  # a stored tensor's name, and one of its axes
 # Added to the labels of layers, so that they outrank those of vectors. A label's *number* is the label without it.

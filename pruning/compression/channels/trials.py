@@ -8,6 +8,7 @@ with likely attributes scaled along with the cut.
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import combinations, islice
 
 import torch
@@ -26,11 +27,12 @@ from evoprune.pruning.compression.channels.tracer import in_training, seeded, tr
 from evoprune.pruning.models.checkpoints import State
 from evoprune.pruning.models.outputs import ModelInput, call, named_outputs, tensor_at
 from evoprune.pruning.models.precision import widened
-from evoprune.pruning.models.tensors import resize
+from evoprune.pruning.models.tensors import differ, resize
 
 # Set whenever their values fit, even if `forward` does not read them.
 _COUNTS = re.compile(r"\w*heads|n_?head|num_head|all_head_size|split_size|inner_dim|intermediate_size")
 _MOST_GUESSES = 40  # Each costs forward passes. This covers every pair among eight attributes.
+_TOLERANCE = 1e-3  # of an output's norm: more than summing in another order explains in fp32
 _IN_EVAL = "without some of them the model failed or answered wrongly; look for a fixed size in forward"
 _IN_TRAINING = "without some of them the model failed in training mode; look for a fixed size in forward"
 
@@ -113,7 +115,7 @@ class Trials:
                     expected = self._outputs()
             except Exception:  # The user's code can fail in any way.
                 return _IN_EVAL
-            if len(expected) != len(found) or any(map(_differ, expected, found)):
+            if len(expected) != len(found) or any(map(partial(differ, tolerance=_TOLERANCE), expected, found)):
                 return _IN_EVAL
             if any(error and error != dense for error, dense in zip(errors, self._dense_errors, strict=True)):
                 return _IN_TRAINING
@@ -132,7 +134,7 @@ class Trials:
 
     def _outputs(self) -> list[Tensor]:
         with seeded():
-            return [output for x in self._parts for output in named_outputs(call(self._model, x)).values()]
+            return [each.double() for x in self._parts for each in named_outputs(call(self._model, x)).values()]
 
     def _training_errors(self) -> list[str | None]:
         """What each batch raises in training mode. A model that needs labels there raises even when it is whole.
@@ -155,11 +157,3 @@ def _random_cut(channels: ChannelSet, narrowest: float, generator: torch.Generat
     chance, share = torch.rand(2, generator=generator).tolist()
     count = 0 if chance < narrowest else int(channels.units * (0.5 + 0.45 * share))
     return torch.randperm(channels.units, generator=generator) < max(count, channels.fewest)
-
-
-def _differ(expected: Tensor, found: Tensor) -> bool:
-    """By more than summing in another order explains in fp32."""
-    if expected.shape != found.shape:
-        return True
-    expected, found = (each.double().nan_to_num(0, 0, 0) for each in (expected, found))
-    return bool((expected - found).norm() > 1e-3 * expected.norm() + 1e-6)

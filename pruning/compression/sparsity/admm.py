@@ -8,6 +8,7 @@ In the eigenvectors of F and G the problem is diagonal, so one factorisation ser
 import torch
 from torch import Tensor
 
+from evoprune.pruning.compression.calibration import conjugate_gradients
 from evoprune.pruning.compression.sparsity.methods import (
     Factors,
     IllConditionedError,
@@ -94,19 +95,14 @@ class Admm(Method):
             aim = sparse - dual
             aim += self._filtered(self._dense - aim, self._curvature / (self._curvature + penalty))
             free = sparse.lerp_(aim, _RELAXATION)
-        return (self._settle((free + dual) * mask, mask, steps // 6) / self._scale).where(mask, 0)
 
-    def _settle(self, weight: Tensor, mask: Tensor, steps: int) -> Tensor:
-        """Conjugate gradients on the kept weights."""
-        residual = self._filtered(self._dense - weight, self._curvature) * mask
-        direction, size = residual, residual.square().sum()
-        for _ in range(steps):
-            bent = self._filtered(direction, self._curvature) * mask
-            length = size / (direction * bent).sum().clamp(min=1e-30)
-            weight, residual = weight + length * direction, residual - length * bent
-            before, size = size, residual.square().sum()
-            direction = residual + size / before.clamp(min=1e-30) * direction
-        return weight
+        def on_kept(change: Tensor) -> Tensor:
+            return self._filtered(change, self._curvature) * mask
+
+        # With the mask fixed, what is left is least squares on the kept weights.
+        weight = (free + dual) * mask
+        weight = conjugate_gradients(on_kept, weight, on_kept(self._dense - weight), steps // 6)
+        return (weight / self._scale).where(mask, 0)
 
 
 def _product(first: Tensor, second: Tensor) -> Tensor:

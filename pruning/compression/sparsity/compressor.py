@@ -60,6 +60,7 @@ class UnstructuredSparsity(Compressor):
     """An option is how many of a group's weights stay non-zero. After channels were cut, it stands for that share."""
 
     limit = "each group keeps a weight"
+    prunes_gradually = True
 
     def __init__(self, weights: list[Weight], groups: list[Group], skipped: dict[str, str], minimized: str) -> None:
         self.weights, self.skipped, self._groups, self._minimized = weights, skipped, groups, minimized
@@ -120,10 +121,6 @@ class UnstructuredSparsity(Compressor):
     def saliency_rule(self, source: Source) -> Rule | None:
         return brain_damage_rule(self.weights, source, self._log_shares, self._minimized)
 
-    @property
-    def prunes_gradually(self) -> bool:
-        return True
-
     def gradual(self, source: Source, options: Options, parameters: list[Tensor]) -> Constraint:
         counts = self._pruned(source, options)
         return GradualMasks([parameters[index] for index in counts], list(counts.values()))
@@ -173,6 +170,7 @@ class PatternSparsity(UnstructuredSparsity):
     """A group either takes the pattern or stays as it is."""
 
     limit = "the pattern keeps the rest"
+    prunes_gradually = False
 
     def __init__(
         self,
@@ -207,10 +205,6 @@ class PatternSparsity(UnstructuredSparsity):
         return [
             np.array([lost, 0.0][-len(each.options) :]) for lost, each in zip(self._lost, self.decisions, strict=True)
         ]
-
-    @property
-    def prunes_gradually(self) -> bool:
-        return False
 
     def _shared_out(self, source: Source, group: Group, density: float, nonzero: list[int]) -> list[int]:
         decision = self.decisions[self._group_of[group.members[0]]]
