@@ -44,7 +44,9 @@ class Job(Record):
     attempt: int
     error: str | None
     error_kind: ErrorKind | None
+    has_snapshot: bool = False
     spec: dict[str, Any]
+    resolved_spec: dict[str, Any] | None = None
     report: dict[str, Any] | None
     artifacts: list[ArtifactRecord] = []
     created_at: Time

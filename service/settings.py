@@ -17,10 +17,12 @@ class Settings(BaseSettings):
     database_url: str | None = Field(None, repr=False)
     store_url: str | None = None
     log_format: Literal["json", "text"] | None = None
+    share_hub_login: bool = False  # with the jobs that bring no token of their own, on a server with keys
 
     lease_seconds: float = Field(30.0, ge=1)
     progress_seconds: float = Field(2 * _HOUR, gt=0)
     max_attempts: int = Field(10, ge=1)  # in a row, without a newer snapshot
+    retry_seconds: float = Field(5.0, gt=0)  # the first pause after a passing error
     orphan_seconds: float = Field(6 * _HOUR, gt=0)
 
     max_upload_bytes: ByteSize = ByteSize(256 * _GIB)
@@ -40,6 +42,10 @@ class Settings(BaseSettings):
         except ValidationError as error:
             faults = (f"{variable(str(each['loc'][0]))}: {each['msg']}." for each in error.errors())
             raise SpecError(f"{' '.join(faults)} Correct it or unset it.") from None
+
+    def pause_seconds(self, failures: int) -> float:
+        """After this many passing errors in a row. By default ten attempts span about half an hour."""
+        return self.retry_seconds * min(3 ** (failures - 1), 60)
 
     def limit(self, name: str) -> str:
         """For a refusal."""

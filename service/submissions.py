@@ -1,11 +1,13 @@
 """A spec as it is sent over HTTP: a file's id stands wherever a path would, so it can never name a path or a URL."""
 
 import re
+from collections.abc import Callable
 
 from evoprune.pruning.spec.errors import EvopruneError, SpecError
 from evoprune.pruning.spec.job import JobSpec
 from evoprune.pruning.spec.quantities import parse_duration
 from evoprune.pruning.spec.references import BUILTINS, parse_model, unclear_model
+from evoprune.service.hub import find_commit
 from evoprune.service.records import FileRecord
 from evoprune.service.settings import Settings
 from evoprune.service.storage.files import Files
@@ -54,6 +56,15 @@ def check_limits(spec: JobSpec, files: dict[str, FileRecord], settings: Settings
     for name, (field, amount) in asked.items():
         if amount > getattr(settings, name):
             raise SpecError(f"{field}: {amount:,.0f} is too much: {settings.limit(name)}. Ask for less.")
+
+
+def with_hub_commit(spec: JobSpec, token: Callable[[], str | None]) -> JobSpec:
+    """An hf: model as hf:ID@COMMIT. If the hub does not name the commit now, the job fixes it at its first start."""
+    reference = parse_model(spec.model)
+    if reference.kind != "hf":
+        return spec
+    commit = find_commit(reference.name, reference.revision or "main", token())
+    return spec.model_copy(update={"model": f"hf:{reference.name}@{commit}"}) if commit else spec
 
 
 def _check_arguments(spec: JobSpec) -> None:

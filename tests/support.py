@@ -116,7 +116,3 @@ def pull(http, job_id, folder):
 
 def troubled(trouble, **arguments):
     return {"model": f"{MODELS}:Troubled", "model_args": {"trouble": trouble, **arguments}}
-
-
-# For a test of the service that has nothing to do with the database or the store.
-on_one_backend = pytest.mark.parametrize("places", ["sqlite and a folder"], indirect=True)

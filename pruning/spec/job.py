@@ -249,7 +249,8 @@ class JobSpec(BaseModel):
 
     @property
     def label(self) -> str:
-        return self.name or PurePath(self.model.rpartition(":")[2]).name or self.model
+        model = self.model.partition("@")[0] if self.model.lower().startswith("hf:") else self.model
+        return self.name or PurePath(model.rpartition(":")[2]).name or self.model
 
     def paths(self, field: str) -> list[str]:
         value = getattr(self, field)

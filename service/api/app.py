@@ -15,7 +15,8 @@ from evoprune.service.storage.keys import Keys
 
 
 def create_app(context: Context) -> FastAPI:
-    app = FastAPI(title="evoprune", version=version("evoprune"), redoc_url=None)
+    # FastAPI's own pages load their scripts from a public site, onto the origin that stores the API key.
+    app = FastAPI(title="evoprune", version=version("evoprune"), docs_url=None, redoc_url=None)
     app.state.context = context
     app.state.registry = new_registry(context.backends.engine)
     # The last one added sees a request first.

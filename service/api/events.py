@@ -21,7 +21,7 @@ _POLL_SECONDS, _QUIET_SECONDS = 0.2, 15
 
 @router.get("")
 def list_events(service: Service, job_id: str, after: AfterEvent = 0, limit: Limit = 1000) -> Page[EventRecord]:
-    """One per phase, generation, tenth of a retraining, round, tested rung and warning, oldest first."""
+    """Oldest first: one per phase, generation, tenth of a retraining, round, tested checkpoint and warning."""
     return service.jobs.events(job_id, after, limit)
 
 
@@ -32,7 +32,8 @@ def stream_events(
     """The same as server-sent events. The stream closes when the job has ended."""
     service.jobs.status(job_id)
     stream = _follow(service, job_id, max(after, last_event_id))
-    return StreamingResponse(stream, media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
+    headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # Otherwise nginx holds the events back.
+    return StreamingResponse(stream, media_type="text/event-stream", headers=headers)
 
 
 async def _follow(service: Caller, job_id: str, after: int) -> AsyncIterator[str]:

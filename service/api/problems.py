@@ -21,7 +21,7 @@ from evoprune.service.submissions import CodeRefusedError
 
 log = logging.getLogger(__name__)
 PROBLEM = "application/problem+json"
-_ABOUT = re.compile(rf"({'|'.join(JobSpec.model_fields)})(?:\.source|\.target)?: (.*)", re.DOTALL)
+_ABOUT = re.compile(rf"({'|'.join(JobSpec.model_fields)}|hub_token)(?:\.source|\.target)?: (.*)", re.DOTALL)
 _STATUSES = {
     SpecError: 422,
     CodeRefusedError: 403,

@@ -17,7 +17,7 @@ _COMMANDS = {
     "check": "check",
     "run": "run",
     "submit": "submit",
-    **dict.fromkeys(("jobs", "status", "cancel", "pull"), "remote"),
+    **dict.fromkeys(("jobs", "status", "cancel", "resume", "pull"), "remote"),
     **dict.fromkeys(("serve", "scheduler", "keys"), "serving"),
 }
 

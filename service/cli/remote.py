@@ -1,4 +1,4 @@
-"""`evoprune jobs`, `status`, `cancel` and `pull`"""
+"""`evoprune jobs`, `status`, `cancel`, `resume` and `pull`"""
 
 import json
 import sys
@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from evoprune.pruning.spec.errors import SpecError
 from evoprune.service.cli.exits import BAD_INPUT, FAILED, UNCHANGED, plain_errors
 from evoprune.service.cli.terminal import harmless
 
@@ -20,6 +21,8 @@ Server = Annotated[str | None, typer.Option(help="The server's URL. Default: EVO
 ApiKey = Annotated[str | None, typer.Option(help="Default: EVOPRUNE_API_KEY, which other users cannot see.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 Wait = Annotated[bool, typer.Option("--wait", help="Show the job's progress until it has ended.")]
+_TOKEN_HELP = "For a private or gated model: give the server your HF_TOKEN, or that of `hf auth login`, for this job."
+SendToken = Annotated[bool, typer.Option("--send-hub-token", help=_TOKEN_HELP)]
 JobId = Annotated[str, typer.Argument(metavar="ID", help="The job's id.")]
 
 
@@ -28,11 +31,15 @@ def say(message: str) -> None:
 
 
 @contextmanager
-def connected(server: str | None, api_key: str | None, as_json: bool) -> Iterator["Client"]:
+def connected(server: str | None, api_key: str | None, as_json: bool, send_token: bool = False) -> Iterator["Client"]:
     with plain_errors(as_json):
         from evoprune.service.client.client import Client
+        from evoprune.service.hub import own_token
 
-        with Client(server, api_key, log=say) as client:
+        hub_token = own_token() if send_token else None
+        if send_token and not hub_token:
+            raise SpecError("--send-hub-token: you have no Hugging Face token here. Set HF_TOKEN, or `hf auth login`.")
+        with Client(server, api_key, hub_token=hub_token, log=say) as client:
             yield client
 
 
@@ -77,6 +84,24 @@ def cancel(job_id: JobId, server: Server = None, api_key: ApiKey = None, as_json
         print(job.model_dump_json(indent=2) if as_json else f"{job.id} {said}.")
 
 
+def resume(
+    job_id: JobId,
+    wait: Wait = False,
+    send_token: SendToken = False,
+    server: Server = None,
+    api_key: ApiKey = None,
+    as_json: AsJson = False,
+) -> None:
+    """Queue a failed job again. It goes on from its last snapshot."""
+    with connected(server, api_key, as_json, send_token) as client:
+        job = client.resume(job_id)
+        if wait:
+            job = follow(client, job_id)
+        show(job, as_json)
+    if wait:
+        end_like(job)
+
+
 def pull(
     job_id: JobId,
     out: Annotated[Path, typer.Option(help="The folder for the checkpoint and the reports.")] = Path("result"),
@@ -114,6 +139,12 @@ def show(job: "Job", as_json: bool, folder: Path | None = None) -> None:
         print_summary(job.report, folder)
     else:
         print(harmless(f"{job.name} ({job.id}): {job.status}. {_state(job)}"))
+        offer_to_resume(job)
+
+
+def offer_to_resume(job: "Job") -> None:
+    if job.status == "failed" and job.has_snapshot:
+        say(f"Its work so far is kept. To go on from there: evoprune resume {job.id}")
 
 
 def end_like(job: "Job") -> None:

@@ -65,7 +65,9 @@ def _run(spec: JobSpec, out: Path, started: float) -> dict[str, Any]:
                 _forget(out)
             raise
         except JobError as error:
-            raise JobError(f"{error}{_RESUMABLE * (out / RESUME).exists()}") from error
+            if (out / RESUME).exists():
+                raise JobError(f"{error}{_RESUMABLE}") from error
+            raise
         _forget(out)
     return report
 

@@ -8,7 +8,18 @@ import typer
 from evoprune.pruning.export.artifacts import REPORT
 from evoprune.pruning.spec.errors import EvopruneError, SpecError
 from evoprune.service.cli.flags import given_values, with_spec_flags
-from evoprune.service.cli.remote import ApiKey, AsJson, Server, connected, end_like, follow, say, show
+from evoprune.service.cli.remote import (
+    ApiKey,
+    AsJson,
+    SendToken,
+    Server,
+    connected,
+    end_like,
+    follow,
+    offer_to_resume,
+    say,
+    show,
+)
 from evoprune.service.out_folder import check_writable
 
 
@@ -17,6 +28,7 @@ def submit(
     job_file: Annotated[str | None, typer.Argument(help="A YAML or JSON job spec. Flags override it.")] = None,
     wait: Annotated[bool, typer.Option("--wait", help="Show the job's progress, and pull its result.")] = False,
     out: Annotated[Path | None, typer.Option(help="Where to pull it; implies --wait. Default: result.")] = None,
+    send_token: SendToken = False,
     server: Server = None,
     api_key: ApiKey = None,
     as_json: AsJson = False,
@@ -24,7 +36,7 @@ def submit(
 ) -> None:
     """Upload a job's files to a server and queue it there. It prints the job's id."""
     folder = (out or Path("result")).expanduser()
-    with connected(server, api_key, as_json) as client:
+    with connected(server, api_key, as_json, send_token) as client:
         if wait := wait or out is not None:
             check_writable(folder)
             if (folder / REPORT).exists():
@@ -42,6 +54,7 @@ def submit(
                 raise type(error)(f"{error} The result is kept: evoprune pull {job.id} --out DIR.") from error
         else:
             say(f"Error: {job.error or 'The job was cancelled.'}")
+            offer_to_resume(job)
         if job.report or as_json:
             show(job, as_json, folder)
     end_like(job)

@@ -12,6 +12,7 @@ from pydantic import BaseModel, ValidationError
 
 from evoprune.pruning.spec.errors import JobError, SpecError
 from evoprune.service.client.connection import Connection
+from evoprune.service.hub import TOKEN_HEADER, checked_token, comes_from_hub
 from evoprune.service.records import EventRecord, Job, Page
 
 Record = TypeVar("Record", bound=BaseModel)
@@ -25,6 +26,8 @@ class Client:
     Args:
         server: Its URL. By default EVOPRUNE_SERVER, or port 8000 of this machine.
         api_key: By default EVOPRUNE_API_KEY.
+        hub_token: Your Hugging Face token, for a private or gated hf: or timm: model. It goes to the server with such
+            a job. By default none is sent.
         retry_seconds: How long a request is repeated while the server is away. One that has not answered this client
             yet gets 10 seconds at most.
         log: Hears of uploads and retries, in words.
@@ -35,11 +38,13 @@ class Client:
         server: str | None = None,
         api_key: str | None = None,
         *,
+        hub_token: str | None = None,
         retry_seconds: float = 600,
         log: Callable[[str], None] = lambda _: None,
     ) -> None:
         server = server or os.environ.get("EVOPRUNE_SERVER") or _DEFAULT_SERVER
         api_key = os.environ.get("EVOPRUNE_API_KEY", "") if api_key is None else api_key
+        self._hub_token = checked_token(hub_token)
         self._connection = Connection(server.strip(), api_key.strip(), retry_seconds, log)
         self.server = self._connection.server
 
@@ -70,8 +75,9 @@ class Client:
             spec.model_dump_json()
         except ValueError:
             raise SpecError("The spec holds values that JSON cannot. Give plain model_args, and valid text.") from None
-        body = with_uploads(self._connection, spec).model_dump(mode="json", exclude_defaults=True)
-        return self._ask(Job, "POST", "/v1/jobs", json=body, headers={"Idempotency-Key": secrets.token_hex(16)})
+        body = with_uploads(self._connection, spec).model_dump(mode="json", exclude_unset=True)
+        headers = {"Idempotency-Key": secrets.token_hex(16)} | self._hub_headers(spec.model)
+        return self._ask(Job, "POST", "/v1/jobs", json=body, headers=headers)
 
     def jobs(self, status: str | None = None, search: str = "", limit: int = 100) -> list[Job]:
         """Newest first, without their reports. `search` is a part of the name or the id."""
@@ -92,6 +98,11 @@ class Client:
     def cancel(self, job: Job | str) -> Job:
         """A job that has ended stays as it is."""
         return self._ask(Job, "POST", f"{_path(job)}/cancel")
+
+    def resume(self, job: Job | str) -> Job:
+        """Queue a failed job again, to go on from its snapshot. A queued or running one stays as it is."""
+        headers = self._hub_headers(self.status(job).spec["model"])  # The server erased the token when the job failed.
+        return self._ask(Job, "POST", f"{_path(job)}/resume", headers=headers)
 
     def wait(
         self, job: Job | str, on_event: Callable[[EventRecord], None] | None = None, timeout: float | None = None
@@ -119,6 +130,9 @@ class Client:
         job = job if isinstance(job, Job) and job.report else self.status(job)  # With a report, it is final.
         download(self._connection, job, path := Path(folder).expanduser())
         return path
+
+    def _hub_headers(self, model: str) -> dict[str, str]:
+        return {TOKEN_HEADER: self._hub_token} if self._hub_token and comes_from_hub(model) else {}
 
     def _ask(self, kind: type[Record], method: str, path: str, **options: Any) -> Record:
         try:

@@ -45,7 +45,7 @@ def _matches(path: Path, artifact: ArtifactRecord) -> bool:
 
 
 def _fetch(connection: Connection, path: str, artifact: ArtifactRecord, partial: Path) -> None:
-    def go_on() -> None:
+    def fetch_rest() -> None:
         with partial.open("ab") as file:
             if (start := file.tell()) >= artifact.size_bytes:
                 return
@@ -59,7 +59,7 @@ def _fetch(connection: Connection, path: str, artifact: ArtifactRecord, partial:
 
     partial.parent.mkdir(parents=True, exist_ok=True)
     for _ in range(2):  # What an earlier pull left may be of another file.
-        connection.retrying(go_on)
+        connection.retrying(fetch_rest)
         if _matches(partial, artifact):
             return
         partial.unlink()

@@ -1,4 +1,4 @@
-"""/ and /static"""
+"""/, /docs and /static"""
 
 import gzip
 import hashlib
@@ -8,6 +8,7 @@ from pathlib import Path
 from fastapi import APIRouter, HTTPException, Request, Response
 
 from evoprune.pruning.report.page import ASSETS, plotly_script
+from evoprune.service.dashboard.reference import reference_page
 
 router = APIRouter(include_in_schema=False)
 _STATIC = Path(__file__).with_name("static")
@@ -21,11 +22,20 @@ _HEADERS = {
     "Cache-Control": "no-cache",
     "Vary": "Accept-Encoding",
 }
+_POLICY_WITHOUT_SCRIPTS = (
+    "default-src 'none'; style-src 'self'; img-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+)
 
 
 @router.api_route("/", methods=["GET", "HEAD"])
 def front_page(request: Request) -> Response:
     return static_file(request, "index.html")
+
+
+@router.api_route("/docs", methods=["GET", "HEAD"])
+def api_reference(request: Request) -> Response:
+    headers = _HEADERS | {"Content-Security-Policy": _POLICY_WITHOUT_SCRIPTS}
+    return Response(reference_page(request.app.openapi()), headers=headers, media_type="text/html")
 
 
 @router.api_route("/static/{name}", methods=["GET", "HEAD"])

@@ -1,5 +1,6 @@
-"""One attempt at a job: lay out its files, run its process, and store what it leaves."""
+"""One attempt at a job: fetch its files, run its process, and store what it leaves."""
 
+import hashlib
 import json
 import logging
 import math
@@ -15,22 +16,25 @@ from evoprune.pruning.report.progress import Progress
 from evoprune.pruning.report.wording import gain, headline
 from evoprune.pruning.runtime.events import Event
 from evoprune.pruning.runtime.snapshots import SNAPSHOT
-from evoprune.pruning.spec.errors import JobError, MemberLostError, SpecError, describe
+from evoprune.pruning.spec.errors import JobError, MemberLostError, SpecError, TransientError, describe
 from evoprune.pruning.spec.job import JobSpec
 from evoprune.pruning.spec.quantities import parse_duration
 from evoprune.pruning.spec.references import parse_model
+from evoprune.service.hub import TOKEN_HEADER
 from evoprune.service.out_folder import artifacts_in
-from evoprune.service.scheduler.job_process import ARTIFACTS_FOLDER, ORDER_FILE, SNAPSHOT_FOLDER
+from evoprune.service.scheduler.job_process import ARTIFACTS_FOLDER, JOB_FILE, SNAPSHOT_FOLDER
 from evoprune.service.scheduler.supervision import JobProcess
 from evoprune.service.storage.backends import Backends
 from evoprune.service.storage.files import file_key
+from evoprune.service.storage.hub_tokens import read_token
 from evoprune.service.storage.leases import Leases
 from evoprune.service.storage.queue import Claim, ClaimLostError, Queue, Snapshot, snapshot_prefix
-from evoprune.service.storage.store import StoreError, store_errors
+from evoprune.service.storage.store import Stored, StoreError, store_errors
 from evoprune.service.submissions import CodeRefusedError, local_path, submitted_files
 
 log = logging.getLogger(__name__)
-_ERRORS = {"bad-input": SpecError, "raised": JobError, "lost": MemberLostError}
+_ERRORS = {"bad-input": SpecError, "passing": TransientError, "lost": MemberLostError, "raised": JobError}
+_NO_TOKEN = f" This job has no token. Send yours with --send-hub-token, in the form, or in the {TOKEN_HEADER} header."
 
 
 class _InterruptedError(Exception):
@@ -65,9 +69,9 @@ class Attempt(threading.Thread):
                 with suppress(SQLAlchemyError):
                     self._leases.release(self.claim)
 
-    def renewed(self) -> None:
+    def send_heartbeat(self) -> None:
         if self._process:
-            self._process.feed()
+            self._process.send_heartbeat()
 
     def run(self) -> None:
         self._log.info("Starting on %s", ", ".join(self._devices))
@@ -84,7 +88,7 @@ class Attempt(threading.Thread):
         try:
             with tempfile.TemporaryDirectory(dir=self._work, ignore_cleanup_errors=True) as folder:
                 try:
-                    self._lay_out(Path(folder))
+                    self._fetch_inputs(Path(folder))
                     self._execute(Path(folder))
                 finally:
                     self._leases.release(claim)
@@ -98,58 +102,78 @@ class Attempt(threading.Thread):
                 return queue.hand_back(claim)
             self.met_outage = isinstance(error, StoreError)
             self._log.warning("%s", error, exc_info=self.met_outage)
-            queue.retry(claim, str(error), once=not isinstance(error, MemberLostError | StoreError))
+            if isinstance(error, TransientError | StoreError):
+                queue.retry(claim, str(error), pause=True)
+            else:
+                queue.retry(claim, str(error), once=not isinstance(error, MemberLostError))
         except ClaimLostError:
             raise
         except Exception as error:
             self._log.exception("The job could not be run")
             reason = "its database failed" if isinstance(error, SQLAlchemyError) else describe(error)
             self.met_outage = isinstance(error, OSError)
-            queue.retry(claim, f"The server could not run the job: {reason}.")
+            queue.retry(claim, f"The server could not run the job: {reason}.", pause=True)
         return None
 
-    def _lay_out(self, folder: Path) -> None:
+    def _fetch_inputs(self, folder: Path) -> None:
         spec, paths, settings = JobSpec(**self.claim.spec), {}, self._settings
         # Checked again, since this scheduler may run no code though the server that took the job did.
         for field, file in submitted_files(spec, self._backends.files(self.claim.owner), self._allow_code).items():
             paths[field] = local_path(file, code=field == "model" and parse_model(spec.model).is_code)
-            self._fetch(file_key(file.id), file.size_bytes, folder / paths[field])
+            if not self._fetch(Stored(file_key(file.id), file.size_bytes, file.sha256), folder / paths[field]):
+                raise JobError(
+                    f"{field}: the store's copy of '{file.name}' does not match the SHA-256 of its upload. Restore it "
+                    f"and resume the job, or DELETE /v1/files/{file.id} and submit the job again."
+                )
         if snapshot := self._queue.snapshot(self.claim):
             (folder / SNAPSHOT_FOLDER).mkdir()
             (folder / SNAPSHOT_FOLDER / SNAPSHOT).write_text(snapshot.state, encoding="utf-8")
             for name, stored in snapshot.files.items():
-                self._fetch(stored.key, stored.size_bytes, folder / SNAPSHOT_FOLDER / name)
+                if not self._fetch(stored, folder / SNAPSHOT_FOLDER / name):
+                    raise JobError(
+                        f"The snapshot's file {stored.key} does not match its SHA-256. Restore it and resume the job, "
+                        "or submit the job again."
+                    )
         self._snapshot = snapshot
-        order = {
-            "spec": spec.with_files(paths).model_dump(mode="json", exclude_defaults=True),
+        description = {
+            "spec": spec.with_files(paths).model_dump(mode="json"),
+            "given_fields": self.claim.given_fields,
             "devices": self._devices,
             "lease_seconds": settings.lease_seconds,
             "limits": {"unpacked_bytes": settings.max_unpacked_bytes, "model_bytes": settings.max_model_bytes},
         }
-        (folder / ORDER_FILE).write_text(json.dumps(order))
+        (folder / JOB_FILE).write_text(json.dumps(description))
 
-    def _fetch(self, key: str, size_bytes: int, path: Path) -> None:
+    def _fetch(self, stored: Stored, path: Path) -> bool:
+        """Whether what came is what was stored."""
         path.parent.mkdir(exist_ok=True)
+        digest = hashlib.sha256()
         with store_errors(), path.open("wb") as file:
-            for chunk in self._backends.store.read(key, 0, size_bytes):
-                self._go_on()
+            for chunk in self._backends.store.read(stored.key, 0, stored.size_bytes):
+                self._check_interrupted()
                 file.write(chunk)
+                digest.update(chunk)
+        return digest.hexdigest() == stored.sha256
 
-    def _go_on(self) -> None:
+    def _check_interrupted(self) -> None:
         if self._interrupted.is_set():
             raise _InterruptedError
 
     def _execute(self, folder: Path) -> None:
-        used_seconds = json.loads(self._snapshot.state)["job"]["seconds"] if self._snapshot else 0.0
+        used_seconds = self._snapshot.seconds if self._snapshot else 0.0
         limit = self.claim.spec.get("time_limit")
         self._progress = Progress(parse_duration(limit) - used_seconds if limit else math.inf)
-        with JobProcess(self.claim.job_id, folder, self._settings) as self._process:
-            for message in self._process.messages(used_seconds):
-                self._go_on()
+        hub_token = read_token(self._backends.engine, self._backends.store, self.claim.job_id)
+        hub_folder = self._backends.hub_folder(self.claim.owner, has_token=hub_token is not None)
+        with JobProcess(self.claim.job_id, folder, self._settings, hub_token, hub_folder) as self._process:
+            for message in self._process.messages(used_seconds - self.claim.resumed_after_seconds):
+                self._check_interrupted()
                 match message:
                     case {"done": _}:
                         return
                     case {"error": error, "ending": ending}:
+                        if "HF_TOKEN" in error and hub_folder and not hub_token:  # The owner cannot set it here.
+                            error += _NO_TOKEN
                         raise _ERRORS[ending](error)
                     case {"event": event}:
                         self._queue.record(self.claim, Event(**event), self._progress.after(Event(**event)))

@@ -1,6 +1,6 @@
 """A job's own process. It alone loads the user's model, and it knows neither the database nor the store.
 
-Its working folder holds the order, the input files and any snapshot. It reports to the scheduler in lines of JSON.
+Its working folder holds job.json, the input files and any snapshot. It reports to the scheduler in lines of JSON.
 """
 
 import json
@@ -13,14 +13,14 @@ from pathlib import Path
 from typing import Any, Literal, TextIO
 
 from evoprune.pruning.runtime.snapshots import Snapshots
-from evoprune.pruning.spec.errors import EvopruneError, MemberLostError, SpecError, describe
+from evoprune.pruning.spec.errors import EvopruneError, MemberLostError, SpecError, TransientError, describe
 from evoprune.pruning.spec.files import InputLimits
 from evoprune.pruning.spec.job import JobSpec
 from evoprune.workers.lifeline import end_with_parent
 
-ORDER_FILE, ARTIFACTS_FOLDER, SNAPSHOT_FOLDER = "order.json", "artifacts", "snapshot"
-Ending = Literal["bad-input", "raised", "lost"]
-_PULSE_SECONDS = 0.5
+JOB_FILE, ARTIFACTS_FOLDER, SNAPSHOT_FOLDER = "job.json", "artifacts", "snapshot"
+Ending = Literal["bad-input", "passing", "lost", "raised"]
+_HEARTBEAT_SECONDS = 0.5
 
 
 class _Channel:
@@ -31,25 +31,23 @@ class _Channel:
         self._file.write(json.dumps(message) + "\n")
         self._sent_at = time.monotonic()
 
-    def pulse(self) -> None:
-        if time.monotonic() - self._sent_at > _PULSE_SECONDS:
-            self.send(pulse=True)
+    def heartbeat(self) -> None:
+        if time.monotonic() - self._sent_at > _HEARTBEAT_SECONDS:
+            self.send(heartbeat=True)
 
 
 def main() -> None:
     started, folder = time.time(), Path.cwd()
-    order = json.loads((folder / ORDER_FILE).read_text())
-    end_with_parent(patience_seconds=order["lease_seconds"])
+    job = json.loads((folder / JOB_FILE).read_text())
+    end_with_parent(patience_seconds=job["lease_seconds"])
     os.set_inheritable(int(sys.argv[1]), False)
     with os.fdopen(int(sys.argv[1]), "w", buffering=1) as file:
         channel = _Channel(file)
         try:
-            _run(order, folder, channel, started)
+            _run(job, folder, channel, started)
         except Exception as error:
-            ending: Ending = "bad-input" if isinstance(error, SpecError) else "raised"
-            if isinstance(error, MemberLostError):
-                ending = "lost"
-            elif ending == "raised":
+            ending = _ending(error)
+            if ending == "raised":
                 traceback.print_exc()
             message = str(error) if isinstance(error, EvopruneError) else f"The job raised {describe(error)}."
             channel.send(error=message.replace(f"{folder.resolve()}/", ""), ending=ending)
@@ -57,18 +55,36 @@ def main() -> None:
             channel.send(done=True)
 
 
-def _run(order: dict[str, Any], folder: Path, channel: _Channel, started: float) -> None:
+def _ending(error: Exception) -> Ending:
+    if isinstance(error, SpecError):
+        return "bad-input"
+    if isinstance(error, TransientError):
+        return "passing"
+    return "lost" if isinstance(error, MemberLostError) else "raised"
+
+
+def read_spec(job: dict[str, Any]) -> JobSpec:
+    """The defaults of the job's submission hold, but do not count as set.
+
+    The fingerprint leaves unset fields out, so the job's snapshot stays its own after a release changes a default.
+    """
+    return JobSpec.model_construct(set(job["given_fields"]), **dict(JobSpec(**job["spec"])))
+
+
+def _run(job: dict[str, Any], folder: Path, channel: _Channel, started: float) -> None:
     from evoprune.pruning.job.inputs import Inputs
     from evoprune.workers.launch import launch
 
-    (artifacts := folder / ARTIFACTS_FOLDER).mkdir()
+    artifacts = folder / ARTIFACTS_FOLDER
+    artifacts.mkdir()
+    in_process = job["devices"] == ["cpu"]  # A second process would only take time and memory.
     launch(
-        Inputs(JobSpec(**order["spec"]), limits=InputLimits(**order["limits"])),
-        order["devices"],
+        Inputs(read_spec(job), limits=InputLimits(**job["limits"])),
+        job["devices"],
         artifacts,
         lambda event: channel.send(event=asdict(event)),
         started,
-        in_process=order["devices"] == ["cpu"],  # A second process would only take time and memory.
+        in_process=in_process,
         snapshots=Snapshots(folder / SNAPSHOT_FOLDER, lambda: channel.send(snapshot=True)),
-        heartbeat=channel.pulse,
+        heartbeat=channel.heartbeat,
     )

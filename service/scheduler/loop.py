@@ -19,9 +19,8 @@ from evoprune.workers.folders import abandoned, held_folder
 
 log = logging.getLogger(__name__)
 _POLL_SECONDS, _RECOVERY_SECONDS, _ORPHAN_SECONDS, _PAUSE_SECONDS = 0.1, 1.0, 30.0, 1.0
-_BEATS_PER_LEASE, _LONGEST_BEAT_SECONDS = 5, 5.0
-_PARTING_SECONDS = 3
-_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 5.0, 300.0
+_HEARTBEATS_PER_LEASE, _LONGEST_HEARTBEAT_SECONDS = 5, 5.0
+_SHUTDOWN_SECONDS = 3
 
 
 class Scheduler:
@@ -35,15 +34,15 @@ class Scheduler:
         self.devices = identified(devices) if devices else offered_devices()
         self._leases = Leases(backends.engine, backends.settings, self.id, self.devices)
         self._attempts: list[Attempt] = []
-        self._pause_seconds, self._paused_until = 0.0, 0.0
+        self._outages, self._paused_until = 0, 0.0
 
     def __enter__(self) -> Self:
-        beat_seconds = min(self._backends.settings.lease_seconds / _BEATS_PER_LEASE, _LONGEST_BEAT_SECONDS)
+        period_seconds = min(self._backends.settings.lease_seconds / _HEARTBEATS_PER_LEASE, _LONGEST_HEARTBEAT_SECONDS)
         with ExitStack() as stack:
             self._work = stack.enter_context(held_folder(self._backends.work, f"{self.id}-"))
-            self._beat()
+            self._heartbeat()
             stack.callback(self._leave)
-            self._repeat(stack, self._beat, beat_seconds)
+            self._repeat(stack, self._heartbeat, period_seconds)
             stack.callback(self._hand_back)
             self._repeat(stack, self._recover, _RECOVERY_SECONDS)
             self._repeat(stack, self._schedule, _POLL_SECONDS)
@@ -54,28 +53,29 @@ class Scheduler:
     def __exit__(self, *_: object) -> None:
         self._cleanup.close()
 
-    def _repeat(self, stack: ExitStack, duty: Callable[[], None], seconds: float) -> None:
-        """Each duty has a thread, so that a slow store delays no heartbeat."""
+    def _repeat(self, stack: ExitStack, task: Callable[[], None], seconds: float) -> None:
+        """Each task has a thread, so that a slow store delays no heartbeat."""
         stopping = threading.Event()
 
         def loop() -> None:
             while not stopping.is_set():
                 try:
-                    duty()
+                    task()
                 except Exception:
                     log.exception("The scheduler failed, and will try again")
                     stopping.wait(_PAUSE_SECONDS)
                 else:
                     stopping.wait(seconds)
 
-        (thread := threading.Thread(target=loop, name=duty.__name__, daemon=True)).start()
-        stack.callback(thread.join, _PARTING_SECONDS)
+        thread = threading.Thread(target=loop, name=task.__name__, daemon=True)
+        thread.start()
+        stack.callback(thread.join, _SHUTDOWN_SECONDS)
         stack.callback(stopping.set)
 
-    def _beat(self) -> None:
+    def _heartbeat(self) -> None:
         running = {(each.claim.job_id, each.claim.attempt): each for each in self._attempts if each.is_alive()}
         for held in self._leases.renew(running):
-            running[held].renewed()
+            running[held].send_heartbeat()
 
     def _recover(self) -> None:
         """A dead scheduler with the same home is noticed at once, and any other when its leases end."""
@@ -86,10 +86,11 @@ class Scheduler:
     def _schedule(self) -> None:
         ended = [each for each in self._attempts if not each.is_alive()]
         self._attempts = [each for each in self._attempts if each not in ended]
-        if ended:  # Without a pause, an outage would use up every queued job's attempts in seconds.
-            longer = min(max(3 * self._pause_seconds, _FIRST_PAUSE_SECONDS), _LONGEST_PAUSE_SECONDS)
-            self._pause_seconds = longer if any(each.met_outage for each in ended) else 0.0
-            self._paused_until = time.monotonic() + self._pause_seconds
+        if any(each.met_outage for each in ended):  # Any other job would meet it too, and lose an attempt.
+            self._outages += 1
+            self._paused_until = time.monotonic() + self._backends.settings.pause_seconds(self._outages)
+        elif ended:
+            self._outages, self._paused_until = 0, 0.0
         held = self._leases.held() if self._attempts else set()
         for each in self._attempts:
             if (each.claim.job_id, each.claim.attempt) not in held:
@@ -98,24 +99,27 @@ class Scheduler:
             pass
 
     def _start_next(self) -> bool:
-        if (head := self._leases.head()) is None:
+        waiting = self._leases.next_job()
+        if waiting is None:
             return False
-        (job_id, spec), free = head, self._leases.free()
+        job_id, spec = waiting
+        free = self._leases.free()
         workers = min(spec.get("workers", 0), len(self.devices)) or None
         if (workers or 1) > len(free):
             return False
-        if self._pause_seconds:
+        if self._outages:
             self._backends.store.ping()
         granted = free[: len(grant([self.devices[each] for each in free], workers, spec.get("population")))]
         if (claim := self._leases.claim(job_id, granted)) is None:
             return False
         devices = [self.devices[each] for each in granted]
-        (attempt := Attempt(claim, devices, self._backends, self._leases, self._work, self._allow_code)).start()
+        attempt = Attempt(claim, devices, self._backends, self._leases, self._work, self._allow_code)
+        attempt.start()
         self._attempts = [*self._attempts, attempt]
         return True
 
     def _hand_back(self) -> None:
-        deadline = time.monotonic() + _PARTING_SECONDS
+        deadline = time.monotonic() + _SHUTDOWN_SECONDS
         for each in self._attempts:
             each.interrupt()
         for each in self._attempts:

@@ -16,6 +16,7 @@ from typing import Any, Self
 import psutil
 
 from evoprune.pruning.spec.errors import MemberLostError, SpecError
+from evoprune.service.hub import job_environment
 from evoprune.service.settings import Settings
 from evoprune.workers.lifeline import describe_exit, start_child, stop_child
 from evoprune.workers.messages import ENVIRONMENT
@@ -23,24 +24,29 @@ from evoprune.workers.messages import ENVIRONMENT
 log = logging.getLogger(__name__)
 _POLL_SECONDS, _MEMORY_SECONDS, _KILL_SECONDS = 0.1, 0.5, 3.0
 _LONGEST_LINE = 4096
+_JOB_MODULE = "evoprune.service.scheduler.job_process"
 _WITHHELD = re.compile(r"EVOPRUNE_(?!RAY_ADDRESS$|DEBUG$).*|AWS_.*|PG[A-Z]+|POSTGRES.*|DATABASE_URL")
 
 
 class JobProcess:
-    """It runs from entering until leaving, and only for as long as `feed` is called within every lease."""
+    """It runs from entering until leaving, and only for as long as it is sent a heartbeat within every lease."""
 
-    def __init__(self, job_id: str, folder: Path, settings: Settings) -> None:
+    def __init__(
+        self, job_id: str, folder: Path, settings: Settings, hub_token: str | None, hub_folder: Path | None
+    ) -> None:
         self._job_id, self._folder, self._settings = job_id, folder, settings
+        self._hub_token, self._hub_folder = hub_token, hub_folder
 
     def __enter__(self) -> Self:
-        environment = {name: value for name, value in os.environ.items() if not _WITHHELD.fullmatch(name)}
+        inherited = {name: value for name, value in os.environ.items() if not _WITHHELD.fullmatch(name)}
+        environment = job_environment(inherited, self._hub_token, self._hub_folder)
         options = {"cwd": self._folder, "env": environment | ENVIRONMENT | {"TMPDIR": str(self._folder)}}
         with ExitStack() as stack:
             self._channel, theirs = os.pipe()
             stack.callback(os.close, self._channel)
             try:
                 options |= {"pass_fds": [theirs], "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-                self._process = start_child("evoprune.service.scheduler.job_process", [str(theirs)], **options)
+                self._process = start_child(_JOB_MODULE, [str(theirs)], **options)
             finally:
                 os.close(theirs)
             self._parent = psutil.Process(self._process.pid)
@@ -53,44 +59,45 @@ class JobProcess:
     def __exit__(self, *_: object) -> None:
         self._cleanup.close()
 
-    def feed(self) -> None:
+    def send_heartbeat(self) -> None:
         with suppress(OSError, ValueError):  # It has ended.
             assert self._process.stdin
             if select.select([], [self._process.stdin], [], 0)[1]:
                 os.write(self._process.stdin.fileno(), b".")
 
     def messages(self, used_seconds: float) -> Iterator[dict[str, Any] | None]:
-        """None now and then while there is none. Raises at a limit, and if the process ends without a last word."""
+        """None now and then while there is none. Raises at a limit, and if the process ends without saying why."""
         pending, poller = b"", select.poll()
         poller.register(self._channel, select.POLLIN)
-        started = heard = weighed = time.monotonic()
+        started = heard_at = memory_checked_at = time.monotonic()
         while True:
             ended = self._process.poll() is not None
             if poller.poll(_POLL_SECONDS * 1000):
                 if not (chunk := os.read(self._channel, 1 << 16)):
                     break
                 *lines, pending = (pending + chunk).split(b"\n")
-                yield from map(json.loads, lines)
-                heard = time.monotonic()
+                yield from (json.loads(self._without_token(line)) for line in lines)
+                heard_at = time.monotonic()
             elif ended:
                 break
             yield None
-            self._check_times(started - used_seconds, heard)
-            if time.monotonic() - weighed > _MEMORY_SECONDS:
+            self._check_times(started - used_seconds, heard_at)
+            if time.monotonic() - memory_checked_at > _MEMORY_SECONDS:
                 self._check_memory()
-                weighed = time.monotonic()
+                memory_checked_at = time.monotonic()
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(2)
         self._stop()
         raise MemberLostError(f"The job's process {describe_exit(self._process.returncode)}.")
 
-    def _check_times(self, started: float, heard: float) -> None:
+    def _check_times(self, started: float, heard_at: float) -> None:
         settings, now = self._settings, time.monotonic()
         if now - started > settings.max_job_seconds:
             raise SpecError(
-                f"The job ran for too many seconds: {settings.limit('max_job_seconds')}. Give a time_limit."
+                f"The job ran for too many seconds: {settings.limit('max_job_seconds')}. "
+                "Resume it for as long again, or submit it with a time_limit."
             )
-        if now - heard > settings.progress_seconds:
+        if now - heard_at > settings.progress_seconds:
             raise MemberLostError(
                 f"The job made no progress for too many seconds: {settings.limit('progress_seconds')}."
             )
@@ -98,17 +105,17 @@ class JobProcess:
     def _check_memory(self) -> None:
         """Mapped files are left out, since the system can drop them."""
         used_bytes = 0
-        for each in self._family():
+        for each in self._process_tree():
             with suppress(psutil.Error):
                 memory = each.memory_info()
                 used_bytes += memory.rss - getattr(memory, "shared", 0)
         if used_bytes > self._settings.max_job_memory_bytes:
             raise SpecError(
                 f"The job took {used_bytes:,} bytes of memory: {self._settings.limit('max_job_memory_bytes')}. "
-                "Give fewer workers or a smaller model."
+                "Resume it once that is raised, or submit it with fewer workers or a smaller model."
             )
 
-    def _family(self) -> set[psutil.Process]:
+    def _process_tree(self) -> set[psutil.Process]:
         """Also the members that a killed process has left. psutil tells a process from a later one with its id."""
         with suppress(psutil.Error):
             self._known = self._known | set(self._parent.children(recursive=True))
@@ -116,11 +123,11 @@ class JobProcess:
 
     def kill(self) -> None:
         """From any thread. Members end by themselves, but a frozen one would keep its device."""
-        family, deadline = self._family(), time.monotonic() + _KILL_SECONDS
-        for each in family:
+        tree, deadline = self._process_tree(), time.monotonic() + _KILL_SECONDS
+        for each in tree:
             with suppress(psutil.Error):
                 each.kill()
-        for each in family:
+        for each in tree:
             with suppress(psutil.Error):
                 while each.is_running() and each.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
                     time.sleep(0.01)
@@ -129,8 +136,13 @@ class JobProcess:
         self.kill()
         stop_child(self._process)
 
+    def _without_token(self, line: bytes) -> str:
+        """A library's error or a model's code may print it."""
+        text = line.decode(errors="replace")
+        return text.replace(self._hub_token, "[hub token]") if self._hub_token else text
+
     def _log_output(self) -> None:
         assert self._process.stdout
         with self._process.stdout as output:
             while line := output.readline(_LONGEST_LINE):
-                log.info("%s", line.decode(errors="replace").rstrip(), extra={"job": self._job_id, "output": True})
+                log.info("%s", self._without_token(line).rstrip(), extra={"job": self._job_id, "output": True})

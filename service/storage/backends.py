@@ -1,5 +1,6 @@
 """The database and the store together, and a home folder for what the settings do not place elsewhere."""
 
+import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,8 +13,12 @@ from evoprune.service.settings import Settings
 from evoprune.service.storage.database import open_database
 from evoprune.service.storage.files import Files
 from evoprune.service.storage.jobs import Jobs
+from evoprune.service.storage.keys import Keys
 from evoprune.service.storage.orphans import Orphans
+from evoprune.service.storage.permissions import database_files, make_private_folders
 from evoprune.service.storage.store import Store
+
+_DATABASE, _STORE, _WORK, _HUB = "evoprune.db", "store", "evoprune-work", "evoprune-hub"
 
 
 @dataclass(frozen=True)
@@ -22,23 +27,40 @@ class Backends:
     engine: Engine
     store: Store
     orphans: Orphans
-    work: Path  # for uploads and jobs in progress
+    home: Path
+
+    @property
+    def work(self) -> Path:
+        """For uploads and jobs in progress."""
+        return self.home / _WORK
+
+    def hub_folder(self, owner: str, has_token: bool) -> Path | None:
+        """The owner's own Hugging Face cache. None where the job may use the operator's login and cache instead.
+
+        What an owner's token opens never goes into the operator's cache, since other owners may share that.
+        """
+        if not Keys(self.engine).required():  # The only owner is the operator.
+            return None
+        if self.settings.share_hub_login and not has_token:
+            return None
+        return self.home / _HUB / hashlib.sha256(owner.encode()).hexdigest()[:32]
 
     def files(self, owner: str) -> Files:
         return Files(self.engine, self.store, self.orphans, owner)
 
     def jobs(self, owner: str) -> Jobs:
-        return Jobs(self.engine, self.orphans, self.settings, owner)
+        return Jobs(self.engine, self.store, self.orphans, self.settings, owner)
 
 
 @contextmanager
 def database_at(home: Path, settings: Settings) -> Iterator[Engine]:
     try:
-        home.mkdir(mode=0o700, parents=True, exist_ok=True)
-        (home / "evoprune-work").mkdir(exist_ok=True)
+        make_private_folders(home, [_WORK, _HUB], also_ours=[_STORE, *database_files(_DATABASE)])
     except OSError as error:
-        raise SpecError(f"home: cannot write to '{home}' ({error.strerror}). Choose another.") from None
-    engine = open_database(settings.database_url or home / "evoprune.db")
+        raise SpecError(
+            f"home: cannot write to '{home}' and close it to other users ({error.strerror}). Choose another."
+        ) from None
+    engine = open_database(settings.database_url or home / _DATABASE)
     try:
         yield engine
     finally:
@@ -48,5 +70,5 @@ def database_at(home: Path, settings: Settings) -> Iterator[Engine]:
 @contextmanager
 def backends_at(home: Path, settings: Settings) -> Iterator[Backends]:
     with database_at(home := home.absolute(), settings) as engine:
-        store = Store(settings.store_url or home / "store")
-        yield Backends(settings, engine, store, Orphans(engine, store, settings.orphan_seconds), home / "evoprune-work")
+        store = Store(settings.store_url or home / _STORE)
+        yield Backends(settings, engine, store, Orphans(engine, store, settings.orphan_seconds), home)

@@ -13,6 +13,7 @@ from sqlalchemy import URL, Engine, create_engine, event, make_url
 from sqlalchemy.exc import ArgumentError, DBAPIError
 
 from evoprune.pruning.spec.errors import SpecError, require
+from evoprune.service.storage.permissions import make_private_database
 from evoprune.service.storage.sql import take_turns
 
 _WAIT_SECONDS = 30
@@ -27,10 +28,11 @@ def open_database(place: Path | str, revision: str = "head") -> Engine:
     shown = f"'{url.database}'" if sqlite else url.set(query={}).render_as_string(hide_password=True)
     try:
         if sqlite:
+            make_private_database(Path(str(url.database)))
             _use_wal(engine)
         _migrate(engine, shown, revision)
-    except DBAPIError as error:
-        reason = " ".join(str(error.orig).split())
+    except (DBAPIError, OSError) as error:
+        reason = " ".join(str(getattr(error, "orig", error)).split())
         raise SpecError(
             f"The database {shown} does not open ({reason}). Start or restore it, or use another."
         ) from None

@@ -9,12 +9,12 @@ from sqlalchemy import Engine, delete, func, insert, select, tuple_, update
 from sqlalchemy.exc import IntegrityError
 
 from evoprune.service.settings import Settings
-from evoprune.service.storage.queue import Claim, ClaimLostError, Queue
+from evoprune.service.storage.queue import READY, Claim, ClaimLostError, Queue
 from evoprune.service.storage.sql import Now
 from evoprune.service.storage.tables import grants, jobs, schedulers
 
 Held = tuple[str, int]  # a job's id and attempt
-_MARGIN = 1.25  # A job's process gives up after one lease without word, and so before its lease has ended.
+_MARGIN = 1.25  # A job's process gives up after one lease without a heartbeat, and so before its lease has ended.
 
 
 class Leases:
@@ -24,9 +24,9 @@ class Leases:
         self._engine, self._id, self._devices = engine, scheduler_id, devices
         self._queue, self._ends = Queue(engine, settings), Now() + _MARGIN * settings.lease_seconds
 
-    def head(self) -> tuple[str, dict[str, Any]] | None:
-        """The id and spec of the job that has waited longest."""
-        query = select(jobs.c.id, jobs.c.spec).where(jobs.c.status == "queued").order_by(jobs.c.number).limit(1)
+    def next_job(self) -> tuple[str, dict[str, Any]] | None:
+        """The id and spec of the job that has waited longest, and is not pausing after an error."""
+        query = select(jobs.c.id, jobs.c.spec).where(READY).order_by(jobs.c.number).limit(1)
         with self._engine.connect() as connection:
             row = connection.execute(query).first()
         return (row.id, row.spec) if row else None
@@ -40,18 +40,18 @@ class Leases:
         """The job and all these devices, or None if someone was quicker for any."""
         lease = {"scheduler_id": self._id, "lease_ends": self._ends}
         values = {"status": "running", "attempt": jobs.c.attempt + 1, "message": "Starting", **lease}
-        statement = update(jobs).where(jobs.c.id == job_id, jobs.c.status == "queued")
+        statement = update(jobs).where(jobs.c.id == job_id, READY)
         statement = statement.values(**values, started_at=func.coalesce(jobs.c.started_at, func.now()))
         try:
             with self._engine.begin() as connection:
-                row = connection.execute(statement.returning(jobs.c.attempt, jobs.c.owner, jobs.c.spec)).first()
+                row = connection.execute(statement.returning(jobs)).first()
                 for device_id in sorted(device_ids) if row else ():
                     assert row is not None
                     grant = {"device_id": device_id, "job_id": job_id, "attempt": row.attempt}
                     connection.execute(insert(grants).values(**grant, **lease))
         except IntegrityError:
             return None
-        return Claim(job_id, row.attempt, row.owner, row.spec) if row else None
+        return Claim.of(row) if row else None
 
     def held(self) -> set[Held]:
         query = select(jobs.c.id, jobs.c.attempt).filter_by(status="running", scheduler_id=self._id)
@@ -95,8 +95,7 @@ class Leases:
             rows = connection.execute(select(jobs).filter_by(status="running").where(ended)).all()
         for row in rows:
             with suppress(ClaimLostError):
-                claim = Claim(row.id, row.attempt, row.owner, row.spec)
-                self._queue.retry(claim, "Its scheduler died or lost the database.", lapsed=ended)
+                self._queue.retry(Claim.of(row), "Its scheduler died or lost the database.", lapsed=ended)
         for table in (grants, schedulers):
             with self._engine.begin() as connection:
                 connection.execute(delete(table).where(table.c.lease_ends <= Now()))

@@ -29,6 +29,11 @@ def adopt(connection: Connection, prefix: str) -> None:
         raise StoreError("Storing took longer than EVOPRUNE_ORPHAN_SECONDS allows. Raise that, and try again.")
 
 
+def spare(connection: Connection, prefix: str) -> None:
+    """Take back any note of a prefix that comes into use again."""
+    connection.execute(delete(orphans).where(orphans.c.prefix == prefix))
+
+
 class Orphans:
     def __init__(self, engine: Engine, store: Store, grace_seconds: float) -> None:
         self._engine, self._store, self._grace_seconds = engine, store, grace_seconds

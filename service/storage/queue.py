@@ -1,19 +1,23 @@
 """An attempt's writes. Each is one transaction, guarded by the job's id, attempt and status."""
 
+import json
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Engine, delete, func, insert, select, update
+from sqlalchemy import ColumnElement, Connection, Engine, Row, delete, func, insert, select, update
 
 from evoprune.pruning.runtime.events import Event
 from evoprune.service.records import ErrorKind
 from evoprune.service.settings import Settings
+from evoprune.service.storage.hub_tokens import erase_token
 from evoprune.service.storage.orphans import adopt, note_orphan
+from evoprune.service.storage.sql import Now
 from evoprune.service.storage.store import Stored
 from evoprune.service.storage.tables import artifacts, events, jobs, snapshots
 
+READY = (jobs.c.status == "queued") & (jobs.c.not_before <= Now())
 REQUEUED = {"status": "queued", "scheduler_id": None}
-_OWN_FAULT = 4  # lapsed leases, which count as much as one failure of the job's own processes
+_FAILURE_WEIGHT = 4  # A failed attempt adds this to the job's `crashes`, and a lapsed lease adds 1.
 
 
 class ClaimLostError(Exception):
@@ -25,7 +29,14 @@ class Claim:
     job_id: str
     attempt: int
     owner: str
-    spec: dict[str, Any]
+    spec: dict[str, Any]  # with the defaults and the hub commit of its submission
+    given_fields: list[str]  # those that its owner set
+    resumed_after_seconds: float
+
+    @classmethod
+    def of(cls, job: Row[Any]) -> "Claim":
+        spec = job.resolved_spec or job.spec  # A job from before revision 0003 takes today's defaults.
+        return cls(job.id, job.attempt, job.owner, spec, list(job.spec), job.resumed_after_seconds)
 
     @property
     def prefix(self) -> str:
@@ -38,6 +49,12 @@ class Snapshot:
     advances: int  # It grows whenever the job gets further.
     state: str  # snapshot.json
     files: dict[str, Stored]
+
+    @property
+    def seconds(self) -> float:
+        """How long the job had run, over all its attempts."""
+        state = json.loads(self.state)
+        return float(state["job"]["seconds"] if state["format"] == 1 else state["seconds"])
 
 
 class Queue:
@@ -52,8 +69,7 @@ class Queue:
 
     def snapshot(self, claim: Claim) -> Snapshot | None:
         with self._engine.connect() as connection:
-            row = connection.execute(select(snapshots).filter_by(job_id=claim.job_id)).first()
-        return Snapshot(row.advances, row.state, {k: Stored(**v) for k, v in row.files.items()}) if row else None
+            return read_snapshot(connection, claim.job_id)
 
     def save_snapshot(self, claim: Claim, snapshot: Snapshot, further: bool) -> None:
         """A job that has got `further` is forgiven its earlier failures."""
@@ -69,6 +85,7 @@ class Queue:
         with self._engine.begin() as connection:
             _change(connection, claim, values | {"finished_at": func.now()})
             drop_snapshot(connection, claim.job_id, self._settings)
+            erase_token(connection, claim.job_id)
             if stored:
                 adopt(connection, claim.prefix)
             for name, each in stored.items():
@@ -76,30 +93,45 @@ class Queue:
 
     def fail(self, claim: Claim, error: str, kind: ErrorKind) -> None:
         with self._engine.begin() as connection:
-            _change(connection, claim, _failed(error, kind))
-            drop_snapshot(connection, claim.job_id, self._settings)
+            _fail(connection, claim, error, kind)
 
-    def retry(self, claim: Claim, error: str, once: bool = False, lapsed: ColumnElement[bool] | None = None) -> None:
+    def retry(
+        self,
+        claim: Claim,
+        error: str,
+        *,
+        once: bool = False,
+        pause: bool = False,
+        lapsed: ColumnElement[bool] | None = None,
+    ) -> None:
         """Queue the job again, or fail it after too many attempts in a row that got no further.
 
-        With `once`, the error is likely to recur, and gets one more attempt at most. With `lapsed`, the condition that
-        its lease has ended, the job is seldom to blame, and the attempt counts for less.
+        With `once`, the error is likely to recur, and gets one more attempt at most. With `pause`, it needs time to
+        pass, and other jobs go first meanwhile. With `lapsed`, the condition that its lease has ended, the job is
+        seldom to blame, and the attempt counts for less.
         """
         most = min(self._settings.max_attempts, 2) if once else self._settings.max_attempts
         counted = update(jobs).where(_held(claim), *[] if lapsed is None else [lapsed])
         with self._engine.begin() as connection:
-            counted = counted.values(crashes=jobs.c.crashes + (_OWN_FAULT if lapsed is None else 1))
+            counted = counted.values(crashes=jobs.c.crashes + (_FAILURE_WEIGHT if lapsed is None else 1))
             if (crashes := connection.scalar(counted.returning(jobs.c.crashes))) is None:
                 raise ClaimLostError
-            if crashes >= _OWN_FAULT * most:
-                _change(connection, claim, _failed(f"{error} That was attempt {claim.attempt}, the last.", "failure"))
-                drop_snapshot(connection, claim.job_id, self._settings)
-            else:
-                _requeue(connection, claim, f"Attempt {claim.attempt} ended: {error}")
+            if crashes >= _FAILURE_WEIGHT * most:
+                _fail(connection, claim, f"{error} That was attempt {claim.attempt}, the last.", "failure")
+                return
+            if pause:
+                pause_seconds = self._settings.pause_seconds(crashes // _FAILURE_WEIGHT)
+                _change(connection, claim, {"not_before": Now() + pause_seconds})
+            _requeue(connection, claim, f"Attempt {claim.attempt} ended: {error}")
 
     def hand_back(self, claim: Claim) -> None:
         with self._engine.begin() as connection:
             _requeue(connection, claim, f"Attempt {claim.attempt} ended: its scheduler was stopped.")
+
+
+def read_snapshot(connection: Connection, job_id: str) -> Snapshot | None:
+    row = connection.execute(select(snapshots).filter_by(job_id=job_id)).first()
+    return Snapshot(row.advances, row.state, {k: Stored(**v) for k, v in row.files.items()}) if row else None
 
 
 def drop_snapshot(connection: Connection, job_id: str, settings: Settings) -> None:
@@ -119,8 +151,11 @@ def _requeue(connection: Connection, claim: Claim, message: str) -> None:
     connection.execute(insert(events).values(job_id=claim.job_id, attempt=claim.attempt, **asdict(event)))
 
 
-def _failed(error: str, kind: ErrorKind) -> dict[str, Any]:
-    return {"status": "failed", "message": error, "error": error, "error_kind": kind, "finished_at": func.now()}
+def _fail(connection: Connection, claim: Claim, error: str, kind: ErrorKind) -> None:
+    """Its snapshot stays, so that it can be resumed."""
+    values = {"status": "failed", "message": error, "error": error, "error_kind": kind, "finished_at": func.now()}
+    _change(connection, claim, values)
+    erase_token(connection, claim.job_id)
 
 
 def _held(claim: Claim) -> ColumnElement[bool]:

@@ -16,6 +16,7 @@ from obstore.exceptions import BaseError
 from obstore.store import LocalStore, S3Store
 
 from evoprune.pruning.spec.errors import JobError, SpecError, describe
+from evoprune.service.storage.permissions import make_private_folders
 
 _CHUNK_BYTES, _PART_BYTES, _MOST_PARTS = 4 << 20, 8 << 20, 9000
 
@@ -60,8 +61,10 @@ class Store:
             raise SpecError("EVOPRUNE_STORE_URL: give s3://BUCKET/PREFIX or file:///FOLDER.")
         self._folder = Path(place) if url is None else Path(unquote(url.path)) if url.scheme == "file" else None
         try:
+            if self._folder:
+                make_private_folders(self._folder, ["files", "jobs"], also_ours=["probe"])
             self._objects: Any = (
-                LocalStore(self._folder, mkdir=True) if self._folder else S3Store.from_url(str(place), **_s3_options())
+                LocalStore(self._folder) if self._folder else S3Store.from_url(str(place), **_s3_options())
             )
             self._objects.put("probe", b"")
         except (BaseError, OSError, ValueError) as error:

@@ -10,6 +10,7 @@ from sqlalchemy import (
     ForeignKey,
     Index,
     Integer,
+    LargeBinary,
     MetaData,
     String,
     Table,
@@ -52,7 +53,7 @@ jobs = Table(
     Column("id", String(40), nullable=False, unique=True),
     Column("idempotency_key", String(255)),
     Column("name", AnyText, nullable=False),
-    Column("spec", JSON, nullable=False),
+    Column("spec", JSON, nullable=False),  # as it was submitted
     Column("status", String(16), nullable=False),
     Column("phase", String(16)),
     Column("message", AnyText, nullable=False),
@@ -68,6 +69,9 @@ jobs = Table(
     Column("owner", String(255), nullable=False, server_default=LOCAL_OWNER),
     Column("scheduler_id", String(40)),
     Column("lease_ends", Double, nullable=False, server_default="0"),  # in seconds, as `Now` counts them
+    Column("resolved_spec", JSON(none_as_null=True)),  # with its defaults and its hub commit; none before revision 0003
+    Column("not_before", Double, nullable=False, server_default="0"),  # the end of the pause after a passing error
+    Column("resumed_after_seconds", Double, nullable=False, server_default="0"),  # of running, which no longer count
     UniqueConstraint("owner", "idempotency_key"),
     CheckConstraint("status IN ('queued', 'running', 'succeeded', 'failed', 'cancelled')", name="status"),
     CheckConstraint("(status = 'succeeded') = (report IS NOT NULL)", name="report"),
@@ -147,6 +151,14 @@ snapshots = Table(
     Column("advances", Integer, nullable=False),
     Column("state", Text, nullable=False),
     Column("files", JSON, nullable=False),
+)
+
+hub_tokens = Table(
+    "hub_tokens",
+    metadata,
+    Column("job_id", ForeignKey("jobs.id", ondelete="CASCADE"), primary_key=True),
+    Column("prefix", Text, nullable=False),  # of its other part, in the object store
+    Column("masked", LargeBinary, nullable=False),
 )
 
 orphans = Table(

@@ -1,18 +1,74 @@
+import json
+import os
 import secrets
 import shutil
+import time
 from contextlib import contextmanager
+from dataclasses import asdict
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
 import httpx
+import huggingface_hub.constants  # noqa: F401  It reads the variables once, and must not keep those set below.
 import pytest
 
 from benchmarks.backends import postgresql, postgresql_programs, seaweedfs
 from benchmarks.service.requests import Api
+from evoprune import JobSpec
+from evoprune.pruning.job.inputs import Inputs
+from evoprune.service.scheduler import supervision
 from evoprune.service.server import Server
 from evoprune.service.settings import Settings
 from evoprune.service.storage.backends import backends_at
+from evoprune.workers.launch import launch
+from tests.service.support import SCRIPTED_MODULE
 from tests.support import needs
+
+ROOT = Path(__file__).parents[2]
+REAL_MODULE = supervision._JOB_MODULE
+
+
+@pytest.fixture(autouse=True)
+def _contained(monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")  # Submitting an hf: model would ask the hub for its commit.
+    monkeypatch.setattr("evoprune.service.cli.app._start_quickly", lambda: None)  # It retunes the whole process.
+
+
+@pytest.fixture
+def in_process(monkeypatch):
+    """`evoprune run` starts no members, each of which would import torch."""
+    monkeypatch.setattr("evoprune.workers.devices.core_count", lambda: 1)
+    monkeypatch.setattr("evoprune.workers.launch.launch", partial(launch, in_process=True))
+
+
+@pytest.fixture(scope="session")
+def recorded(_job_files, tmp_path_factory):
+    """The events and artifacts of one real job, which scripted jobs pass off as their own."""
+    folder, events = tmp_path_factory.mktemp("recorded"), []
+    files = {"weights": str(_job_files / "weights.safetensors"), "data": str(_job_files / "valid.npz")}
+    spec = JobSpec(model="builtin:mlp", **files, budget="accuracy:2pt", generations=3, distill_steps=0, exclude="4.*")
+    (folder / "artifacts").mkdir()
+    launch(Inputs(spec), ["cpu"], folder / "artifacts", events.append, time.time(), in_process=True)
+    (folder / "events.json").write_text(json.dumps([asdict(event) for event in events]))
+    return folder
+
+
+@pytest.fixture
+def notes(recorded, tmp_path, monkeypatch):
+    """The folder in which scripted jobs note what they were given, and wait for a file named `go`."""
+    folder = tmp_path / "notes"
+    folder.mkdir()
+    monkeypatch.setenv("SCRIPT_NOTES", str(folder))
+    monkeypatch.setenv("SCRIPT_RESULT", str(recorded))
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
+    return folder
+
+
+@pytest.fixture
+def seen(notes):
+    """What a scripted job's attempt was given: its `job`, `environment` and `snapshot`."""
+    return lambda attempt=1, seed=0: json.loads((notes / f"{seed}-{attempt - 1}.json").read_text())
 
 
 @pytest.fixture(scope="session")
@@ -29,10 +85,10 @@ def s3():
         yield variables
 
 
-@pytest.fixture(params=["sqlite and a folder", "postgresql and s3"])
+@pytest.fixture
 def places(request, monkeypatch):
     """Sets the variables that lead to an empty database and store."""
-    if request.param.endswith("s3"):
+    if getattr(request, "param", "").endswith("s3"):
         variables = request.getfixturevalue("s3") | {"EVOPRUNE_STORE_URL": f"s3://evoprune/{secrets.token_hex(6)}"}
         for name, value in (variables | {"EVOPRUNE_DATABASE_URL": request.getfixturevalue("new_database")()}).items():
             monkeypatch.setenv(name, value)
@@ -45,11 +101,15 @@ def backends(places, tmp_path):
 
 
 @pytest.fixture
-def serving(places, tmp_path):
-    """Starts a server on the test's own home, database and store. With no devices it has no scheduler."""
+def serving(places, notes, tmp_path, monkeypatch):
+    """Starts a server on the test's own home, database and store. With no devices it has no scheduler.
+
+    Its jobs are those of `scripted_job`, unless they are `real`.
+    """
 
     @contextmanager
-    def serve(allow_code=True, devices=("cpu",), **settings):
+    def serve(allow_code=True, devices=("cpu",), real=False, **settings):
+        monkeypatch.setattr(supervision, "_JOB_MODULE", REAL_MODULE if real else SCRIPTED_MODULE)
         options = allow_code, Settings(**settings), bool(devices), list(devices)
         with (
             Server(tmp_path / "home", "127.0.0.1", 0, *options) as server,
@@ -73,7 +133,7 @@ def uploaded(job):
     def upload(http, **changes):
         spec, client = job | changes, Api(http)
         path, _, name = spec["model"].rpartition(":")
-        model = spec["model"] if path == "builtin" else f"{client.upload(Path(path))}:{name}"
+        model = spec["model"] if path in ("builtin", "hf") else f"{client.upload(Path(path))}:{name}"
         return spec | {"model": model} | {field: client.upload(Path(spec[field])) for field in ("weights", "data")}
 
     return upload

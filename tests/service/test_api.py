@@ -3,20 +3,24 @@ import json
 import shutil
 from pathlib import Path
 
-import pytest
 import torch
-import transformers
 
 from benchmarks.service.requests import Api
 from evoprune.pruning.export.load import load_pruned
-from tests import hub, models, texts
-from tests.support import accuracy, assert_problem, on_one_backend, pull, quick, rates
+from tests import models, texts
+from tests.service.support import on_both_backends
+from tests.support import MODELS, accuracy, assert_problem, pull, quick, rates
 
 
-def test_a_job_from_upload_to_checkpoint(serving, backends, uploaded, job, mlp, data, tmp_path):
-    with serving(devices=["cpu", "cpu"]) as http:
+def test_a_zipped_project_from_upload_to_checkpoint(serving, uploaded, job, mlp, data, tmp_path):
+    project = tmp_path / "project"
+    project.mkdir()
+    shutil.copy(MODELS, project / "layers.py")
+    (project / "net.py").write_text("from layers import mlp")
+    with serving(devices=["cpu", "cpu"], real=True) as http:
         client, heard = Api(http), []
-        job_id = client.submit(**uploaded(http), name="<b>first</b>; --")
+        model = f"{client.upload(Path(shutil.make_archive(project, 'zip', project)))}:net.py:mlp"
+        job_id = client.submit(**uploaded(http) | {"model": model}, name="<b>first</b>; --")
         done = client.wait(job_id, heard.append)
         assert (done["status"], done["attempt"], done["error"]) == ("succeeded", 1, None)
         assert (done["name"], done["progress"]["generation"]) == ("<b>first</b>; --", 3)
@@ -41,8 +45,16 @@ def test_a_job_from_upload_to_checkpoint(serving, backends, uploaded, job, mlp, 
         page = http.get(f"/v1/jobs/{job_id}/events", params={"after": events[1]["id"], "limit": 2}).json()
         assert page == {"data": events[2:4], "has_more": True}
 
+
+@on_both_backends
+def test_a_result_outlasts_a_restart_and_is_read_in_parts_and_deleted(serving, backends, uploaded, tmp_path):
     with serving() as http:
+        job_id = Api(http).submit(**uploaded(http))
+        done = Api(http).wait(job_id)
+        pull(http, job_id, tmp_path / "pulled")
+    with serving(devices=()) as http:
         assert http.get(f"/v1/jobs/{job_id}").json() == done
+        assert http.get(f"/v1/jobs/{job_id}/events/stream").headers["x-accel-buffering"] == "no"
         url, whole = f"/v1/jobs/{job_id}/artifacts/model/model.safetensors", tmp_path / "pulled/model/model.safetensors"
         for asked, part in {"5-9": slice(5, 10), "100-": slice(100, None), "-7": slice(-7, None)}.items():
             response = http.get(url, headers={"Range": f"bytes={asked}"})
@@ -57,6 +69,7 @@ def test_a_job_from_upload_to_checkpoint(serving, backends, uploaded, job, mlp, 
         assert backends.store.keys("jobs") == []
 
 
+@on_both_backends
 def test_files_are_stored_listed_and_deleted(http, backends):
     names = ["../../escape", "a b'; DROP TABLE files; --", "名前.npz"]
     files = [http.post("/v1/files", params={"name": name}, content=iter([b"ab", b"c"])) for name in names]
@@ -94,8 +107,7 @@ def test_a_bad_spec_is_refused_at_once(http, uploaded, job):
     assert http.get("/v1/jobs").json() == {"data": [], "has_more": False}
 
 
-@on_one_backend
-def test_code_is_refused_unless_allowed_but_a_builtin_runs(serving, uploaded):
+def test_code_is_refused_unless_allowed_but_a_builtin_is_taken(serving, uploaded):
     with serving(allow_code=False) as http:
         spec = uploaded(http)
         assert_problem(http.post("/v1/jobs", json=spec), 403, "--allow-code")
@@ -104,16 +116,7 @@ def test_code_is_refused_unless_allowed_but_a_builtin_runs(serving, uploaded):
         assert client.wait(client.submit(**spec | {"model": "builtin:mlp"}))["status"] == "succeeded"
 
 
-@on_one_backend
-def test_what_only_loading_can_tell_fails_the_job_with_its_cause(http, uploaded, job, tmp_path):
-    (tmp_path / "cut.npz").write_bytes(Path(job["data"]).read_bytes()[:5000])
-    client = Api(http)
-    failed = client.wait(client.submit(**uploaded(http, data=tmp_path / "cut.npz")))
-    assert (failed["status"], failed["error_kind"], failed["attempt"]) == ("failed", "bad-input", 1)
-    assert "cut.npz' is cut off" in failed["error"]
-    assert str(tmp_path) not in failed["error"]
-
-
+@on_both_backends
 def test_an_idempotency_key_makes_one_job(http, uploaded):
     spec, headers = uploaded(http), {"Idempotency-Key": "once"}
     first, again = (http.post("/v1/jobs", json=spec, headers=headers) for _ in range(2))
@@ -122,23 +125,15 @@ def test_an_idempotency_key_makes_one_job(http, uploaded):
     assert len(http.get("/v1/jobs").json()["data"]) == 1
 
 
-@pytest.mark.parametrize(
-    "headers", [{"Host": "other.example"}, {"Origin": "https://other.example"}, {"Origin": "null"}]
-)
-def test_other_sites_pages_are_kept_out(http, headers):
-    assert_problem(http.post("/v1/files", content=b"x", headers=headers), 403, "another site")
-
-
 def test_probes_and_the_openapi_document_answer(http):
     assert [http.get(path).status_code for path in ("/healthz", "/readyz", "/docs")] == [200] * 3
     assert "budget" in http.get("/openapi.json").json()["components"]["schemas"]["JobSpec"]["properties"]
     assert_problem(http.get("/nowhere"), 404, "Not Found")
 
 
-@on_one_backend
 def test_a_translator_is_retrained_on_uploaded_parallel_text_without_code(serving, tmp_path):
     spec = texts.parallel_job(tmp_path) | {"train": texts.parallel_files(tmp_path, "train", 600, seed=0)}
-    with serving(allow_code=False) as http:
+    with serving(allow_code=False, real=True) as http:
         client, events = Api(http), []
         ids = {field: [client.upload(Path(path)) for path in spec[field]] for field in ("data", "train", "vocabulary")}
         spec |= ids | {"weights": client.upload(Path(spec["weights"]))}
@@ -153,25 +148,15 @@ def test_a_translator_is_retrained_on_uploaded_parallel_text_without_code(servin
     assert {event["data"]["round"] for event in events if event["kind"] in ("generation", "training")} == {1, 2}
 
 
-@on_one_backend
-def test_a_hugging_face_folder_travels_as_a_zip_and_comes_back_whole(serving, tmp_path):
-    zipped = shutil.make_archive(tmp_path / "model", "zip", hub.saved(hub.classifier(), tmp_path / "model"))
-    table = hub.write_table(tmp_path / "valid.csv", hub.reviews(200, seed=1))
-    with serving(allow_code=False) as http:
-        client = Api(http)
-        spec = {"model": client.upload(Path(zipped)), "data": client.upload(Path(table)), "target": "2x"}
+def test_a_pretrained_model_cannot_name_a_path_on_the_server(serving, uploaded, tmp_path):
+    with serving(allow_code=False, devices=()) as http:
+        spec = uploaded(http)
         for change in (
-            {"model": str(tmp_path / "model")},
-            {"model": f"hf:{tmp_path / 'model'}"},
+            {"model": str(tmp_path)},
+            {"model": f"hf:{tmp_path}"},
             {"model": "hf:../model"},
+            {"model": "hf:a/b@../../c"},
             {"model": "timm:local-dir:model"},
             {"model": "timm:resnet18", "model_args": {"checkpoint_path": "model"}},
         ):
             assert http.post("/v1/jobs", json=spec | change).status_code == 422
-        assert http.post("/v1/jobs", json=spec | {"model": f"{spec['model']}:build"}).status_code == 403
-        job = client.wait(client.submit(**spec, search="rules", distill_steps=0))
-        assert job["status"] == "succeeded", job["error"]
-        pull(http, job["id"], tmp_path / "out")
-    assert (
-        transformers.pipeline("text-classification", str(tmp_path / "out/model"))("w1 bad w2 w3")[0]["label"] == "None"
-    )

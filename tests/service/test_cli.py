@@ -10,11 +10,14 @@ import yaml
 
 from evoprune.service.cli.summary import print_summary
 from tests import texts
+from tests.service.support import invoke
 from tests.support import MODELS, blobs, command, flags, quick
+
+pytestmark = pytest.mark.usefixtures("in_process")
 
 
 def test_a_job_file_with_flags_on_top_prints_one_json_document(job, tmp_path):
-    spec = job | {"model": f"{MODELS}:Troubled", "model_args": {"trouble": "print"}, "data": "valid.npz"}
+    spec = job | {"model": f"{MODELS}:Troubled", "model_args": {"trouble": "print"}, "data": "valid.npz", "workers": 1}
     (tmp_path / "job.yaml").write_text(yaml.safe_dump(spec))
     (tmp_path / "valid.npz").write_bytes(Path(job["data"]).read_bytes())
     budgets = ["--budget", "accuracy:3pt", "--budget", "loss:20%"]
@@ -26,15 +29,15 @@ def test_a_job_file_with_flags_on_top_prints_one_json_document(job, tmp_path):
     left = sorted(str(path.relative_to(tmp_path / "out")) for path in (tmp_path / "out").rglob("*.*"))
     assert left == ["load.py", "model/model.safetensors", "packed.safetensors", "report.html", "report.json"]
 
-    other = command("run", tmp_path / "job.yaml", "--seed", "1", "--out", tmp_path / "out")
-    assert (other.returncode, "already holds" in other.stderr) == (2, True)
+    other = invoke("run", tmp_path / "job.yaml", "--seed", "1", "--out", tmp_path / "out")
+    assert (other.exit_code, "already holds" in other.stderr) == (2, True)
 
 
 def test_nothing_within_budget_ends_with_3_after_an_early_warning(job, tmp_path):
     np.savez(tmp_path / "few.npz", **dict(zip("xy", blobs(200, seed=1), strict=True)))
     changes = {"data": tmp_path / "few.npz", "budget": "accuracy:0.1pt", "confidence": 0.95}
-    done = command("run", *flags(**job | changes, out=tmp_path / "out"))
-    assert (done.returncode, "unchanged" in done.stdout) == (3, True)
+    done = invoke("run", *flags(**job | changes, out=tmp_path / "out"))
+    assert (done.exit_code, "unchanged" in done.stdout) == (3, True)
     assert done.stderr.index("cannot resolve") < done.stderr.index("[search]")
 
 
@@ -47,9 +50,10 @@ def test_nothing_within_budget_ends_with_3_after_an_early_warning(job, tmp_path)
         ({"out": MODELS}, "cannot write to"),
     ],
 )
-def test_bad_input_ends_with_2_and_names_the_cause(job, tmp_path, change, words):
-    done = command("run", *flags(**job | change), "--json", cwd=tmp_path)
-    assert done.returncode == 2
+def test_bad_input_ends_with_2_and_names_the_cause(job, tmp_path, monkeypatch, change, words):
+    monkeypatch.chdir(tmp_path)
+    done = invoke("run", *flags(**job | change), "--json")
+    assert done.exit_code == 2
     assert words in done.stderr and words in json.loads(done.stdout)["error"]
     assert "Traceback" not in done.stderr
     assert not list(tmp_path.iterdir())
@@ -82,8 +86,8 @@ def test_parallel_text_comes_from_a_job_file_or_repeated_flags_and_rounds_are_sh
     spec = texts.parallel_job(tmp_path) | {"data": ["valid.en", "valid.xx"], "search": "rules", "distill_steps": 0}
     (tmp_path / "job.yaml").write_text(yaml.safe_dump(spec | {"groups": {"words": "*_embedding.*"}}))
     train = [f"--train={path}" for path in texts.parallel_files(tmp_path, "train", 300, seed=0)]
-    done = command("run", tmp_path / "job.yaml", *train, "--epochs=1", "--rounds=2", "--out", tmp_path / "out")
-    assert done.returncode == 0, done.stderr
+    done = invoke("run", tmp_path / "job.yaml", *train, "--epochs=1", "--rounds=2", "--out", tmp_path / "out")
+    assert done.exit_code == 0, done.stderr
     assert "[retrain] Round 2 of 2" in done.stderr
     assert "bleu, search half" in done.stdout and "words" in done.stdout
 
@@ -93,8 +97,8 @@ def test_check_says_what_a_job_would_do_without_a_budget(job):
         "exclude": "4.*",
         "classes": "a,b,c,[d]e",
     }
-    done, preview = command("check", *flags(**spec)), json.loads(command("check", *flags(**spec), "--json").stdout)
-    assert done.returncode == 0, done.stderr
+    done, preview = invoke("check", *flags(**spec)), json.loads(invoke("check", *flags(**spec), "--json").stdout)
+    assert done.exit_code == 0, done.stderr
     for words in ("3 = [d]e", "4.weight: it matches exclude", "accuracy:0.45pt", "Rough estimate"):
         assert words in " ".join(done.stdout.split())
     assert preview["dense"]["accuracy"] > 0.95 and preview["spec"]["target"] is None

@@ -14,11 +14,8 @@ from evoprune.service.client.bundles import code_bundle, folder_bundle, shards_b
 from evoprune.service.server import Server
 from evoprune.service.settings import Settings
 from evoprune.service.storage.keys import Keys
-from tests.support import COMMAND, MODELS, command, eventually, flags, on_one_backend
-
-
-def remote(http, *arguments, **variables):
-    return command(*arguments, env=os.environ | {"EVOPRUNE_SERVER": str(http.base_url), **variables})
+from tests.service.support import SCRIPTED_MODULE, on_both_backends, remote, script
+from tests.support import COMMAND, MODELS, command, eventually, flags
 
 
 def write(folder, files):
@@ -27,37 +24,36 @@ def write(folder, files):
         (folder / name).write_text(content)
 
 
-@on_one_backend
-def test_a_project_is_submitted_followed_and_pulled_with_a_key(http, backends, job, tmp_path):
+def test_a_project_is_submitted_followed_and_pulled_with_a_key(http, backends, job, seen, tmp_path):
     files = {"net/__init__.py": "", "net/build.py": "from .parts import mlp", "net/parts.py": MODELS.read_text()}
     write(tmp_path, files | {"job.yaml": yaml.safe_dump(job | {"model": "net/build.py:mlp"})})
     refused = remote(http, "jobs", EVOPRUNE_API_KEY=Keys(backends.engine).create("a")[1] + "x")
-    assert (refused.returncode, "EVOPRUNE_API_KEY" in refused.stderr) == (2, True)
+    assert (refused.exit_code, "EVOPRUNE_API_KEY" in refused.stderr) == (2, True)
     key = {"EVOPRUNE_API_KEY": Keys(backends.engine).create("b")[1]}
 
     done = remote(http, "submit", tmp_path / "job.yaml", "--wait", "--out", tmp_path / "out", "--json", **key)
-    assert done.returncode == 0, done.stderr
+    assert done.exit_code == 0, done.stderr
     first = json.loads(done.stdout)
     assert first["report"] == json.loads((tmp_path / "out/report.json").read_text())
     assert (first["name"], first["progress"]["done"], done.stderr.count("Uploading")) == ("mlp", 1, 3)
     assert "[verify]" in done.stderr
 
-    (tmp_path / "point.json").write_text(json.dumps(point := first["report"]["frontier"][0]))
+    (tmp_path / "point.json").write_text(json.dumps(first["report"]["frontier"][0]))
     again = remote(http, "submit", tmp_path / "job.yaml", "--rates", tmp_path / "point.json", "--name=[b]\x1bc", **key)
     assert (again.stderr.count("already has"), again.stderr.count("Uploading")) == (3, 1)
     second = again.stdout.strip()
     pulled = json.loads(remote(http, "pull", second, "--wait", "--out", tmp_path / "point", "--json", **key).stdout)
-    assert pulled["report"]["size"]["pruned"]["nonzero"] == point["nonzero"]
+    assert pulled["report"] == json.loads((tmp_path / "point/report.json").read_text())
+    assert seen(2)["job"]["spec"]["rates"].endswith("/point.json")
     taken = remote(http, "pull", second, "--out", tmp_path / "out", **key)
-    assert (taken.returncode, "already holds" in taken.stderr) == (2, True)
+    assert (taken.exit_code, "already holds" in taken.stderr) == (2, True)
     assert f"{second}  succeeded  [b]?c" in remote(http, "jobs", "--search", "[B]", **key).stdout
     assert first["message"] in " ".join(remote(http, "status", first["id"], **key).stdout.split())
 
 
-@on_one_backend
 def test_exit_codes_are_those_of_run(http, job, tmp_path):
-    bad = remote(http, "submit", *flags(**job, model_args={"hidden": 9}, out=tmp_path / "out"), "--json")
-    assert (bad.returncode, "the model needs [9, 12]" in json.loads(bad.stdout)["error"]) == (2, True)
+    bad = remote(http, "submit", *flags(**job, **script("bad-input"), out=tmp_path / "out"), "--json")
+    assert (bad.exit_code, "matches no weight" in json.loads(bad.stdout)["error"]) == (2, True)
     for arguments, words in (
         (["submit", *flags(**job | {"data": "missing.npz"})], "'missing.npz' does not exist"),
         (["status", "job_0"], "There is no job"),
@@ -65,7 +61,7 @@ def test_exit_codes_are_those_of_run(http, job, tmp_path):
         (["jobs", "--server", "ftp://127.0.0.1"], "is no address"),
     ):
         done = remote(http, *arguments, "--json")
-        assert (done.returncode, words in json.loads(done.stdout)["error"], "Traceback" in done.stderr) == (
+        assert (done.exit_code, words in json.loads(done.stdout)["error"], "Traceback" in done.stderr) == (
             2,
             True,
             False,
@@ -73,6 +69,7 @@ def test_exit_codes_are_those_of_run(http, job, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
+@on_both_backends
 def test_jobs_are_searched_paged_and_cancelled(serving, job, monkeypatch):
     monkeypatch.setattr("evoprune.service.client.client._PAGE", 2)
     with serving(devices=()) as http, evoprune.Client(str(http.base_url)) as client:
@@ -106,7 +103,8 @@ def test_keywords_replace_a_job_files_goal_as_flags_do(serving, job, tmp_path):
                 goal(budget, **{field: np.ones(3)})
 
 
-def test_waiting_rides_out_a_restart(job, tmp_path):
+def test_waiting_rides_out_a_restart(job, notes, tmp_path, monkeypatch):
+    monkeypatch.setattr("evoprune.service.scheduler.supervision._JOB_MODULE", SCRIPTED_MODULE)
     (port,) = free_ports(1)
     arguments = [*COMMAND, "submit", *flags(**job, server=f"127.0.0.1:{port}", out=tmp_path / "out")]
 
@@ -130,7 +128,6 @@ def test_a_server_that_is_not_there_is_named():
     assert f"http://127.0.0.1:{port} cannot be reached" in str(caught.value)
 
 
-@on_one_backend
 def test_lost_answers_and_broken_downloads_are_made_good(http, job, tmp_path, monkeypatch):
     asked, lose, send = [], {"/v1/files", "/v1/jobs"}, httpx.HTTPTransport.handle_request
 
@@ -201,11 +198,10 @@ def test_only_what_a_file_needs_travels_with_it(tmp_path):
     assert (unpacked / "empty class").is_dir() and b".env" not in zips[0].read_bytes()
 
 
-@on_one_backend
 def test_the_client_imports_nothing_heavy(serving, job):
     with serving(devices=()) as http:
         for arguments in (["submit", *flags(**job)], ["jobs"]):
-            done = remote(http, *arguments, PYTHONPROFILEIMPORTTIME="1")
+            done = command(*arguments, "--server", http.base_url, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
             imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
             assert done.returncode == 0 and "httpx" in imported
             assert not imported & {"torch", "numpy", "sqlalchemy", "fastapi", "plotly"}

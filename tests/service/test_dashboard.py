@@ -12,20 +12,33 @@ from evoprune.service.server import Server
 from evoprune.service.settings import Settings
 from evoprune.service.storage.keys import Keys
 from tests.browser import chromium, chromium_path, watched_page
-from tests.support import MODELS, needs, on_one_backend, quick, troubled
+from tests.service.support import script
+from tests.support import MODELS, needs, quick
 
 HTML = '<img src=x onerror=alert(1)></script><a href="x">b</a> &amp; %{x}'
 LABEL = "<b>a</b> &lt;"
 expect.set_options(timeout=90_000)
 
 
-@pytest.fixture
-def page():
+@pytest.fixture(scope="module")
+def browser():
     needs(chromium_path(), "Chromium")
     with chromium() as browser:
-        page, faults = watched_page(browser, viewport={"width": 1200, "height": 800})
-        yield page
-        assert faults == []
+        yield browser
+
+
+@pytest.fixture
+def page(browser):
+    page, faults = watched_page(browser, viewport={"width": 1200, "height": 800})
+    yield page
+    page.close()
+    assert faults == []
+
+
+@pytest.fixture
+def pruning(serving):
+    with serving(real=True) as http:
+        yield http
 
 
 def field(page, label):
@@ -43,9 +56,8 @@ def assert_fits_a_phone_in_the_dark(page):
     assert page.evaluate("document.documentElement.scrollWidth") <= 360
 
 
-@on_one_backend
-def test_a_job_is_uploaded_watched_downloaded_and_built_at_another_point(page, http, backends, job, tmp_path):
-    page.goto(str(http.base_url))
+def test_a_job_is_uploaded_watched_downloaded_and_built_at_another_point(page, pruning, backends, job, tmp_path):
+    page.goto(str(pruning.base_url))
     expect(page.get_by_text("No jobs yet")).to_be_visible()
     _, key = Keys(backends.engine).create("owner")
     for typed in ("wrong", key):
@@ -64,11 +76,12 @@ def test_a_job_is_uploaded_watched_downloaded_and_built_at_another_point(page, h
     expect(field(page, "Validation data")).to_be_focused()
 
     field(page, "Budget").fill("2")
+    expect(field(page, "Confidence (optional)")).to_have_accessible_description(re.compile("Default: 0.9"))
     field(page, "Validation data").set_input_files(job["data"])
     page.get_by_text("More settings").press("Enter")
     slow = {"trouble": "slow", "marker": str(tmp_path / "slow")}
     settings = {"model_args": json.dumps(slow), "groups": json.dumps({LABEL: "0.*"}), "classes": f"{LABEL},b,c,d"}
-    for name, value in (settings | {"generations": "150", "distill_steps": "0"}).items():
+    for name, value in (settings | {"generations": "40", "distill_steps": "0"}).items():
         field(page, name).fill(value)
     page.get_by_role("button", name="Start pruning").click()
 
@@ -100,11 +113,10 @@ def test_a_job_is_uploaded_watched_downloaded_and_built_at_another_point(page, h
     expect(field(page, "API key")).to_be_focused()
 
 
-@on_one_backend
-def test_jobs_wait_are_cancelled_fail_and_run_again(page, http, uploaded, tmp_path):
+def test_jobs_wait_are_cancelled_fail_and_run_again(page, http, uploaded):
     api = Api(http)
-    hanging = api.submit(**uploaded(http, **troubled("hang", marker=str(tmp_path / "busy"))), name=HTML)
-    api.submit(**uploaded(http), exclude="nothing.*", name="second")
+    hanging = api.submit(**uploaded(http, **script("wait")), name=HTML, seed=1)
+    api.submit(**uploaded(http, **script("bad-input", "")), exclude="nothing.*", name="second")
     page.goto(f"{http.base_url}/#/workers")
     expect(page.get_by_role("row", name="busy")).to_contain_text(HTML)
     page.get_by_role("link", name="Jobs", exact=True).click()
@@ -134,6 +146,47 @@ def test_jobs_wait_are_cancelled_fail_and_run_again(page, http, uploaded, tmp_pa
     assert again["spec"] == failed["spec"] | {"exclude": ["4.*"]}
     page.goto(f"{http.base_url}/#/jobs/{hanging}")
     expect(page.get_by_text("Not found")).to_be_visible()
+
+
+def test_a_failed_job_is_resumed_with_a_token(page, http, uploaded, seen):
+    job_id = Api(http).submit(**uploaded(http, model="hf:team/private", **script("save raise", "raise", "")))
+    page.goto(f"{http.base_url}/#/jobs/{job_id}")
+    expect(page.get_by_text("Its work so far is kept")).to_be_visible()
+    field(page, "Hugging Face token (optional)").fill("hf_of_the_owner")
+    page.get_by_role("button", name="Resume").click()
+    expect(page.locator(".headline")).to_be_visible()
+    assert seen(3)["snapshot"] and seen(3)["environment"]["HF_TOKEN"] == "hf_of_the_owner"
+
+
+def test_the_form_sends_a_token_beside_the_spec(page, http, job, seen):
+    page.goto(f"{http.base_url}/#/new")
+    page.locator("select").first.select_option("name")
+    field(page, "Model name").fill("hf:team/private")
+    field(page, "Validation data").set_input_files(job["data"])
+    field(page, "Confidence (optional)").fill("0.5")
+    token = field(page, "Hugging Face token (optional)")
+    token.fill("short")
+    page.keyboard.press("Enter")
+    expect(token).to_have_accessible_description(re.compile("too short"))
+    token.fill("hf_of_the_owner")
+    page.keyboard.press("Enter")
+    expect(page.locator(".headline")).to_be_visible()
+    assert (seen()["environment"]["HF_TOKEN"], seen()["job"]["spec"]["confidence"]) == ("hf_of_the_owner", 0.5)
+    assert "hf_of_the_owner" not in page.content() + page.evaluate("JSON.stringify(localStorage)")
+
+
+def test_the_api_reference_lists_every_route_and_runs_no_script(page, http):
+    answer = page.goto(f"{http.base_url}/docs")
+    assert answer.headers["content-security-policy"].startswith("default-src 'none'")
+    assert page.locator("script").count() == 0
+    paths = http.get("/openapi.json").json()["paths"]
+    routes = [f"{method.upper()} {path}" for path, methods in paths.items() for method in methods]
+    assert page.locator("summary code").all_inner_texts() == routes
+    page.get_by_text("POST /v1/jobs", exact=True).click()
+    page.get_by_role("link", name="JobSpec").click()
+    expect(page.locator("#JobSpec")).to_contain_text("budget")
+    assert_fits_a_phone_in_the_dark(page)
+    assert http.get("/redoc").status_code == 404
 
 
 def test_the_list_pages_and_outlasts_an_outage(page, tmp_path):

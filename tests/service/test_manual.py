@@ -1,10 +1,13 @@
 """The walk-throughs are run as they are written, on small inputs."""
 
+import io
 import json
 import os
 import re
+import shlex
 import subprocess
 import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import pytest
@@ -12,7 +15,8 @@ import torch
 
 from evoprune.pruning.spec.job import JobSpec
 from tests import hub, texts
-from tests.support import on_one_backend, trained
+from tests.service.support import invoke
+from tests.support import trained
 
 ROOT = Path(__file__).parents[2]
 NETS = """
@@ -27,26 +31,48 @@ class Net(nn.Sequential):
 """
 
 
-def follow(page, folder, **variables):
-    """What each of the page's commands printed."""
-    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    options = {"cwd": folder, "env": os.environ | {"PATH": path, **variables}, "capture_output": True, "text": True}
-    said = []
-    for language, code in re.findall(r"```(\w*)\n(.*?)```", (ROOT / "docs/walkthroughs" / page).read_text(), re.DOTALL):
-        if language == "yaml":
-            (folder / code.split()[1]).write_text(code)
-        elif language:
-            done = subprocess.run(["bash", "-ec", code] if language == "sh" else ["python", "-c", code], **options)
-            assert done.returncode == 0, f"{code}\n{done.stderr}"
-            said.append(done.stdout)
-    return said
+@pytest.fixture
+def follow(in_process, tmp_path, monkeypatch):
+    """Gives what each of a page's code blocks printed. Python and `evoprune` run here, which saves importing torch."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+
+    def follow(page):
+        said = []
+        text = (ROOT / "docs/walkthroughs" / page).read_text()
+        for language, code in re.findall(r"```(\w*)\n(.*?)```", text, re.DOTALL):
+            if language == "yaml":
+                (tmp_path / code.split()[1]).write_text(code)
+            elif language == "sh":
+                said.append("".join(map(shell, code.replace("\\\n", "").splitlines())))
+            elif language == "python":
+                with redirect_stdout(io.StringIO()) as printed:
+                    exec(code, {})
+                said.append(printed.getvalue())
+        return said
+
+    before = set(sys.modules)
+    yield follow
+    users = {path.stem for path in tmp_path.iterdir()}
+    for name in set(sys.modules) - before:
+        if name.partition(".")[0] in users:
+            del sys.modules[name]
+
+
+def shell(line):
+    if not line.startswith("evoprune "):
+        return subprocess.run(["bash", "-ec", line], stdout=subprocess.PIPE, text=True, check=True).stdout
+    done = invoke(*shlex.split(line, comments=True)[1:])
+    assert done.exit_code == 0, f"{line}\n{done.stderr}"
+    return done.stdout
 
 
 def report(folder):
     return json.loads((folder / "report.json").read_text())
 
 
-def test_own_cnn_with_an_image_folder(tmp_path):
+def test_own_cnn_with_an_image_folder(follow, tmp_path):
     (tmp_path / "nets.py").write_text(NETS)
     exec(NETS, nets := {})
     pixels, y = map(torch.tensor, hub.pictures(300, seed=0))
@@ -55,27 +81,28 @@ def test_own_cnn_with_an_image_folder(tmp_path):
     torch.save({"epoch": 3, "model": model.state_dict()}, tmp_path / "checkpoint.pt")
     hub.write_pictures(tmp_path / "valid", 240, seed=1, names=["ant", "bee", "cat"])
 
-    checked, ran, loaded, _ = follow("cnn.md", tmp_path)
+    checked, ran, loaded, _ = follow("cnn.md")
     assert "1 = bee" in checked and "fewer MACs" in ran
     result = report(tmp_path / "result")
     assert int(loaded.split()[0]) == result["size"]["pruned"]["parameters"] < result["size"]["dense"]["parameters"]
     assert report(tmp_path / "cautious")["size"]["pruned"]["nonzero"] == result["frontier"][0]["nonzero"]
 
 
-@on_one_backend
-def test_hugging_face_classifier_with_a_csv(tmp_path, http):
+def test_hugging_face_classifier_with_a_csv(follow, serving, tmp_path, monkeypatch):
     hub.saved(hub.classifier(), tmp_path / "my-model")
     hub.write_table(tmp_path / "reviews.csv", hub.reviews(200, seed=1))
-    checked, submitted, used = follow("classifier.md", tmp_path, EVOPRUNE_SERVER=str(http.base_url))
+    with serving(allow_code=False, real=True) as http:
+        monkeypatch.setenv("EVOPRUNE_SERVER", str(http.base_url))
+        checked, submitted, used = follow("classifier.md")
     assert "Praise" in checked and "succeeded  reviews" in submitted and "Praise" in used
     assert report(tmp_path / "result")["verdict"] == "verified"
 
 
-def test_language_model_with_text(tmp_path):
+def test_language_model_with_text(follow, tmp_path):
     hub.saved(hub.language_model(), tmp_path / "my-lm")
     for seed, name in enumerate(("valid.txt", "test.txt"), 1):
         (tmp_path / name).write_text("".join(" ".join(line) + "\n" for line in texts.sentences(500, seed)))
-    half, within, generated, loaded = follow("language-model.md", tmp_path)
+    half, within, generated, loaded = follow("language-model.md")
     assert "perplexity, test" in half and "(verified)" in within and generated.startswith("The weather")
     assert int(loaded.split()[0]) >= report(tmp_path / "half")["size"]["prunable"]["parameters"] / 2
 

@@ -12,6 +12,7 @@ from sqlalchemy import inspect, select, text, update
 
 from evoprune import JobSpec, SpecError
 from evoprune.pruning.runtime.events import Event
+from evoprune.service.scheduler.job_process import read_spec
 from evoprune.service.settings import Settings
 from evoprune.service.storage import store as store_module
 from evoprune.service.storage.backends import backends_at
@@ -22,7 +23,7 @@ from evoprune.service.storage.queue import ClaimLostError, Queue, Snapshot, snap
 from evoprune.service.storage.store import DiskFullError, Store
 from evoprune.service.storage.tables import grants, metadata, orphans
 from evoprune.service.storage.tables import jobs as job_rows
-from tests.support import on_one_backend
+from tests.service.support import on_both_backends
 
 SPEC = JobSpec(model="builtin:mlp", data="file_0", target="2x")
 GPUS = {"gpu-a": "cuda:0", "gpu-b": "cuda:1"}
@@ -54,6 +55,7 @@ def expire(backends):
             connection.execute(update(table).values(lease_ends=table.c.lease_ends - 3600))
 
 
+@on_both_backends
 def test_processes_that_start_together_migrate_once_to_the_models_tables(place):
     with ThreadPoolExecutor(3) as threads:
         engine, *others = threads.map(open_database, [place] * 3)
@@ -65,6 +67,7 @@ def test_processes_that_start_together_migrate_once_to_the_models_tables(place):
         each.dispose()
 
 
+@on_both_backends
 def test_a_newer_damaged_or_absent_database_is_refused(place, tmp_path):
     with (engine := open_database(place)).begin() as connection:
         connection.exec_driver_sql("UPDATE alembic_version SET version_num = '9999'")
@@ -82,7 +85,6 @@ def test_a_newer_damaged_or_absent_database_is_refused(place, tmp_path):
         Store("ftp://store")
 
 
-@on_one_backend
 def test_a_home_of_the_first_revision_opens_whole_and_its_running_job_goes_on(places, tmp_path):
     (tmp_path / "store/jobs/job_1/1").mkdir(parents=True)
     (tmp_path / "store/jobs/job_1/1/load.py").write_text("old")
@@ -109,14 +111,21 @@ def test_a_home_of_the_first_revision_opens_whole_and_its_running_job_goes_on(pl
         assert (backends.files("local").get("file_0").name, jobs.submit(SPEC, [], "job_1").id) == ("f", "job_1")
         Leases(backends.engine, backends.settings, "new", GPUS).recover()
         assert jobs.get("job_2").status == "queued"
+        assert JobSpec(**Leases(backends.engine, backends.settings, "new", GPUS).claim("job_2", []).spec) == SPEC
 
 
+@pytest.mark.parametrize("state", [{"format": 1, "job": {"seconds": 7}}, {"format": 2, "seconds": 7}])
+def test_the_time_used_is_read_from_either_format_of_snapshot(state):
+    assert Snapshot(1, json.dumps(state), {}).seconds == 7
+
+
+@on_both_backends
 def test_each_job_is_claimed_once_and_in_order(jobs, scheduler):
     submitted = [jobs.submit(SPEC, []).id for _ in range(60)]
 
     def claim_all(name):
         leases, claimed = scheduler(name), []
-        while head := leases.head():
+        while head := leases.next_job():
             claimed += [claim.job_id] if (claim := leases.claim(head[0], [])) else []
         return claimed
 
@@ -126,6 +135,7 @@ def test_each_job_is_claimed_once_and_in_order(jobs, scheduler):
     assert all(each == sorted(each, key=submitted.index) for each in claims)
 
 
+@on_both_backends
 def test_no_device_is_granted_twice_and_a_waiting_job_says_why(jobs, scheduler):
     first, second, third = (jobs.submit(SPEC.model_copy(update={"workers": n}), []).id for n in (1, 2, 1))
     assert "none is running" in jobs.get(first).message
@@ -143,6 +153,7 @@ def test_no_device_is_granted_twice_and_a_waiting_job_says_why(jobs, scheduler):
     assert other.claim(second, GPUS)
 
 
+@on_both_backends
 def test_a_stalled_scheduler_cannot_overwrite_its_replacement(backends, jobs, queue, scheduler):
     job_id, first, second = jobs.submit(SPEC, []).id, scheduler("first"), scheduler("second")
     stalled = first.claim(job_id, GPUS)
@@ -167,6 +178,7 @@ def test_a_stalled_scheduler_cannot_overwrite_its_replacement(backends, jobs, qu
     assert [each.attempt for each in jobs.events(job_id, 0, 10).data] == [1, 2]
 
 
+@on_both_backends
 def test_attempts_are_capped_unless_they_get_further(backends, jobs, queue, scheduler):
     job_id, leases, most = jobs.submit(SPEC, []).id, scheduler("s"), backends.settings.max_attempts
     for attempt in range(2 * most - 1):
@@ -175,11 +187,38 @@ def test_attempts_are_capped_unless_they_get_further(backends, jobs, queue, sche
         queue.save_snapshot(claim, Snapshot(1, json.dumps({}), {"0": stored}), further=attempt < most)
         assert queue.snapshot(claim).files == {"0": stored}
         queue.retry(claim, "It died.")
-    assert (jobs.get(job_id).status, queue.snapshot(claim)) == ("failed", None)
     backends.orphans.collect()
+    assert (jobs.get(job_id).status, jobs.get(job_id).has_snapshot) == ("failed", True)
+    assert stored.key in backends.store.keys("jobs")
+    jobs.delete(job_id)
     assert backends.store.keys() == []
 
 
+@on_both_backends
+def test_a_job_pauses_after_a_passing_error_and_others_go_first(backends, jobs, queue, scheduler):
+    first, second, leases = jobs.submit(SPEC, []).id, jobs.submit(SPEC, []).id, scheduler("s")
+    leases.renew([])
+    for seconds in (5, 15, 45, 135, 300, 300):
+        assert leases.next_job()[0] == first
+        queue.retry(leases.claim(first, []), "The hub is busy.", pause=True)
+        assert (leases.next_job()[0], leases.claim(first, [])) == (second, None)
+        assert seconds - 3 < int(jobs.get(first).waiting_for.split()[-2]) <= seconds
+        with backends.engine.begin() as connection:
+            connection.execute(update(job_rows).values(not_before=0))
+
+
+@on_both_backends
+def test_a_job_keeps_the_defaults_of_its_submission(backends, jobs, scheduler):
+    job = jobs.submit(SPEC, [])
+    assert job.resolved_spec.keys() == JobSpec.model_fields.keys() and "search" not in job.spec
+    with backends.engine.begin() as connection:  # as if a release with another default had taken it
+        connection.execute(update(job_rows).values(resolved_spec=job.resolved_spec | {"search": "rules"}))
+    claim = scheduler("s").claim(job.id, [])
+    spec = read_spec({"spec": claim.spec, "given_fields": claim.given_fields})
+    assert (spec.search, spec.model_fields_set) == ("rules", {"model", "data", "target"})
+
+
+@on_both_backends
 def test_only_what_a_crash_left_behind_is_collected(backends):
     kept = backends.files("local").add("kept", io.BytesIO(b"a"))
     with backends.engine.begin() as connection:
@@ -196,7 +235,6 @@ def test_only_what_a_crash_left_behind_is_collected(backends):
         assert connection.execute(select(orphans)).all() == []
 
 
-@on_one_backend
 def test_a_full_disk_leaves_nothing(backends, monkeypatch):
     def full(_):
         raise OSError(errno.ENOSPC, "No space left on device")

@@ -30,6 +30,20 @@ export function textField(label, help, given, placeholder) {
   return field(label, help, [input], () => input.value.trim() || null);
 }
 
+/** It is sent as a header, so it is in no spec, and no later form is filled in with it. */
+export function hubTokenField() {
+  const input = h("input", { type: "password", autocomplete: "off", placeholder: "hf_…" });
+  const self = field("Hugging Face token (optional)", "For a private or gated model. It is never shown again, and is erased when the job ends.", [input], () => input.value.trim());
+  function headers() {
+    if (/^[!-~]*$/.test(self.value())) return self.value() ? { "Hub-Token": self.value() } : {};
+    self.complain("It holds characters that no token has. Copy it again."); // fetch would report this as an outage.
+    throw new Error("The Hugging Face token is not valid.");
+  }
+  return { ...self, headers };
+}
+
+export const comesFromHub = (model) => /^(hf|timm):/i.test(model ?? "");
+
 export function choiceField(label, help, options, chosen) {
   const control = select(options, chosen);
   return field(label, help, [control], () => control.value || null);

@@ -3,6 +3,7 @@
 import { get, jobPath, poll, post, remove } from "./api.js";
 import { drawCharts } from "./charts.js";
 import { badge, card, failure, fill, h, scroll, setTitle, table } from "./dom.js";
+import { comesFromHub, hubTokenField } from "./fields.js";
 import { ago, progressBar, progressWords } from "./format.js";
 import { Live } from "./live.js";
 import { resultParts } from "./result.js";
@@ -18,12 +19,28 @@ function loadPlotly() {
   });
 }
 
-function state(job) {
+/** A failed job goes on from its snapshot, or starts again if it has none. */
+function resumeForm(job, attempt) {
+  const token = comesFromHub(job.spec.model) && hubTokenField(); // The server erased the earlier one.
+  const resume = async () => {
+    await post(`${jobPath(job.id)}/resume`, null, token ? token.headers() : {});
+    dispatchEvent(new Event("hashchange")); // The page stopped polling when the job ended, so it is opened anew.
+  };
+  const onsubmit = (event) => {
+    event.preventDefault();
+    attempt(resume);
+  };
+  const words = job.has_snapshot ? "Its work so far is kept until you delete the job." : "It has saved no work, so it would start from the beginning.";
+  const button = h("button", { class: job.has_snapshot && "primary" }, job.has_snapshot ? "Resume" : "Try again");
+  return h("form.card", { onsubmit }, token && h("div.fields", token.element), h("div.row", button, h("p.muted", words)));
+}
+
+function state(job, attempt) {
   if (job.status === "queued") return h("p.notice.queued", job.message);
   if (job.status === "cancelled") return h("p.notice", "This job was cancelled, and left no files.");
   if (job.status === "failed") {
-    const title = job.error_kind === "bad-input" ? "The input needs a change. " : "The job failed. ";
-    return failure([h("strong", title), job.error]);
+    const title = job.error_kind === "bad-input" && !job.has_snapshot ? "The input needs a change. " : "The job failed. ";
+    return h("div.stack", failure([h("strong", title), job.error]), resumeForm(job, attempt));
   }
   if (job.status !== "running") return null;
   const phases = ["check", "calibrate", "search", ...(job.spec.epochs ? ["retrain"] : []), "verify", "export"];
@@ -95,7 +112,7 @@ export async function jobPage({ root, signal, id }) {
     fill(title, job.name, " ", badge(summary?.verdict ?? job.status));
     fill(about, h("code", job.id), ", submitted ", ago(job.created_at), job.attempt > 1 && `, attempt ${job.attempt}`);
     fill(buttons, actions(job, attempt));
-    fill(status, state(job));
+    fill(status, state(job, attempt));
     const said = summary?.warnings ?? live.log.filter((event) => event.kind === "warning").map((event) => event.message);
     fill(warnings, said.map((message) => h("p.notice.warning", message)));
     fill(events, eventTable(live.log));

@@ -26,9 +26,9 @@ export class Live {
     this.#after = event.id;
     this.charts.plan = data.plan ?? this.charts.plan;
     if (kind === "generation") this.#addGeneration(event);
-    for (const [half, loss] of Object.entries(data.lost ?? {})) {
-      const misses = half === "holdout" && !data.within_budget;
-      if (loss !== null) this.charts.points.push({ kind: kind === "estimate" ? kind : half, cost: data.cost, loss, misses });
+    for (const [split, loss] of Object.entries(data.lost ?? {})) {
+      const misses = split === "holdout" && !data.within_budget;
+      if (loss !== null) this.charts.points.push({ kind: kind === "estimate" ? kind : split, cost: data.cost, loss, misses });
     }
     // Of a run of generations or of training steps, the log keeps the last.
     if (["generation", "training"].includes(kind) && this.log.at(-1)?.kind === kind) this.log.pop();

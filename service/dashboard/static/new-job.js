@@ -2,7 +2,7 @@
 
 import { get, jobPath, poll, post } from "./api.js";
 import { card, failure, fill, h, setTitle } from "./dom.js";
-import { textField } from "./fields.js";
+import { comesFromHub, textField } from "./fields.js";
 import { dataSection, goalSection, modelSection, otherSection } from "./sections.js";
 
 const grid = (fields) => h("div.fields", fields.map((each) => each.element));
@@ -33,8 +33,9 @@ export async function newJobPage({ root, signal, query }) {
   let sent = { body: null, key: null }; // A repeat of the same spec, after a lost answer, makes no second job.
 
   function complain(message, errors) {
-    const placed = errors.filter((each) => each.field in owners);
-    placed.forEach((each) => owners[each.field].complain(each.detail));
+    const fields = { ...owners, hub_token: model.hubToken };
+    const placed = errors.filter((each) => each.field in fields);
+    placed.forEach((each) => fields[each.field].complain(each.detail));
     const marked = form.querySelector(".field:not([hidden]) [aria-invalid=true]");
     fill(problem, failure(marked && placed.length ? "Correct the marked fields, and start it again." : message));
     more.open ||= more.querySelector("[aria-invalid=true]") !== null;
@@ -50,7 +51,8 @@ export async function newJobPage({ root, signal, query }) {
       const spec = Object.fromEntries(await Promise.all(Object.entries(owners).map(async ([key, owner]) => [key, await owner.value()])));
       if (signal.aborted) return;
       if (JSON.stringify(spec) !== sent.body) sent = { body: JSON.stringify(spec), key: newKey() };
-      location.hash = `#/jobs/${(await post("v1/jobs", spec, { "Idempotency-Key": sent.key })).id}`;
+      const headers = { "Idempotency-Key": sent.key, ...(comesFromHub(spec.model) && model.hubToken.headers()) };
+      location.hash = `#/jobs/${(await post("v1/jobs", spec, headers)).id}`;
     } catch (error) {
       [button.disabled, button.textContent] = [false, "Start pruning"];
       complain(error.message, error.errors ?? []);

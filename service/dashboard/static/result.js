@@ -2,6 +2,7 @@
 
 import { downloadWithKey, jobPath, post, storedKey } from "./api.js";
 import { card, h, scroll, table } from "./dom.js";
+import { comesFromHub, hubTokenField } from "./fields.js";
 import { bytes } from "./format.js";
 
 const FILES = new Map([
@@ -25,19 +26,21 @@ function busy(attempt, action) {
 }
 
 function frontier(job, points, attempt) {
+  const token = comesFromHub(job.spec.model) && hubTokenField();
+  const { model } = job.resolved_spec ?? job.spec; // A point belongs to the commit that it was found on.
   const rows = points.rows.map((row, index) => {
     const { rates, trunk = null } = job.report.frontier[index];
     const build = async () => {
       const name = `${job.name.slice(0, 200)} at ${job.spec.epochs ? "the rates of " : ""}${row[1]}`;
-      const { id } = await post("v1/jobs", { ...job.spec, name, target: null, rates, trunk });
+      const { id } = await post("v1/jobs", { ...job.spec, model, name, target: null, rates, trunk }, token ? token.headers() : {});
       location.hash = `#/jobs/${id}`;
     };
     const button = h("button", { type: "button", "aria-label": `Build the point at ${row[1]}`, onclick: busy(attempt, build) }, "Build");
     return [...row.slice(1), row.at(-1) !== "the result" && Object.values(rates).some(Boolean) && button];
   });
   const columns = [...points.columns.slice(1), h("span.unseen", "action")];
-  const help = h("p.muted", "A budget must hold on both halves. Build makes another point as a new job, with no search.", job.spec.epochs && " It is retrained anew, so its scores and size will differ a little.");
-  return card("Frontier", help, shown({ ...points, columns, rows }));
+  const help = h("p.muted", "A budget must hold on both the search data and the held-out data. Build makes another point as a new job, with no search.", job.spec.epochs && " It is retrained anew, so its scores and size will differ a little.");
+  return card("Frontier", help, shown({ ...points, columns, rows }), token && h("details", h("summary.muted", "Build from a private model"), token.element));
 }
 
 function downloads(job, attempt) {

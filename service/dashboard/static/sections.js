@@ -1,7 +1,7 @@
 // The parts of the form for a new job. Each has its `fields`, and the `owners` that answer for each name of the spec.
 
 import { h } from "./dom.js";
-import { choiceField, field, fileField, schemaField, select, textField } from "./fields.js";
+import { choiceField, field, fileField, hubTokenField, schemaField, select, textField } from "./fields.js";
 
 const METRICS = ["accuracy", "macro-f1", "top-5", "worst-class-recall", "perplexity", "bleu", "loss", "mse"];
 const DATA = {
@@ -28,9 +28,10 @@ export function modelSection(given, signal) {
   const code = fileField("Python file", "Or a zip of the project. The server must allow code.", callable && fileId, signal);
   const builder = textField("Function or class that builds it", "In a zip: FILE.py:NAME.", callable, "lenet5");
   const folder = fileField("Zip of the folder", "As save_pretrained writes it.", callable ? null : fileId, signal);
-  const name = textField("Model name", "hf:OWNER/NAME, timm:NAME, torchvision:NAME or builtin:NAME.", fileId ? null : given.model, "hf:distilbert/distilgpt2");
+  const name = textField("Model name", "hf:OWNER/NAME[@REVISION], timm:NAME, torchvision:NAME or builtin:NAME.", fileId ? null : given.model, "hf:distilbert/distilgpt2");
   const weights = fileField("Weights", "A safetensors file or a torch checkpoint. A pretrained model needs none.", given.weights, signal);
-  switching(kind, { code: [code, builder], folder: [folder], name: [name] });
+  const hubToken = hubTokenField();
+  switching(kind, { code: [code, builder], folder: [folder], name: [name, hubToken] });
   const source = () => ({ code, folder, name })[kind.value()];
   const model = {
     async value() {
@@ -43,7 +44,7 @@ export function modelSection(given, signal) {
     complain: (message) => source().complain(message.startsWith("is required") ? "The model is required." : message),
   };
   const label = () => (kind.value() === "folder" ? folder.fileName()?.replace(/\.zip$/i, "") : null);
-  return { fields: [kind, code, folder, name, builder, weights], owners: { model, weights }, label };
+  return { fields: [kind, code, folder, name, builder, weights, hubToken], owners: { model, weights }, label, hubToken };
 }
 
 export function dataSection(given, signal) {
@@ -78,19 +79,23 @@ export function goalSection(given) {
   const budget = field("Budget", "The most that may be lost, on data that the search never sees.", parts, () => `${parts[2].value}:${parts[0].value.replace(",", ".")}${parts[1].value}`);
   const further = textField("Further budgets (optional)", "All must hold.", given.budget?.slice(1).join(", "), "worst-class-recall:3pt");
   const target = textField("Target", "How much of the prunable part's cost is cut, as 50% or 10x.", given.target ?? "4x");
-  switching(goal, { budget: [budget, further], target: [target], rates: given.budget ? [budget, further] : [] });
+  // Left empty, it is not sent, and the server fills in its default. Without a budget the server would refuse it.
+  const confidence = textField("Confidence (optional)", "How sure it must be that the budget holds on unseen data. Default: 0.9. At 0.5 only the estimate must hold.", given.confidence, "0.9");
+  const ofBudget = [budget, further, confidence];
+  switching(goal, { budget: ofBudget, target: [target], rates: given.budget ? ofBudget : [] });
   const structures = { weights: "Single weights: a smaller file", channels: "Channels and heads: a faster model", "2:4": "A 2:4 pattern" };
   const structure = choiceField("Remove", null, Object.entries({ [given.structure ?? "weights"]: given.structure, ...structures }), given.structure ?? "weights");
   const time = textField("Time limit (optional)", "End by then with the best verified result.", given.time_limit, "10m");
   const owners = {
     budget: { ...budget, value: () => (budget.element.hidden ? null : [budget.value(), further.value()].filter(Boolean)) },
+    confidence: { ...confidence, value: () => (confidence.element.hidden ? null : confidence.value()?.replace(",", ".") ?? null) },
     target: { ...target, value: () => (target.element.hidden ? null : target.value()) },
     rates: { ...goal, value: () => (goal.value() === "rates" ? given.rates : null) },
     trunk: { ...goal, value: () => (goal.value() === "rates" ? given.trunk : null) },
     structure,
     time_limit: time,
   };
-  return { fields: [goal, budget, target, structure, time], more: [further], owners };
+  return { fields: [goal, budget, confidence, target, structure, time], more: [further], owners };
 }
 
 /** Every field of the spec that no other section has. */
