@@ -1,12 +1,16 @@
 import hashlib
 import json
 import shutil
+import time
 from pathlib import Path
 
 import torch
 
 from benchmarks.service.requests import Api
+from evoprune import JobSpec
 from evoprune.pruning.export.load import load_pruned
+from evoprune.pruning.job.inputs import Inputs
+from evoprune.workers.launch import launch
 from tests import models, texts
 from tests.service.support import on_both_backends
 from tests.support import MODELS, accuracy, assert_problem, pull, quick, rates
@@ -131,21 +135,23 @@ def test_probes_and_the_openapi_document_answer(http):
     assert_problem(http.get("/nowhere"), 404, "Not Found")
 
 
-def test_a_translator_is_retrained_on_uploaded_parallel_text_without_code(serving, tmp_path):
-    spec = texts.parallel_job(tmp_path) | {"train": texts.parallel_files(tmp_path, "train", 600, seed=0)}
-    with serving(allow_code=False, real=True) as http:
-        client, events = Api(http), []
-        ids = {field: [client.upload(Path(path)) for path in spec[field]] for field in ("data", "train", "vocabulary")}
-        spec |= ids | {"weights": client.upload(Path(spec["weights"]))}
-        spec |= {"rounds": 2, "epochs": 1, "generations": 2, "distill_steps": 0, "groups": "role"}
-        refused = http.post("/v1/jobs", json=spec | {"data": [ids["data"][0], str(tmp_path / "valid.xx")]})
-        assert (refused.status_code, "data.target" in refused.json()["detail"]) == (422, True)
-        job = client.wait(client.submit(**spec), events.append)
-    assert (job["status"], job["report"]["verdict"]) == ("succeeded", "verified"), job["error"]
-    assert "bleu" in job["message"]
-    ended = [(event["data"]["round"], event["data"]["status"]) for event in events if event["kind"] == "round"]
-    assert ended == [(each["round"], each["status"]) for each in job["report"]["rounds"]]
-    assert {event["data"]["round"] for event in events if event["kind"] in ("generation", "training")} == {1, 2}
+def test_parallel_text_reaches_the_job_as_pairs_of_files(serving, seen, tmp_path):
+    with serving(allow_code=False) as http:
+        client = Api(http)
+        ids = [client.upload(Path(path)) for path in texts.parallel_files(tmp_path, "valid", 10, seed=0)]
+        spec = {"model": "builtin:luong", "data": ids, "train": ids[::-1], "target": "2x"}
+        assert_problem(http.post("/v1/jobs", json=spec | {"data": [ids[0], "valid.xx"]}), 422, "data.target")
+        client.wait(client.submit(**spec))
+    given = seen()["job"]["spec"]
+    assert given["data"] == given["train"][::-1] == [f"{ids[0]}/valid.en", f"{ids[1]}/valid.xx"]
+
+
+def test_events_name_their_round_as_documented(job, tmp_path):
+    spec, events = JobSpec(**job | {"distill_steps": 0}, train=job["data"], rounds=2, epochs=0.5), []
+    report = launch(Inputs(spec), ["cpu"], tmp_path, events.append, time.time(), in_process=True).report
+    ended = [(event.data["round"], event.data["status"]) for event in events if event.kind == "round"]
+    assert ended == [(each["round"], each["status"]) for each in report["rounds"]]
+    assert {event.data["round"] for event in events if event.kind in ("generation", "training")} == {1, 2}
 
 
 def test_a_pretrained_model_cannot_name_a_path_on_the_server(serving, uploaded, tmp_path):

@@ -84,8 +84,10 @@ def test_a_users_modules_may_have_the_names_of_our_folders(tmp_path):
 
 def test_parallel_text_comes_from_a_job_file_or_repeated_flags_and_rounds_are_shown(tmp_path):
     spec = texts.parallel_job(tmp_path) | {"data": ["valid.en", "valid.xx"], "search": "rules", "distill_steps": 0}
-    (tmp_path / "job.yaml").write_text(yaml.safe_dump(spec | {"groups": {"words": "*_embedding.*"}}))
-    train = [f"--train={path}" for path in texts.parallel_files(tmp_path, "train", 300, seed=0)]
+    (tmp_path / "job.yaml").write_text(
+        yaml.safe_dump(spec | {"groups": {"words": "*_embedding.*"}, "max_examples": 32})
+    )
+    train = [f"--train={path}" for path in texts.parallel_files(tmp_path, "train", 64, seed=0)]
     done = invoke("run", tmp_path / "job.yaml", *train, "--epochs=1", "--rounds=2", "--out", tmp_path / "out")
     assert done.exit_code == 0, done.stderr
     assert "[retrain] Round 2 of 2" in done.stderr

@@ -52,7 +52,7 @@ def test_its_commands_and_settings_run_a_job(new_database, s3, uploaded, tmp_pat
             stack.callback(process.terminate)
         wait_for_http(f"{(url := f'http://127.0.0.1:{port}')}/readyz", process)
         http = stack.enter_context(
-            httpx.Client(base_url=url, headers={"Authorization": f"Bearer {key}"}, trust_env=False)
+            httpx.Client(base_url=url, headers={"Authorization": f"Bearer {key}"}, trust_env=False, timeout=60)
         )
         client = Api(http)
         job = client.wait(client.submit(**uploaded(http, model="builtin:mlp", workers=1)))

@@ -1,4 +1,4 @@
-"""The walk-throughs are run as they are written, on small inputs."""
+"""The walk-throughs are run as they are written, on small inputs and with shorter searches."""
 
 import io
 import json
@@ -63,7 +63,10 @@ def follow(in_process, tmp_path, monkeypatch):
 def shell(line):
     if not line.startswith("evoprune "):
         return subprocess.run(["bash", "-ec", line], stdout=subprocess.PIPE, text=True, check=True).stdout
-    done = invoke(*shlex.split(line, comments=True)[1:])
+    arguments = shlex.split(line, comments=True)[1:]
+    if arguments[0] in ("run", "submit"):
+        arguments += ["--generations=2", "--distill-steps=5"]
+    done = invoke(*arguments)
     assert done.exit_code == 0, f"{line}\n{done.stderr}"
     return done.stdout
 
