@@ -19,8 +19,8 @@ import torch
 import transformers
 from torch import nn
 
-from benchmarks.jobs import run_job
-from benchmarks.peers.torch_pruning import boldest, torch_pruned
+from benchmarks.jobs import ESTIMATE, run_job
+from benchmarks.peers.torch_pruning import smallest_that_hold, torch_pruned
 from benchmarks.pretrained import DISTILBERT, accuracy_on
 from benchmarks.train import ensure_trained
 from benchmarks.workloads import DEFAULT_CACHE, open_workload
@@ -107,14 +107,14 @@ def rows(subject: Subject, variants: list[str], seed: int) -> Iterator[list[str]
     for variant in variants:
         with tempfile.TemporaryDirectory() as out:
             flags = [*subject.flags, "--structure=channels", "--budget=accuracy:1pt", f"--seed={seed}"]
-            flags.append(f"--latency-threads={torch.get_num_threads()}")
+            flags += [f"--confidence={ESTIMATE}", f"--latency-threads={torch.get_num_threads()}"]
             job = run_job([*flags, *VARIANTS[variant]], Path(out))
             model = runpy.run_path(f"{out}/load.py")["load_pruned"](subject.dense(), f"{out}/packed.safetensors").eval()
         accuracies[variant] = subject.accuracy(model)
         yield [variant, *cells(model, accuracies[variant]), f"{job.seconds / 60:.1f}"]
     if "default" in accuracies:  # The peer alone is tuned on the test file, which favours it.
         lowest = min(accuracies["default"], before)
-        found = boldest(subject.peer, lambda model: subject.accuracy(model) >= lowest, subject.bisections)
+        found = smallest_that_hold(subject.peer, lambda model: subject.accuracy(model) >= lowest, subject.bisections)
         best = min(found, key=lambda model: macs(model, subject.batch))
         yield ["Torch-Pruning", *cells(best, subject.accuracy(best)), ""]
 

@@ -18,6 +18,8 @@ from torch import nn
 
 from benchmarks.workloads import Workload, lost
 
+ESTIMATE = 0.5  # Peers and papers report the plain estimate of the loss, so jobs beside them ask for this confidence.
+
 
 @dataclass(frozen=True)
 class Run:

@@ -15,7 +15,7 @@ import sacrebleu
 import torch
 import transformers
 
-from benchmarks.jobs import Job, run_job
+from benchmarks.jobs import ESTIMATE, Job, run_job
 
 DISTILGPT2 = "distilbert/distilgpt2"
 DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -100,9 +100,8 @@ def distilbert(setting: Setting) -> Iterator[str]:
     )
     yield row("DistilBERT", None, "dense", "", f"accuracy {on_test(model):.1f}%")
     files = {"data": "test", "train": "train", "test": "dev"}
-    job, pruned = setting.job(
-        DISTILBERT, "--budget=accuracy:1pt", *(f"--{k}={folder / v}.tsv" for k, v in files.items())
-    )
+    data = [f"--{field}={folder / name}.tsv" for field, name in files.items()]
+    job, pruned = setting.job(DISTILBERT, "--budget=accuracy:1pt", f"--confidence={ESTIMATE}", *data)
     yield row(
         "DistilBERT", job, "`accuracy:1pt`", prunable(job), f"accuracy {on_test(kind.from_pretrained(pruned)):.1f}%"
     )
@@ -147,7 +146,7 @@ def bleu(name: str, folder: Path) -> str:
 
 def t5(setting: Setting) -> Iterator[str]:
     folder = setting.data / "multi30k"
-    flags = "--max-examples=240", "--generations=0", "--distill-steps=0"
+    flags = "--max-examples=240", "--generations=0", "--distill-steps=0", f"--confidence={ESTIMATE}"
     yield row("t5-small", None, "dense", "", bleu(T5, folder))
     job, pruned = setting.job(
         T5, "--budget=bleu:1pt", *flags, *(f"--data={folder}/valid.raw.{side}" for side in ("en", "de"))

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from benchmarks.jobs import Run, compression, run_once, spread
+from benchmarks.jobs import ESTIMATE, Run, compression, run_once, spread
 from benchmarks.train import ensure_trained, fit
 from benchmarks.workloads import DEFAULT_CACHE, Workload, lost, open_workload
 
@@ -24,7 +24,7 @@ JOBS = {  # budget, rounds, epochs
 @dataclass(frozen=True)
 class Baseline:
     test_loss: float  # with as many weights as the job kept
-    compression: float  # of its boldest round that held the budget on the valid file
+    compression: float  # of its smallest round that held the budget on the valid file
 
 
 def iterative_magnitude(workload: Workload, budget: str, run: Run, epochs: int, seed: int) -> Baseline:
@@ -33,7 +33,7 @@ def iterative_magnitude(workload: Workload, budget: str, run: Run, epochs: int, 
     model, rounds = workload.dense(), math.ceil(run.report["epochs_trained"] / epochs)
     valid, test = (workload.score(model, split) for split in ("valid", "test"))
     weights = [parameter.data for parameter in model.parameters() if parameter.dim() > 1]
-    size, kept, boldest = sum(map(torch.numel, weights)), run.report["size"]["prunable"]["nonzero"], 1.0
+    size, kept, within_budget = sum(map(torch.numel, weights)), run.report["size"]["prunable"]["nonzero"], 1.0
     masks: list[Tensor] = []
 
     def apply_masks() -> None:
@@ -47,8 +47,8 @@ def iterative_magnitude(workload: Workload, budget: str, run: Run, epochs: int, 
         apply_masks()
         fit(model, workload, epochs, apply_masks)
         if lost(budget, valid, workload.score(model, "valid")) <= float(budget.partition(":")[2].removesuffix("pt")):
-            boldest = compression(model)
-    return Baseline(lost(budget, test, workload.score(model, "test")), boldest)
+            within_budget = compression(model)
+    return Baseline(lost(budget, test, workload.score(model, "test")), within_budget)
 
 
 def main() -> None:
@@ -65,7 +65,8 @@ def main() -> None:
         ensure_trained(workload := open_workload(name, options.workloads, options.cache))
         (budget, rounds, epochs), rows = JOBS[name], []
         for seed in options.seeds:
-            run = run_once(workload, budget, [f"--rounds={rounds}", f"--epochs={epochs}", f"--seed={seed}"])
+            flags = [f"--rounds={rounds}", f"--epochs={epochs}", f"--seed={seed}", f"--confidence={ESTIMATE}"]
+            run = run_once(workload, budget, flags)
             baseline = iterative_magnitude(workload, budget, run, epochs, seed)
             ours = run.report["epochs_trained"], run.compression, run.test_loss, run.seconds
             rows.append([*ours, baseline.test_loss, baseline.compression])

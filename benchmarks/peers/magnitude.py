@@ -68,7 +68,7 @@ def fixed_rules(trial: Trial, processes: int) -> dict[str, float]:
     with session(trial.spec(method="sparsegpt"), processes) as context:
         finisher, uniform = Finisher(trial, context), np.zeros(len(context.space.names))
         found["SparseGPT, uniform"] = bisected(
-            lambda factor: finisher.measure([context.space.candidate_at(uniform, finisher.cost_at(factor))])[0],
+            lambda factor: finisher.measure([context.space.recipe_at(uniform, finisher.cost_at(factor))])[0],
             trial.allowed,
             most=16,
         )

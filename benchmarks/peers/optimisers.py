@@ -1,6 +1,5 @@
-"""What the search earns: it, its ablation and Optuna's optimisers, from one rule, on the same levels and members."""
+"""What the search earns, beside its ablation and Optuna's optimisers. All start from the best rule."""
 
-import copy
 import math
 import time
 from dataclasses import replace
@@ -11,16 +10,17 @@ import optuna
 
 from benchmarks.peers.curves import fitted
 from benchmarks.peers.session import Finisher, Point, Trial, session
-from evoprune.pruning.search import default
-from evoprune.pruning.search.anchor import search_rules
-from evoprune.pruning.search.loop import Found, SearchContext
+from evoprune.pruning.runtime.snapshots import Snapshots
+from evoprune.pruning.search import evolution
+from evoprune.pruning.search.context import SearchContext, SearchResult
+from evoprune.pruning.search.evaluator import DivergenceAtCost
 from evoprune.pruning.search.ncs import Ncs
-from evoprune.pruning.search.objective import DivergenceAtCost
+from evoprune.pruning.search.rules import search_rules
 from evoprune.pruning.tasks.scores import Array
 
 OURS, RULE, GREEDY = "evoprune", "best rule, our refit", "evoprune without diversity"
 _REACH = 1.5  # in log density, either way from the best rule
-_SIZES = (0.8, 0.88, 1.0, 1.13)  # each method's trunk and rungs, over the default job's compression
+_SIZES = (0.8, 0.88, 1.0, 1.13)  # of each method's checkpoints, over the default job's compression
 
 
 class _Greedy(Ncs):
@@ -31,12 +31,16 @@ class _Greedy(Ncs):
 def _searched(context: SearchContext) -> tuple[Array, float]:
     """Our search's point and its seconds, less those of the comparison of rules, which the snapshot has."""
     context.evaluator.pool.results.clear()
+    snapshots = Snapshots()
+    snapshots.state = context.snapshots.state.model_copy(deep=True)
     started = time.perf_counter()
-    found = default.search_ncs(replace(context, snapshots=copy.deepcopy(context.snapshots)))
+    found = evolution.search_ncs(replace(context, snapshots=snapshots))
     return found.point, time.perf_counter() - started
 
 
-def _by_optuna(context: SearchContext, found: Found, sampler: optuna.samplers.BaseSampler, seconds: float) -> Array:
+def _by_optuna(
+    context: SearchContext, found: SearchResult, sampler: optuna.samplers.BaseSampler, seconds: float
+) -> Array:
     space, objective, study = context.space, DivergenceAtCost(found.cost), optuna.create_study(sampler=sampler)
     study.enqueue_trial(dict.fromkeys(space.names, 0.0))
     ends = time.perf_counter() + seconds
@@ -46,46 +50,49 @@ def _by_optuna(context: SearchContext, found: Found, sampler: optuna.samplers.Ba
         return space.snap(space.rescale(found.point + np.array(moves), found.cost))
 
     while time.perf_counter() < ends:
-        trials = [study.ask() for _ in range(context.population)]
-        scores = context.evaluator.fitness([space.candidate(point(each)) for each in trials], objective)
+        trials = [study.ask() for _ in range(context.evaluator.workload.plan.population)]
+        scores = context.evaluator.fitness([space.recipe(point(each)) for each in trials], objective)
         for each, score in zip(trials, scores, strict=True):
             study.tell(each, score)
     return point(study.best_trial)
 
 
 def _curves(
-    finisher: Finisher, context: SearchContext, found: Found, points: dict[str, Array], compression: float
+    finisher: Finisher, context: SearchContext, found: SearchResult, points: dict[str, Array], compression: float
 ) -> dict[str, list[Point]]:
-    """As in a job: a trunk each, the rule's wherever that is closer to the dense model, and rungs cut from it."""
+    """As in a job: each method's first checkpoint is built, and the smaller ones are pruned from it.
+
+    A method takes the rule's checkpoints if the rule's first is closer to the dense model than its own.
+    """
     costs = [finisher.cost_at(compression * each) for each in _SIZES]
-    ladders = {
-        name: [context.space.candidate_at(found.rule_point(cost) if name == RULE else point, cost) for cost in costs]
+    recipes = {
+        name: [context.space.recipe_at(found.rule_point(cost) if name == RULE else point, cost) for cost in costs]
         for name, point in points.items()
     }
-    trunks = dict(zip(ladders, finisher.builder.build([each[0] for each in ladders.values()]), strict=True))
-    taken = {name: min(name, RULE, key=lambda each: trunks[each].guide.divergence) for name in ladders}
-    for trunk, *branches in ladders.values():
-        finisher.builder.branch(trunk, branches)
-    finisher.builder.build([each for name in taken.values() for each in ladders[name][1:]])
-    curves = {name: finisher.measure(ladders[name][1:]) for name in dict.fromkeys(taken.values())}
-    return {name: curves[taken[name]] for name in ladders}
+    parents = dict(zip(recipes, finisher.builder.build([each[0] for each in recipes.values()]), strict=True))
+    taken = {name: min(name, RULE, key=lambda each: parents[each].validation.divergence) for name in recipes}
+    for parent, *children in recipes.values():
+        finisher.builder.prune_from(parent, children)
+    finisher.builder.build([each for name in taken.values() for each in recipes[name][1:]])  # Side by side.
+    curves = {name: finisher.measure(recipes[name][1:]) for name in dict.fromkeys(taken.values())}
+    return {name: curves[taken[name]] for name in recipes}
 
 
 def compare_searches(trial: Trial, processes: int, compression: float) -> dict[str, dict[str, float]]:
-    """`compression` is the default job's. The divergence of levels is on the search half, over the best rule's."""
+    """`compression` is the default job's. Divergences are of candidates, on the search data, over the best rule's."""
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     with session(trial.spec(), processes) as context:
         space, found = context.space, search_rules(context)
         points = {RULE: found.point}
         points[OURS], seconds = _searched(context)
-        with patch.object(default, "Ncs", _Greedy):
+        with patch.object(evolution, "Ncs", _Greedy):
             points[GREEDY], _ = _searched(context)
         tpe = optuna.samplers.TPESampler(seed=trial.seed, multivariate=True, constant_liar=True)
         cma = optuna.samplers.CmaEsSampler(seed=trial.seed)
         for name, sampler in {"TPE, our refit": tpe, "CMA-ES, our refit": cma}.items():
             points[name] = _by_optuna(context, found, sampler, seconds)
-        candidates = [space.candidate_at(point, found.cost) for point in points.values()]
-        divergences = [each.divergence for each in context.evaluator.scores(candidates, "search", divergence=True)]
+        recipes = [space.recipe_at(point, found.cost) for point in points.values()]
+        divergences = [each.divergence for each in context.evaluator.scores(recipes)]
         finalists = {name: point for name, point in points.items() if name != GREEDY}
         curves = _curves(Finisher(trial, context), context, found, finalists, compression)
     return {

@@ -1,6 +1,5 @@
-"""A workload that is loaded and calibrated once, so that several searches can run on the same members and levels."""
+"""A workload that is loaded and calibrated once, so that several searches can share its processes and its caches."""
 
-import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -9,25 +8,22 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors.torch import load_file
 from torch import nn
 
+from benchmarks.jobs import ESTIMATE
 from benchmarks.workloads import BUDGETS, Workload, lost
-from evoprune.pruning.evaluation.calibrating import calibrate
-from evoprune.pruning.evaluation.candidates import Candidate, Evaluator
-from evoprune.pruning.job.baseline import score_baseline
-from evoprune.pruning.job.check import check_job
+from evoprune.pruning.compression.base import Recipe
+from evoprune.pruning.compression.composition import Member
 from evoprune.pruning.job.inputs import Inputs
-from evoprune.pruning.models.precision import has_bfloat16
-from evoprune.pruning.runtime.clock import Clock, Deadline
-from evoprune.pruning.runtime.replica import Replica, isolated
+from evoprune.pruning.job.ladder import Builder
+from evoprune.pruning.job.pipeline import Job
+from evoprune.pruning.runtime.pool import isolated
 from evoprune.pruning.runtime.snapshots import Snapshots
-from evoprune.pruning.search.loop import SearchContext
-from evoprune.pruning.spec.job import LEAST_POPULATION, JobSpec
+from evoprune.pruning.search.context import SearchContext
+from evoprune.pruning.spec.job import JobSpec
 from evoprune.pruning.spec.quantities import parse_budget
-from evoprune.pruning.tasks.budgets import Judge
-from evoprune.pruning.verification.ladder import Builder
+from evoprune.workers.folders import scratch_folder
 from evoprune.workers.processes import ProcessPool
 
 Point = tuple[float, float]  # compression, and the loss on the test file in the budget's unit
@@ -46,7 +42,8 @@ class Trial:
 
     def spec(self, **changes: Any) -> JobSpec:
         flags = dict(flag.removeprefix("--").split("=", 1) for flag in self.workload.flags())
-        return JobSpec(**flags | {"budget": BUDGETS[self.workload.name], "seed": self.seed} | changes)
+        goal = {"budget": BUDGETS[self.workload.name], "confidence": ESTIMATE, "seed": self.seed}
+        return JobSpec(**flags | goal | changes)
 
     @cached_property
     def _dense_scores(self) -> dict[str, float]:
@@ -58,45 +55,36 @@ class Trial:
 
 @contextmanager
 def session(spec: JobSpec, processes: int) -> Iterator[SearchContext]:
-    with isolated(), tempfile.TemporaryDirectory() as scratch, ProcessPool(["cpu"] * processes, Path(scratch)) as pool:
-        workload = check_job(Inputs(spec), False, has_bfloat16(torch.device("cpu"))).workload
-        pool.load(workload, LEAST_POPULATION)
-        _, guide = score_baseline(spec, workload, pool)
-        calibrate(pool, workload, None, Deadline())
-        yield SearchContext(
-            spec=spec,
-            space=workload.structure.space(workload, spec),
-            evaluator=Evaluator(pool, workload),
-            judge=Judge(spec.budgets, workload.metrics, guide),
-            population=LEAST_POPULATION,
-            clock=Clock(time.time()),
-            deadline=Deadline(),
-            emit=lambda _: None,
-            snapshots=Snapshots(),
-        )
+    """A job, stopped where its search would begin."""
+    with isolated(), scratch_folder() as scratch, ProcessPool[Member](["cpu"] * processes, scratch) as pool:
+        job = Job(Inputs(spec), pool, lambda _: None, time.time(), processes, Snapshots())
+        job.check_and_split()
+        yield job.calibrate()
 
 
 class Finisher:
-    """Builds final weights as a job does, and scores them on the test file."""
+    """Builds checkpoints as a job does, and scores them on the test file."""
 
     def __init__(self, trial: Trial, context: SearchContext) -> None:
         self._trial, self._context = trial, context
-        self.builder = Builder(context.evaluator, context.clock, refit_seconds=0)
+        self.builder = Builder(context)
         self._parameters = sum(each.numel() for each in trial.workload.dense().parameters())
 
     def cost_at(self, compression: float) -> float:
-        return self._parameters / compression - (self._parameters - self._context.space.dense_cost)
+        """How many prunable weights are left when all parameters are so many times fewer."""
+        unprunable = self._parameters - self._context.space.compression.dense_cost
+        return self._parameters / compression - unprunable
 
-    def measure(self, candidates: Sequence[Candidate]) -> list[Point]:
-        rungs = self.builder.build(candidates)
-        losses = self._context.evaluator.pool.run([partial(_test_loss, self._trial, rung.path) for rung in rungs])
-        return [(self._parameters / rung.nonzero, loss) for rung, loss in zip(rungs, losses, strict=True)]
+    def measure(self, recipes: Sequence[Recipe]) -> list[Point]:
+        built = self.builder.build(recipes)
+        losses = self._context.evaluator.pool.run([partial(_test_loss, self._trial, each.path) for each in built])
+        return [(self._parameters / each.nonzero, loss) for each, loss in zip(built, losses, strict=True)]
 
 
 _TRIALS: dict[str, Trial] = {}  # in a member's process, so that it reads the test file once
 
 
-def _test_loss(trial: Trial, path: Path, _: Replica) -> float:
+def _test_loss(trial: Trial, path: Path, _: Member) -> float:
     trial = _TRIALS.setdefault(trial.workload.name, trial)
     model = trial.workload.dense()
     model.load_state_dict(load_file(path), strict=False)

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.peers.session import Trial, session
-from evoprune.pruning.evaluation.sparse import SparseLevels
+from evoprune.pruning.compression.sparsity.layers import LayerPruner
 from evoprune.pruning.job.inputs import Inputs
 from evoprune.pruning.runtime import replica as replicas
 from evoprune.pruning.runtime.events import Event
-from evoprune.pruning.search.default import search_ncs
+from evoprune.pruning.search.evolution import search_ncs
 from evoprune.workers.launch import launch
 
 _USEFUL_SECONDS = [0.0]  # in a member's process
@@ -43,14 +43,14 @@ def timed_job(trial: Trial, processes: int, **changes: Any) -> dict[str, Any]:
 
 
 def search_speed(trial: Trial, processes: int) -> dict[str, float]:
-    """From cold levels. `outside` is the share of the members' time that is neither a forward pass nor a refit."""
+    """From empty caches. `outside` is the share of the members' time that is neither a forward pass nor a refit."""
     with session(trial.spec(), processes) as context:
-        pool, everyone = context.evaluator.pool, range(processes)
-        pool.run([_start_timing] * processes, everyone)
+        pool = context.evaluator.pool
+        pool.run_on_all(_start_timing)
         started = time.perf_counter()
         search_ncs(context)
         seconds = time.perf_counter() - started
-        useful = sum(pool.run([_useful_seconds] * processes, everyone))
+        useful = sum(pool.run_on_all(_useful_seconds))
     return {"per_second": context.evaluator.evaluations / seconds, "outside": 1 - useful / (processes * seconds)}
 
 
@@ -67,7 +67,7 @@ def _timed(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _start_timing(_: replicas.Replica) -> None:
-    for owner, name in ((replicas, "forward_in_parts"), (SparseLevels, "prune")):
+    for owner, name in ((replicas, "forward_in_parts"), (LayerPruner, "prune")):
         setattr(owner, name, _timed(getattr(owner, name)))
 
 

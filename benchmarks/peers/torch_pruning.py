@@ -32,7 +32,7 @@ def torch_pruned(
     return model.eval()
 
 
-def boldest(
+def smallest_that_hold(
     pruned: Callable[[float, bool], nn.Module], holds: Callable[[nn.Module], bool], bisections: int
 ) -> list[nn.Module]:
     """For uniform and for global pruning, the model at the highest ratio that was found to hold."""
