@@ -26,6 +26,8 @@ bench: .venv/.installed-bench
 	$(BIN)/python -m benchmarks.peers "$(WORKLOADS)" $(if $(QUICK),--quick)
 
 bench-all: bench
+	$(BIN)/python -m benchmarks.defaults "$(WORKLOADS)"
+	$(BIN)/python -m benchmarks.coverage
 	$(BIN)/python -m benchmarks.retraining "$(WORKLOADS)"
 	$(BIN)/python -m benchmarks.pretrained "$(WORKLOADS)"
 	$(BIN)/python -m benchmarks.channels "$(WORKLOADS)"

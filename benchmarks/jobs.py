@@ -36,9 +36,10 @@ class Job:
     peak_bytes: int  # the most resident memory of any one of its processes
 
 
-def run_job(flags: list[str], out: Path) -> Job:
+def run_job(flags: list[str], out: Path, python: str = sys.executable) -> Job:
     started, peak_bytes = time.perf_counter(), 0
-    command = [sys.executable, "-m", "evoprune", "run", *flags, f"--out={out}"]
+    # Without -P, another checkout's interpreter would import the evoprune of the working directory.
+    command = [python, "-P", "-m", "evoprune", "run", *flags, f"--out={out}"]
     with subprocess.Popen(command, stdout=sys.stderr) as process:
         while process.poll() is None:
             with suppress(psutil.Error, OSError):  # A process may end at any moment.
@@ -51,13 +52,10 @@ def run_job(flags: list[str], out: Path) -> Job:
     return Job(json.loads((out / "report.json").read_text()), time.perf_counter() - started, peak_bytes)
 
 
-def run_once(workload: Workload, budget: str, flags: list[str]) -> Run:
+def run_once(workload: Workload, budget: str, flags: list[str], python: str = sys.executable) -> Run:
     with tempfile.TemporaryDirectory() as out:
-        job, packed = (
-            run_job([*workload.flags(), f"--budget={budget}", *flags], Path(out)),
-            Path(out) / "packed.safetensors",
-        )
-        pruned = runpy.run_path(f"{out}/load.py")["load_pruned"](workload.build(), packed)
+        job = run_job([*workload.flags(), f"--budget={budget}", *flags], Path(out), python)
+        pruned = runpy.run_path(f"{out}/load.py")["load_pruned"](workload.build(), f"{out}/packed.safetensors")
     test_loss = lost(budget, workload.score(workload.dense(), "test"), workload.score(pruned, "test"))
     return Run(compression(pruned), test_loss, job.seconds, job.report)
 

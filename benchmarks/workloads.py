@@ -101,12 +101,8 @@ class Arrays(Workload):
         x, y = self._arrays["train"]
         return (((x[rows],), y[rows]) for rows in torch.randperm(len(x)).split(self.recipe.batch_size))
 
-    @torch.no_grad()
     def score(self, model: nn.Module, split: str) -> dict[str, float]:
-        x, y = self._arrays[split]
-        logits, y = torch.cat([model.eval()(part).flatten(0, -2) for part in x.split(200)]), y.flatten()
-        accuracy = 100 * float((logits.argmax(1) == y).double().mean())
-        return {"accuracy": accuracy, "perplexity": math.exp(nn.functional.cross_entropy(logits, y))}
+        return score_arrays(model, *self._arrays[split])
 
 
 class Translation(Workload):
@@ -138,6 +134,14 @@ class Translation(Workload):
 
 def open_workload(name: str, folder: Path, cache: Path) -> Workload:
     return (Translation if RECIPES[name].data == "multi30k" else Arrays)(name, folder, cache)
+
+
+@torch.no_grad()
+def score_arrays(model: nn.Module, x: Tensor, y: Tensor) -> dict[str, float]:
+    """Accuracy in percent, and perplexity."""
+    logits, y = torch.cat([model.eval()(part).flatten(0, -2) for part in x.split(200)]), y.flatten()
+    accuracy = 100 * float((logits.argmax(1) == y).double().mean())
+    return {"accuracy": accuracy, "perplexity": math.exp(nn.functional.cross_entropy(logits, y))}
 
 
 def lost(budget: str, dense: dict[str, float], pruned: dict[str, float]) -> float:

@@ -10,16 +10,11 @@ from matplotlib.figure import Figure
 
 from benchmarks.jobs import spread
 from benchmarks.peers.optimisers import GREEDY, OURS, RULE, geometric_mean
+from benchmarks.records import markdown_table
 from benchmarks.workloads import BUDGETS, lost
 
 Results = dict[str, Any]  # by workload, and `scaling`
 CHART, CLASSIC = "peers.svg", "classic NCS"
-
-
-def _table(columns: list[str], rows: list[list[str]]) -> str:
-    return "\n".join(
-        [f"| {' | '.join(columns)} |", "|---" * len(columns) + "|", *(f"| {' | '.join(r)} |" for r in rows)]
-    )
 
 
 def _compressions(found: Results) -> dict[str, list[float]]:
@@ -51,13 +46,13 @@ def _jobs(workloads: Results) -> str:
             spread([j[key] for j in jobs], form) for key, form in (("seconds", "{:.0f}"), ("packed_ratio", "{:.2f}"))
         ]
         rows.append([name, f"`{BUDGETS[name]}`", *cells])
-    return _table(["workload", "budget", "compression", "test loss", "seconds", "packed / values"], rows)
+    return markdown_table(["workload", "budget", "compression", "test loss", "seconds", "packed / values"], rows)
 
 
 def _peers(workloads: Results) -> str:
     columns = [_compressions(found) for found in workloads.values()]
     rows = [[name, *(spread(column[name], "{:.1f}x") for column in columns)] for name in columns[0]]
-    return _table(["method", *workloads], rows)
+    return markdown_table(["method", *workloads], rows)
 
 
 def _earnings(workloads: Results) -> str:
@@ -73,7 +68,7 @@ def _earnings(workloads: Results) -> str:
         [name, *(spread(each, "{:.2f}") for each in row), f"{geometric_mean([v for each in row for v in each]):.2f}"]
         for name, row in rows.items()
     ]
-    return _table(["", *workloads, "geometric mean"], cells)
+    return markdown_table(["", *workloads, "geometric mean"], cells)
 
 
 def _speed(workloads: Results) -> str:
@@ -93,7 +88,7 @@ def _speed(workloads: Results) -> str:
                 "the same on two, with their waiting": spread([two["outside"] for _, two in pairs], "{:.0%}"),
             }
         )
-    return _table(["", *workloads], [[name, *(column[name] for column in columns)] for name in columns[0]])
+    return markdown_table(["", *workloads], [[name, *(column[name] for column in columns)] for name in columns[0]])
 
 
 def _scaling(sizes: Results) -> str:
@@ -101,7 +96,7 @@ def _scaling(sizes: Results) -> str:
     rows = [
         [name, *(f"{each[key] / base[key]:.2f}x" for key in keys)] for name, each in sizes.items() if each is not base
     ]
-    return _table(["", "whole job's time", "search's time", "peak memory of a process"], rows)
+    return markdown_table(["", "whole job's time", "search's time", "peak memory of a process"], rows)
 
 
 def _draw(workloads: Results, path: Path) -> None:

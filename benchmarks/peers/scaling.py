@@ -35,6 +35,6 @@ def scaled_job(depth: int, rows: int) -> dict[str, float]:
         folder = Path(name)
         save_file(model.state_dict(), folder / "weights")
         np.savez(folder / "data.npz", x=x.numpy(), y=model(x).argmax(1).numpy())
-        flags = [f"--model={__name__}:Deep", f'--model-args={{"depth": {depth}}}', "--budget=accuracy:10pt"]
+        flags = [f"--model={__file__}:Deep", f'--model-args={{"depth": {depth}}}', "--budget=accuracy:10pt"]
         job = run_job([*flags, f"--weights={folder / 'weights'}", f"--data={folder / 'data.npz'}"], folder / "out")
     return {"seconds": job.seconds, "search_seconds": job.report["search"]["seconds"], "peak_bytes": job.peak_bytes}

@@ -4,21 +4,18 @@ import argparse
 from contextlib import ExitStack
 
 from benchmarks.backends import postgresql, seaweedfs
-from benchmarks.service.coverage import coverage
 from benchmarks.service.failures import kills, once
 from benchmarks.service.load import fuzzing, listing, polling, starting, streaming
 
 
 def main() -> None:
-    benchmarks = {
-        each.__name__: each for each in (listing, polling, streaming, starting, fuzzing, once, kills, coverage)
-    }
+    benchmarks = {each.__name__: each for each in (listing, polling, streaming, starting, fuzzing, once, kills)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=benchmarks, default=list(benchmarks))
     parser.add_argument("--on", nargs="+", choices=["sqlite", "postgresql"], default=["sqlite", "postgresql"])
     options = parser.parse_args()
     for name in options.only:
-        for database in options.on[: 1 if name == "coverage" else None]:  # That one uses none.
+        for database in options.on:
             with ExitStack() as stack:
                 variables: dict[str, str] = {}
                 if database == "postgresql":

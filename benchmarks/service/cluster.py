@@ -19,18 +19,18 @@ from benchmarks.backends import free_ports, wait_for_http
 from benchmarks.service.requests import Api
 
 
-def examples(rows: int, seed: int, problem: int = 0) -> tuple[Tensor, Tensor]:
+def examples(rows: int, seed: int) -> tuple[Tensor, Tensor]:
     """Four overlapping classes."""
-    centres = torch.randn(4, 12, generator=torch.Generator().manual_seed(problem)) * 0.8
+    centres = torch.randn(4, 12, generator=torch.Generator().manual_seed(0)) * 0.8
     generator = torch.Generator().manual_seed(1000 + seed)
     y = torch.randint(4, (rows,), generator=generator)
     return centres[y] + torch.randn(rows, 12, generator=generator), y
 
 
-def small_model(problem: int = 0) -> nn.Module:
-    torch.manual_seed(problem)
+def small_model() -> nn.Module:
+    torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(12, 32), nn.ReLU(), nn.Linear(32, 16), nn.ReLU(), nn.Linear(16, 4))
-    optimizer, (x, y) = torch.optim.Adam(model.parameters(), 1e-2), examples(4000, -1, problem)
+    optimizer, (x, y) = torch.optim.Adam(model.parameters(), 1e-2), examples(4000, -1)
     for rows in torch.randint(len(x), (150, 128)):
         optimizer.zero_grad()
         nn.functional.cross_entropy(model(x[rows]), y[rows]).backward()
