@@ -21,6 +21,7 @@ from evoprune.pruning.runtime.clock import Deadline
 from evoprune.pruning.runtime.memory import Cache, write_tensors
 from evoprune.pruning.runtime.plan import Plan
 from evoprune.pruning.runtime.replica import Replica
+from evoprune.pruning.spec.errors import SpecError
 from evoprune.pruning.spec.job import JobSpec
 from evoprune.pruning.tasks.scores import Array
 
@@ -216,7 +217,7 @@ class Compressor(ABC):
 
     def time_layers(self, replica: Replica) -> dict[str, Any]:
         """For `minimize: latency`: a table of measurements, as JSON."""
-        raise NotImplementedError
+        raise SpecError("minimize: this structure cannot be timed. Give macs or weights.")
 
     def latency_model(self, table: dict[str, Any], weights: list[Weight]) -> CostModel:
         raise NotImplementedError

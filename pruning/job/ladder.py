@@ -107,9 +107,8 @@ class Ladder:
         if parent:
             self._builder.build([parent])
             self._builder.prune_from(parent, recipes)
-        (trial,) = (self._held_out.test if self._context.check else self._held_out.measure)(
-            self._builder.build(recipes)
-        )
+        checkpoints = self._builder.build(recipes)
+        (trial,) = self._held_out.test(checkpoints) if self._context.check else self._held_out.measure(checkpoints)
         return self._selection(found.origin, trial, [trial.checkpoint])
 
     def after_rounds(self, rounds: Rounds, history: History, check: BudgetCheck | None) -> Selection:

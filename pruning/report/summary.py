@@ -70,7 +70,7 @@ def _figures(report: Report) -> list[Figure]:
         Figure(f"held-out {measure.metric}", shown_value(measure.metric, after), scored),
         Figure("packed file", _bytes(pruned["bytes"]), f"{times(dense['bytes'] / pruned['bytes'])} smaller"),
     ]
-    if report["spec"]["structure"] == "channels":
+    if dense["macs"] != pruned["macs"]:
         figures.append(Figure("latency", speed(report["latency"]), f"at a batch of {report['latency']['batch_size']}"))
     candidates = f"{search['evaluations']:,} candidate{'s' * (search['evaluations'] != 1)} scored"
     return [
@@ -103,7 +103,7 @@ def _loading(report: Report) -> str:
     loader, load = "from load import load_pruned", f'model = load_pruned(model, "{PACKED}").eval()'
     if not kind:
         return f"{loader}\n\nmodel = ...  # your dense model, as you always build it\n{load}"
-    if spec["structure"] != "channels" or spec["uniform_widths"]:
+    if spec["uniform_widths"] or report["size"]["pruned"]["parameters"] == report["size"]["dense"]["parameters"]:
         return f'from transformers import {kind}\n\nmodel = {kind}.from_pretrained("model")'
     build = f'model = {kind}(AutoConfig.from_pretrained("model"))'
     return f"{loader}\nfrom transformers import AutoConfig, {kind}\n\n{build}\n{load}"

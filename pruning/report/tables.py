@@ -43,7 +43,7 @@ def best_rule(report: Report) -> Report | None:
 
 def comparison(report: Report) -> Table:
     dense, pruned, rule = report["size"]["dense"], report["size"]["pruned"], best_rule(report)
-    if rule and (report["spec"]["structure"], report["spec"]["minimize"]) == ("channels", "macs"):
+    if rule and report["spec"]["minimize"] == "macs" and dense["macs"] != pruned["macs"]:
         rule = rule | {"macs": round(dense["macs"] / size_of(report, rule))}
     sizes = {"nonzero": "non-zero parameters", "macs": "MACs per example", "bytes": "file bytes, packed"}
     rows = []

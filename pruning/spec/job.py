@@ -305,7 +305,7 @@ def check_goal(spec: JobSpec) -> None:
 
 def check_structure(spec: JobSpec) -> None:
     channels = spec.structure == "channels"
-    if spec.minimize == "latency" and not channels:
+    if spec.minimize == "latency" and not structure_named(spec.structure).changes_shapes:
         raise SpecError("minimize: zeros do not change latency on ordinary hardware. Give structure: channels.")
     for field in ("round_to", "uniform_widths"):
         if getattr(spec, field) and not channels:

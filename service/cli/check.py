@@ -61,8 +61,8 @@ def _lines(preview: dict[str, Any]) -> list[tuple[str, str]]:
         names = [f"{index} = {name}" for index, name in enumerate(classes["names"])]
         lines.append(("Classes", f"{listing(names, 20)}; from {classes['from']}"))
     if preview["other_outputs"]:
-        names = listing(preview["other_outputs"])
-        lines.append(("Further outputs", f"{names}; under a budget, each is held within {spec['max_output_error']}"))
+        outputs = listing(preview["other_outputs"])
+        lines.append(("Further outputs", f"{outputs}; under a budget, each is held within {spec['max_output_error']}"))
     groups = listing([_group(group) for group in preview["groups"]], 4)
     lines.append(("To prune", f"{prunable:,} weights ({prunable / preview['parameters']:.1%} of all) in {groups}"))
     reasons = defaultdict(list)

@@ -8,9 +8,9 @@ from rich.progress import BarColumn, SpinnerColumn, TextColumn, TimeElapsedColum
 from rich.progress import Progress as Bar
 from rich.table import Column
 
-from evoprune.pruning.report.progress import Progress
 from evoprune.pruning.runtime.events import Event, Kind, Listener, Phase
 from evoprune.service.cli.terminal import console, text
+from evoprune.service.progress import Progress
 
 if TYPE_CHECKING:
     from evoprune.service.records import EventRecord

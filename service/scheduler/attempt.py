@@ -12,7 +12,6 @@ from pathlib import Path
 from sqlalchemy.exc import SQLAlchemyError
 
 from evoprune.pruning.export.artifacts import REPORT
-from evoprune.pruning.report.progress import Progress
 from evoprune.pruning.report.wording import gain, headline
 from evoprune.pruning.runtime.events import Event
 from evoprune.pruning.runtime.snapshots import SNAPSHOT
@@ -22,6 +21,7 @@ from evoprune.pruning.spec.quantities import parse_duration
 from evoprune.pruning.spec.references import parse_model
 from evoprune.service.hub import TOKEN_HEADER
 from evoprune.service.out_folder import artifacts_in
+from evoprune.service.progress import Progress
 from evoprune.service.scheduler.job_process import ARTIFACTS_FOLDER, JOB_FILE, SNAPSHOT_FOLDER
 from evoprune.service.scheduler.supervision import JobProcess
 from evoprune.service.storage.backends import Backends
