@@ -43,7 +43,9 @@ def over_job_file(text: str | Path | None, given: dict[str, Any]) -> dict[str, A
     """
     values = read_job_file(text) if text else {}
     for name, replaced in (("budget", "target"), ("target", "budget"), ("rates", "target")):
-        if given.get(name) not in (None, [], ()):
+        value = given.get(name)  # It may be an array, which cannot be compared with a list.
+        is_empty = isinstance(value, list | tuple) and not value
+        if value is not None and not is_empty:
             values.pop(replaced, None)
     if "rates" in given:
         values.pop("trunk", None)

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, field_validator
 
 from evoprune.pruning.spec.errors import JobError, SpecError
 
@@ -108,6 +108,12 @@ class Snapshot(_Record):
     history: list[dict[str, Any]] = []
     searches: list[SearchRecord] = []
     checkpoints: list[CheckpointRecord] = []
+
+    @field_validator("plan")
+    @classmethod
+    def _infinities(cls, plan: dict[str, Any]) -> dict[str, Any]:
+        """They are written as text, and pydantic reads that back only into fields typed as floats."""
+        return {name: math.inf if value == "Infinity" else value for name, value in plan.items()}
 
 
 def read_snapshot(folder: Path) -> Snapshot | None:

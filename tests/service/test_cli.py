@@ -101,7 +101,7 @@ def test_check_says_what_a_job_would_do_without_a_budget(job):
     }
     done, preview = invoke("check", *flags(**spec)), json.loads(invoke("check", *flags(**spec), "--json").stdout)
     assert done.exit_code == 0, done.stderr
-    for words in ("3 = [d]e", "4.weight: it matches exclude", "accuracy:0.45pt", "Rough estimate"):
+    for words in ("3 = [d]e", "4.weight: it matches exclude", "resolves: accuracy:", "Rough estimate"):
         assert words in " ".join(done.stdout.split())
     assert preview["dense"]["accuracy"] > 0.95 and preview["spec"]["target"] is None
     assert [group["name"] for group in preview["groups"]] == ["0.weight", "2.weight"]

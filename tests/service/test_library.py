@@ -64,7 +64,8 @@ def test_the_users_own_score_gets_y_as_it_was_given():
 
 @pytest.mark.parametrize("options", [{}, {"target": "12x", "distill_steps": 30}, {"target": "12x", "epochs": 1}])
 def test_the_callers_autocast_does_not_reach_the_job(mlp, data, monkeypatch, options):
-    monkeypatch.setattr("evoprune.pruning.evaluation.rounding.has_bfloat16", lambda _: True)
+    for module in ("job.preparation", "training.distillation", "compression.calibration", "models.precision"):
+        monkeypatch.setattr(f"evoprune.pruning.{module}.has_bfloat16", lambda _: True)
     options = options | ({"train": blobs(300, seed=5), "rounds": 1} if "epochs" in options else {})
     with torch.autocast("cpu"):
         inside = quick(mlp, data, **options).report

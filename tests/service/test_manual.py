@@ -66,6 +66,8 @@ def shell(line):
     arguments = shlex.split(line, comments=True)[1:]
     if arguments[0] in ("run", "submit"):
         arguments += ["--generations=2", "--distill-steps=5"]
+        if "--target" not in arguments:  # So few examples cannot bound a loss.
+            arguments.append("--confidence=0.5")
     done = invoke(*arguments)
     assert done.exit_code == 0, f"{line}\n{done.stderr}"
     return done.stdout

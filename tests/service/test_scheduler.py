@@ -1,8 +1,8 @@
 """Devices, and what becomes of a job when something goes wrong."""
 
-import json
 import re
 import signal
+import time
 
 import httpx
 import psutil
@@ -10,12 +10,15 @@ import pytest
 
 import evoprune
 from benchmarks.service.requests import Api
-from evoprune import SpecError
+from evoprune import JobSpec, SpecError
+from evoprune.pruning.job.inputs import Inputs
+from evoprune.pruning.runtime.snapshots import Snapshots, read_snapshot
 from evoprune.service.server import Server
 from evoprune.service.settings import Settings
 from evoprune.service.storage.store import Store, StoreError
-from tests.service.support import invoke, job_processes, on_both_backends, remote, script, started
-from tests.support import alive, assert_problem, eventually, flags, quick, rates, troubled
+from evoprune.workers.launch import launch
+from tests.service.support import job_processes, on_both_backends, remote, script, started
+from tests.support import alive, assert_problem, eventually, quick, rates, troubled
 
 SOON = {"retry_seconds": 0.01}
 
@@ -216,12 +219,17 @@ def test_a_port_that_is_taken_is_named(http, tmp_path):
         pass
 
 
-@pytest.mark.usefixtures("in_process")
-def test_a_real_job_that_always_raises_does_not_pass_for_getting_further(job, tmp_path):
+def test_a_real_job_that_always_raises_does_not_pass_for_getting_further(job, tmp_path, monkeypatch):
     """Otherwise the scheduler would try it for ever."""
-    advances = []
+    monkeypatch.setattr("evoprune.pruning.runtime.snapshots._PERIOD_SECONDS", 0)
+
+    def fail_at_the_end(event):
+        if event.phase == "export":
+            raise KeyError
+
+    advances, inputs = [], Inputs(JobSpec(**job | {"distill_steps": 0}))
     for _ in range(3):
-        done = invoke("run", *flags(**job | troubled("raise"), out=tmp_path))
-        assert (done.exit_code, "flux capacitor" in done.stderr) == (1, True)
-        advances += [json.loads(path.read_text())["advances"] for path in tmp_path.rglob("snapshot.json")]
-    assert len(set(advances)) <= 1
+        with pytest.raises((KeyError, evoprune.JobError)):
+            launch(inputs, ["cpu"], tmp_path, fail_at_the_end, time.time(), True, Snapshots(tmp_path / "snapshot"))
+        advances.append(read_snapshot(tmp_path / "snapshot").advances)
+    assert advances[0] == advances[1] == advances[2] > 0
