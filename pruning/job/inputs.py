@@ -68,7 +68,7 @@ class Inputs:
         The first is the one that is stored. Snapshots and reports of format 1 may have the second.
         """
         files = {name.partition(".")[0] for name in self.hashes}
-        settings = self.spec.model_dump(exclude={"name", "workers", *files}, exclude_defaults=True)
+        settings = self.spec.model_dump(exclude={"name", "workers", *files}, exclude_defaults=True, exclude_unset=True)
         reference = None if self.model else parse_model(self.spec.model)
         model = self.spec.model
         if reference and (reference.is_path or reference.kind in ("builtin", "hf")):
