@@ -123,7 +123,8 @@ class UnstructuredSparsity(Compressor):
 
     def gradual(self, source: Source, options: Options, parameters: list[Tensor]) -> Constraint:
         counts = self._pruned(source, options)
-        return GradualMasks([parameters[index] for index in counts], list(counts.values()))
+        # A weight that loses no more values needs its mask too, or training would fill its zeros in.
+        return GradualMasks(parameters, [counts.get(i, int(each.count_nonzero())) for i, each in enumerate(parameters)])
 
     def _pruned(self, source: Source, options: Options) -> dict[int, int]:
         """By index: how many values each weight keeps, of those that lose any."""
