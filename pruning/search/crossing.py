@@ -10,7 +10,7 @@ class Crossing:
     """Narrows down the last of `count` positions that is within budget, two probes at a time.
 
     `spacing` is the log of the cost ratio between neighbours. Probes stay between the last position that passed and
-    the first that missed, so the answer has passed and nothing larger was seen to miss.
+    the first miss after it. Losses are noisy, so a miss ahead of a pass is put down to chance.
     """
 
     def __init__(self, count: int, spacing: float) -> None:
@@ -19,17 +19,17 @@ class Crossing:
 
     @property
     def missed(self) -> int:
-        return min((position for position, spent in self.spent.items() if spent > 1), default=self._count)
+        return min((position for position in self.spent if position > self.passed), default=self._count)
 
     @property
     def passed(self) -> int:
         """-1 while none has."""
-        return max((position for position in self.spent if position < self.missed), default=-1)
+        return max((position for position, spent in self.spent.items() if spent <= 1), default=-1)
 
     def run(self, first: list[int], measure: Callable[[list[int]], list[float]], stop: Callable[[], bool]) -> int:
         probes = self._inside(first)
         while probes:
-            self.spent |= zip(probes, measure(probes), strict=False)  # It may stop at the first miss.
+            self.spent |= zip(probes, measure(probes), strict=True)
             probes = self._inside(self._aim()) if self.missed - self.passed > 1 and not stop() else []
         return self.passed
 

@@ -62,12 +62,12 @@ class HeldOutTest:
         return [Trial(checkpoint, each, self.spent(checkpoint.search, each)) for checkpoint, each in pairs]
 
     def test(self, checkpoints: list[Checkpoint]) -> list[Trial]:
-        """The trials up to and with the first miss. They run side by side, but later ones do not count."""
+        """They run side by side. Under a bound, those after the first miss do not count."""
         trials = []
         for trial in self.measure(checkpoints):
             trials.append(trial)
             self._announce(trial)
-            if trial.spent > 1:
+            if trial.spent > 1 and self._confidence > ESTIMATE:
                 break
         self.trials += trials
         return trials
