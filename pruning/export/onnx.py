@@ -31,6 +31,7 @@ from evoprune.pruning.models.outputs import (
     Tokens,
     arguments_for,
     call,
+    find_other_outputs,
     forward_all,
     main_output,
     named_outputs,
@@ -57,7 +58,7 @@ class Onnx(Format):
     """In fp32, for any batch size and length. It is checked against the model at other sizes than it was traced at."""
 
     sample: ModelInput
-    others: OtherOutputs
+    others: OtherOutputs  # those that are checked. The graph has the ignored ones too, since callers may read them.
 
     def write(self, model: CompressedModel, folder: Path) -> None:
         module, sample = model.build().float(), self.sample.to(_CPU)
@@ -69,7 +70,7 @@ class Onnx(Format):
             try:
                 with _quietly(), torch.no_grad():
                     # Two rows, since torch.export takes an axis of size 1 for a constant.
-                    export(_Flat(module, _rows(sample, 2), self.others, open_axes).eval(), folder / ONNX)
+                    export(_Flat(module, _rows(sample, 2), open_axes).eval(), folder / ONNX)
                     self._check(module, self.load(model.dense, folder), _rows(sample, 5), open_axes)
                 return
             except Exception as error:  # The exporters raise many kinds.
@@ -209,14 +210,14 @@ class _OnnxModel(nn.Module):
 class _Flat(nn.Module):
     """The model with plain tensors in and out, and what an exporter needs to know about those."""
 
-    def __init__(self, model: nn.Module, x: ModelInput, others: OtherOutputs, open_axes: int) -> None:
+    def __init__(self, model: nn.Module, x: ModelInput, open_axes: int) -> None:
         super().__init__()
         self.model, self.arguments = model, arguments_for(model, x)
         self.inputs = tuple(tensors_in(self.arguments))
         self.input_names = _input_names(*self.arguments)
         # The axes that may vary. An image keeps its size.
         self.axes = [list(range(min(each.dim(), open_axes) if each.dim() <= 3 else 1)) for each in self.inputs]
-        self.others = list(others)
+        self.others = list(find_other_outputs(model, x))
         if isinstance(x, Tokens) and x.convention.takes_state:  # Its caller needs the next state, scored or not.
             self.others = list(named_outputs(call(model, x)))[1:]
         self.output_names = [_MAIN, *(f"{_MAIN}.{name}" for name in self.others)]
