@@ -7,13 +7,18 @@ import torch
 from hypothesis import settings
 from safetensors.torch import save_file
 
+from evoprune.pruning.export import onnx
+from evoprune.pruning.runtime import timing
+from evoprune.pruning.runtime.pool import isolated
 from tests import models
+from tests.parts import Started, prepare
 from tests.support import MODELS, blobs, trained
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 torch.set_num_threads(1)
+timing._MOST_TURNS = 8  # Timing the result would take most of a small job.
 for name in [name for name in os.environ if name.startswith("EVOPRUNE_")]:
     del os.environ[name]
 
@@ -58,3 +63,20 @@ def job(_job_files):
         "generations": 3,
         "distill_steps": 10,
     }
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Gives a `Started` job, from a prepared one or from the arguments of `evoprune.prune`."""
+
+    def start(model, data=None, budget=None, **options):
+        return Started(model if data is None else prepare(model, data, budget, **options), tmp_path)
+
+    with isolated():
+        yield start
+
+
+@pytest.fixture
+def older_exporter(monkeypatch):
+    """It takes a tenth of the time, so tests of what both exporters share use it."""
+    monkeypatch.setattr(onnx, "_by_export", onnx._by_tracing)

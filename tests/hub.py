@@ -35,6 +35,7 @@ def reviews(count, seed):
     return rows
 
 
+@torch.enable_grad()
 def _fitted(model, batch, steps, rate=5e-3):
     optimizer = torch.optim.Adam(model.eval().parameters(), rate)
     for step in range(steps):

@@ -39,6 +39,7 @@ def chains(rows, seed, vocabulary=40, length=10):
     return text[:, :-1], text[:, 1:]
 
 
+@torch.enable_grad()
 def trained(build, x, y, steps=120):
     torch.manual_seed(0)
     model = build()
@@ -62,10 +63,15 @@ def accuracy(model, x, y):
 
 
 def quick(model, data, budget=None, **options):
-    """A short job in this process. Its warnings are in the report."""
+    """A short job in this process. Its warnings are in the report.
+
+    The budget is on the estimate, since a bound needs more data than a test can afford.
+    """
     defaults = {"workers": 1, "generations": 3, "distill_steps": 0}
     if budget is None and "target" not in options:
         budget = "accuracy:2pt"
+    if budget is not None:
+        defaults["confidence"] = 0.5
     with warnings.catch_warnings(action="ignore"):
         return evoprune.prune(model, data, budget, **defaults | options)
 

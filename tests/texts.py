@@ -40,6 +40,7 @@ def ids(lines, words=WORDS):
     )
 
 
+@torch.enable_grad()
 def _fit(model, outputs_and_targets, steps):
     optimizer = torch.optim.Adam(model.parameters(), 2e-2)
     for _ in range(steps):

@@ -5,9 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from evoprune.pruning.spec.quantities import METRICS, parse_budget
-from evoprune.pruning.tasks.budgets import Judge, Loss
-from evoprune.pruning.tasks.own_score import OwnScore
-from evoprune.pruning.tasks.scores import Scores
+from evoprune.pruning.tasks.budgets import BudgetCheck, Loss
+from evoprune.pruning.tasks.scores import OwnScore, Scores
 
 
 def scores(values, count=1):
@@ -16,7 +15,7 @@ def scores(values, count=1):
 
 
 def spent(budget, dense, pruned):
-    return Judge([parse_budget(budget)], METRICS, scores(dense)).spent(scores(pruned))
+    return BudgetCheck([parse_budget(budget)], METRICS, scores(dense)).spent(scores(pruned))
 
 
 @pytest.mark.parametrize(("metric", "direction"), [("score", -1), ("loss", 1), ("mse", 1), ("perplexity", 1)])

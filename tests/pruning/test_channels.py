@@ -1,6 +1,7 @@
 """Jobs that remove channels from users' own networks. test_tracing.py has the couplings by themselves."""
 
 import functools
+import math
 import subprocess
 import sys
 import time
@@ -15,6 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from evoprune import JobSpec, SpecError
 from evoprune.pruning.export.load import load_pruned
 from tests import models, shapes
+from tests.parts import prepare
 from tests.support import accuracy, blobs, quick, trained
 
 IMAGES = (1, 8, 8)
@@ -82,7 +84,7 @@ def test_attributes_follow_the_shapes_and_another_model_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize("ending", ["bias", "batch norm"])
-def test_copies_and_constants_go_for_nothing_however_large_their_weights(ending):
+def test_copies_and_constants_go_for_nothing_however_large_their_weights(start, ending):
     first, second = nn.Linear(12, 16), nn.Linear(16, 4, bias=ending == "bias")
     with torch.no_grad():
         first.weight[8:14], first.bias[8:14] = 30 * first.weight[:6], 30 * first.bias[:6]
@@ -91,15 +93,17 @@ def test_copies_and_constants_go_for_nothing_however_large_their_weights(ending)
     model = nn.Sequential(first, nn.ReLU(), second, *[nn.BatchNorm1d(4)] * (ending != "bias")).eval()
     x = torch.randn(4000, 12)
     y = model(x).detach()
-    errors = {each: (cut(model, (x, y), method=each).model(x) - y).std() / y.std() for each in ("auto", "magnitude")}
+    jobs = {method: start(model, (x, y), structure="channels", method=method) for method in ("auto", "magnitude")}
+    errors = {method: (job.refitted(0.5)(x) - y).std() / y.std() for method, job in jobs.items()}
     assert errors["auto"] < 0.01 < 0.2 < errors["magnitude"]
 
 
-def test_widths_are_multiples_of_round_to():
-    model, data = trained(functools.partial(models.mlp, 100), *blobs(1000, 0)), blobs(600, 1)
-    assert [each["kept"] % 5 for each in cut(model, data, target="4x", round_to=5).report["groups"]] == [0, 0]
-    first, second = (each["kept"] for each in cut(model, data, target="4x").report["groups"])
-    assert (first % 8, second % 2) == (0, 0)
+def test_widths_are_multiples_of_round_to(data):
+    def steps(**options):
+        decisions = prepare(models.mlp(100), data, structure="channels", **options).compression.decisions
+        return [math.gcd(*decision.options[:-1]) for decision in decisions]
+
+    assert (steps(round_to=5), steps()) == ([5, 5], [8, 2])
 
 
 def test_a_slower_result_is_flagged(mlp, data):
@@ -134,8 +138,14 @@ def test_a_model_with_no_channel_to_spare_is_refused_with_the_reasons():
 
 
 def test_latency_is_searched_against_a_table_that_the_report_keeps():
-    options = {"minimize": "latency", "latency_batch_size": 32, "latency_threads": 1, "budget": "accuracy:20pt"}
-    report = cut(network("mobilenet"), workers=None, **options).report
+    options = {
+        "minimize": "latency",
+        "latency_batch_size": 32,
+        "latency_threads": 1,
+        "budget": "accuracy:20pt",
+        "search": "rules",
+    }
+    report = cut(network("mobilenet"), **options).report
     latency = report["latency"]
     layers = {each["name"]: each for each in latency["table"]["layers"]}
     assert (latency["batch_size"], latency["threads"], bool(latency["hardware"])) == (32, 1, True)
@@ -149,7 +159,7 @@ def test_the_search_beats_uniform_widths_and_either_cost_can_be_minimised():
     assert (searched.report["baselines"][0]["name"], uniform.report["search"]["rates_from"]) == ("uniform", "uniform")
     assert searched.report["frontier"][0]["divergence"] < uniform.report["frontier"][0]["divergence"]
     assert macs(searched.model) <= macs(network("resnet")) / 4
-    size = cut(network("resnet"), target="4x", minimize="weights").report["size"]["prunable"]
+    size = cut(network("resnet"), target="4x", minimize="weights", method="magnitude").report["size"]["prunable"]
     assert size["parameters"] / 5 < size["nonzero"] <= size["parameters"] / 4
 
 
@@ -166,8 +176,8 @@ def test_rounds_of_retraining_narrow_further_and_the_result_reloads(tmp_path):
     ]
 
 
-def test_zeros_and_dtypes_stay(mlp, data):
-    sparse = quick(mlp, data, target="3x", search="rules").model.half()
+def test_zeros_and_dtypes_stay(start, mlp, data):
+    sparse = start(mlp, data).refitted(0.67).half()
     model = cut(sparse, data, target="1.3x", distill_steps=5).model
     assert model[2].weight.dtype == torch.half and model[2].weight.numel() < sparse[2].weight.numel()
     assert sum(map(torch.count_nonzero, model.parameters())) < sum(map(torch.count_nonzero, sparse.parameters()))
@@ -175,9 +185,8 @@ def test_zeros_and_dtypes_stay(mlp, data):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="on GPUs, workers cannot outnumber the devices")
 def test_one_seed_gives_the_same_weights_however_many_processes_run():
-    one, two = (
-        cut(network("mobilenet"), search="ncs", workers=each, distill_steps=5).model.state_dict() for each in (1, 2)
-    )
+    options = {"search": "ncs", "distill_steps": 5, "train": blobs(300, 0, IMAGES), "rounds": 2, "epochs": 0.5}
+    one, two = (cut(network("mobilenet"), workers=each, **options).model.state_dict() for each in (1, 2))
     torch.testing.assert_close(one, two, rtol=0, atol=0)
 
 

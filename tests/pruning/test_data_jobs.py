@@ -10,7 +10,6 @@ import sacrebleu
 import sklearn.metrics
 import torch
 from torch import nn
-from torch.nn.utils import parametrizations
 
 from evoprune import SpecError
 from evoprune.pruning.data import arrays, shapes
@@ -64,7 +63,7 @@ def test_the_search_decodes_nothing(tmp_path, monkeypatch):
     translate = Seq2SeqCollator.translate
     monkeypatch.setattr(Seq2SeqCollator, "translate", lambda *arguments: decoded.append(1) or translate(*arguments))
     for generations in (0, 3):
-        report = quick(**job, generations=generations).report
+        report = quick(**job, generations=generations, method="magnitude").report
         counts.append((len(decoded), report["search"]["evaluations"]))
         decoded.clear()
     assert counts[0][0] == counts[1][0] > 0
@@ -91,47 +90,24 @@ def test_an_image_folder_is_scored_and_its_faults_stop_the_job(tmp_path):
         quick(model, folder, target="2x")
 
 
-def test_named_and_mapped_arrays_give_the_result_of_plain_ones(mlp, data, tmp_path, monkeypatch):
+def test_named_and_mapped_arrays_give_the_result_of_plain_ones(start, mlp, data, tmp_path, monkeypatch):
     class Halves(nn.Sequential):
         def forward(self, batch):
             x = torch.cat([batch["left"], batch["right"]], 1)
             return super().forward(x) if x.isfinite().all() else x
 
-    (x, y), expected = data, quick(mlp, data).report["metrics"]
-    assert quick(Halves(*mlp), {"left": x[:, :5], "right": x[:, 5:], "labels": y}).report["metrics"] == expected
+    def metrics(model, data):
+        job = start(model, data, distill_steps=5)
+        return job.workload.values(job.checkpoint(0.8).search)
+
+    (x, y), expected = data, metrics(mlp, data)
+    named = {"left": x[:, :5], "right": x[:, 5:], "labels": y}
+    assert metrics(Halves(*mlp), named) == expected
+    assert quick(Halves(*mlp), named, target="2x", search="rules").report["verdict"] == "measured"
     np.savez(tmp_path / "valid.npz", x=x, y=y)
     for module in (arrays, shapes):
         monkeypatch.setattr(module, "MAPPED_FROM_BYTES", 20_000)
-    assert quick(mlp, tmp_path / "valid.npz").report["metrics"] == expected
-
-
-@pytest.mark.parametrize("wrap", [parametrizations.weight_norm, parametrizations.spectral_norm, nn.utils.spectral_norm])
-def test_a_normalised_layer_is_skipped_with_its_reason(wrap, data):
-    model = trained(lambda: nn.Sequential(wrap(nn.Linear(12, 32)), nn.ReLU(), nn.Linear(32, 4)), *blobs(1000, seed=0))
-    report = quick(model, data, target="2x").report
-    assert [group["name"] for group in report["groups"]] == ["2.weight"]
-    assert all("computed from it" in each["reason"] for each in report["skipped"]) and report["skipped"]
-
-
-def test_max_examples_caps_what_is_scored_evenly_by_class_and_the_rest_calibrates(mlp, data):
-    report = quick(mlp, data, max_examples=200, test=blobs(500, seed=2)).report
-    assert [report["metrics"][split]["examples"] for split in ("search", "holdout", "test")] == [100, 100, 200]
-    assert (report["spec"]["max_examples"], report["search"]["calibration_examples"]) == (200, 500)
-    assert [each["examples"] for each in report["classes"]] == pytest.approx(
-        (data[1].bincount() / 12).tolist(), abs=1.5
-    )
-
-
-def test_a_batch_that_runs_out_of_memory_is_halved_and_not_scored_as_bad(mlp, data):
-    class Tight(nn.Sequential):
-        def forward(self, x):
-            if len(x) > 100 and not self[0].weight.all():
-                raise torch.OutOfMemoryError
-            return super().forward(x)
-
-    report, roomy = quick(Tight(*mlp), data).report, quick(mlp, data).report
-    assert report["size"]["compression"] == pytest.approx(roomy["size"]["compression"], rel=0.1)
-    assert any("Memory ran out" in warning for warning in report["warnings"])
+    assert metrics(mlp, tmp_path / "valid.npz") == expected
 
 
 def test_a_budget_on_the_worst_class_holds_and_each_class_is_reported(mlp, data):

@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import pytest
 import torch
@@ -6,7 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from evoprune import JobSpec, SpecError
+from evoprune.pruning.job import preparation
 from evoprune.pruning.spec.coercion import rates_in
+from tests.parts import prepare
 from tests.support import blobs, quick, rates
 
 
@@ -28,7 +31,7 @@ def test_a_whole_report_gives_its_result_again(mlp, data, tmp_path):
     torch.testing.assert_close(again.model.state_dict(), first.model.state_dict(), rtol=0, atol=0)
 
 
-def test_a_rung_that_was_cut_from_a_trunk_is_built_through_it_again(mlp, data, tmp_path):
+def test_a_checkpoint_that_was_pruned_from_a_trunk_is_built_through_it_again(mlp, data, tmp_path):
     def weights(**options):
         return quick(mlp, data, distill_steps=30, seed=first.report["spec"]["seed"], **options).model.state_dict()
 
@@ -46,25 +49,25 @@ def test_a_rung_that_was_cut_from_a_trunk_is_built_through_it_again(mlp, data, t
     assert not branch["0.weight"].equal(direct["0.weight"])
 
 
-def test_no_rung_is_cut_from_a_trunk_that_was_hurried(mlp, data, monkeypatch):
+def test_nothing_is_pruned_from_a_trunk_that_was_cut_short(mlp, data, monkeypatch):
     point = {"rates": {"0.weight": 0.93, "2.weight": 0.96}, "trunk": {"0.weight": 0.92, "2.weight": 0.95}}
     assert quick(mlp, data, rates=point, distill_steps=100).report["trunk"]
-    monkeypatch.setattr("evoprune.pruning.evaluation.effort._REFIT_MACS_PER_SECOND", 1e-3)
-    monkeypatch.setattr("evoprune.pruning.evaluation.effort._choose", lambda _, __, ___, cheaper: cheaper)
+    plan = preparation.make_plan
+    monkeypatch.setattr(preparation, "make_plan", lambda *given: replace(plan(*given), extra_refit_seconds=1e6))
     report = quick(mlp, data, rates=point, distill_steps=100, time_limit="1h").report
     assert (report["trunk"], report["time_limit_reached"]) == (None, True)
-    assert any("cannot be cut from it" in each for each in report["warnings"])
+    assert any("cannot be pruned from it" in each for each in report["warnings"])
 
 
 def test_a_trunk_that_does_not_fit_is_named(mlp, data):
     wanted = {"0.weight": 0.5, "2.weight": 0.5, "4.weight": 0.5}
     report = quick(mlp, data, rates=wanted, trunk=wanted | {"0.weight": 0.9}, distill_steps=5).report
     assert report["trunk"] is None
-    assert any("cannot be cut from it" in each for each in report["warnings"])
+    assert any("cannot be pruned from it" in each for each in report["warnings"])
     with pytest.raises(SpecError, match=r"trunk: .* Did you mean '0\.weight'"):
         quick(mlp, data, rates=wanted, trunk={"0.wieght": 0.1})
     undistilled = quick(mlp, data, rates=wanted, trunk=dict.fromkeys(wanted, 0.4)).report
-    assert any("cannot be cut from it" in each for each in undistilled["warnings"])
+    assert any("cannot be pruned from it" in each for each in undistilled["warnings"])
     with pytest.raises(SpecError, match="fraction removed"):
         quick(mlp, data, rates={"rates": wanted, "trunk": {"0.weight": 4}})
     with pytest.raises(SpecError, match="trunk: applies to given rates"):
@@ -102,7 +105,7 @@ def test_rounds_lead_up_to_the_rates(mlp, data):
 def test_bad_rates_are_named(mlp, data, tmp_path, content, words):
     (tmp_path / "rates.json").write_text(content)
     with pytest.raises(SpecError, match=f"^rates: .*{words}"):
-        quick(mlp, data, rates=tmp_path / "rates.json")
+        prepare(mlp, data, rates=tmp_path / "rates.json")
 
 
 def test_rates_need_no_budget_and_take_no_target():

@@ -1,21 +1,18 @@
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from evoprune import JobSpec, SpecError
-from evoprune.pruning.job.check import check_job
-from evoprune.pruning.job.inputs import Inputs
-from evoprune.pruning.models.recording import Layout
-from evoprune.pruning.models.weights import Weight
-from evoprune.pruning.search.sharing import at_one_rate
+from evoprune import SpecError
+from evoprune.pruning.compression.sparsity.compressor import _at_one_density
 from tests import models, texts
+from tests.parts import prepare
 from tests.support import chains, quick, rates
 
 
 def groups_of(job, groups):
-    workload = check_job(Inputs(JobSpec(**job, groups=groups)), gpu=False).workload
-    return {group.name: [workload.weights[index].name for index in group.members] for group in workload.groups}
+    return {each.name: list(each.weights) for each in prepare(**job, groups=groups).compression.decisions}
 
 
 def test_a_layer_is_a_module_or_one_depth_of_a_stack(tmp_path):
@@ -67,11 +64,11 @@ def test_a_single_group_under_magnitude_is_one_threshold(mlp, data):
 
 @given(st.lists(st.tuples(st.integers(2, 10**7), st.floats(0, 1)), min_size=1, max_size=6), st.floats(0, 1))
 def test_a_groups_count_is_shared_exactly_and_within_what_each_tensor_has(tensors, share):
-    weights = [Weight("w", (), (size, 1), size, max(1, int(size * full)), Layout(), 0) for size, full in tensors]
-    keep = max(len(weights), int(share * sum(weight.nonzero for weight in weights)))
-    keeps = at_one_rate(weights)(keep)
+    sizes, nonzero = np.array([(size, max(1, int(size * full))) for size, full in tensors]).T
+    keep = max(len(sizes), int(share * nonzero.sum()))
+    keeps = _at_one_density(sizes, nonzero, keep)
     assert sum(keeps) == keep
-    assert all(1 <= each <= weight.nonzero for each, weight in zip(keeps, weights, strict=True))
+    assert all(1 <= each <= most for each, most in zip(keeps, nonzero, strict=True))
 
 
 @pytest.mark.parametrize(
@@ -86,4 +83,4 @@ def test_a_groups_count_is_shared_exactly_and_within_what_each_tensor_has(tensor
 )
 def test_bad_groups_are_named(groups, problem):
     with pytest.raises(SpecError, match=problem):
-        quick(models.TiedLm(), chains(50, seed=0), groups=groups)
+        prepare(models.TiedLm(), chains(50, seed=0), groups=groups)

@@ -77,7 +77,7 @@ def test_without_some_heads_and_neurons_a_model_answers_as_with_them_masked(fami
     assert all(each.grad is not None for each in sliced.parameters())
 
 
-def test_a_fresh_process_without_evoprune_loads_the_result(tmp_path):
+def test_a_fresh_process_without_evoprune_loads_the_result_and_from_pretrained_opens_it(tmp_path):
     inputs, expected = {}, {}
     for family in ("vit", "gpt2", "llama"):
         result, inputs[family], _ = cut(family, distill_steps=3)
@@ -91,6 +91,9 @@ def test_a_fresh_process_without_evoprune_loads_the_result(tmp_path):
         assert all(rate > 0 for *_, rate in groups[-4:])
         assert report["frontier"][0]["search"] == pytest.approx(report["metrics"]["search"]["pruned"], rel=1e-4)
         assert any("zeros for the removed units" in note for note in report["notes"])
+        padded, found = type(result.model).from_pretrained(tmp_path / family / "model", output_loading_info=True)
+        assert not any(found.values()) and report["transformers_class"] == type(padded).__name__
+        torch.testing.assert_close(padded(inputs[family]).logits, expected[family], rtol=1e-4, atol=1e-4)
     save_file(inputs, tmp_path / "x.safetensors")
     subprocess.run([sys.executable, "-I", "-c", RELOAD, *inputs], cwd=tmp_path, check=True)
     torch.testing.assert_close(load_file(tmp_path / "outputs.safetensors"), expected, rtol=1e-3, atol=1e-3)
@@ -122,10 +125,10 @@ def test_uniform_widths_that_cannot_be_had_are_refused_before_the_search(mlp, da
         trace(FAMILIES["bert"](), inputs_for("bert", 4), uniform_widths=True, include="*.attention.*")
 
 
-def test_a_classifier_with_its_table_keeps_its_budget_and_its_pipeline(tmp_path):
+def test_a_classifier_with_its_table_keeps_its_budget_and_its_pipeline(tmp_path, older_exporter):
     table = hub.write_table(tmp_path / "valid.csv", hub.reviews(300, seed=1))
     folder = hub.saved(hub.classifier(), tmp_path / "model")
-    result = quick(folder, table, structure="channels", uniform_widths=True, export="onnx")
+    result = quick(folder, table, structure="channels", uniform_widths=True, search="rules", export="onnx")
     classify = transformers.pipeline("text-classification", str(result.save(tmp_path / "out") / "model"))
     assert classify.model.config.hidden_dim < 32
     assert [classify(f"w1 {word} w2")[0]["label"] for word in ("good", "bad")] == ["Praise", "None"]

@@ -12,10 +12,12 @@ import pytest
 import sacrebleu
 import torch
 import transformers
+from safetensors.torch import load_file
 from torch.utils.data import DataLoader
 
 from evoprune import SpecError
 from evoprune.pruning.models.pretrained.huggingface import HuggingFace
+from evoprune.pruning.runtime.scoring import score_dense
 from evoprune.pruning.spec.errors import TransientError
 from tests import hub, texts
 from tests.exporting import dense_model
@@ -69,17 +71,15 @@ def test_a_bfloat16_language_model_scores_as_transformers_scores_it(text, tmp_pa
     assert result.report["size"]["dense"]["bytes"] == (tmp_path / "out/model/model.safetensors").stat().st_size
 
 
-def test_labels_that_equal_the_input_are_shifted_and_a_square_conv1d_is_refitted_the_right_way_round():
+def test_labels_that_equal_the_input_are_shifted_and_a_square_conv1d_is_refitted_the_right_way_round(start):
     model, words = hub.language_model()
     ids = words(" ".join(map(" ".join, texts.sentences(300, seed=1))), return_tensors="pt")["input_ids"]
     ids = ids[0, :1280].view(40, 32)
-    options = {"target": "70%", "include": "*.attn.c_proj.weight", "search": "rules"}
-    refitted, plain = (
-        quick(model, {"input_ids": ids, "labels": ids}, method=method, **options) for method in ("admm", "magnitude")
-    )
+    data, include = {"input_ids": ids, "labels": ids}, "*.attn.c_proj.weight"
+    refitted, plain = (start(model, data, method=method, include=include) for method in ("admm", "magnitude"))
     expected = model(ids[20:], labels=ids[20:]).loss.item()
-    assert plain.report["metrics"]["holdout"]["dense"]["loss"] == pytest.approx(expected, rel=1e-4)
-    errors = [(each.model(ids).logits - model(ids).logits).square().mean() for each in (refitted, plain)]
+    assert score_dense("holdout", plain.member).mean("loss") == pytest.approx(expected, rel=1e-4)
+    errors = [(each.refitted(0.7)(ids).logits - model(ids).logits).square().mean() for each in (refitted, plain)]
     assert errors[0] < errors[1] / 2
 
 
@@ -115,18 +115,16 @@ def test_images_go_through_the_models_processor_and_are_matched_by_name(tmp_path
     assert transformers.pipeline("image-classification", str(folder))(f"{data}/blue/2.PNG")[0]["label"] == "blue"
 
 
-def test_padding_changes_neither_statistics_nor_scores():
+def test_padding_changes_neither_statistics_nor_scores(start):
     (model, words), (lines, labels) = hub.classifier(), zip(*hub.reviews(200, seed=1), strict=True)
     y = torch.tensor([label == "None" for label in labels]).long()
     short, long = (dict(words(list(lines), padding="max_length", max_length=n, return_tensors="pt")) for n in (16, 128))
     rows = [words(line) | {"labels": int(label)} for line, label in zip(lines, y, strict=True)]
     loader = DataLoader(rows, 7, collate_fn=transformers.DataCollatorWithPadding(words))
-    first, *others = (
-        quick(model, data, target="3x", search="rules") for data in ((short, y), (long["input_ids"], y), loader)
-    )
+    first, *others = (start(model, data).checkpoint(0.6) for data in ((short, y), (long["input_ids"], y), loader))
     for other in others:
-        torch.testing.assert_close(other.model.state_dict(), first.model.state_dict(), rtol=0, atol=0)
-        assert other.report["metrics"] == first.report["metrics"]
+        torch.testing.assert_close(load_file(other.path), load_file(first.path), rtol=0, atol=0)
+        assert other.search.mean("loss") == first.search.mean("loss")
 
 
 @pytest.mark.parametrize(

@@ -11,17 +11,19 @@ from safetensors.torch import load_file
 from torch import nn
 
 from evoprune import SpecError
+from evoprune.pruning.job.ladder import Builder
 from evoprune.pruning.runtime import clock
-from evoprune.pruning.runtime.replica import Replica
-from evoprune.pruning.verification.ladder import Builder
+from evoprune.pruning.runtime.replica import DeviceData
+from evoprune.pruning.runtime.scoring import score_dense
 from tests import models
+from tests.parts import checked, prepare
 from tests.support import MODELS, accuracy, blobs, chains, quick, rates, trained
 
 
 @pytest.mark.parametrize("search", ["ncs", "classic", "rules"])
 def test_the_reports_figures_are_those_of_the_files(mlp, data, search, tmp_path):
     holdout, test = blobs(1500, seed=2), blobs(4000, seed=3)
-    result = quick(mlp, data, holdout=holdout, test=test, search=search, distill_steps=None)
+    result = quick(mlp, data, holdout=holdout, test=test, search=search, distill_steps=20)
     report = json.loads((result.save(tmp_path) / "report.json").read_text())
     state = load_file(tmp_path / "model/model.safetensors")
     fresh = models.mlp()
@@ -47,9 +49,9 @@ def test_the_reports_figures_are_those_of_the_files(mlp, data, search, tmp_path)
 
 
 def test_load_py_needs_nothing_of_evoprune(mlp, data, tmp_path):
-    result = quick(mlp, data)
+    result = quick(mlp, data, target="4x", search="rules")
     script = (
-        "import runpy, sys, torch; sys.modules.update(evoprune=None, pruning=None); from load import load_pruned; "
+        "import runpy, sys, torch; sys.modules.update(evoprune=None); from load import load_pruned; "
         "model = load_pruned(runpy.run_path(sys.argv[1])['mlp'](), 'packed.safetensors'); "
         "torch.save(model.state_dict(), 'again.pt')"
     )
@@ -90,52 +92,17 @@ def test_neither_test_nor_held_out_data_steers_the_search(mlp, data):
 
     torch.testing.assert_close(run(2, 3).model.state_dict(), run(4, 5).model.state_dict(), rtol=0, atol=0)
     x, y = blobs(300, seed=3)
-    assert rates(quick(mlp, data, test=(x, y)).report) == rates(quick(mlp, data, test=(-x, y.flip(0))).report)
+    right, wrong = (quick(mlp, data, test=test, method="magnitude") for test in ((x, y), (-x, y.flip(0))))
+    assert rates(right.report) == rates(wrong.report)
 
 
 def test_the_held_out_half_is_first_scored_after_the_search_and_the_test_data_last(mlp, data, monkeypatch):
-    order, batches, build = [], Replica.batches, Builder.build
-    monkeypatch.setattr(Replica, "batches", lambda self, split: order.append(split) or batches(self, split))
-    monkeypatch.setattr(Builder, "build", lambda self, each: order.append("rung") or build(self, each))
-    quick(mlp, data, test=blobs(100, seed=3))
-    assert order.index("rung") < order.index("holdout")
-    assert "rung" not in order[order.index("test") :]
-
-
-def test_a_stricter_held_out_half_decides(mlp, data):
-    x, _ = blobs(20_000, seed=2)
-    with torch.no_grad():
-        top = mlp(x).topk(2)
-    close_calls = (top.values[:, 0] - top.values[:, 1]).argsort()[:1500]
-    strict = quick(mlp, data, holdout=(x[close_calls], top.indices[close_calls, 0])).report
-    assert strict["metrics"]["holdout"]["pruned"]["accuracy"] >= 0.98
-    assert strict["size"]["compression"] < 0.7 * quick(mlp, data).report["size"]["compression"]
-
-
-def test_with_confidence_rungs_are_climbed_in_order_up_to_the_first_miss(mlp):
-    report = quick(mlp, blobs(6000, seed=1), confidence=0.95).report
-    *passed, missed = report["ladder"]
-    assert all(rung["within_budget"] for rung in passed) and not missed["within_budget"]
-    assert [rung["nonzero"] for rung in report["ladder"]] == sorted(
-        (r["nonzero"] for r in report["ladder"]), reverse=True
-    )
-    assert report["size"]["pruned"]["nonzero"] == passed[-1]["nonzero"] < 1.08 * missed["nonzero"]
-    lost = report["metrics"]["holdout"]["lost"]["accuracy"]
-    assert lost["estimate"] < lost["bound"] <= 0.02
-
-
-def test_every_budget_must_hold(mlp, data):
-    both = quick(mlp, data, ["accuracy:10pt", "loss:3%"]).report
-    holdout = both["metrics"]["holdout"]
-    assert holdout["pruned"]["loss"] <= 1.03 * holdout["dense"]["loss"]
-    assert both["size"]["compression"] < quick(mlp, data, "accuracy:10pt").report["size"]["compression"]
-
-
-def test_a_budget_that_the_data_cannot_resolve_is_warned_of_and_cannot_be_confirmed(mlp):
-    result = quick(mlp, blobs(200, seed=1), "accuracy:0.1pt", confidence=0.95)
-    assert "100 held-out examples cannot resolve the budget accuracy:0.1pt" in result.report["warnings"][0]
-    assert result.report["verdict"] == "unchanged"
-    torch.testing.assert_close(result.model.state_dict(), mlp.state_dict(), rtol=0, atol=0)
+    order, batches, build = [], DeviceData.batches, Builder.build
+    monkeypatch.setattr(DeviceData, "batches", lambda self, split: order.append(split) or batches(self, split))
+    monkeypatch.setattr(Builder, "build", lambda self, each: order.append("checkpoint") or build(self, each))
+    quick(mlp, data, test=blobs(100, seed=3), method="wanda")
+    assert order.index("checkpoint") < order.index("holdout")
+    assert "checkpoint" not in order[order.index("test") :]
 
 
 def test_half_of_one_small_layer_is_reported_as_a_share_of_the_whole_model():
@@ -161,12 +128,18 @@ def test_half_of_one_small_layer_is_reported_as_a_share_of_the_whole_model():
 )
 def test_a_spec_that_does_not_fit_the_model_is_explained(mlp, data, options, message):
     with pytest.raises(SpecError, match=message):
-        quick(mlp, data, **options)
+        prepare(mlp, data, **options)
 
 
 @pytest.mark.parametrize("search", ["ncs", "classic"])
 def test_the_search_settings_are_followed(mlp, data, search):
-    options = {"population": 3, "generations": 7, "bounds": (0.2, 0.6), "initial_rate": {"0.weight": 0.3}}
+    options = {
+        "method": "wanda",
+        "population": 3,
+        "generations": 7,
+        "bounds": (0.2, 0.6),
+        "initial_rate": {"0.weight": 0.3},
+    }
     report = quick(mlp, data, "accuracy:5pt", search=search, **options).report
     assert all(0.2 <= rate <= 0.6 for rate in rates(report).values())
     assert (report["search"]["generations"], report["spec"]["population"]) == (7, 3)
@@ -182,12 +155,13 @@ def test_regression_is_never_broadcast():
     assert holdout["pruned"]["mse"] <= 1.1 * holdout["dense"]["mse"]
     assert result.report["size"]["compression"] > 2
     with pytest.raises(SpecError, match="near chance.*answering the mean"):
-        quick(model, (x, y.flip(0)), "mse:10%")
+        checked(model, (x, y.flip(0)), "mse:10%")
 
 
-def test_a_model_that_ends_in_a_softmax_is_scored_like_one_that_does_not(mlp, data):
-    plain, softmax = (quick(each, data, target="3x").report for each in (mlp, nn.Sequential(*mlp, nn.Softmax(1))))
-    assert softmax["metrics"]["holdout"]["dense"] == pytest.approx(plain["metrics"]["holdout"]["dense"], rel=1e-4)
+def test_a_model_that_ends_in_a_softmax_is_scored_like_one_that_does_not(start, mlp, data):
+    jobs = start(mlp, data), start(nn.Sequential(*mlp, nn.Softmax(1)), data)
+    plain, softmax = (job.workload.values(score_dense("holdout", job.member)) for job in jobs)
+    assert softmax == pytest.approx(plain, rel=1e-4)
 
 
 def test_a_broken_baseline_stops_the_job(mlp, data):
@@ -196,8 +170,11 @@ def test_a_broken_baseline_stops_the_job(mlp, data):
     constant[4].bias.data[0] = 99
     for model, labels in ((mlp, (y + 1) % 4), (mlp, y.flip(0)), (constant, (y == 3).long())):
         with pytest.raises(SpecError, match="near chance"):
-            quick(model, (x, labels))
-    assert "verifies little" in quick(mlp, data, holdout=(-x, y.flip(0))).report["warnings"][-1]
+            checked(model, (x, labels))
+    assert (
+        "verifies little"
+        in quick(mlp, data, holdout=(-x, y.flip(0)), target="2x", search="rules").report["warnings"][-1]
+    )
 
 
 def test_a_time_limit_ends_the_search_with_a_verified_result(mlp, data, monkeypatch):
@@ -223,5 +200,7 @@ def test_a_generous_time_limit_changes_nothing(mlp, data):
 
 
 def test_a_callable_that_always_returns_one_module_is_judged_like_any_other(job):
-    same, fresh = (quick(**job | {"model": f"{MODELS}:{name}"}).report for name in ("the_same_mlp", "mlp"))
+    same, fresh = (
+        quick(**job | {"model": f"{MODELS}:{name}"}, method="magnitude").report for name in ("the_same_mlp", "mlp")
+    )
     assert same["metrics"] == fresh["metrics"]

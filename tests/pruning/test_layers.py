@@ -6,6 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from torch import nn
+from torch.nn.utils import parametrizations
 
 from evoprune import JobSpec, SpecError
 from evoprune.pruning.export.load import load_pruned
@@ -13,7 +14,7 @@ from evoprune.pruning.models.inspection import inspect_model
 from evoprune.pruning.models.loading import load_model
 from evoprune.pruning.models.weights import select_weights
 from tests import models
-from tests.support import blobs, chains, quick, rates, trained
+from tests.support import accuracy, blobs, chains, quick, rates, trained
 
 
 class Recurrent(nn.Module):
@@ -94,23 +95,29 @@ def test_finding_nothing_to_prune_is_an_error(mlp, data):
 
 
 @pytest.mark.parametrize("method", ["sparsegpt", "admm"])
-def test_every_matrix_is_pruned_and_refitted_and_reloads(method, tmp_path):
+def test_every_matrix_is_pruned_and_refitted(start, method):
     model = EveryKind()
     data = imitation(model, 4, 8)
-    result, plain = (halved(model, data, method=each, bounds=(0.5, 0.51)) for each in (method, "magnitude"))
+    job = start(model, data, method=method)
+    result, plain = job.refitted(0.5), start(model, data, method="magnitude").refitted(0.5)
     matrices = {name: weight for name, weight in model.named_parameters() if weight.dim() > 1}
-    assert rates(result.report) == dict.fromkeys(matrices, 0.5)
-    assert not result.report["warnings"]
+    assert (job.space.names, job.warnings) == (list(matrices), [])
     for name, dense in matrices.items():
-        pruned = result.model.get_parameter(name)
+        pruned = result.get_parameter(name)
+        assert pruned.count_nonzero() == dense.numel() / 2
         assert not torch.equal(pruned, dense * (pruned != 0)), f"{name} was not refitted"
-    fresh = EveryKind().eval()
+    for layers in zip(model.layers, result.layers, plain.layers, strict=True):
+        dense, refitted, masked = (layer(data[0]) for layer in layers)
+        assert refitted.dist(dense) < masked.dist(dense), layers[0]
+
+
+def test_every_kind_of_layer_reloads(tmp_path):
+    model, fresh = EveryKind(), EveryKind().eval()
+    data = imitation(model, 4, 8)
+    result = halved(model, data, method="magnitude")
     fresh.load_state_dict(load_file(result.save(tmp_path) / "model/model.safetensors"))
     with torch.no_grad():
         assert torch.equal(fresh(data[0]), result.model(data[0]))
-        for layers in zip(model.layers, result.model.layers, plain.model.layers, strict=True):
-            dense, refitted, masked = (layer(data[0]) for layer in layers)
-            assert refitted.dist(dense) < masked.dist(dense), layers[0]
 
 
 @pytest.mark.filterwarnings("ignore:.*weight_norm. is deprecated")
@@ -125,27 +132,20 @@ def test_the_report_counts_the_macs_of_a_layer_that_is_not_pruned(mlp, data, wra
     assert size["pruned"]["macs"] == 12 * 48 + 48 * width + width * 4
 
 
-def test_a_transposed_convolution_is_pruned_by_magnitude_with_a_note():
+def test_a_transposed_convolution_is_pruned_by_magnitude_with_a_warning(start):
     model = nn.ConvTranspose2d(4, 4, 3)
-    result = halved(model, imitation(model, 4, 5, 5))
-    assert torch.equal(result.model.weight, model.weight * (model.weight.abs() > model.weight.abs().median()))
-    assert "pruned by magnitude" in result.report["warnings"][0]
-
-
-def test_a_layer_beyond_the_limit_of_quantile_is_pruned():
-    model = nn.Linear(4097, 4096)
-    x, y = imitation(model, 4097)
-    result = halved(model, (x[:24], y[:24]), method="magnitude", latency_batch_size=1)
-    assert result.model.weight.count_nonzero() == 4097 * 2048
+    job = start(model, imitation(model, 4, 5, 5))
+    assert torch.equal(job.refitted(0.5).weight, model.weight * (model.weight.abs() > model.weight.abs().median()))
+    assert "pruned by magnitude" in job.warnings[0]
 
 
 @pytest.mark.parametrize("same_object", [True, False])
 def test_a_tied_weight_has_one_mask_and_is_counted_once(tmp_path, same_object):
-    model = trained(models.TiedLm, *chains(2000, seed=0))
+    model = trained(models.TiedLm, *chains(2000, seed=0), steps=20)
     parameters = sum(parameter.numel() for parameter in model.parameters())
     if not same_object:
         model.decoder.weight = nn.Parameter(model.encoder.weight)
-    result = quick(model, chains(600, seed=1), "perplexity:10%", distill_steps=10)
+    result = quick(model, chains(200, seed=1), target="3x", search="rules", distill_steps=10)
     assert list(rates(result.report)) == ["encoder.weight", "rnn.weight_ih_l0", "rnn.weight_hh_l0"]
     assert rates(result.report)["encoder.weight"] > 0
     for name in ("packed.safetensors", "model/model.safetensors"):
@@ -170,35 +170,35 @@ def test_a_forward_without_gradients_is_still_pruned(mlp, data):
         def forward(self, x):
             return super().forward(x)
 
-    report = quick(Detached(*mlp), data, distill_steps=10).report
-    assert report["size"]["compression"] > 2
+    report = halved(Detached(*mlp), data, distill_steps=10).report
+    assert report["size"]["prunable"]["nonzero"] == 912
     assert all("gradients could not" in warning for warning in report["warnings"]) and len(report["warnings"]) == 2
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
 def test_other_precisions_with_large_inputs_keep_their_dtype(mlp, data, dtype, tmp_path):
     mlp[0].weight.data /= 100
-    result = quick(mlp.to(dtype), (100 * data[0], data[1]), distill_steps=10)
-    assert result.report["size"]["compression"] > 3
+    result = quick(mlp.to(dtype), (100 * data[0], data[1]), target="4x", search="rules", distill_steps=10)
+    assert result.report["metrics"]["holdout"]["lost"]["accuracy"]["estimate"] < 0.02
     assert not result.report["warnings"]
     assert {each.dtype for each in load_file(result.save(tmp_path) / "model/model.safetensors").values()} == {dtype}
 
 
 def test_a_half_precision_checkpoint_stays_one_in_a_float_model(mlp, job, tmp_path):
     torch.save(mlp.half().state_dict(), tmp_path / "half.pt")
-    result = quick(**job | {"weights": tmp_path / "half.pt", "search": "rules"})
+    result = quick(**job | {"weights": tmp_path / "half.pt", "search": "rules", "budget": None, "target": "4x"})
     saved = load_file(result.save(tmp_path) / "model/model.safetensors")
     assert {each.dtype for each in saved.values()} == {torch.float16}
     assert torch.equal(saved["0.weight"].float(), result.model[0].weight)
 
 
 @pytest.mark.parametrize("method", ["sparsegpt", "admm"])
-def test_four_calibration_rows_are_survived_with_a_note(mlp, data, method):
+def test_four_calibration_rows_are_survived_with_a_warning(start, mlp, data, method):
     train = torch.randn(4, 12)
     train[:, 0], train[:, 1] = 0, train[:, 2]
-    report = quick(mlp, data, train=train, method=method).report
-    assert report["verdict"] == "verified"
-    assert any("damped more" in warning for warning in report["warnings"])
+    job = start(mlp, data, train=train, method=method)
+    assert accuracy(job.refitted(0.3), *data) > accuracy(mlp, *data) - 0.02
+    assert any("damped more" in warning for warning in job.warnings)
 
 
 def test_the_scale_of_a_layer_does_not_matter(mlp, data):
@@ -221,9 +221,20 @@ def test_batch_norm_statistics_are_exported_as_they_were_scored():
 
 
 @pytest.mark.parametrize("method", ["auto", "magnitude", "wanda", "sparsegpt"])
-def test_zeros_stay_zeros_when_our_output_is_pruned_again(mlp, data, method):
-    first = quick(mlp, data, target="60%", search="rules").model
-    second = halved(first, data, method=method, distill_steps=10).model
-    for index in (0, 2, 4):
-        assert not second[index].weight[first[index].weight == 0].any()
-    assert sum(second[index].weight.count_nonzero() for index in (0, 2, 4)) == int(1824 * 0.4) // 2
+def test_zeros_stay_zeros_when_our_output_is_pruned_again(start, mlp, data, method):
+    first = start(mlp, data).refitted(0.6)
+    job = start(first, data, method=method, distill_steps=10)
+    left = sum(int(layer.weight.count_nonzero()) for layer in first[::2])
+    assert job.compression.dense_cost == left
+    second = job.module(job.checkpoint(job.space.recipe_at(job.space.high, left // 2).options).path)
+    for before, after in zip(first[::2], second[::2], strict=True):
+        assert not after.weight[before.weight == 0].any()
+    assert sum(layer.weight.count_nonzero() for layer in second[::2]) == left // 2
+
+
+@pytest.mark.parametrize("wrap", [parametrizations.weight_norm, parametrizations.spectral_norm, nn.utils.spectral_norm])
+def test_a_normalised_layer_is_skipped_with_its_reason(start, wrap, data):
+    model = trained(lambda: nn.Sequential(wrap(nn.Linear(12, 32)), nn.ReLU(), nn.Linear(32, 4)), *data, steps=20)
+    job = start(model, data)
+    assert job.space.names == ["2.weight"] and job.checkpoint(0.5).sound
+    assert all("computed from it" in each for each in job.compression.skipped.values()) and job.compression.skipped

@@ -3,9 +3,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from evoprune.pruning.compression.sparsity import METHODS, admm
-from evoprune.pruning.compression.sparsity.base import IllConditionedError, Layer
-from evoprune.pruning.compression.sparsity.methods import keep_best
+from evoprune.pruning.compression.sparsity import admm
+from evoprune.pruning.compression.sparsity.layers import METHODS
+from evoprune.pruning.compression.sparsity.methods import IllConditionedError, Layer, WeightedMagnitude, keep_best
 
 ALL = ["magnitude", "wanda", "sparsegpt", "admm"]
 
@@ -20,7 +20,7 @@ def correlated(rows, width):
 
 
 def prune(name, layer, keep):
-    return METHODS[name](layer).prune(keep, thorough=True)[0]
+    return (METHODS | {"weighted magnitude": WeightedMagnitude})[name](layer).prune(keep, thorough=True)[0]
 
 
 @given(st.lists(st.integers(0, 3), min_size=1, max_size=40), st.data())
@@ -129,3 +129,7 @@ def test_sparsegpt_damps_more_and_then_gives_up():
     assert prune("sparsegpt", layer(1.05), 3).isfinite().all()
     with pytest.raises(IllConditionedError):
         prune("sparsegpt", layer(5.0), 3)
+
+
+def test_a_layer_beyond_the_limit_of_quantile_is_pruned():
+    assert prune("magnitude", Layer(torch.rand(1, 4096, 4097) + 1), 4097 * 2048).count_nonzero() == 4097 * 2048

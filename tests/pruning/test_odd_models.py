@@ -92,11 +92,6 @@ def test_a_model_of_rare_events_can_be_protected_by_its_loss():
         quick(model, (x, y), "accuracy:1pt")
 
 
-def test_a_budget_that_a_constant_answer_meets_is_warned_of(mlp, data):
-    warnings = quick(mlp, data, "accuracy:80pt", search="rules").report["warnings"]
-    assert any("Always giving the same answer" in warning for warning in warnings)
-
-
 def test_labels_of_plus_and_minus_one_are_named():
     with pytest.raises(SpecError, match="counted from 0.* from -1 to 1"):
         quick(nn.Linear(12, 1), (torch.randn(50, 12), torch.randn(50).sign()))

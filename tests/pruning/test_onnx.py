@@ -52,12 +52,6 @@ def names_in(folder):
     return sorted(each.name for each in folder.iterdir())
 
 
-@pytest.fixture
-def older_exporter(monkeypatch):
-    """It takes a tenth of the time, so tests of what both exporters share use it."""
-    monkeypatch.setattr(onnx, "_by_export", onnx._by_tracing)
-
-
 def test_a_cnn_takes_any_batch_and_is_quantised_statically(tmp_path):
     model, x = shapes.resnet().eval(), torch.randn(16, 1, 8, 8)
     written(Onnx(x, {}), model, tmp_path / "fp32")

@@ -28,22 +28,21 @@ def test_a_mask_keeps_the_best_of_each_block_even_where_scores_tie(block, blocks
     assert scores[mask].sum() == best
 
 
-def test_every_method_follows_the_pattern_and_refitting_pays():
+def test_every_method_follows_the_pattern_and_refitting_pays(start):
     model, data, divergences = trained(models.cnn, *blobs(1000, 0, (1, 8, 8))), blobs(600, 1, (1, 8, 8)), {}
     for method in ("magnitude", "wanda", "sparsegpt", "admm"):
-        result = quick(model, data, structure="2:4", target="50%", method=method)
-        assert counts(result.model[3].weight, 4) == counts(result.model[5].weight, 4) == [2]
-        assert result.model[0].weight.equal(model[0].weight)
-        divergences[method] = result.report["frontier"][0]["divergence"]
+        job = start(model, data, structure="2:4", method=method)
+        checkpoint = job.checkpoint(0.5)
+        pruned, divergences[method] = job.module(checkpoint.path), checkpoint.validation.divergence
+        assert counts(pruned[3].weight, 4) == counts(pruned[5].weight, 4) == [2]
+        assert pruned[0].weight.equal(model[0].weight)
     assert max(divergences["admm"], divergences["sparsegpt"]) < divergences["magnitude"]
-    assert "not 1" in result.report["skipped"][0]["reason"]
-    assert not result.report["latency"]["faster"]
-    assert any("none of those was timed" in note for note in result.report["notes"])
+    assert "not 1" in job.compression.skipped["0.weight"]
 
 
-def test_a_transposed_weight_takes_the_pattern_along_its_inputs(tmp_path):
+def test_a_transposed_weight_takes_the_pattern_along_its_inputs(start, tmp_path):
     folder, text = hub.saved(hub.language_model(), tmp_path), texts.write(tmp_path / "t", texts.sentences(300, seed=1))
-    model = quick(folder, text, structure="3:8", target="62.5%", window=32).model
+    model = start(folder, text, structure="3:8", window=32).refitted(0.625)
     assert counts(model.transformer.h[0].attn.c_proj.weight.T, 8) == [3]
 
 
@@ -60,6 +59,8 @@ def test_the_search_spares_the_layer_that_cannot_take_it():
 def test_a_budget_and_retraining_keep_the_pattern(mlp, data):
     result = quick(mlp, data, structure="1:4", train=blobs(1000, 0), rounds=2, epochs=1)
     assert result.report["verdict"] == "verified"
+    assert not result.report["latency"]["faster"]
+    assert any("none was timed" in note for note in result.report["notes"])
     assert all(counts(result.model[index].weight, 4) in ([1], [4]) for index in (0, 2, 4))
     with pytest.raises(SpecError, match="At most 2x"):
         quick(mlp, data, structure="2:4", target="3x")
@@ -73,5 +74,5 @@ def test_yaml_may_read_the_pattern_as_a_number():
 
 def test_single_weights_can_be_pruned_for_their_macs():
     model, data = trained(models.cnn, *blobs(1000, 0, (1, 8, 8))), blobs(600, 1, (1, 8, 8))
-    size = quick(model, data, target="4x", minimize="macs").report["size"]
+    size = quick(model, data, target="4x", minimize="macs", method="magnitude").report["size"]
     assert size["pruned"]["nonzero_macs"] == pytest.approx(size["dense"]["macs"] / 4, rel=0.005)

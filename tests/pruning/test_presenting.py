@@ -1,14 +1,14 @@
-import copy
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from evoprune.pruning.presenting import progress
-from evoprune.pruning.report.history import SearchHistory
+from evoprune.pruning.job.journal import Journal
 from evoprune.pruning.report.summary import summarize
 from evoprune.pruning.runtime.events import Event
+from evoprune.pruning.runtime.snapshots import Snapshot
+from evoprune.service import progress
 from tests import hub
+from tests.compatibility.stored import read
 from tests.support import blobs, quick
 
 
@@ -56,23 +56,21 @@ def test_a_miss_names_the_budget_and_a_retrained_point_its_own_size(mlp, data):
     ]
 
 
-def test_a_report_of_the_first_release_is_still_shown(mlp, data):
-    old = copy.deepcopy(report := quick(mlp, data).report)
-    for key in ("latency", "onnx", "rounds", "classes", "transformers_class"):
-        del old[key]
-    del old["search"]["dense_cost"], old["search"]["history"], old["spec"]["structure"], old["spec"]["minimize"]
-    for row in [*old["groups"], *old["frontier"], *old["ladder"], *old["baselines"]]:
-        for key in ("unit", "kept", "cost"):
-            row.pop(key, None)
-    then, now = summarize(old), summarize(report)
-    assert (then.headline, then.tables["groups"]) == (now.headline, now.tables["groups"])
-    assert (then.charts["points"], then.charts["plan"]) == (now.charts["points"], now.charts["plan"])
+@pytest.mark.parametrize("name", ["search", "rounds", "channels"])
+def test_a_report_of_an_earlier_release_is_still_shown(name):
+    report = read(f"runs/{name}/report.json")
+    summary = summarize(report)
+    assert f"{report['size']['compression']:.1f}x fewer weights" in summary.headline
+    assert len(summary.tables["groups"].rows) == len(report["groups"])
+    assert [each["kind"] for each in summary.charts["points"]].count("result") == 1
 
 
 @pytest.mark.parametrize("structure", ["weights", "channels"])
 def test_the_lines_that_load_a_hugging_face_model_work(tmp_path, monkeypatch, structure):
     table = hub.write_table(tmp_path / "valid.csv", hub.reviews(200, seed=1))
-    result = quick(hub.saved(hub.classifier(), tmp_path / "dense"), table, target="2x", structure=structure)
+    result = quick(
+        hub.saved(hub.classifier(), tmp_path / "dense"), table, target="2x", structure=structure, search="rules"
+    )
     monkeypatch.chdir(result.save(tmp_path / "out"))
     monkeypatch.syspath_prepend(".")
     exec(summarize(result.report).loading, names := {})
@@ -92,10 +90,10 @@ def test_the_time_left_counts_the_generations_to_come(monkeypatch):
 
 @given(st.integers(1, 150), st.integers(1, 3), st.integers(0, 5))
 def test_a_long_or_resumed_search_leaves_a_short_history_in_order(generations, rounds, repeated):
-    history = SearchHistory([])
+    journal = Journal(lambda _: None, Snapshot())
     for round in range(1, rounds + 1):
         for number in [*range(1, min(repeated, generations) + 1), *range(1, generations + 1)]:
-            history.add(generation(number, round=round))
-    places = [(row["round"], row["generation"]) for row in history.rows]
+            journal.tell(generation(number, round=round))
+    places = [(row["round"], row["generation"]) for row in journal.history]
     assert places == sorted(set(places)) and len(places) == min(40, generations * rounds)
     assert {(round, number) for round in range(1, rounds + 1) for number in (1, generations)} <= set(places)

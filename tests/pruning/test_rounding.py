@@ -1,13 +1,12 @@
 """Training uses bfloat16 only where the model can bear it."""
 
-import copy
 from functools import partial
 
 import pytest
 import torch
 
-from evoprune.pruning.evaluation import rounding
-from tests.support import quick
+from evoprune.pruning.job import planning
+from evoprune.pruning.training import distillation
 
 RATES = {"0.weight": 0.92, "2.weight": 0.95}
 
@@ -54,12 +53,13 @@ class NoBfloat16Gradient(Wrapped):
 
 
 @pytest.fixture
-def distilled(monkeypatch, data):
-    def run(model, bfloat16, offset=0, **options):
-        monkeypatch.setattr(rounding, "has_bfloat16", lambda _: bfloat16)
-        result = quick(model, (data[0] + offset, data[1]), **{"rates": RATES, "distill_steps": 30} | options)
-        assert not any("not distilled" in each for each in result.report["warnings"])
-        return torch.cat([each.detach().flatten() for each in result.model.parameters()])
+def distilled(monkeypatch, start, data):
+    def run(model, bfloat16, offset=0, rates=RATES, steps=30):
+        monkeypatch.setattr(distillation, "has_bfloat16", lambda _: bfloat16)
+        job = start(model, (data[0] + offset, data[1]), distill_steps=steps)
+        checkpoint = job.checkpoint(rates)
+        assert not any("not distilled" in each for each in job.warnings)
+        return torch.cat([each.flatten() for each in job.module(checkpoint.path).parameters()])
 
     return run
 
@@ -79,11 +79,10 @@ def test_a_model_that_cannot_bear_bfloat16_is_distilled_in_fp32(
     distilled, monkeypatch, mlp, large, wrap, offset, rounded
 ):
     if large:
-        monkeypatch.setattr("evoprune.pruning.evaluation.effort._LARGE_FROM_MACS", 0)
-    rates = {"1.weight": 0.92, "3.weight": 0.95} if offset else RATES
-    run = partial(distilled, wrap(copy.deepcopy(mlp)), offset=offset, rates=rates)
+        monkeypatch.setattr(planning, "_SLOW_REFIT_MACS", 0)
+    run = partial(distilled, wrap(mlp), offset=offset, rates={"1.weight": 0.92, "3.weight": 0.95} if offset else RATES)
     exact = run(bfloat16=False)
-    assert not exact.equal(run(bfloat16=False, distill_steps=0))
+    assert not exact.equal(run(bfloat16=False, steps=0))
     assert run(bfloat16=True).equal(exact) != rounded
 
 
@@ -93,6 +92,6 @@ def test_slight_damage_is_repaired_in_fp32(distilled, mlp):
 
 
 def test_a_large_model_in_fp16_is_distilled(distilled, monkeypatch, mlp):
-    monkeypatch.setattr("evoprune.pruning.evaluation.effort._LARGE_FROM_MACS", 0)
-    run = partial(distilled, torch.nn.Sequential(*copy.deepcopy(mlp), torch.nn.LayerNorm(4)).half(), bfloat16=True)
-    assert not run().equal(run(distill_steps=0))
+    monkeypatch.setattr(planning, "_SLOW_REFIT_MACS", 0)
+    run = partial(distilled, torch.nn.Sequential(*mlp, torch.nn.LayerNorm(4)).half(), bfloat16=True)
+    assert not run().equal(run(steps=0))

@@ -1,38 +1,38 @@
 import itertools
+import math
 
 import pytest
 import torch
-from torch import nn
+from hypothesis import given
+from hypothesis import strategies as st
 
 from evoprune import JobSpec, SpecError
-from evoprune.pruning.retraining import rounds
-from evoprune.pruning.retraining.optimiser import Entries, Optimiser
-from evoprune.pruning.tasks.kinds import Classification
-from evoprune.pruning.tasks.language import LanguageModel
+from evoprune.pruning.search import rounds
+from evoprune.pruning.training.loop import Schedule
 from tests import models, texts
 from tests.support import accuracy, blobs, quick, trained
 
 TRAIN = blobs(2000, seed=0)
+_WITHOUT_RETRAINING = {}  # the compression, by settings
 
 
 def retrained(model, data, budget=None, **options):
-    return quick(model, data, budget, **{"train": TRAIN, "rounds": 3, "epochs": 2} | options)
+    return quick(model, data, budget, **{"train": TRAIN, "rounds": 3, "epochs": 2, "train_batch_size": 48} | options)
 
 
 def statuses(report):
     return [each["status"] for each in report["rounds"]]
 
 
-@pytest.mark.parametrize("train", [TRAIN, TRAIN[0]], ids=["labelled", "unlabelled"])
-def test_rounds_prune_further_within_the_same_budget(mlp, data, train):
-    holdout = blobs(2000, seed=2)
+def test_rounds_prune_further_within_the_same_budget_with_no_labels(mlp, data):
+    holdout, train = blobs(2000, seed=2), TRAIN[0]
     once, result = quick(mlp, data, holdout=holdout, train=train), retrained(mlp, data, holdout=holdout, train=train)
     report = result.report
     assert report["size"]["compression"] > 1.5 * once.report["size"]["compression"]
     assert accuracy(mlp, *holdout) - accuracy(result.model, *holdout) <= 0.02 + 1e-9
     assert [each["round"] for each in report["rounds"]] == [1, 2, 3]
     assert sorted(point["round"] for point in report["frontier"] if "round" in point) == [1, 2, 3]
-    assert {each["used_labels"] for each in report["rounds"]} == {train is TRAIN}
+    assert {each["used_labels"] for each in report["rounds"]} == {False}
     assert report["size"]["pruned"]["nonzero"] in [trial["nonzero"] for trial in report["ladder"]]
 
 
@@ -41,15 +41,15 @@ def test_a_first_round_that_comes_close_is_trained_further(mlp, data, monkeypatc
     starts, train = [], rounds.Rounds._train
     monkeypatch.setattr(rounds.Rounds, "_train", lambda *each: starts.append(each[1].path.stem) or train(*each))
     monkeypatch.setattr(rounds.Rounds, "_status", lambda self, *_: "missed" if self._number == 1 else "recovered")
-    monkeypatch.setattr(rounds.pace, "NEAR_MISS", float("inf"))
+    monkeypatch.setattr(rounds, "_NEAR_MISS", float("inf"))
     report = retrained(mlp, data, structure=structure, rounds=2, epochs=1).report
     first, second = report["rounds"]
-    assert (starts, first["rates"], first["returned"]) == (["start", "round-1"], second["rates"], False)
+    assert (starts, first["rates"], first["returned"]) == (["start-1-0", "round-1-0"], second["rates"], False)
     assert report["verdict"] == "verified"
 
 
 def test_a_round_that_misses_is_tried_more_gently_and_never_returned(mlp, data, monkeypatch):
-    monkeypatch.setattr(rounds.pace, "NEAR_MISS", 1)
+    monkeypatch.setattr(rounds, "_NEAR_MISS", 1)
     report = retrained(mlp, data, "loss:10%", rounds=6, epochs=0.3).report
     assert "missed" in statuses(report)
     for before, after in itertools.pairwise(report["rounds"]):
@@ -59,8 +59,7 @@ def test_a_round_that_misses_is_tried_more_gently_and_never_returned(mlp, data, 
     assert report["metrics"]["holdout"]["pruned"]["loss"] <= 1.1 * report["metrics"]["holdout"]["dense"]["loss"]
 
 
-@pytest.mark.parametrize("goal", [{"budget": "accuracy:2pt"}, {"target": "10x"}])
-@pytest.mark.parametrize("rate", [1e3, 1e36])
+@pytest.mark.parametrize(("goal", "rate"), [({"budget": "accuracy:2pt"}, 1e3), ({"target": "10x"}, 1e36)])
 def test_a_learning_rate_that_wrecks_the_model_leaves_the_result_of_no_retraining(mlp, data, goal, rate):
     result = retrained(mlp, data, **goal, optimizer="sgd", learning_rate=rate, clip_norm=0)
     assert statuses(result.report) == ["diverged"]
@@ -71,9 +70,9 @@ def test_a_learning_rate_that_wrecks_the_model_leaves_the_result_of_no_retrainin
 
 @pytest.mark.parametrize("goal", [{"budget": "accuracy:5pt"}, {"target": "30x"}])
 def test_training_that_diverges_later_keeps_the_last_good_round(mlp, data, monkeypatch, goal):
-    step, begin, begun = Optimiser.step, rounds.Rounds._begin, []
+    share, begin, begun = Schedule.share_of_peak, rounds.Rounds._begin, []
     monkeypatch.setattr(rounds.Rounds, "_begin", lambda *each: begun.append(each[1]) or begin(*each))
-    monkeypatch.setattr(Optimiser, "step", lambda self, g, share: step(self, g, share if len(begun) < 2 else torch.nan))
+    monkeypatch.setattr(Schedule, "share_of_peak", lambda *each: share(*each) if len(begun) < 2 else torch.nan)
     result = retrained(mlp, data, **goal)
     assert statuses(result.report) == ["recovered", "diverged"]
     if "target" in goal:
@@ -83,58 +82,54 @@ def test_training_that_diverges_later_keeps_the_last_good_round(mlp, data, monke
         assert result.report["rounds"][0]["returned"]
 
 
-def test_a_target_is_met_exactly_and_with_less_loss(mlp, data):
-    once, report = quick(mlp, data, target="30x").report, retrained(mlp, data, target="30x").report
+def test_a_target_is_met_exactly_with_less_loss_and_units_with_no_output_lose_their_bias(mlp, data):
+    once, result = quick(mlp, data, target="30x").report, retrained(mlp, data, target="30x")
+    report = result.report
     assert report["size"]["prunable"]["nonzero"] == 1824 // 30
     assert report["rounds"][-1]["returned"]
     assert report["metrics"]["holdout"]["pruned"]["loss"] < once["metrics"]["holdout"]["pruned"]["loss"]
+    assert all(each["used_labels"] for each in report["rounds"])
+    unread = ~result.model[4].weight.any(0)
+    assert unread.any() and not result.model[2].bias[unread].any()
 
 
 @pytest.mark.parametrize(
     "options",
     [
         {"optimizer": "sgd"},
-        {"optimizer": "Adam", "learning_rate": 0.01, "train_batch_size": 64},
+        {"optimizer": "Adam", "learning_rate": 0.01, "train_batch_size": 64, "time_limit": "1h", "rounds": 1},
         {"search": "classic", "generations": 10},
         {"search": "rules", "groups": "single"},
         {"confidence": 0.9},
-        {"time_limit": "1h", "rounds": 1},
     ],
     ids=str,
 )
 def test_retraining_pays_under_other_settings(mlp, data, options):
     same = {name: value for name, value in options.items() if name in ("search", "generations", "groups", "confidence")}
-    once, report = (
-        quick(mlp, data, "accuracy:3pt", **same).report,
-        retrained(mlp, data, "accuracy:3pt", **options).report,
-    )
-    assert report["size"]["compression"] > once["size"]["compression"]
+    if str(same) not in _WITHOUT_RETRAINING:
+        _WITHOUT_RETRAINING[str(same)] = quick(mlp, data, "accuracy:3pt", **same).report["size"]["compression"]
+    report = retrained(mlp, data, "accuracy:3pt", **{"rounds": 2} | options).report
+    assert report["size"]["compression"] > _WITHOUT_RETRAINING[str(same)]
     assert report["metrics"]["holdout"]["lost"]["accuracy"].get("bound", 0) <= 0.03
 
 
-def test_under_confidence_there_are_rungs_without_retraining_to_fall_back_on(mlp, data):
+def test_under_confidence_there_are_checkpoints_without_retraining_to_fall_back_on(mlp, data):
     ladder = retrained(mlp, data, "accuracy:3pt", confidence=0.95, rounds=1).report["ladder"]
-    assert sum(1.1 < rung["compression"] < 6 for rung in ladder) >= 2
+    assert sum(1.1 < each["compression"] < 6 for each in ladder) >= 2
 
 
 def test_only_the_epochs_that_the_time_limit_allowed_are_reported(mlp, data):
-    report = retrained(mlp, data, time_limit="3s", epochs=10**5).report
+    report = retrained(mlp, data, time_limit="2s", epochs=10**5).report
     assert report["time_limit_reached"] and report["epochs_trained"] < 10**4
 
 
 def test_the_inputs_zeros_and_excluded_tensors_stay_as_they_are(mlp, data):
-    first = retrained(mlp, data, target="3x", rounds=1).model
+    first = retrained(mlp, data, target="3x", rounds=1, epochs=0.5).model
     second = retrained(first, data, target="12x", exclude="4.*", rounds=2)
     assert second.report["rounds"][-1]["returned"]
     for before, after in zip(first.parameters(), second.model.parameters(), strict=True):
         assert not after[before == 0].any()
     torch.testing.assert_close(second.model[4].state_dict(), first[4].state_dict(), rtol=0, atol=0)
-
-
-def test_units_with_no_output_lose_their_bias(mlp, data):
-    model = retrained(mlp, data, target="30x").model
-    unread = ~model[4].weight.any(0)
-    assert unread.any() and not model[2].bias[unread].any()
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -165,47 +160,41 @@ def test_running_text_is_retrained(tmp_path):
 
 
 def test_wrong_training_labels_are_left_out_with_a_warning(mlp, data):
-    report = retrained(mlp, data, train=(TRAIN[0], TRAIN[1].roll(1)), rounds=1).report
+    report = retrained(mlp, data, target="4x", train=(TRAIN[0], TRAIN[1].roll(1)), rounds=1, epochs=0.2).report
     assert not report["rounds"][0]["used_labels"]
     assert any("labels were not trained on" in warning for warning in report["warnings"])
 
 
-def test_neither_held_out_rows_nor_test_data_nor_the_number_of_processes_has_a_say(mlp, data):
+def test_neither_held_out_rows_nor_test_data_has_a_say(mlp, data):
     holdout = blobs(600, seed=2)
     leaky = tuple(torch.cat(pair) for pair in zip(TRAIN, holdout, strict=True))
-    first = retrained(mlp, data, holdout=holdout, train=leaky, rounds=2)
-    second = retrained(mlp, data, holdout=holdout, train=leaky, rounds=2, test=blobs(100, seed=3), workers=2)
+    first = retrained(mlp, data, holdout=holdout, train=leaky, rounds=2, epochs=0.5)
+    second = retrained(mlp, data, holdout=holdout, train=leaky, rounds=2, epochs=0.5, test=blobs(100, seed=3))
     torch.testing.assert_close(first.model.state_dict(), second.model.state_dict(), rtol=0, atol=0)
-    assert any("600 rows of train also occur in the held-out half" in each for each in first.report["warnings"])
-    spoilt = retrained(mlp, data, holdout=(holdout[0], holdout[1].roll(1)), train=leaky, rounds=2)
+    assert any("600 rows of train also occur in the held-out data" in each for each in first.report["warnings"])
+    spoilt = retrained(mlp, data, holdout=(holdout[0], holdout[1].roll(1)), train=leaky, rounds=2, epochs=0.5)
     assert [each["search"] for each in spoilt.report["rounds"]] == [each["search"] for each in first.report["rounds"]]
 
 
-@pytest.mark.parametrize(("kind", "twin"), [("adamw", torch.optim.AdamW), ("sgd", torch.optim.SGD)])
-def test_the_optimiser_steps_as_torchs_does_on_the_kept_entries(kind, twin):
-    ours = torch.randn(4, 5) * (torch.rand(4, 5) < 0.5)
-    mask, theirs = ours != 0, nn.Parameter(ours.clone())
-    optimiser = Optimiser([Entries(ours, mask.flatten().nonzero().flatten(), 0.1, 0.0)], kind, clip_norm=1.0)
-    options = {"betas": (0.9, 0.99)} if kind == "adamw" else {"momentum": 0.9}
-    reference = twin([theirs], lr=0.1, weight_decay=0, **options)
-    for gradient in torch.randn(10, 4, 5):
-        theirs.grad = gradient * mask
-        nn.utils.clip_grad_norm_([theirs], 1.0)
-        reference.step()
-        optimiser.step([gradient], 1.0)
-    torch.testing.assert_close(ours, theirs.detach(), atol=1e-4, rtol=0)
+@given(st.floats(-1, 1), st.floats(0, 1), st.integers(0, 9))
+def test_a_round_that_leaves_more_of_the_budget_is_followed_by_a_longer_step(spent, less, rounds_left):
+    step = rounds.step_after_recovery(spent, rounds_left)
+    assert 0 < step <= rounds.step_after_recovery(spent - less, rounds_left) <= math.log(2)
+    assert step <= rounds.step_after_recovery(spent, rounds_left + 1)
 
 
-@pytest.mark.parametrize(("task", "shape"), [(Classification(5), (7,)), (LanguageModel(5), (7, 3))])
-def test_a_lessons_gradient_is_that_of_distillation_mixed_with_the_labels(task, shape):
-    outputs, dense, y = torch.randn(*shape, 5, requires_grad=True), torch.randn(*shape, 5), torch.randint(5, shape)
-    y[0] = -100
-    real, heat, entropy = y != -100, task.temperature, nn.functional.cross_entropy
-    loss = 0.7 * heat * entropy(outputs[real] / heat, (dense[real] / heat).softmax(1)) + 0.3 * entropy(
-        outputs[real], y[real]
-    )
-    scores, slope = task.lesson(outputs, dense, y, labelled=True)
-    torch.testing.assert_close(torch.autograd.grad(scores, outputs, slope), torch.autograd.grad(loss, outputs))
+@given(st.floats(0.01, 1), st.floats(-1, 1), st.floats(1.001, 100) | st.just(math.inf))
+def test_a_miss_is_followed_by_a_shorter_step(step, spent_before, spent):
+    assert 0.3 * step < rounds.step_after_miss(step, spent_before, spent) < 0.75 * step
+
+
+@pytest.mark.parametrize("count", [1, 2, 7])
+def test_ever_shorter_steps_end_at_the_target(count):
+    cost, steps = 1000, []
+    for left in range(count, 0, -1):
+        steps.append(rounds.step_to_target(cost, 20, left))
+        cost *= math.exp(-steps[-1])
+    assert cost == pytest.approx(20) and steps == sorted(steps, reverse=True)
 
 
 @pytest.mark.parametrize(

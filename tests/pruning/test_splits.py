@@ -5,34 +5,33 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from evoprune import JobSpec, SpecError
-from evoprune.pruning.data.examples import Examples, draw, fingerprints, halve
-from evoprune.pruning.job.check import check_job
-from evoprune.pruning.job.inputs import Inputs
+from evoprune import SpecError
+from evoprune.pruning.data.examples import Examples, draw, fingerprints, hold_out
 from tests import models, texts
+from tests.parts import prepare
+from tests.support import blobs
 from tests.texts import ids, sentences, write
 
 
-def check(model, data, **sets):
-    spec = JobSpec(model="live", data="live", budget="accuracy:1pt")
-    return check_job(Inputs(spec, model, {"data": data, **sets}), gpu=False)
+def check(model, data, **options):
+    return prepare(model, data, "accuracy:1pt", **{"confidence": 0.5} | options)
 
 
 def check_text(folder, **settings):
-    return check_job(Inputs(JobSpec(**texts.plain_job(folder) | settings)), gpu=False)
+    return prepare(**texts.plain_job(folder) | {"confidence": 0.5} | settings)
 
 
 @given(st.lists(st.integers(0, 60), min_size=60, max_size=200).filter(lambda ids: len(set(ids)) > 9), st.integers(0, 9))
 def test_the_halves_share_no_input_and_lose_none(ids, seed):
     x = torch.tensor(ids)[:, None]
-    search, holdout = halve(Examples(x, x[:, 0] % 3, "data"), (x[:, 0] % 3).tolist(), seed)
+    search, holdout = hold_out(Examples(x, x[:, 0] % 3, "data"), (x[:, 0] % 3).tolist(), 0.5, seed)
     assert not set(search.x.flatten().tolist()) & set(holdout.x.flatten().tolist())
     assert sorted(torch.cat([search.x, holdout.x]).flatten().tolist()) == sorted(ids)
 
 
 def test_copies_of_one_example_cannot_be_split():
     with pytest.raises(SpecError, match="only 1 different examples"):
-        halve(Examples(torch.ones(50, 3), torch.arange(50) % 4, "data"), [0] * 50, seed=0)
+        hold_out(Examples(torch.ones(50, 3), torch.arange(50) % 4, "data"), [0] * 50, 0.5, seed=0)
 
 
 def test_a_draw_passes_over_the_inputs_to_avoid():
@@ -59,20 +58,22 @@ def test_nothing_held_out_is_calibrated_or_searched_on(mlp, data):
 @pytest.mark.parametrize("train_is_data", [False, True])
 def test_the_search_is_guided_by_rows_that_calibration_did_not_see(mlp, data, train_is_data):
     splits = check(mlp, data, **{"train": data[0]} if train_is_data else {}).workload.splits
-    seen, guide, probe = (set(map(tuple, splits[name].x.tolist())) for name in ("calibration", "guide", "probe"))
-    assert (len(seen), len(guide)) == (420, 180)
-    assert probe <= guide and not seen & guide
+    seen, validation, probe = (
+        set(map(tuple, splits[name].x.tolist())) for name in ("calibration", "validation", "probe")
+    )
+    assert (len(seen), len(validation)) == (420, 180)
+    assert probe <= validation and not seen & validation
 
 
 def test_test_data_that_is_not_new_is_warned_of(mlp, data):
-    assert "1200 of the 1200 rows of test also occur" in check(mlp, data, test=data).notes[0]
+    assert "1200 of the 1200 rows of test also occur" in check(mlp, data, test=data).warnings[0]
 
 
 def test_shared_text_is_noticed_wherever_the_windows_fall(tmp_path):
     shifted = write(tmp_path / "shifted.txt", [["w1"], *sentences(400, seed=1)])
     with pytest.raises(SpecError, match="same text as holdout"):
         check_text(tmp_path, holdout=shifted)
-    notes = " ".join(check_text(tmp_path, test=shifted, train=shifted, epochs=1).notes)
+    notes = " ".join(check_text(tmp_path, test=shifted, train=shifted, epochs=1).warnings)
     assert "may flatter" in notes and "flatters each round" in notes
 
 
@@ -83,3 +84,24 @@ def test_held_out_lines_never_reach_training_wherever_the_windows_fall(tmp_path)
         stream = " ".join(map(str, splits[split].x.flatten().tolist()))
         found = [f" 1 {' '.join(map(str, ids([line]).tolist()))} " in stream for line in lines]
         assert any(found[:190]) and not any(found[210:])
+
+
+@pytest.mark.parametrize(
+    ("options", "held_out"),
+    [({}, 900), ({"confidence": 0.5}, 600), ({"train": None}, 600), ({"epochs": 1}, 600)],
+    ids=["bound", "estimate", "no train", "retraining"],
+)
+def test_a_bound_gets_most_of_the_data_where_train_can_calibrate(mlp, data, options, held_out):
+    splits = prepare(mlp, data, "accuracy:1pt", **{"train": blobs(500, seed=0)[0]} | options).workload.splits
+    assert (len(splits["search"]), len(splits["holdout"])) == (1200 - held_out, held_out)
+    assert splits["holdout"].y.bincount().tolist() == pytest.approx(
+        (data[1].bincount() * held_out / 1200).tolist(), abs=1
+    )
+
+
+def test_max_examples_caps_what_is_scored_evenly_by_class_and_the_rest_calibrates(mlp, data):
+    job = check(mlp, data, max_examples=200, test=blobs(500, seed=2))
+    splits = job.workload.splits
+    assert [len(splits[name]) for name in ("search", "holdout", "test", "calibration")] == [100, 100, 200, 500]
+    assert job.settled["max_examples"] == 200
+    assert splits["holdout"].y.bincount().tolist() == pytest.approx((data[1].bincount() / 12).tolist(), abs=1.5)

@@ -8,11 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from evoprune import SpecError
-from evoprune.pruning.data.examples import PADDING, halve
+from evoprune.pruning.data.examples import PADDING, hold_out
 from evoprune.pruning.data.text import StatefulRunner, TextCollator
 from evoprune.pruning.models.architectures import Luong, RnnSearch
-from evoprune.pruning.models.outputs import Convention
-from evoprune.pruning.tasks.bleu import observe_bleu
+from evoprune.pruning.models.outputs import Convention, forward
+from evoprune.pruning.tasks.scores import observe_bleu
 from tests import models, texts
 from tests.reading import load
 from tests.texts import FOREIGN, WORDS, ids, sentences, write
@@ -66,7 +66,7 @@ def test_text_runs_as_one_unbroken_stream_whatever_the_window(plain, kind, windo
     model, stream = lively(kind(len(WORDS))), ids(lines)
     examples = load(**plain | {"model": model}, window=window).examples["data"]
     runner = StatefulRunner(model, examples)
-    outputs = torch.cat([runner.in_order(batch.x) for batch in examples.batches(2)])
+    outputs = torch.cat([runner.step(batch.x, forward) for batch in examples.batches(1)])
     assert torch.equal(examples.y[examples.y != PADDING], stream[1:])
     expected, _ = models.TimeFirstLm.forward(model, stream[:-1, None], None)
     torch.testing.assert_close(outputs[examples.y != PADDING], expected)
@@ -75,7 +75,7 @@ def test_text_runs_as_one_unbroken_stream_whatever_the_window(plain, kind, windo
 @pytest.mark.parametrize("window", [1, 4])
 def test_the_halves_of_text_stay_unbroken_though_windows_recur(plain, window):
     examples = load(**plain, window=window).examples["data"]
-    search, holdout = halve(examples, None, seed=0)
+    search, holdout = hold_out(examples, None, 0.5, seed=0)
     assert search.running and holdout.running and torch.equal(torch.cat([search.x, holdout.x]), examples.x)
 
 

@@ -3,47 +3,48 @@ import warnings
 import pytest
 import torch
 
-from evoprune import JobSpec
-from evoprune.pruning.job.check import check_job
-from evoprune.pruning.job.inputs import Inputs
-from evoprune.pruning.runtime.pool import InProcessPool
+from evoprune.pruning.runtime.pool import InProcessPool, isolated
 from evoprune.pruning.runtime.scoring import score
 from evoprune.workers.processes import ProcessPool
 from tests import models, texts
+from tests.heads import two_heads, two_labels
+from tests.parts import load, prepare
 from tests.support import accuracy, blobs, chains, quick, trained
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
 
-def placement(replica):
-    replica.swap_in((100, 100, 50))
-    return {str(each.device) for each in (*replica.model.parameters(), replica.batches("search")[0].x)}
+def placement(member):
+    member.become(member.sources.dense, member.compression.recipe((100, 100, 50)))
+    models = member.teacher.model, member.student.model
+    tensors = [member.data.batches("search")[0].x, *(each for model in models for each in model.parameters())]
+    return {str(each.device) for each in tensors}
 
 
 def test_each_member_holds_model_and_data_on_its_own_gpu(job, tmp_path):
     devices = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     with ProcessPool(devices, tmp_path) as pool:
-        pool.load(check_job(Inputs(JobSpec(**job)), gpu=True).workload, len(devices))
+        load(pool, prepare(**job, device="cuda:0", method="magnitude"), len(devices))
         assert pool.run([placement] * len(devices), range(len(devices))) == [{device} for device in devices]
 
 
 def test_scoring_waits_for_the_gpu_no_more_often_with_more_batches(mlp, tmp_path):
-    def waits(replica):
-        score(replica, replica.model, "search", divergence=True)
+    def waits(member):
+        score(member.student, member.teacher, "search", divergence=True)
         with warnings.catch_warnings(record=True, action="always") as caught:
             torch.cuda.set_sync_debug_mode("warn")
             try:
-                score(replica, replica.model, "search", divergence=True)
+                score(member.student, member.teacher, "search", divergence=True)
             finally:
                 torch.cuda.set_sync_debug_mode("default")
         return sum("synchronizing CUDA" in str(each.message) for each in caught)
 
     counts = []
     for rows in (400, 20_000):
-        inputs = Inputs(JobSpec(model="live", data="live", target="2x"), mlp, {"data": blobs(rows, seed=0)})
         pool = InProcessPool("cuda:0", tmp_path)
-        pool.load(check_job(inputs, gpu=True).workload, 1)
-        counts += pool.run([waits])
+        with isolated():
+            load(pool, prepare(mlp, blobs(rows, seed=0), device="cuda:0"))
+            counts += pool.run([waits])
     assert counts[0] == counts[1] > 0
 
 
@@ -80,3 +81,17 @@ def test_text_is_retrained_and_scored_on_the_gpu(tmp_path, parallel):
     report = quick(**job, epochs=2).report
     assert (report["devices"], report["verdict"]) == (["cuda:0"], "verified")
     assert report["rounds"][0]["status"] != "diverged"
+
+
+@pytest.mark.parametrize("options", [{"structure": "2:4"}, {"structure": "channels", "minimize": "latency"}], ids=str)
+def test_patterns_and_channels_are_searched_and_retrained_on_the_gpu(mlp, data, options):
+    result = quick(mlp, data, "accuracy:3pt", train=blobs(1000, seed=0), epochs=1, distill_steps=10, **options)
+    assert (result.report["devices"], result.report["verdict"]) == (["cuda:0"], "verified")
+    assert accuracy(result.model, *data) > accuracy(mlp, *data) - 0.04
+
+
+def test_a_second_output_is_held_on_the_gpu():
+    model, (x, y, _) = two_heads(), two_labels(1200, seed=1)
+    report = quick(model, (x, y), distill_steps=10).report
+    assert report["verdict"] == "verified"
+    assert [each["metric"] for each in report["budgets"] if each["held"]] == ["accuracy", "output-error[1]"]

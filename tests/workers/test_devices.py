@@ -1,7 +1,7 @@
 import pytest
 
 from evoprune import SpecError
-from evoprune.workers.devices import grant, list_devices, local_devices, offered_devices, process_of
+from evoprune.workers.devices import grant, list_devices, local_devices, offered_devices
 
 GPUS = list_devices(gpus=8, cores=64)
 
@@ -32,7 +32,3 @@ def test_a_job_takes_what_its_members_can_use(free, workers, population, granted
 def test_more_gpus_than_there_are_is_refused():
     with pytest.raises(SpecError, match="9 GPUs .* there are 8"):
         grant(GPUS, 9, None)
-
-
-def test_each_member_has_a_gpu_of_its_own_until_they_run_out():
-    assert [process_of(member, 4) for member in range(6)] == [0, 1, 2, 3, 0, 1]

@@ -83,7 +83,7 @@ def test_actors_give_the_same_answer_though_one_is_killed_and_then_a_node(cluste
         finally:
             server.terminate()
     assert (ended["status"], len(ended["report"]["devices"])) == ("succeeded", 1)
-    assert rates(ended["report"]) == rates(quick(**spec).report)
+    assert rates(ended["report"]) == rates(quick(**spec, confidence=0.9).report)
 
 
 def test_paths_and_files_reach_a_mirror_with_another_root(tmp_path, monkeypatch):
