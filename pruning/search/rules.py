@@ -21,7 +21,7 @@ PointAtCost = Callable[[float], Array]
 # Checkpoints get further than candidates. The search still stays this near to where candidates spend the budget, since
 # far beyond it their divergences say little.
 LEAST_SEARCHED_GAIN = 0.75
-_WORTH_COMPARING_AGAIN = 0.8  # in cost
+_WORTH_COMPARING_AGAIN, _COLLAPSED = 0.8, 2.0  # in cost
 _PROFILED_SHARES = (0.2, 0.55)
 
 
@@ -58,15 +58,19 @@ def _compare(context: SearchContext, points: dict[str, PointAtCost]) -> RuleComp
     else:
         assert context.check is not None
         likeliest = next(iter(points))
-        cost, allowed_divergence = _end_of_budget(context, context.check, points[likeliest])
-        cost *= context.reach * max(context.evaluator.workload.plan.finishing_gain, LEAST_SEARCHED_GAIN)
+        end, allowed_divergence = _end_of_budget(context, context.check, points[likeliest])
+        cost = end * context.reach * max(context.evaluator.workload.plan.finishing_gain, LEAST_SEARCHED_GAIN)
         cost = max(min(cost, math.exp(-GRID) * space.most_cost), space.least_cost)
         divergences = _divergences(context, points, cost)
-        # Where another rule does much better than the likeliest, the budget lasts further.
-        further = (min(divergences.values()) / divergences[likeliest]) ** (1 / TYPICAL_SLOPE)
-        if further < _WORTH_COMPARING_AGAIN and not context.clock.stops(context.deadline):
-            cost = max(cost * max(further, 0.25), space.least_cost)
-            divergences = _divergences(context, points, cost)
+        # Where another rule does much better than the likeliest, the budget lasts further. But a model can collapse
+        # within a step, as when a class loses its last path, and to beat a rule that has collapsed shows nothing.
+        expected = max(allowed_divergence * (end / max(cost, 1e-9)) ** TYPICAL_SLOPE, 1e-12)
+        further = (min(divergences.values()) / min(divergences[likeliest], expected)) ** (1 / TYPICAL_SLOPE)
+        if (further < _WORTH_COMPARING_AGAIN or further > _COLLAPSED) and not context.clock.stops(context.deadline):
+            other_cost = min(max(cost * max(further, 0.25), space.least_cost), max(end, cost))
+            other = _divergences(context, points, other_cost)
+            if further > 1 or min(other.values()) < expected * _COLLAPSED**TYPICAL_SLOPE:
+                cost, divergences = other_cost, other
     ranked = sorted(divergences, key=divergences.__getitem__)
     return RuleComparison(
         cost=cost,
