@@ -133,7 +133,7 @@ def test_a_result_with_an_auxiliary_head_can_be_trained_further(tmp_path):
 
 
 def test_a_model_with_no_channel_to_spare_is_refused_with_the_reasons():
-    with pytest.raises(SpecError, match="No channel can be removed.*outputs of the model"):
+    with pytest.raises(SpecError, match="nothing to prune under structure: channels.*outputs of the model"):
         cut(nn.Sequential(nn.Flatten(), nn.Linear(64, 4)))
 
 

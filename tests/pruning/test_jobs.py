@@ -204,3 +204,10 @@ def test_a_callable_that_always_returns_one_module_is_judged_like_any_other(job)
         quick(**job | {"model": f"{MODELS}:{name}"}, method="magnitude").report for name in ("the_same_mlp", "mlp")
     )
     assert same["metrics"] == fresh["metrics"]
+
+
+def test_a_rule_that_collapses_does_not_lure_the_search_further_out(mlp, data):
+    """This model loses a class at about 20x. Past that, the least bad rule is one that is useless within budget."""
+    mlp[0].weight.data /= 100
+    report = quick(mlp, (100 * data[0], data[1]), distill_steps=10).report
+    assert report["size"]["compression"] > 5

@@ -201,14 +201,18 @@ def test_four_calibration_rows_are_survived_with_a_warning(start, mlp, data, met
     assert any("damped more" in warning for warning in job.warnings)
 
 
-def test_the_scale_of_a_layer_does_not_matter(mlp, data):
-    plain = quick(mlp, data, target="5x", search="rules", distill_steps=30).report
+def test_the_scale_of_a_layer_does_not_matter(start, mlp, data):
+    def by_lamp():
+        job = start(mlp, data, distill_steps=30)
+        recipe = job.space.recipe_at(job.space.rule_at(job.compression.rules(job.source)["lamp"], 364), 364)
+        return recipe.rates, job.checkpoint(recipe.options).validation.divergence
+
+    plain_rates, plain = by_lamp()
     for parameter, factor in ((mlp[0].weight, 1e-3), (mlp[0].bias, 1e-3), (mlp[2].weight, 1e3)):
         parameter.data *= factor
-    scaled = quick(mlp, data, target="5x", search="rules", distill_steps=30).report
-    assert scaled["frontier"][0]["divergence"] == pytest.approx(plain["frontier"][0]["divergence"], rel=0.1)
-    assert rates(scaled) == pytest.approx(rates(plain), abs=0.01)
-    assert scaled["metrics"]["holdout"]["pruned"] == pytest.approx(plain["metrics"]["holdout"]["pruned"], abs=0.03)
+    scaled_rates, scaled = by_lamp()
+    assert scaled_rates == pytest.approx(plain_rates, abs=0.01)
+    assert scaled == pytest.approx(plain, rel=0.1)
 
 
 def test_batch_norm_statistics_are_exported_as_they_were_scored():

@@ -75,4 +75,5 @@ def test_yaml_may_read_the_pattern_as_a_number():
 def test_single_weights_can_be_pruned_for_their_macs():
     model, data = trained(models.cnn, *blobs(1000, 0, (1, 8, 8))), blobs(600, 1, (1, 8, 8))
     size = quick(model, data, target="4x", minimize="macs", method="magnitude").report["size"]
-    assert size["pruned"]["nonzero_macs"] == pytest.approx(size["dense"]["macs"] / 4, rel=0.005)
+    # A weight of the first layer is used at 36 positions.
+    assert 0 <= size["dense"]["macs"] / 4 - size["pruned"]["nonzero_macs"] < 36

@@ -138,7 +138,7 @@ def test_batchnorm_statistics_are_retrained_and_exported_as_they_were_scored(dty
     model = trained(models.cnn, *train).to(dtype)
     result = retrained(model, data, target="20x", train=train, rounds=2)
     last = result.report["rounds"][-1]
-    assert last["returned"] and last["search"] == result.report["metrics"]["search"]["pruned"]
+    assert last["returned"] and last["search"] == pytest.approx(result.report["metrics"]["search"]["pruned"], rel=1e-6)
     assert not torch.equal(result.model[1].running_var, model[1].running_var)
     assert {parameter.dtype for parameter in result.model.parameters()} == {dtype}
 

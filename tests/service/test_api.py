@@ -34,7 +34,7 @@ def test_a_zipped_project_from_upload_to_checkpoint(serving, uploaded, job, mlp,
         assert accuracy(mlp, *data) - accuracy(pruned, *data) <= 0.02
         assert json.loads((tmp_path / "pulled/report.json").read_text()) == done["report"]
         if not torch.cuda.is_available():
-            assert rates(done["report"]) == rates(quick(**job).report)
+            assert rates(done["report"]) == rates(quick(**job, confidence=0.9).report)
 
         events = http.get(f"/v1/jobs/{job_id}/events").json()["data"]
         assert [each["message"] for each in events] == [each["message"] for each in heard]

@@ -171,7 +171,7 @@ def test_a_real_job_that_is_killed_ends_as_an_unbroken_one_does(serving, uploade
         (tmp_path / "slow.go").touch()
         done = Api(http).wait(job_id)
         assert (done["status"], done["attempt"], generations(2)[0] > 1) == ("succeeded", 2, True)
-    assert rates(done["report"]) == rates(quick(**spec).report)
+    assert rates(done["report"]) == rates(quick(**spec, confidence=0.9).report)
 
 
 @pytest.mark.parametrize("places", ["postgresql and s3"], indirect=True)

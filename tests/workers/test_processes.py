@@ -82,7 +82,9 @@ def test_no_member_outlives_its_parent(job, tmp_path, ending):
     (scratch := tmp_path / "scratch").mkdir()
     arguments = flags(**job | troubled("hang", marker=str(tmp_path / "busy")), workers=1, out=tmp_path / "out")
     environment = os.environ | {"TMPDIR": str(scratch)}
-    with subprocess.Popen([*COMMAND, "run", *arguments], stderr=subprocess.PIPE, text=True, env=environment) as parent:
+    hear_interrupts = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # A shell's background jobs ignore them.
+    options = {"stderr": subprocess.PIPE, "text": True, "env": environment, "preexec_fn": hear_interrupts}
+    with subprocess.Popen([*COMMAND, "run", *arguments], **options) as parent:
         try:
             eventually((tmp_path / "busy").exists)
             members = psutil.Process(parent.pid).children(recursive=True)
