@@ -71,6 +71,13 @@ def _compare(context: SearchContext, points: dict[str, PointAtCost]) -> RuleComp
             other = _divergences(context, points, other_cost)
             if further > 1 or min(other.values()) < expected * _COLLAPSED**TYPICAL_SLOPE:
                 cost, divergences = other_cost, other
+        # A round aims past the budget's end. If nothing of the model is left there, no rule or search can tell good
+        # rates from bad, and retraining finds no path to repair.
+        if context.reach < 1 and space.is_smooth and cost < end and not context.clock.stops(context.deadline):
+            (emptied,) = context.evaluator.fitness([space.recipe(space.low)], LOG_DIVERGENCE)
+            if min(divergences.values()) > math.exp(emptied) / 2:
+                cost = math.sqrt(cost * end)
+                divergences = _divergences(context, points, cost)
     ranked = sorted(divergences, key=divergences.__getitem__)
     return RuleComparison(
         cost=cost,
