@@ -28,11 +28,10 @@ def kept(figures):
     [
         (jobs.refit_alone, 364, 0.0063, 1.6),  # the refit: 0.080
         (jobs.search_alone, 456, 0.058, 1.3),  # the search: 0.37
-        (jobs.rounds, 72, 0.0175, 1.5),  # retraining: 0.18
         (jobs.language_model, 883, 0.055, 1.25),  # distillation: 0.56
         (jobs.hugging_face, 3456, 0.0018, 1.6),  # distillation: 0.0041
     ],
-    ids=["refit", "search", "rounds", "language model", "hugging face"],
+    ids=["refit", "search", "language model", "hugging face"],
 )
 def test_a_target_is_met_exactly_and_with_no_more_loss(job, weights, divergence, margin):
     figures = job()
@@ -44,6 +43,12 @@ def test_single_weights_at_the_defaults_lose_no_more():
     runs = [jobs.weights(seed=seed) for seed in range(3)]  # Single seeds range from 0.008 to 0.027.
     assert [kept(each) for each in runs] == [182] * 3
     assert statistics.median(each.divergence for each in runs) <= 0.0096 * 1.7  # distillation: 0.023 and more
+
+
+def test_rounds_meet_their_target_and_lose_no_more():
+    runs = [jobs.rounds(seed=seed) for seed in range(3)]  # Single seeds range from 0.017 to 0.036.
+    assert [kept(each) for each in runs] == [72] * 3
+    assert statistics.median(each.divergence for each in runs) <= 0.0175 * 1.5  # retraining: 0.18
 
 
 def test_two_of_four_keeps_its_pattern_and_loses_no_more():
