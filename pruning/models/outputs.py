@@ -4,7 +4,7 @@ import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, is_dataclass, replace
+from dataclasses import dataclass, fields, is_dataclass, replace
 from operator import attrgetter
 from typing import Any
 
@@ -105,7 +105,11 @@ def forward_all(model: nn.Module, x: ModelInput, others: OtherOutputs) -> Output
     outputs, named = [_by_row(main_output(returned), x)], named_outputs(returned) if others else {}
     for name, axis in others.items():
         output = _at_least_fp32(named[name]) if named[name].is_floating_point() else named[name]
-        outputs.append(output.expand(len(x), *output.shape) if axis is None else output.movedim(axis, 0))
+        # It may have been squeezed for a batch of one, or have matched the trial batches' sizes by chance.
+        if axis is not None and axis < output.dim() and output.shape[axis] == len(x):
+            outputs.append(output.movedim(axis, 0))
+        else:
+            outputs.append(output.expand(len(x), *output.shape))
     return tuple(outputs)
 
 
@@ -210,6 +214,8 @@ def main_output(output: Any) -> Tensor:
             output = output[0]
         elif hasattr(output, "logits"):
             output = output.logits
+        elif is_dataclass(output) and fields(output):
+            output = getattr(output, fields(output)[0].name)
         else:
             raise TypeError(f"forward returned a {type(output).__name__}, not a tensor or a tuple or dict of tensors")
     return output

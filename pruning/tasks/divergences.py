@@ -101,11 +101,13 @@ class SquaredError(Divergence):
         (dense,) = target
         if output.shape != dense.shape:  # as where a detector finds another number of boxes
             return dense.new_full((len(dense),), torch.inf)
+        if not dense.numel():
+            return dense.new_zeros(len(dense))
         error = (output - dense).where(output != dense, 0)  # Equal infinities, as in a mask, are no error.
         return error.reshape(len(error), -1).square().mean(1) / (2 * self.variance)
 
     def fisher_sample(self, output: Tensor, generator: torch.Generator) -> Tensor:
-        scale = (self.variance * output[0].numel()) ** -0.5
+        scale = (self.variance * max(output[0].numel(), 1)) ** -0.5
         return (output * _random_signs(output, generator)).sum() * scale
 
 
@@ -116,6 +118,8 @@ class Disagreement(Divergence):
         (dense,) = target
         if output.shape != dense.shape:
             return torch.full((len(dense),), torch.inf, device=dense.device)
+        if not dense.numel():
+            return torch.zeros(len(dense), device=dense.device)
         return (output != dense).reshape(len(dense), -1).float().mean(1) / 2
 
     def fisher_sample(self, output: Tensor, generator: torch.Generator) -> Tensor:
@@ -195,4 +199,5 @@ def _variance(batches: tuple[Tensor, ...]) -> float:
     else:  # Sequences differ in length.
         values = torch.cat([batch.reshape(-1, 1) for batch in batches])
     values = values.nan_to_num(0, 0, 0).double()
-    return max(float(values.var(0).mean()), 1e-6 * float(values.square().mean())) or 1.0
+    variance = float(values.var(0).mean()) if len(values) > 1 else 0.0
+    return max(variance, 1e-6 * float(values.square().mean())) or 1.0

@@ -1,0 +1,58 @@
+"""Odd outputs and odd models, at which a job once crashed or gave a wrong answer."""
+
+from dataclasses import dataclass
+
+import pytest
+import torch
+from torch import nn
+
+from evoprune.pruning.models.outputs import find_other_outputs, forward_all
+from evoprune.pruning.tasks.divergences import Disagreement, ModelDivergence, SquaredError
+
+
+class Returning(nn.Module):
+    """A model whose `forward` returns what a function makes of another's output."""
+
+    def __init__(self, model, function):
+        super().__init__()
+        self.model, self.function = model, function
+
+    def forward(self, x):
+        return self.function(self.model(x))
+
+
+def test_an_output_that_only_seemed_to_have_a_row_for_each_example_is_compared_whole():
+    model = Returning(nn.Identity(), lambda y: (y, y[y > 0]))
+    others = find_other_outputs(model, torch.tensor([[1.0, -1.0]]))
+    assert others == {"1": 0}
+    assert forward_all(model, torch.ones(4, 2), others)[1].shape == (4, 8)
+
+
+def test_a_squeezed_output_keeps_its_row_in_a_batch_of_one():
+    model = Returning(nn.Identity(), lambda y: (y, y.squeeze(), y[:, :1].squeeze()))
+    outputs = forward_all(model, torch.ones(1, 5), find_other_outputs(model, torch.ones(4, 5)))
+    assert [each.shape for each in outputs] == [(1, 5), (1, 5), (1,)]
+
+
+@pytest.mark.parametrize("divergence", [SquaredError(), Disagreement()])
+def test_a_batch_in_which_both_models_find_nothing_has_no_error(divergence):
+    nothing = torch.zeros(3, 0, 4)
+    assert divergence.per_row(nothing, (nothing,), None).tolist() == [0, 0, 0]
+    assert divergence.fisher_sample(nothing, torch.Generator()) == 0
+
+
+def test_an_output_with_one_value_in_the_whole_sample_is_measured_against_its_size():
+    samples = [(torch.ones(1, 2), torch.full((1, 1), 3.0)), (torch.ones(1, 2), torch.ones(1, 0))]
+    assert ModelDivergence.fitted(SquaredError(), {"1": None}, samples, 0.1).others[0].variance == pytest.approx(9e-6)
+
+
+def test_the_first_field_of_a_dataclass_without_logits_is_the_main_output():
+    @dataclass
+    class Found:
+        scores: torch.Tensor
+        boxes: torch.Tensor
+
+    model, x = Returning(nn.Identity(), lambda y: Found(y, 2 * y)), torch.ones(2, 1)
+    others = find_other_outputs(model, x)
+    assert others == {"boxes": 0}
+    assert [each.tolist() for each in forward_all(model, x, others)] == [[[1], [1]], [[2], [2]]]
