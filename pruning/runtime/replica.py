@@ -71,6 +71,7 @@ class Runner:
         forward = self.forward_for(split, fast)
         self.reset()
         for index, batch in enumerate(self.data.batches(split)):
+            self._seed(index)
             with self._around_batch(split, index):
                 outputs = forward(batch.x)
             yield outputs
@@ -97,7 +98,11 @@ class Runner:
         for name, buffer in list(self.model.named_buffers()):
             if name in self._buffers and buffer.shape == self._buffers[name].shape:
                 set_attributes(self.model, {name: self._buffers[name].clone()})
-        seed, device = self.data.workload.seed, self.data.worker.device
+        self._seed(0)
+
+    def _seed(self, batch: int) -> None:
+        """A model that samples must draw the same numbers for a batch as the dense one that it is compared with."""
+        seed, device = self.data.workload.seed + batch, self.data.worker.device
         torch.default_generator.manual_seed(seed)
         if device.type == "cuda":
             torch.cuda.default_generators[device.index].manual_seed(seed)
@@ -143,6 +148,7 @@ class Teacher(Runner):
                 continue
             with torch.no_grad(), worker.fork_rng(), in_bfloat16(worker.device, bfloat16):
                 self.reset()
+                self._seed(index)
                 prepared = prepare(forward(batch.x))
             if index == len(cached) and self._cached_bytes + tensor_bytes(prepared) <= room_bytes:
                 cached.append(prepared)

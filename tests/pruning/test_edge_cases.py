@@ -8,6 +8,7 @@ from torch import nn
 
 from evoprune.pruning.models.outputs import find_other_outputs, forward_all
 from evoprune.pruning.tasks.divergences import Disagreement, ModelDivergence, SquaredError
+from tests.support import blobs, quick
 
 
 class Returning(nn.Module):
@@ -56,3 +57,9 @@ def test_the_first_field_of_a_dataclass_without_logits_is_the_main_output():
     others = find_other_outputs(model, x)
     assert others == {"boxes": 0}
     assert [each.tolist() for each in forward_all(model, x, others)] == [[[1], [1]], [[2], [2]]]
+
+
+def test_an_output_that_is_sampled_is_compared_on_the_same_draws(mlp):
+    model = Returning(mlp, lambda y: (y, y + torch.randn_like(y)))
+    report = quick(model, blobs(1200, 1), target="1%", search="rules").report
+    assert report["metrics"]["holdout"]["pruned"]["output-error[1]"] < 0.01
