@@ -60,11 +60,11 @@ class Runner:
 
     def __init__(self, model: nn.Module, data: DeviceData) -> None:
         self.model, self.data = model, data
-        self.keep_buffers()
+        self._buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
 
-    def keep_buffers(self) -> None:
-        """Later passes start from the buffers as they are now."""
-        self._buffers = {name: buffer.clone() for name, buffer in self.model.named_buffers()}
+    def keep_buffers(self, names: Collection[str]) -> None:
+        """Later passes start from those buffers as they are now."""
+        self._buffers |= {name: buffer.clone() for name, buffer in self.model.named_buffers() if name in names}
 
     def outputs(self, split: Split, fast: bool = False) -> Iterator[Outputs]:
         """Batch by batch. If `fast`, and on splits that only steer the job, rounding may differ from a plain pass."""

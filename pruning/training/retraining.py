@@ -146,7 +146,7 @@ def retrain(
         )
     names = [*(weight.name for weight in compression.weights), *workload.vectors]
     names += [name for name in buffers if name in workload.dense.state]
-    member.student.keep_buffers()
+    member.student.keep_buffers(names)  # Any other would not be in the checkpoint's file.
     if not compression.changes_shapes:
         idle.clear(member)
     return names, settings.epochs if run.steps == schedule.steps else run.steps / steps_per_epoch, run.cut_short
@@ -165,6 +165,7 @@ def _losses(replica: Replica, settings: Retraining, bfloat16: bool) -> Iterator[
     """On shuffled epochs without end. Their order follows from the seed and the round alone."""
     workload, device = replica.workload, replica.worker.device
     task, examples = workload.task, workload.splits["train"]
+    replica.teacher.reset()
     known = _teacher_outputs(replica) if settings.epochs >= 1 else None
     for epoch in count():
         seed = int(np.random.default_rng([workload.seed, settings.round, epoch]).integers(2**62))
@@ -185,6 +186,8 @@ def _losses(replica: Replica, settings: Retraining, bfloat16: bool) -> Iterator[
 @torch.no_grad()
 def _teacher_outputs(replica: Replica) -> Outputs | None:
     """For all rows of `train` in their order, where each row's are small and of one shape."""
+    if None in replica.workload.divergence.axes.values():  # Such an output belongs to its whole batch.
+        return None
     examples = replica.workload.splits["train"]
     one = [output[0] for output in next(replica.teacher.outputs("probe"))]
     if examples.running or any(each.dim() > 1 for each in one) or tensor_bytes(one) * len(examples) > _TEACHER_BYTES:

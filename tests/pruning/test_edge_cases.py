@@ -8,6 +8,7 @@ from torch import nn
 
 from evoprune.pruning.models.outputs import find_other_outputs, forward_all
 from evoprune.pruning.tasks.divergences import Disagreement, ModelDivergence, SquaredError
+from evoprune.pruning.training import retraining
 from tests.support import blobs, quick
 
 
@@ -63,3 +64,28 @@ def test_an_output_that_is_sampled_is_compared_on_the_same_draws(mlp):
     model = Returning(mlp, lambda y: (y, y + torch.randn_like(y)))
     report = quick(model, blobs(1200, 1), target="1%", search="rules").report
     assert report["metrics"]["holdout"]["pruned"]["output-error[1]"] < 0.01
+
+
+class Counting(Returning):
+    """It counts its calls in a buffer, and favours the first class once they are many."""
+
+    def __init__(self, model):
+        super().__init__(model, None)
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, x):
+        self.calls += 1
+        return self.model(x) + 100 * (self.calls > 30) * torch.tensor([1.0, 0, 0, 0])
+
+
+def test_a_round_is_scored_with_the_buffers_that_its_file_will_have(mlp):
+    report = quick(Counting(mlp), blobs(300, 1), target="10%", train=blobs(800, 2), epochs=1, search="rules").report
+    assert report["rounds"][0]["search"]["accuracy"] > 0.8
+
+
+def test_an_output_of_the_whole_batch_is_taught_from_the_same_batch(mlp, monkeypatch):
+    known, compute = [], retraining._teacher_outputs
+    monkeypatch.setattr(retraining, "_teacher_outputs", lambda replica: known.append(compute(replica)))
+    model = Returning(mlp, lambda y: (y, y.square().mean()))
+    quick(model, blobs(300, 1), target="2x", train=blobs(100, 2), epochs=1, search="rules")
+    assert known == [None]
