@@ -71,6 +71,13 @@ def budget_warnings(spec: JobSpec, workload: Workload, dense: Scores) -> list[st
                 f"With {rows} held-out examples, the confidence bound takes up most of the budget {budget}, so less "
                 f"can be pruned. {remedy}"
             )
+    for limit in workload.budgets[len(spec.budgets) :] if holds_a_bound else []:
+        tightest = tightest_budget(limit, workload.metrics[limit.metric], dense, rows, spec.confidence)
+        if limit.amount < tightest.amount:
+            warnings.append(
+                f"{rows} held-out examples cannot confirm that {limit.metric} is under {tightest.amount:.0%}, so no "
+                "candidate can pass. Give more data, raise max_output_error, or name the output in ignore_outputs."
+            )
     by_task = spec.budgets and all(budget.metric != OWN_SCORE for budget in spec.budgets)
     if by_task and BudgetCheck(spec.budgets, workload.metrics, dense).spent(_constant_answer(workload)) <= 1:
         warnings.append(

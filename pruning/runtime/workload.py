@@ -9,7 +9,7 @@ from evoprune.pruning.data.images import ImageCollator
 from evoprune.pruning.models.loading import CodeModel, DenseModel
 from evoprune.pruning.runtime.plan import Plan
 from evoprune.pruning.spec.quantities import METRICS, Budget, Metric, output_error
-from evoprune.pruning.tasks.divergences import ModelDivergence
+from evoprune.pruning.tasks.divergences import Disagreement, ModelDivergence
 from evoprune.pruning.tasks.kinds import Task
 from evoprune.pruning.tasks.scores import OwnScore, Scores
 
@@ -39,7 +39,9 @@ class Workload:
         metrics = [METRICS[name] for name in self.task.metrics]
         if self.own_score:
             metrics.append(self.own_score.metric)
-        return {metric.name: metric for metric in (*metrics, *map(output_error, self.divergence.axes))}
+        for name, divergence in zip(self.divergence.axes, self.divergence.others, strict=True):
+            metrics.append(output_error(name, whole_numbers=isinstance(divergence, Disagreement)))
+        return {metric.name: metric for metric in metrics}
 
     @property
     def budgets(self) -> list[Budget]:

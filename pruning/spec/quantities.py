@@ -66,10 +66,11 @@ ALIASES = {
 }
 
 
-def output_error(output: str) -> Metric:
+def output_error(output: str, whole_numbers: bool = False) -> Metric:
     """For an output that no label scores: its root mean square error over the dense output's standard deviation."""
     name = f"output-error[{output}]"
-    return Metric(name, name, transform="sqrt")
+    # Whole numbers either differ or do not, so a sample in which none differs must still leave the bound a width.
+    return Metric(name, name, transform="sqrt", spread=1.0 if whole_numbers else None)
 
 
 @dataclass(frozen=True)

@@ -89,3 +89,10 @@ def test_an_output_of_the_whole_batch_is_taught_from_the_same_batch(mlp, monkeyp
     model = Returning(mlp, lambda y: (y, y.square().mean()))
     quick(model, blobs(300, 1), target="2x", train=blobs(100, 2), epochs=1, search="rules")
     assert known == [None]
+
+
+def test_few_rows_cannot_confirm_that_whole_numbers_agree(mlp):
+    model = Returning(mlp, lambda y: (y, y.argmax(1)))
+    report = quick(model, blobs(100, 1), "accuracy:20pt", confidence=0.9, search="rules").report
+    assert report["verdict"] == "unchanged"
+    assert any("cannot confirm that output-error[1] is under 18%" in warning for warning in report["warnings"])
