@@ -17,6 +17,8 @@ from evoprune.pruning.models.precision import widened
 _TRANSFORMER_WORKINGS = re.compile(
     r"past_key_values|(encoder_|decoder_|cross_)?(hidden_states|attentions)\.|encoder_last_h"
 )
+# The output objects of transformers' own classes have workings of many more names, so there the answers are listed.
+_TRANSFORMER_ANSWERS = re.compile(r"(?!\w*router_)\w*logits\w*|pred_\w+|pooler_output|\w+_embeds")
 
 
 @dataclass(frozen=True)
@@ -173,9 +175,10 @@ def concatenated(parts: Iterable[Outputs]) -> Outputs:
 
 def find_other_outputs(model: nn.Module, x: ModelInput) -> dict[str, int | None]:
     """The outputs beside the main one that a user could rely on. The axis that grows with the batch holds the rows."""
-    if type(model).__module__.startswith("transformers."):  # Beside the logits, these return only their workings.
-        return {}
-    two, three = (_other_outputs(model, x[torch.arange(rows) % len(x)]) for rows in (2, 3))
+    two = _other_outputs(model, x[torch.arange(2) % len(x)])
+    if type(model).__module__.startswith("transformers."):
+        two = {name: output for name, output in two.items() if _TRANSFORMER_ANSWERS.fullmatch(name)}
+    three = _other_outputs(model, x[torch.arange(3) % len(x)]) if two else {}
     axes = {}
     for name in (name for name in two if name in three):
         sizes = list(zip(two[name].shape, three[name].shape, strict=False))

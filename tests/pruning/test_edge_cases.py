@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from evoprune.pruning.models.outputs import find_other_outputs, forward_all
+from evoprune.pruning.models.outputs import Named, find_other_outputs, forward_all
 from evoprune.pruning.tasks.divergences import Disagreement, ModelDivergence, SquaredError
 from evoprune.pruning.training import retraining
 from tests.support import blobs, quick
@@ -96,3 +96,16 @@ def test_few_rows_cannot_confirm_that_whole_numbers_agree(mlp):
     report = quick(model, blobs(100, 1), "accuracy:20pt", confidence=0.9, search="rules").report
     assert report["verdict"] == "unchanged"
     assert any("cannot confirm that output-error[1] is under 18%" in warning for warning in report["warnings"])
+
+
+@pytest.mark.parametrize(
+    ("kind", "others"),
+    [("QuestionAnswering", {"end_logits": 0}), ("SequenceClassification", {}), ("MaskedLM", {})],
+)
+def test_a_transformer_has_its_other_answers_held_and_not_its_workings(kind, others):
+    import transformers
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.BertConfig(vocab_size=10, output_hidden_states=True, **sizes)
+    model = getattr(transformers, f"BertFor{kind}")(config).eval()
+    assert find_other_outputs(model, Named({"input_ids": torch.ones(2, 5, dtype=torch.long)}, True)) == others
