@@ -206,6 +206,7 @@ class Ladder:
         return self._builder.out_of_time() or (any_passed and len(self._builder.built) >= self._plan.max_checkpoints)
 
     def _climb(self, recipes: list[Recipe]) -> Trial | None:
+        recipes = list({each.options: each for each in recipes}.values())  # A round may repeat an untrained recipe.
         climb(
             recipes, self._test, 2, lambda: self._has_enough(len(self._held_out.trials) >= self._plan.max_checkpoints)
         )

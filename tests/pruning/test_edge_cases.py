@@ -109,3 +109,9 @@ def test_a_transformer_has_its_other_answers_held_and_not_its_workings(kind, oth
     config = transformers.BertConfig(vocab_size=10, output_hidden_states=True, **sizes)
     model = getattr(transformers, f"BertFor{kind}")(config).eval()
     assert find_other_outputs(model, Named({"input_ids": torch.ones(2, 5, dtype=torch.long)}, True)) == others
+
+
+def test_a_climb_tests_no_checkpoint_twice(mlp):
+    options = {"confidence": 0.9, "bounds": (0.5, 0.5), "train": blobs(100, 2), "epochs": 1, "search": "rules"}
+    report = quick(mlp, blobs(600, 1), "accuracy:5pt", **options).report
+    assert [row["within_budget"] for row in report["ladder"]] == [True]
