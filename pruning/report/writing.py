@@ -69,7 +69,7 @@ def _report(outcome: Outcome, folder: Path) -> Json:
         "seconds": outcome.clock.elapsed(),
         "time_limit_reached": outcome.clock.intervened,
         "warnings": outcome.warnings,
-        "notes": _notes(outcome),
+        "notes": [*_notes(outcome), *_limiting_outputs(outcome, check)],
         "checkpoint": workload.dense.checkpoint,
         "revision": workload.dense.revision,
         "transformers_class": outcome.facts.transformers_class if delivery.opens_with_transformers else None,
@@ -277,3 +277,18 @@ def _notes(outcome: Outcome) -> list[str]:
             "The time limit cut the work short: more time may prune further, and the same seed may give another answer."
         )
     return notes
+
+
+def _limiting_outputs(outcome: Outcome, check: BudgetCheck) -> list[str]:
+    """A note if the largest checkpoint that missed did so only by limits that the user never wrote down."""
+    misses = [trial for trial in outcome.selection.trials if trial.spent > 1]
+    if not misses:
+        return []
+    largest = max(misses, key=lambda trial: trial.checkpoint.recipe.cost)
+    missed = [use.metric for use in check.uses(largest.holdout) if use.spent > 1]
+    if not missed or any(budget.metric in missed for budget in outcome.spec.budgets):
+        return []
+    return [
+        f"What stopped the pruning was not the budget but {' and '.join(missed)}. To prune further, raise "
+        "max_output_error, or name outputs that do not matter in ignore_outputs."
+    ]

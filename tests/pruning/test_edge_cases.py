@@ -115,3 +115,9 @@ def test_a_climb_tests_no_checkpoint_twice(mlp):
     options = {"confidence": 0.9, "bounds": (0.5, 0.5), "train": blobs(100, 2), "epochs": 1, "search": "rules"}
     report = quick(mlp, blobs(600, 1), "accuracy:5pt", **options).report
     assert [row["within_budget"] for row in report["ladder"]] == [True]
+
+
+def test_a_note_names_the_further_output_that_stopped_the_pruning(mlp):
+    model = Returning(mlp, lambda y: (y, 2 * y))
+    report = quick(model, blobs(600, 1), "accuracy:20pt", confidence=0.9, search="rules").report
+    assert "not the budget but output-error[1]" in report["notes"][-1]
