@@ -9,7 +9,8 @@ from torch import nn
 from evoprune.pruning.models.outputs import Named, find_other_outputs, forward_all
 from evoprune.pruning.tasks.divergences import Disagreement, ModelDivergence, SquaredError
 from evoprune.pruning.training import retraining
-from tests.support import blobs, quick
+from tests import models
+from tests.support import blobs, quick, trained
 
 
 class Returning(nn.Module):
@@ -121,3 +122,10 @@ def test_a_note_names_the_further_output_that_stopped_the_pruning(mlp):
     model = Returning(mlp, lambda y: (y, 2 * y))
     report = quick(model, blobs(600, 1), "accuracy:20pt", confidence=0.9, search="rules").report
     assert "not the budget but output-error[1]" in report["notes"][-1]
+
+
+def test_a_target_in_macs_is_met_by_a_group_whose_weights_cost_different_amounts():
+    x, y = blobs(200, 0, shape=(1, 8, 8))
+    options = {"target": "4x", "minimize": "macs", "groups": "single", "method": "magnitude"}
+    size = quick(trained(models.cnn, x, y, steps=40), (x, y), **options).report["size"]
+    assert size["dense"]["nonzero_macs"] / size["pruned"]["nonzero_macs"] == pytest.approx(4, rel=0.01)

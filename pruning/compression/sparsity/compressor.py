@@ -140,7 +140,8 @@ class UnstructuredSparsity(Compressor):
         keep = min(max(round(density * sum(each.numel() for each in tensors)), len(tensors)), sum(nonzero))
         if len(tensors) == 1:
             return [keep]
-        if source.plan.calibrates:
+        # The cost assumes one density, so one threshold may share them out only where all weights cost the same.
+        if source.plan.calibrates or len({self.weights[i].price(self._minimized) for i in group.members}) > 1:
             return _at_one_density(np.array([each.numel() for each in tensors]), np.array(nonzero), keep)
         owners = source.remembered(("owners", group.name), lambda: _owners_by_magnitude(tensors))
         return np.bincount(owners[:keep], minlength=len(tensors)).tolist()
