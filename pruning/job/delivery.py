@@ -143,8 +143,8 @@ def deliver_onnx(
             continue
         budgets = figures[name]["budgets"] = budget_rows(check, found["holdout"])
         missed = [each["metric"] for each in budgets if not each["held"]]
-        # Rates that the user gave are returned at any loss, and model.onnx is only those in another form.
-        figures[name]["delivered"] = not missed or (name == "pruned" and chosen is not None and chosen.spent > 1)
+        # The input's weights, and rates that the user gave, are returned in any case. model.onnx is only those.
+        figures[name]["delivered"] = not missed or (name == "pruned" and (chosen is None or chosen.spent > 1))
         if figures[name]["delivered"]:
             shutil.copytree(files[name][1], folder, dirs_exist_ok=True)
         else:

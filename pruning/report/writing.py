@@ -35,7 +35,8 @@ def write_report(outcome: Outcome, folder: Path) -> Json:
 
 def _report(outcome: Outcome, folder: Path) -> Json:
     workload, searched, selection, delivery = outcome.workload, outcome.searched, outcome.selection, outcome.delivery
-    check = BudgetCheck(workload.budgets, workload.metrics, delivery.dense["holdout"], outcome.spec.confidence)
+    confidence = outcome.spec.confidence if selection.chosen else ESTIMATE  # The input's own weights need no bound.
+    check = BudgetCheck(workload.budgets, workload.metrics, delivery.dense["holdout"], confidence)
     libraries = {name: version(name) for name in ("evoprune", "torch", "numpy", "safetensors")}
     return {
         "format": REPORT_FORMAT,

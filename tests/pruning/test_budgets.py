@@ -75,6 +75,7 @@ def test_a_budget_that_the_data_cannot_resolve_is_warned_of_and_cannot_be_confir
     result = quick(mlp, blobs(200, seed=1), "accuracy:0.1pt", confidence=0.95)
     assert "100 held-out examples cannot resolve the budget accuracy:0.1pt" in result.report["warnings"][0]
     assert result.report["verdict"] == "unchanged"
+    assert [each["held"] for each in result.report["budgets"]] == [True]
     torch.testing.assert_close(result.model.state_dict(), mlp.state_dict(), rtol=0, atol=0)
 
 
