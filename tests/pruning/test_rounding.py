@@ -7,6 +7,7 @@ import torch
 
 from evoprune.pruning.job import planning
 from evoprune.pruning.training import distillation
+from tests.support import blobs
 
 RATES = {"0.weight": 0.92, "2.weight": 0.95}
 
@@ -56,7 +57,8 @@ class NoBfloat16Gradient(Wrapped):
 def distilled(monkeypatch, start, data):
     def run(model, bfloat16, offset=0, rates=RATES, steps=30):
         monkeypatch.setattr(distillation, "has_bfloat16", lambda _: bfloat16)
-        job = start(model, (data[0] + offset, data[1]), distill_steps=steps)
+        train = blobs(2000, seed=0)[0] + offset  # On fewer rows, distillation can overfit and be thrown away.
+        job = start(model, (data[0] + offset, data[1]), train=train, distill_steps=steps)
         checkpoint = job.checkpoint(rates)
         assert not any("not distilled" in each for each in job.warnings)
         return torch.cat([each.flatten() for each in job.module(checkpoint.path).parameters()])

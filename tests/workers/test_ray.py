@@ -44,7 +44,7 @@ def actors(cluster):
     found = []
     for each in psutil.Process(cluster.pid).children(recursive=True):
         with suppress(psutil.Error):
-            found += [each] * "".join(each.cmdline()).startswith("ray::Worker")
+            found += [each] * "".join(each.cmdline()).startswith("ray::Actor")
     return found
 
 
