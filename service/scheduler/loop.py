@@ -107,7 +107,8 @@ class Scheduler:
         workers = min(spec.get("workers", 0), len(self.devices)) or None
         if (workers or 1) > len(free):
             return False
-        if self._outages:
+        # An attempt's job is back in the queue before its thread ends, which is when its outage is counted.
+        if self._outages or any(each.met_outage for each in self._attempts):
             self._backends.store.ping()
         granted = free[: len(grant([self.devices[each] for each in free], workers, spec.get("population")))]
         if (claim := self._leases.claim(job_id, granted)) is None:
