@@ -7,8 +7,10 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --e
 demo: .venv/.installed
 	$(BIN)/evoprune demo
 
+# The tests start many processes. Where PYTHONDONTWRITEBYTECODE is set, each would compile the source anew.
 test: .venv/.installed-test
-	$(BIN)/python -m pytest --numprocesses 2
+	$(BIN)/python -m compileall -q evoprune service workers pruning migrations
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
 lint: .venv/.installed-lint build/linked
 	$(BIN)/ruff check .

@@ -1,5 +1,7 @@
 import copy
+import gc
 import os
+from functools import partial
 
 import numpy as np
 import pytest
@@ -10,17 +12,24 @@ from safetensors.torch import save_file
 from evoprune.pruning.export import onnx
 from evoprune.pruning.runtime import timing
 from evoprune.pruning.runtime.pool import isolated
+from evoprune.workers.launch import launch
 from tests import models
 from tests.parts import Started, prepare
 from tests.support import MODELS, blobs, trained
 
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 torch.set_num_threads(1)
+gc.set_threshold(50_000)  # Imports and traces make many objects and little garbage.
 timing._MOST_TURNS = 8  # Timing the result would take most of a small job.
 for name in [name for name in os.environ if name.startswith("EVOPRUNE_")]:
     del os.environ[name]
+
+
+def pytest_collection_modifyitems(items):
+    """The longest tests go first, so that no xdist worker is left with one at the end."""
+    items.sort(key=lambda item: item.path.name not in ("test_ray.py", "test_resume.py", "test_wheel.py"))
 
 
 @pytest.fixture(autouse=True)
@@ -74,6 +83,13 @@ def start(tmp_path):
 
     with isolated():
         yield start
+
+
+@pytest.fixture
+def in_process(monkeypatch):
+    """`evoprune run` starts no members, each of which would import torch."""
+    monkeypatch.setattr("evoprune.workers.devices.core_count", lambda: 1)
+    monkeypatch.setattr("evoprune.workers.launch.launch", partial(launch, in_process=True))
 
 
 @pytest.fixture

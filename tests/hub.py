@@ -69,6 +69,8 @@ def classifier():
 def language_model(family="gpt2"):
     torch.manual_seed(0)
     sizes = {"vocab_size": len(WORDS), "bos_token_id": 2, "eos_token_id": 2}
+    # The figures that tests/compatibility pins are those of GPT-2 after 200 steps.
+    steps = 200 if family == "gpt2" else 60
     if family == "gpt2":
         config = transformers.GPT2Config(
             n_embd=24, n_layer=2, n_head=2, n_positions=64, initializer_range=0.15, **sizes
@@ -83,7 +85,7 @@ def language_model(family="gpt2"):
         ids = ids["input_ids"][0, :320].view(-1, 32)
         return {"input_ids": ids, "labels": ids}
 
-    return _fitted(transformers.AutoModelForCausalLM.from_config(config), batch, 200), words
+    return _fitted(transformers.AutoModelForCausalLM.from_config(config), batch, steps), words
 
 
 @functools.cache

@@ -64,7 +64,7 @@ def language_model():
 
 
 @functools.cache
-def translator(name):
+def translator(name, trained):
     torch.manual_seed(0)
     sizes = len(WORDS), len(FOREIGN), 12, 14
     model = Luong(*sizes, 32, 2) if name == "luong" else RnnSearch(*sizes, 20, 24, 16, 18)
@@ -76,7 +76,7 @@ def translator(name):
         y = ids(map(translated, batch), FOREIGN).view(len(batch), -1)
         return model(ids(batch).view(len(batch), -1), nn.functional.pad(y, (1, -1), value=1)), y
 
-    return _fit(model, outputs_and_targets, 300)
+    return _fit(model, outputs_and_targets, 200 if trained else 0)
 
 
 def plain_job(folder):
@@ -95,13 +95,13 @@ def parallel_files(folder, name, count, seed):
     return [write(folder / f"{name}.en", lines), write(folder / f"{name}.xx", map(translated, lines))]
 
 
-def parallel_job(folder, name="rnnsearch"):
-    save_file(translator(name).state_dict(), folder / "translator.safetensors")
+def parallel_job(folder, name="rnnsearch", trained=True):
+    save_file(translator(name, trained).state_dict(), folder / "translator.safetensors")
     vocabularies = {"words.en": WORDS, "words.xx": FOREIGN}
     return {
         "model": f"builtin:{name}",
         "weights": str(folder / "translator.safetensors"),
-        "data": parallel_files(folder, "valid", 200, seed=1),
+        "data": parallel_files(folder, "valid", 80, seed=1),
         "vocabulary": [write(folder / file, [[word] for word in words]) for file, words in vocabularies.items()],
         "budget": "bleu:5pt",
     }

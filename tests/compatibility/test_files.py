@@ -1,7 +1,6 @@
 """Today's code on the output folders, reports and packed files of release 71ab13a, and the other way round."""
 
 import json
-import os
 import re
 import runpy
 import shutil
@@ -13,7 +12,8 @@ from safetensors.torch import load_file
 
 from tests import models
 from tests.compatibility.stored import STORED, assert_same_rounds, read, unpack
-from tests.support import blobs, chains, command, flags, quick, rates, trained
+from tests.service.support import invoke
+from tests.support import blobs, chains, flags, quick, rates, trained
 
 # The model, its data and the job of each packed file, and the format that the file has.
 PACKED = {
@@ -24,14 +24,16 @@ PACKED = {
 
 
 @pytest.fixture
-def folder(tmp_path):
-    """It holds the inputs of the stored jobs."""
-    return shutil.copytree(STORED / "inputs", tmp_path / "job")
+def folder(tmp_path, monkeypatch, in_process):
+    """The working directory. It holds the inputs of the stored jobs, which ran on a CPU."""
+    monkeypatch.setattr("evoprune.service.cli.run.devices_for", lambda _: ["cpu"])
+    monkeypatch.chdir(shutil.copytree(STORED / "inputs", tmp_path / "job"))
+    return tmp_path / "job"
 
 
-def answered(*arguments, folder):
-    done = command(*arguments, "--json", cwd=folder, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
-    assert done.returncode == 0, done.stderr
+def answered(*arguments):
+    done = invoke(*arguments, "--json")
+    assert done.exit_code == 0, done.stderr
     return json.loads(done.stdout), done.stderr
 
 
@@ -50,7 +52,7 @@ def test_a_run_that_was_cut_off_finishes_with_its_rounds_and_every_key_of_the_ol
     """These jobs began with no `confidence` and must go on so. Under a bound, finished rounds would count as missed."""
     unpack(f"runs/{name}/out.tar.xz", folder)
     unbroken = read(f"runs/{name}/report.json")
-    report, progress = answered("run", *flags(**read(f"runs/{name}/job.json"), out="out"), folder=folder)
+    report, progress = answered("run", *flags(**read(f"runs/{name}/job.json"), out="out"))
     assert report["verdict"] == unbroken["verdict"]
     assert (folder / "out/packed.safetensors").exists() and not (folder / "out/.resume").exists()
     assert keys_in(unbroken) - keys_in(report) == set()
@@ -63,7 +65,7 @@ def test_a_run_that_was_cut_off_finishes_with_its_rounds_and_every_key_of_the_ol
 def test_check_prints_every_key_that_it_did(folder):
     then = read("check.json")
     job = {field: then["spec"][field] for field in ("model", "weights", "data", "workers")}
-    now, _ = answered("check", *flags(**job, budget="accuracy:3pt"), folder=folder)
+    now, _ = answered("check", *flags(**job, budget="accuracy:3pt"))
     assert keys_in(then) - keys_in(now) == set()
     assert (now["parameters"], now["prunable_parameters"]) == (then["parameters"], then["prunable_parameters"])
 

@@ -5,8 +5,6 @@ covers the spread of those runs. The comment beside it gives the release's figur
 which the margin must not reach.
 """
 
-import statistics
-
 import pytest
 
 from evoprune import JobSpec
@@ -39,16 +37,26 @@ def test_a_target_is_met_exactly_and_with_no_more_loss(job, weights, divergence,
     assert figures.divergence <= divergence * margin
 
 
+def assert_median_within(job, weights, most_divergence):
+    """Over seeds 0 to 2. Two within the limit settle the median, so the third runs only if it is needed."""
+    divergences = []
+    for seed in range(3):
+        figures = job(seed=seed)
+        assert kept(figures) == weights
+        divergences.append(figures.divergence)
+        if sum(each <= most_divergence for each in divergences) == 2:
+            return
+    pytest.fail(f"The median of {divergences} is above {most_divergence}.")
+
+
 def test_single_weights_at_the_defaults_lose_no_more():
-    runs = [jobs.weights(seed=seed) for seed in range(3)]  # Single seeds range from 0.008 to 0.027.
-    assert [kept(each) for each in runs] == [182] * 3
-    assert statistics.median(each.divergence for each in runs) <= 0.0096 * 1.7  # distillation: 0.023 and more
+    # Single seeds range from 0.008 to 0.027.
+    assert_median_within(jobs.weights, 182, 0.0096 * 1.7)  # distillation: 0.023 and more
 
 
 def test_rounds_meet_their_target_and_lose_no_more():
-    runs = [jobs.rounds(seed=seed) for seed in range(3)]  # Single seeds range from 0.017 to 0.036.
-    assert [kept(each) for each in runs] == [72] * 3
-    assert statistics.median(each.divergence for each in runs) <= 0.0175 * 1.5  # retraining: 0.18
+    # Single seeds range from 0.017 to 0.036.
+    assert_median_within(jobs.rounds, 72, 0.0175 * 1.5)  # retraining: 0.18
 
 
 def test_two_of_four_keeps_its_pattern_and_loses_no_more():

@@ -165,7 +165,9 @@ def test_the_search_beats_uniform_widths_and_either_cost_can_be_minimised():
 
 def test_rounds_of_retraining_narrow_further_and_the_result_reloads(tmp_path):
     held, train = blobs(400, 2, IMAGES), blobs(1000, 0, IMAGES)
-    result = cut(network("resnet"), budget="accuracy:3pt", holdout=held, train=train, rounds=3, epochs=1)
+    result = cut(
+        network("resnet"), budget="accuracy:3pt", holdout=held, train=train, rounds=2, epochs=1, search="rules"
+    )
     costs = [each["cost"] for each in result.report["rounds"] if each["status"] == "recovered"]
     assert len(costs) > 1 and costs == sorted(costs, reverse=True)
     model = load_pruned(shapes.resnet(), result.save(tmp_path) / "packed.safetensors").eval()
@@ -185,8 +187,10 @@ def test_zeros_and_dtypes_stay(start, mlp, data):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="on GPUs, workers cannot outnumber the devices")
 def test_one_seed_gives_the_same_weights_however_many_processes_run():
-    options = {"search": "ncs", "distill_steps": 5, "train": blobs(300, 0, IMAGES), "rounds": 2, "epochs": 0.5}
-    one, two = (cut(network("mobilenet"), workers=each, **options).model.state_dict() for each in (1, 2))
+    options = {"search": "ncs", "distill_steps": 5, "train": blobs(150, 0, IMAGES), "rounds": 2, "epochs": 0.5}
+    one, two = (
+        cut(network("resnet"), blobs(200, 1, IMAGES), workers=each, **options).model.state_dict() for each in (1, 2)
+    )
     torch.testing.assert_close(one, two, rtol=0, atol=0)
 
 

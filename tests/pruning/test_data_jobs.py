@@ -28,7 +28,7 @@ def unbroken_perplexity(state, lines):
 
 def test_running_text_is_scored_unbroken_and_held_to_each_budget(tmp_path):
     lines = [*sentences(60, seed=2), ["w1", "stranger", "w2"], [], ["w3"]]
-    job = texts.plain_job(tmp_path) | {"test": write(tmp_path / "test.txt", lines)}
+    job = texts.plain_job(tmp_path) | {"test": write(tmp_path / "test.txt", lines), "search": "rules"}
     loose, both = (quick(**job | {"budget": each}) for each in (["accuracy:2pt"], ["accuracy:2pt", "perplexity:1%"]))
     for side, model in (("dense", texts.language_model()), ("pruned", loose.model)):
         expected = unbroken_perplexity(model.state_dict(), lines)
@@ -47,10 +47,10 @@ def test_a_vocabulary_in_the_wrong_order_stops_the_job(tmp_path):
 
 
 def test_bleu_is_sacrebleus_on_sentences_decoded_one_by_one(tmp_path):
-    lines, test = sentences(30, seed=2), texts.parallel_files(tmp_path, "test", 30, seed=2)
-    result = quick(**texts.parallel_job(tmp_path), test=test, search="rules")
+    lines, test = sentences(12, seed=2), texts.parallel_files(tmp_path, "test", 12, seed=2)
+    result = quick(**texts.parallel_job(tmp_path), test=test, search="rules", method="wanda")
     metrics, references = result.report["metrics"], [" ".join(texts.translated(line)) for line in lines]
-    for side, model in (("dense", texts.translator("rnnsearch")), ("pruned", result.model)):
+    for side, model in (("dense", texts.translator("rnnsearch", True)), ("pruned", result.model)):
         expected = sacrebleu.corpus_bleu([texts.greedy(model, line) for line in lines], [references], tokenize="none")
         assert metrics["test"][side]["bleu"] == pytest.approx(expected.score)
     assert set(metrics["test"]["dense"]) == {"bleu", "accuracy", "loss", "perplexity"}

@@ -22,11 +22,11 @@ def test_a_layer_is_a_module_or_one_depth_of_a_stack(tmp_path):
         "rnn.l1": ["rnn.weight_ih_l1", "rnn.weight_hh_l1"],
         "decoder": ["decoder.weight"],
     }
-    assert len(groups_of(texts.parallel_job(tmp_path), "layer")["encoder.l0"]) == 4
+    assert len(groups_of(texts.parallel_job(tmp_path, trained=False), "layer")["encoder.l0"]) == 4
 
 
 def test_a_role_runs_across_depths(tmp_path):
-    assert groups_of(texts.parallel_job(tmp_path, "luong"), "role") == {
+    assert groups_of(texts.parallel_job(tmp_path, "luong", trained=False), "role") == {
         "embeddings": ["source_embedding.weight", "target_embedding.weight"],
         "input-to-hidden": [
             "encoder.weight_ih_l0",

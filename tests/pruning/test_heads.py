@@ -54,7 +54,7 @@ def inputs_for(family, rows):
 
 def cut(family, build=None, **options):
     """The model's own answers are the labels."""
-    model, x = (build or FAMILIES[family])().eval(), inputs_for(family, 200)
+    model, x = (build or FAMILIES[family])().eval(), inputs_for(family, 80)
     with torch.no_grad():
         y = model(x).logits.argmax(-1)
     return quick(model, (x, y), structure="channels", **{"target": "50%", "search": "rules"} | options), x, y

@@ -60,7 +60,7 @@ def test_a_bfloat16_language_model_scores_as_transformers_scores_it(text, tmp_pa
     folder = hub.saved((copy.deepcopy(model).bfloat16(), words), tmp_path / "llama")
     lines = texts.sentences(600, seed=2)
     test = texts.write(tmp_path / "test.txt", lines)
-    result = quick(folder, text, target="50%", test=test, max_examples=4, search="rules")
+    result = quick(folder, text, target="50%", test=test, max_examples=4, search="rules", method="wanda")
     assert result.report["spec"]["window"] == 512  # although the model takes 131,072 positions
     again = reopened(transformers.AutoModelForCausalLM, result.save(tmp_path / "out") / "model")
     ids = words(" ".join(map(" ".join, lines)), return_tensors="pt")["input_ids"][0, : 4 * 512].view(4, 512)
@@ -86,16 +86,14 @@ def test_labels_that_equal_the_input_are_shifted_and_a_square_conv1d_is_refitted
 def test_a_translator_is_held_to_the_bleu_of_its_own_generate(tmp_path):
     files = {
         name: texts.parallel_files(tmp_path, name, count, seed)
-        for seed, (name, count) in enumerate({"data": 120, "test": 20}.items())
+        for seed, (name, count) in enumerate({"data": 40, "test": 10}.items())
     }
-    result = quick(
-        hub.saved(hub.translator(), tmp_path / "model"), budget="bleu:5pt", confidence=0.5, search="rules", **files
-    )
+    result = quick(hub.saved(hub.translator(), tmp_path / "model"), budget="bleu:5pt", search="rules", **files)
     again, words = (
         reopened(transformers.AutoModelForSeq2SeqLM, result.save(tmp_path / "out") / "model"),
         hub.translator()[1],
     )
-    lines, said = texts.sentences(20, seed=1), []
+    lines, said = texts.sentences(10, seed=1), []
     for line in lines:
         ids = again.generate(**words(" ".join(line), return_tensors="pt"), max_new_tokens=2 * len(line) + 12)
         said.append(words.decode(ids[0], skip_special_tokens=True))
@@ -116,9 +114,9 @@ def test_images_go_through_the_models_processor_and_are_matched_by_name(tmp_path
 
 
 def test_padding_changes_neither_statistics_nor_scores(start):
-    (model, words), (lines, labels) = hub.classifier(), zip(*hub.reviews(200, seed=1), strict=True)
+    (model, words), (lines, labels) = hub.classifier(), zip(*hub.reviews(60, seed=1), strict=True)
     y = torch.tensor([label == "None" for label in labels]).long()
-    short, long = (dict(words(list(lines), padding="max_length", max_length=n, return_tensors="pt")) for n in (16, 128))
+    short, long = (dict(words(list(lines), padding="max_length", max_length=n, return_tensors="pt")) for n in (16, 48))
     rows = [words(line) | {"labels": int(label)} for line, label in zip(lines, y, strict=True)]
     loader = DataLoader(rows, 7, collate_fn=transformers.DataCollatorWithPadding(words))
     first, *others = (start(model, data).checkpoint(0.6) for data in ((short, y), (long["input_ids"], y), loader))

@@ -188,9 +188,9 @@ def test_a_time_limit_ends_the_search_with_a_verified_result(mlp, data, monkeypa
             return self.now
 
     monkeypatch.setattr(clock, "time", Ticking())
-    report = quick(mlp, data, generations=10**6, time_limit="10m").report
+    report = quick(mlp, data, generations=10**6, time_limit="4m").report
     assert (report["verdict"], report["time_limit_reached"]) == ("verified", True)
-    assert report["search"]["generations"] > 0 and report["seconds"] < 600
+    assert report["search"]["generations"] > 0 and report["seconds"] < 240
 
 
 def test_a_generous_time_limit_changes_nothing(mlp, data):

@@ -5,7 +5,6 @@ import shutil
 import time
 from contextlib import contextmanager
 from dataclasses import asdict
-from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -33,13 +32,6 @@ REAL_MODULE = supervision._JOB_MODULE
 def _contained(monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")  # Submitting an hf: model would ask the hub for its commit.
     monkeypatch.setattr("evoprune.service.cli.app._start_quickly", lambda: None)  # It retunes the whole process.
-
-
-@pytest.fixture
-def in_process(monkeypatch):
-    """`evoprune run` starts no members, each of which would import torch."""
-    monkeypatch.setattr("evoprune.workers.devices.core_count", lambda: 1)
-    monkeypatch.setattr("evoprune.workers.launch.launch", partial(launch, in_process=True))
 
 
 @pytest.fixture(scope="session")

@@ -17,6 +17,7 @@ from tests.support import MODELS, accuracy, assert_problem, pull, quick, rates
 
 
 def test_a_zipped_project_from_upload_to_checkpoint(serving, uploaded, job, mlp, data, tmp_path):
+    job["distill_steps"] = 0
     project = tmp_path / "project"
     project.mkdir()
     shutil.copy(MODELS, project / "layers.py")

@@ -18,6 +18,7 @@ pytestmark = pytest.mark.usefixtures("in_process")
 
 def test_a_job_file_with_flags_on_top_prints_one_json_document(job, tmp_path):
     spec = job | {"model": f"{MODELS}:Troubled", "model_args": {"trouble": "print"}, "data": "valid.npz", "workers": 1}
+    spec |= {"search": "rules", "distill_steps": 0}
     (tmp_path / "job.yaml").write_text(yaml.safe_dump(spec))
     (tmp_path / "valid.npz").write_bytes(Path(job["data"]).read_bytes())
     budgets = ["--budget", "accuracy:3pt", "--budget", "loss:20%"]
@@ -84,14 +85,14 @@ def test_a_users_modules_may_have_the_names_of_our_folders(tmp_path):
 
 def test_parallel_text_comes_from_a_job_file_or_repeated_flags_and_rounds_are_shown(tmp_path):
     spec = texts.parallel_job(tmp_path) | {"data": ["valid.en", "valid.xx"], "search": "rules", "distill_steps": 0}
-    (tmp_path / "job.yaml").write_text(
-        yaml.safe_dump(spec | {"groups": {"words": "*_embedding.*"}, "max_examples": 32})
-    )
+    spec |= {"budget": None, "target": "2x", "method": "magnitude"}
+    spec |= {"groups": {"words": "*_embedding.*"}, "max_examples": 32}
+    (tmp_path / "job.yaml").write_text(yaml.safe_dump(spec))
     train = [f"--train={path}" for path in texts.parallel_files(tmp_path, "train", 64, seed=0)]
     done = invoke("run", tmp_path / "job.yaml", *train, "--epochs=1", "--rounds=2", "--out", tmp_path / "out")
     assert done.exit_code == 0, done.stderr
     assert "[retrain] Round 2 of 2" in done.stderr
-    assert "bleu, search half" in done.stdout and "words" in done.stdout
+    assert "bleu, search data" in done.stdout and "words" in done.stdout
 
 
 def test_check_says_what_a_job_would_do_without_a_budget(job):

@@ -55,7 +55,7 @@ def test_its_commands_and_settings_run_a_job(new_database, s3, uploaded, tmp_pat
             httpx.Client(base_url=url, headers={"Authorization": f"Bearer {key}"}, trust_env=False, timeout=60)
         )
         client = Api(http)
-        job = client.wait(client.submit(**uploaded(http, model="builtin:mlp", workers=1)))
+        job = client.wait(client.submit(**uploaded(http, model="builtin:mlp", workers=1, distill_steps=0)))
         pull(http, job["id"], tmp_path / "out")
     assert json.loads((tmp_path / "out/report.json").read_text())["verdict"] == "verified"
     lines = [json.loads(line) for line in (tmp_path / "scheduler.log").read_text().splitlines()]

@@ -94,7 +94,8 @@ def test_a_script_needs_no_main_guard(tmp_path):
         "import torch, evoprune\n"
         "class Net(torch.nn.Linear): pass\n"
         "model, x = Net(20, 5), torch.randn(200, 20)\n"
-        "print(len(evoprune.prune(model, (x, model(x)), target='2x', workers=2).report['devices']))\n"
+        "result = evoprune.prune(model, (x, model(x)), target='2x', workers=2, search='rules', distill_steps=0)\n"
+        "print(len(result.report['devices']))\n"
     )
     assert subprocess.run([sys.executable, tmp_path / "script.py"], capture_output=True, text=True).stdout == "2\n"
 

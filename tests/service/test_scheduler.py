@@ -110,8 +110,11 @@ def test_an_outage_of_the_store_is_waited_out(serving, uploaded, monkeypatch, me
     monkeypatch.setattr(Store, "ping", ping)
     monkeypatch.setattr("evoprune.service.scheduler.loop._PAUSE_SECONDS", 0.01)
     with serving(max_attempts=2, **SOON) as http:
-        ids = [Api(http).submit(**uploaded(http, **script("save"))) for _ in range(2)]
-        jobs = [Api(http).wait(each) for each in ids]
+        spec = uploaded(http, **script("save"))
+        first = Api(http).submit(**spec)
+        eventually(lambda: pings, seconds=30)  # Any sooner, the second job could start before the store has failed.
+        second = Api(http).submit(**spec)
+        jobs = [Api(http).wait(each) for each in (first, second)]
     assert [(each["status"], each["attempt"]) for each in jobs] == [("succeeded", 2), ("succeeded", 1)]
     assert len(pings) >= 4  # No job was started until the store answered.
 
@@ -158,7 +161,7 @@ def test_what_changed_in_the_store_is_not_used(http, uploaded, notes, tmp_path, 
 
 
 def test_a_real_job_that_is_killed_ends_as_an_unbroken_one_does(serving, uploaded, job, tmp_path):
-    spec = job | troubled("slow", marker=str(tmp_path / "slow")) | {"generations": 30, "workers": 1}
+    spec = job | troubled("slow", marker=str(tmp_path / "slow")) | {"generations": 20, "workers": 1, "distill_steps": 0}
     with serving(real=True) as http:
         job_id = Api(http).submit(**uploaded(http, **spec))
 
@@ -166,7 +169,7 @@ def test_a_real_job_that_is_killed_ends_as_an_unbroken_one_does(serving, uploade
             events = http.get(f"/v1/jobs/{job_id}/events").json()["data"]
             return [each["generation"] for each in events if each["generation"] and each["attempt"] == attempt]
 
-        eventually(lambda: len(generations(1)) > 9)
+        eventually(lambda: len(generations(1)) > 7)
         job_processes()[0].kill()
         (tmp_path / "slow.go").touch()
         done = Api(http).wait(job_id)

@@ -1,3 +1,4 @@
+import compileall
 import os
 import re
 import shutil
@@ -7,6 +8,12 @@ import zipfile
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
+# `python -m evoprune`, with a shorter job. tests/compatibility holds a job at the defaults to its results.
+SHORTENED = """
+import functools, runpy, evoprune
+evoprune.Client.submit = functools.partialmethod(evoprune.Client.submit, workers=1, generations=2, distill_steps=0)
+runpy.run_module("evoprune", run_name="__main__")
+"""
 
 
 def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
@@ -19,7 +26,8 @@ def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(tmp_path / "site")
     assert [each.name for each in (tmp_path / "site").iterdir() if each.suffix != ".dist-info"] == ["evoprune"]
-    command = [sys.executable, "-P", "-m", "evoprune", "demo", "--out", "pulled"]
+    compileall.compile_dir(tmp_path / "site", quiet=1)  # as pip does
+    command = [sys.executable, "-P", "-c", SHORTENED, "demo", "--out", "pulled"]
     environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=600)
 

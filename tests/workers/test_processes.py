@@ -12,6 +12,7 @@ import torch
 from evoprune import JobError
 from evoprune.workers.processes import ProcessPool
 from tests.parts import load, prepare, with_plan
+from tests.service.support import invoke
 from tests.support import COMMAND, alive, eventually, flags, quick, troubled
 
 
@@ -70,10 +71,8 @@ def test_a_members_exception_reaches_the_caller_with_its_cause(job, workers):
 
 
 def test_a_member_that_dies_ends_a_run_with_the_way_on(job, tmp_path):
-    done = subprocess.run(
-        [*COMMAND, "run", *flags(**job | troubled("die"), workers=1, out=tmp_path)], capture_output=True, text=True
-    )
-    assert done.returncode == 1
+    done = invoke("run", *flags(**job | troubled("die"), workers=1, out=tmp_path))
+    assert done.exit_code == 1
     assert "killed by SIGKILL; it may have run out of memory. Run the same command again" in done.stderr
 
 

@@ -22,12 +22,13 @@ from evoprune.workers.launch import launch
 from tests import hub
 from tests.compatibility.stored import STORED, read, unpack
 from tests.parts import inputs_of
-from tests.support import COMMAND, blobs, command, eventually, flags, quick, rates, troubled
+from tests.service.support import invoke
+from tests.support import COMMAND, blobs, eventually, flags, quick, rates, troubled
 
 JOBS = {
     "ncs": {"generations": 12},
     "classic": {"generations": 12, "search": "classic", "distill_steps": 0},
-    "rounds": {"generations": 4, "rounds": 2, "epochs": 1},
+    "rounds": {"generations": 4, "rounds": 2, "epochs": 1, "method": "magnitude", "distill_steps": 0},
     "latency": {"generations": 4, "rounds": 2, "epochs": 1, "structure": "channels", "minimize": "latency"},
 }
 
@@ -62,41 +63,29 @@ def test_a_job_ends_the_same_from_any_of_its_snapshots(job, kind, tmp_path, monk
     assert {each.suffix for each in folder.iterdir()} <= {".json", ".safetensors"}
 
 
-def test_run_resumes_after_sigkill_and_refuses_another_job_meanwhile(job, tmp_path):
-    spec = (
-        job
-        | troubled("slow", marker=str(tmp_path / "slow"))
-        | {"generations": 200, "method": "magnitude", "distill_steps": 0}
-    )
-    arguments, snapshot = ["run", *flags(**spec, out=tmp_path / "out")], tmp_path / "out/.resume/snapshot.json"
-    with subprocess.Popen([*COMMAND, *arguments], stderr=subprocess.DEVNULL) as first:
-        try:
-            eventually(lambda: snapshot.exists() and json.loads(snapshot.read_text())["advances"] > 12)
-        finally:
-            first.kill()
-    other = command(*arguments, "--seed=1")
-    assert (other.returncode, "a different job" in other.stderr) == (2, True)
-    (tmp_path / "slow.go").touch()
-    again = command(*arguments, "--workers=1", "--json")
-    assert "resume" in again.stderr and "Generation 10:" not in again.stderr
-    assert rates(json.loads(again.stdout)) == rates(quick(**spec, confidence=0.9).report)
-    assert not snapshot.parent.exists()
+def test_a_run_needs_few_files_resumes_after_sigkill_and_refuses_another_job_meanwhile(job, tmp_path, in_process):
+    """It begins with the default number of members, each in a process of its own, and goes on with one."""
 
-
-def test_a_job_needs_few_open_files_and_no_named_shared_memory(job, tmp_path):
     def few_files():
         resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
 
-    arguments, mapped = (
-        flags(**job | {"generations": 60, "method": "magnitude", "distill_steps": 0}, out=tmp_path),
-        set(),
-    )
-    with subprocess.Popen([*COMMAND, "run", *arguments], preexec_fn=few_files, stdout=subprocess.DEVNULL) as process:
-        while process.poll() is None:
-            mapped |= set(Path(f"/proc/{process.pid}/maps").read_text().split())
-            time.sleep(0.1)
-    assert process.returncode == 0
-    assert "/memfd:evoprune-results" in mapped and not any(each.startswith("/dev/shm/torch") for each in mapped)
+    spec = job | troubled("slow", marker=str(tmp_path / "slow"))
+    spec |= {"generations": 80, "method": "magnitude", "distill_steps": 0}
+    arguments, snapshot = ["run", *flags(**spec, out=tmp_path / "out")], tmp_path / "out/.resume/snapshot.json"
+    with subprocess.Popen([*COMMAND, *arguments], preexec_fn=few_files, stderr=subprocess.DEVNULL) as first:
+        try:
+            eventually(lambda: snapshot.exists() and json.loads(snapshot.read_text())["advances"] > 40)
+            mapped = Path(f"/proc/{first.pid}/maps").read_text()
+        finally:
+            first.kill()
+    assert "/memfd:evoprune-results" in mapped and "/dev/shm/torch" not in mapped
+    other = invoke(*arguments, "--seed=1")
+    assert (other.exit_code, "a different job" in other.stderr) == (2, True)
+    (tmp_path / "slow.go").touch()
+    again = invoke(*arguments, "--workers=1", "--json")
+    assert "resume" in again.stderr and "Generation 10:" not in again.stderr
+    assert rates(json.loads(again.stdout)) == rates(quick(**spec, confidence=0.9).report)
+    assert not snapshot.parent.exists()
 
 
 class CutOff(BaseException):
