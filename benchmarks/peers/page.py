@@ -11,7 +11,6 @@ from matplotlib.figure import Figure
 from benchmarks.jobs import spread
 from benchmarks.peers.optimisers import GREEDY, OURS, RULE, geometric_mean
 from benchmarks.records import markdown_table
-from benchmarks.workloads import BUDGETS, lost
 
 Results = dict[str, Any]  # by workload, and `scaling`
 CHART, CLASSIC = "peers.svg", "classic NCS"
@@ -28,25 +27,6 @@ def _searches(found: Results) -> list[str]:
 
 def _gain(found: Results, over: list[str]) -> list[float]:
     return [s["compression"][OURS] / max(s["compression"][name] for name in over) for s in found["searches"]]
-
-
-def _jobs(workloads: Results) -> str:
-    rows = []
-    for name, found in workloads.items():
-        jobs, percent = found["jobs"], {"accuracy": 100}
-        tests = [
-            [{k: v * percent.get(k, 1) for k, v in j["test"][side].items()} for side in ("dense", "pruned")]
-            for j in jobs
-        ]
-        cells = [
-            spread([j["compression"] for j in jobs], "{:.1f}x"),
-            spread([lost(BUDGETS[name], *t) for t in tests], "{:.2f}"),
-        ]
-        cells += [
-            spread([j[key] for j in jobs], form) for key, form in (("seconds", "{:.0f}"), ("packed_ratio", "{:.2f}"))
-        ]
-        rows.append([name, f"`{BUDGETS[name]}`", *cells])
-    return markdown_table(["workload", "budget", "compression", "test loss", "seconds", "packed / values"], rows)
 
 
 def _peers(workloads: Results) -> str:
@@ -125,7 +105,7 @@ def _draw(workloads: Results, path: Path) -> None:
 def write_page(results: Results, page: Path) -> None:
     """Each table goes between the page's `<!-- NAME -->` and `<!-- end -->`, or is added to the page."""
     workloads = {name: each for name, each in results.items() if name != "scaling"}
-    tables = {make.__name__[1:]: make(workloads) for make in (_jobs, _peers, _earnings, _speed)}
+    tables = {make.__name__[1:]: make(workloads) for make in (_peers, _earnings, _speed)}
     text = page.read_text() if page.exists() else f"![Compression at equal test loss]({CHART})\n"
     for name, table in (tables | {"scaling": _scaling(results["scaling"])}).items():
         block = f"<!-- {name} -->\n{table}\n<!-- end -->"

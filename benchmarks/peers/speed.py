@@ -38,7 +38,6 @@ def timed_job(trial: Trial, processes: int, **changes: Any) -> dict[str, Any]:
         "cost": report["size"]["prunable"]["nonzero"],
         "rates": [group["rate"] for group in report["groups"]],
         "test": report["metrics"]["test"],
-        "packed_ratio": report["size"]["pruned"]["bytes"] / (4 * report["size"]["pruned"]["nonzero"]),
     }
 
 

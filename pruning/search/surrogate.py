@@ -57,8 +57,8 @@ class Surrogate:
 
     def _fit(self, moves: Array, values: Array) -> None:
         """Gauss-Newton on the logs of all parameters."""
-        level = np.median(values - _log_sum(_terms(np.append(self._log_shares, -np.inf), TYPICAL_SLOPE, moves)))
-        prior = np.append(level + self._log_shares, [level + np.log(_FLOOR_SHARE), np.log(TYPICAL_SLOPE)])
+        scale = np.median(values - _log_sum(_terms(np.append(self._log_shares, -np.inf), TYPICAL_SLOPE, moves)))
+        prior = np.append(scale + self._log_shares, [scale + np.log(_FLOOR_SHARE), np.log(TYPICAL_SLOPE)])
         precision = np.append(np.full(len(self._centre), _GROUP_SPREAD), [_FLOOR_SPREAD, _SLOPE_SPREAD]) ** -2.0
         fitted = prior.copy()
         for _ in range(_STEPS):
