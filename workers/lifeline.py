@@ -3,6 +3,7 @@
 The parent holds the only writing end of the child's standard input. However the parent ends, the system closes it.
 """
 
+import gc
 import os
 import select
 import signal
@@ -50,6 +51,11 @@ def end_with_parent(last_act: Callable[[], None] = lambda: None, patience_second
             os.killpg(os.getpid(), signal.SIGKILL)
 
     threading.Thread(target=watch, name="lifeline", daemon=True).start()
+
+
+def collect_garbage_less_often() -> None:
+    """Call this before a process of ours imports torch. At the default rate, the collector takes a seventh of that."""
+    gc.set_threshold(50_000)
 
 
 def describe_exit(code: int) -> str:

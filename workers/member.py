@@ -8,13 +8,14 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from evoprune.workers.lifeline import end_with_parent
+from evoprune.workers.lifeline import collect_garbage_less_often, end_with_parent
 from evoprune.workers.messages import SETUP_FILE, Partway, Reply, reply_to
 
 
 def main() -> None:
     device, scratch, channel, memory = sys.argv[1:]
     end_with_parent(lambda: shutil.rmtree(scratch, ignore_errors=True))
+    collect_garbage_less_often()
     connection = Connection(int(channel))
     try:
         _serve(connection, device, Path(scratch), int(memory))

@@ -16,7 +16,7 @@ from evoprune.pruning.runtime.snapshots import Snapshots
 from evoprune.pruning.spec.errors import EvopruneError, MemberLostError, SpecError, TransientError, describe
 from evoprune.pruning.spec.files import InputLimits
 from evoprune.pruning.spec.job import JobSpec
-from evoprune.workers.lifeline import end_with_parent
+from evoprune.workers.lifeline import collect_garbage_less_often, end_with_parent
 
 JOB_FILE, ARTIFACTS_FOLDER, SNAPSHOT_FOLDER = "job.json", "artifacts", "snapshot"
 Ending = Literal["bad-input", "passing", "lost", "raised"]
@@ -40,6 +40,7 @@ def main() -> None:
     started, folder = time.time(), Path.cwd()
     job = json.loads((folder / JOB_FILE).read_text())
     end_with_parent(patience_seconds=job["lease_seconds"])
+    collect_garbage_less_often()
     os.set_inheritable(int(sys.argv[1]), False)
     with os.fdopen(int(sys.argv[1]), "w", buffering=1) as file:
         channel = _Channel(file)
