@@ -288,6 +288,8 @@ class Ladder:
         between = [] if self._builder.out_of_time(pairs=3) else between
         safe = [each for each in untrained[1:] if each.cost > start.cost * _SAFE_FACTOR]
         on_the_way = [*self._builder.build(safe), *bases[1:-1], *self._builder.build(between)]
-        # One that is worse than the last round could only end the climb ahead of it.
-        better = [each.recipe for each in on_the_way if check.spent(each.search) <= check.spent(bases[-1].search)]
+        # One that is clearly worse than the last round could only end the climb ahead of it. But the last round may
+        # have been lucky on these rows, and those within the noise of it are what is left to fall back on.
+        worst = min(check.spent(bases[-1].search) + check.margin(bases[-1].search), 1)
+        better = [each.recipe for each in on_the_way if check.spent(each.search) <= worst]
         return [*untrained[:1], *better, bases[-1].recipe, *steps[-1]]
