@@ -38,7 +38,8 @@ def measure_latency(folder: Path, shapes_changed: bool, replica: Replica) -> dic
         calls = {name: partial(forward, model, x) for name, model in models.items()}
         timings = in_turns(calls, device, _TIMING_SECONDS if shapes_changed else _GLANCE_SECONDS)
     speedup = spread(np.divide(timings["dense"], timings["pruned"]))
-    clear = len(timings["dense"]) > 2 and abs(speedup["median"] - 1) > _LEAST_CHANGE
+    # With the same shapes the same kernels run, so any difference is noise.
+    clear = shapes_changed and len(timings["dense"]) > 2 and abs(speedup["median"] - 1) > _LEAST_CHANGE
     return {
         "hardware": hardware(device),
         "batch_size": len(x),
@@ -46,7 +47,7 @@ def measure_latency(folder: Path, shapes_changed: bool, replica: Replica) -> dic
         "turns": len(timings["dense"]),
         **{f"{name}_ms": spread(each) for name, each in timings.items()},
         "speedup": speedup,
-        "faster": clear and speedup["low"] > 1 and shapes_changed,
+        "faster": clear and speedup["low"] > 1,
         "slower": clear and speedup["high"] < 1,
     }
 
