@@ -9,7 +9,7 @@ from torch import nn
 from evoprune import JobSpec
 from evoprune.pruning.compression.base import InspectedModel
 from evoprune.pruning.compression.channels.finding import find_channels
-from evoprune.pruning.compression.channels.sets import attribute_values, axis_masks, cut
+from evoprune.pruning.compression.channels.sets import attribute_values, axis_masks, cut, removed_counts
 from evoprune.pruning.data.examples import Examples
 from evoprune.pruning.models.inspection import inspect_model
 from evoprune.pruning.models.loading import load_model
@@ -35,7 +35,7 @@ class Traced(NamedTuple):
         ]
         masks = axis_masks(self.sets, kept, state)
         sliced, masked, tensors = copy.deepcopy(self.model), copy.deepcopy(self.model), cut(state, masks)
-        resize(sliced, copy.deepcopy(tensors), attribute_values(self.attributes, tensors))
+        resize(sliced, copy.deepcopy(tensors), attribute_values(self.attributes, removed_counts(self.sets, kept)))
         for name, axis in (axis for each in self.sets for axis in each.consumers):
             masked.get_parameter(name).data.movedim(axis, 0)[~masks[name, axis]] = 0
         return sliced, masked

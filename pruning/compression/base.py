@@ -16,6 +16,7 @@ from evoprune.pruning.data.examples import Examples
 from evoprune.pruning.models.checkpoints import State
 from evoprune.pruning.models.inspection import Inspection
 from evoprune.pruning.models.loading import DenseModel
+from evoprune.pruning.models.tensors import Attributes
 from evoprune.pruning.models.weights import Weight
 from evoprune.pruning.runtime.clock import Deadline
 from evoprune.pruning.runtime.memory import Cache, write_tensors
@@ -96,7 +97,7 @@ class Source:
     warnings: list[str]
     tensor_cache: Cache
     statistics_cache: Cache
-    _remembered: dict[Hashable, Any] = field(default_factory=dict, init=False)
+    facts: dict[Hashable, Any] = field(default_factory=dict)  # what `remembered` has kept
 
     @property
     def path(self) -> Path | None:
@@ -108,9 +109,9 @@ class Source:
 
     def remembered(self, key: Hashable, compute: Callable[[], Any]) -> Any:
         """A small fact about these tensors, which is kept for as long as the source."""
-        if key not in self._remembered:
-            self._remembered[key] = compute()
-        return self._remembered[key]
+        if key not in self.facts:
+            self.facts[key] = compute()
+        return self.facts[key]
 
     def cached_tensors(self, key: Hashable, compute: Callable[[], Any]) -> Any:
         """`key` must hold every option that the result depends on."""
@@ -152,6 +153,8 @@ class Compressor(ABC):
     decisions: list[Decision]
     skipped: dict[str, str]  # the tensors that it leaves alone, and why
     limit = "each group keeps something"  # why a target can be out of reach
+    # Whether it leaves each layer either whole or empty, so that the next compressor needs no statistics of its own.
+    keeps_statistics = False
 
     @abstractmethod
     def remaining(self, options: Options) -> Array:
@@ -203,7 +206,7 @@ class Compressor(ABC):
         """Reaches the options in the course of training. `parameters` are the student's own `weights`."""
         raise NotImplementedError
 
-    def attributes(self, tensors: State) -> dict[str, int]:
+    def attributes(self, tensors: State) -> Attributes:
         """What the modules' widths and head counts must be in a model with these tensors."""
         return {}
 
@@ -219,7 +222,8 @@ class Compressor(ABC):
         """For `minimize: latency`: a table of measurements, as JSON."""
         raise SpecError("minimize: this structure cannot be timed. Give macs or weights.")
 
-    def latency_model(self, table: dict[str, Any], weights: list[Weight]) -> CostModel:
+    def latency_model(self, table: dict[str, Any], weights: list[Weight], later: CostModel) -> CostModel:
+        """Milliseconds by that table. `later` gives them for what the later compressors change."""
         raise NotImplementedError
 
 

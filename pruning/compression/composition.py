@@ -27,6 +27,7 @@ from evoprune.pruning.compression.base import (
 )
 from evoprune.pruning.compression.cost import CostModel, CountedCost
 from evoprune.pruning.models.checkpoints import State
+from evoprune.pruning.models.tensors import Attributes, fusing_attributes
 from evoprune.pruning.models.weights import Weight
 from evoprune.pruning.runtime.clock import Deadline
 from evoprune.pruning.runtime.memory import Cache, forgo_huge_pages, trim_heap
@@ -45,6 +46,7 @@ class Compression:
     compressors: tuple[Compressor, ...]
     minimized: str
     changes_shapes: bool
+    fused: Attributes  # what lets torch's own transformer layers bypass the `forward` of their modules
     latency_table: dict[str, Any] | None = None  # Until it is measured, MACs stand in for latency.
 
     @classmethod
@@ -60,7 +62,7 @@ class Compression:
                     "Try structure: weights with minimize: weights, or check include."
                 )
         changes_shapes = any(structure_named(structure).changes_shapes for structure in structures)
-        return cls(tuple(compressors), model.spec.minimized, changes_shapes)
+        return cls(tuple(compressors), model.spec.minimized, changes_shapes, fusing_attributes(model.module))
 
     @cached_property
     def decisions(self) -> list[Decision]:
@@ -125,8 +127,17 @@ class Compression:
     def expected_losses(self, source: Source) -> list[Array] | None:
         return self.compressors[0].expected_losses(source) if len(self.compressors) == 1 else None
 
-    def attributes(self, tensors: State) -> dict[str, int]:
-        return {name: value for each in self.compressors for name, value in each.attributes(tensors).items()}
+    def attributes(self, tensors: State) -> Attributes:
+        """Where several would replace a module's `forward`, the first decides: what is removed is not narrowed."""
+        attributes: Attributes = {}
+        for compressor in self.compressors:
+            own = compressor.attributes(tensors)
+            attributes |= {name: value for name, value in own.items() if not attributes.get(name)}
+        replaced = [name for name, value in attributes.items() if isinstance(value, dict)]
+        for name, value in self.fused.items():
+            owner = name[: name.rfind(".") + 1]
+            attributes[name] = 0 if any(each.startswith(owner) for each in replaced) else value
+        return attributes
 
     @cached_property
     def _rows(self) -> list[Any]:
@@ -137,8 +148,15 @@ class Compression:
     @cached_property
     def _cost_model(self) -> CostModel:
         if self.latency_table:
-            return self.compressors[0].latency_model(self.latency_table, self.weights)
+            model: CostModel = partial(_constant, self.latency_table.get("dense_ms", 0.0))
+            for compressor in reversed(self.compressors):
+                model = compressor.latency_model(self.latency_table, self.weights, model)
+            return model
         return CountedCost.of(self.weights, self.minimized)
+
+
+def _constant(value: float, remaining: Array) -> float:
+    return value
 
 
 class Sources:
@@ -161,7 +179,7 @@ class Sources:
     def derived(self, key: Hashable, changed: State) -> Source:
         """`key` must read the same in every process, since it names the folder."""
         name = key.stem if isinstance(key, Path) else hashlib.sha256(repr(key).encode()).hexdigest()[:16]
-        return replace(self.dense, key=key, changed=changed, folder=self.dense.folder / name)
+        return replace(self.dense, key=key, changed=changed, folder=self.dense.folder / name, facts={})
 
 
 @dataclass(frozen=True)
@@ -220,7 +238,7 @@ class MemberSetup:
         teacher = Teacher(workload.dense.build(own=set()).to(worker.device), data)
         changing = [name for compressor in compression.compressors for name in compressor.tensors]
         changing += [*workload.vectors, *_batch_norm_statistics(teacher.model, workload.dense.state)]
-        student = Student(data, dict.fromkeys(changing), compression.attributes)
+        student = Student(teacher, dict.fromkeys(changing), compression.attributes)
         sources = Sources(workload, worker.scratch, worker.device, worker.warnings)
         return Member(worker, workload, data, teacher, student, compression, sources)
 

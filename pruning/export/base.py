@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from evoprune.pruning.models.checkpoints import State
 from evoprune.pruning.models.loading import DenseModel
-from evoprune.pruning.models.tensors import resize
+from evoprune.pruning.models.tensors import Attributes, resize
 
 
 class NotExportableError(Exception):
@@ -22,7 +22,7 @@ class CompressedModel:
 
     dense: DenseModel
     changed: State = field(default_factory=dict)  # Keys that are not in `dense.state` are ignored.
-    attributes: dict[str, int] = field(default_factory=dict)  # of modules, by path: {"fc.out_features": 12}
+    attributes: Attributes = field(default_factory=dict)
     settings: dict[str, int] = field(default_factory=dict)  # of a Hugging Face config: {"intermediate_size": 12}
     # For each (tensor, axis) that was cut, a mask over the dense axis.
     kept: dict[tuple[str, int], Tensor] = field(default_factory=dict)

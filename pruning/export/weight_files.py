@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from safetensors.torch import load_file, save_file
 from torch import nn
 
-from evoprune.pruning.export import load
 from evoprune.pruning.export.artifacts import LOADER, MODEL, PACKED
 from evoprune.pruning.export.base import CompressedModel, Format, NotExportableError
+from evoprune.pruning.models import standalone
 from evoprune.pruning.models.checkpoints import State
 from evoprune.pruning.models.loading import DenseModel
 from evoprune.pruning.models.pretrained.base import Pretrained
@@ -44,7 +44,7 @@ class Packed(Format):
                     packed[name] = [low_bits, *tensor.shape]
         aliases = {alias: name for name, *others in model.dense.tied for alias in others}
         save_file(tensors, folder / PACKED, metadata(model, packed=packed, tied=aliases))
-        shutil.copyfile(load.__file__, folder / LOADER)
+        shutil.copyfile(standalone.__file__, folder / LOADER)
         check_reads_back(model.state, folder / PACKED)
 
     def load(self, dense: DenseModel, folder: Path) -> nn.Module:
@@ -56,18 +56,20 @@ def metadata(model: CompressedModel, **entries: Any) -> dict[str, str]:
     header = {"format": 1, **entries}
     if model.resized or model.attributes:
         header |= {"format": 2, "resized": model.resized, "attributes": dict(sorted(model.attributes.items()))}
+    if any(not isinstance(value, int) for value in model.attributes.values()):
+        header["format"] = 3
     return {"evoprune": json.dumps(header, separators=(",", ":"))}
 
 
 def check_reads_back(state: State, path: Path) -> None:
-    found = load.read_state(path)
+    found = standalone.read_state(path)
     if found.keys() != state.keys() or not all(as_bytes(found[name]).equal(as_bytes(state[name])) for name in state):
         raise JobError(f"{path.name} did not read back as it was written. Check the disk, and run the job again.")
 
 
 def load_file_into(dense: DenseModel, path: Path) -> nn.Module:
     """A new model, filled by load.py."""
-    model = load.load_pruned(dense.source.build().cpu(), path)
+    model = standalone.load_pruned(dense.source.build().cpu(), path)
     tie(model, dense.tied)
     model.eval()
     return model

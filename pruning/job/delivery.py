@@ -37,11 +37,11 @@ _DELIVERED = {"pruned": ONNX, "pruned_int8": ONNX_INT8}
 
 def compressed_model(dense: DenseModel, compression: Compression, checkpoint: Path | None) -> CompressedModel:
     changed = load_file(checkpoint) if checkpoint else {}
-    attributes: dict[str, int] = {}
+    before = compression.attributes({})
+    attributes = {name: value for name, value in compression.attributes(changed).items() if value != before[name]}
     settings: dict[str, int] = {}
     kept: dict[tuple[str, int], torch.Tensor] = {}
     for compressor in compression.compressors:
-        attributes |= dict(compressor.attributes(changed).items() - compressor.attributes({}).items())
         settings |= dict(compressor.config_settings(changed).items() - compressor.config_settings({}).items())
         kept |= compressor.kept_indices(dense.state, changed)
     return CompressedModel(dense, changed, attributes, settings, kept)

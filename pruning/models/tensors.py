@@ -10,7 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from evoprune.pruning.models.standalone import set_attributes
 from evoprune.pruning.spec.errors import SpecError
+
+# Of modules, by path, as JSON: {"fc.out_features": 12}. `set_attributes` in standalone.py says what they can be.
+Attributes = dict[str, Any]
 
 
 def tied_names(model: nn.Module) -> list[list[str]]:
@@ -54,19 +58,23 @@ def tie(model: nn.Module, tied: list[list[str]]) -> None:
                 set_attributes(model, {name: parameters[first]})
 
 
-def set_attributes(model: nn.Module, attributes: Mapping[str, int | Tensor]) -> None:
-    """By their paths, as in {"fc.out_features": 12}."""
-    for name, value in attributes.items():
-        path, _, leaf = name.rpartition(".")
-        setattr(attrgetter(path)(model) if path else model, leaf, value)
-
-
-def resize(model: nn.Module, tensors: Mapping[str, Tensor], attributes: Mapping[str, int]) -> None:
+def resize(model: nn.Module, tensors: Mapping[str, Tensor], attributes: Attributes) -> None:
     """Give parameters and buffers these very tensors, of any shape, and modules these attributes. Ties are kept."""
     for name, tensor in tensors.items():
         own = attrgetter(name)(model)
         own.grad, own.data = None, tensor
     set_attributes(model, attributes)
+
+
+def fusing_attributes(model: nn.Module) -> Attributes:
+    """Unless they are 0, these let torch run a transformer layer as one operation, without calling its modules."""
+    kinds = {nn.TransformerEncoderLayer: "activation_relu_or_gelu", nn.TransformerEncoder: "use_nested_tensor"}
+    return {
+        f"{path}.{name}".lstrip("."): int(getattr(module, name))
+        for path, module in model.named_modules()
+        for kind, name in kinds.items()
+        if isinstance(module, kind)
+    }
 
 
 def same_values(first: Tensor, second: Tensor) -> bool:

@@ -21,25 +21,28 @@ class PrefixCache:
     That holds where every batch takes the same path and blocks keep no state, as in Hugging Face's models.
     """
 
-    def __init__(self, model: nn.Module, x: ModelInput) -> None:
+    def __init__(self, model: nn.Module, dense: nn.Module, x: ModelInput) -> None:
+        """`dense` shows which weights come first, since `model` may lack some blocks just now."""
         self._outputs = Cache(_CAPACITY_BYTES)
-        blocks = [block for name, stack in model.named_modules() if _is_stack(name, stack, model) for block in stack]
+        blocks = [block for name, stack in dense.named_modules() if _is_stack(name, stack, dense) for block in stack]
         used_by_end: dict[nn.Module, list[list[str]]] = {block: [] for block in blocks}
-        with Recorder(model, lambda *_: None) as recorder, ExitStack() as hooks:
+        with Recorder(dense, lambda *_: None) as recorder, ExitStack() as hooks:
 
             def ended(block: nn.Module, *_: Any) -> None:
                 used_by_end[block].append(sorted(recorder.touched))
 
             for block in used_by_end:
                 hooks.enter_context(block.register_forward_hook(ended))
-            forward(model, x)
-        self._upstream = {block: calls[0] for block, calls in used_by_end.items() if len(calls) == 1}
+            forward(dense, x)
+        own = dict(zip(dense.modules(), model.modules(), strict=True))
+        self._upstream = {own[block]: calls[0] for block, calls in used_by_end.items() if len(calls) == 1}
         self._seen: set[Hashable] = set()
 
     @contextmanager
     def reusing(self, batch: int, versions: Mapping[str, Hashable]) -> Iterator[None]:
         """For one forward pass of that batch. `versions` tells apart the values that each changed weight may have."""
         self._seen.clear()
+        replaced = {block: block.forward for block in self._upstream if "forward" in vars(block)}
         for block, upstream in self._upstream.items():
             key = batch, id(block), tuple(versions.get(name) for name in upstream)
             block.forward = partial(self._through, key, block.forward)
@@ -48,6 +51,8 @@ class PrefixCache:
         finally:
             for block in self._upstream:
                 del block.forward
+            for block, forward_before in replaced.items():
+                block.forward = forward_before
 
     def _through(self, key: Hashable, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         key = key, *(each.shape for each in args[:1] if isinstance(each, Tensor))

@@ -18,7 +18,8 @@ from evoprune.pruning.data.text import StatefulRunner
 from evoprune.pruning.models.checkpoints import State
 from evoprune.pruning.models.outputs import ModelInput, Outputs, concatenated, forward_in_parts, tensor_at
 from evoprune.pruning.models.precision import channels_last, in_bfloat16, native_products
-from evoprune.pruning.models.tensors import set_attributes
+from evoprune.pruning.models.standalone import set_attributes
+from evoprune.pruning.models.tensors import Attributes
 from evoprune.pruning.runtime.memory import tensor_bytes, trim_heap
 from evoprune.pruning.runtime.pool import Worker
 from evoprune.pruning.runtime.prefixes import PrefixCache
@@ -159,13 +160,13 @@ class Teacher(Runner):
 class Student(Runner):
     """The model that becomes each candidate and checkpoint in turn."""
 
-    def __init__(
-        self, data: DeviceData, changing: Collection[str], attributes: Callable[[State], dict[str, int]]
-    ) -> None:
+    def __init__(self, teacher: Teacher, changing: Collection[str], attributes: Callable[[State], Attributes]) -> None:
         """`changing` names the tensors that may differ from the dense ones. `attributes` says what modules' widths and
-        head counts must be, given those tensors.
+        head counts must be, given the tensors of a checkpoint.
         """
+        data = teacher.data
         super().__init__(data.workload.dense.build(own=set(changing)).to(data.worker.device), data)
+        self._dense = teacher.model
         self._changing, self._attributes = list(changing), attributes
         self._versions: Mapping[str, Hashable] = {}
         self._prefixes: PrefixCache | None = None
@@ -196,13 +197,13 @@ class Student(Runner):
                 own.data = tensor.to(own, copy=True)
             if name in self._buffers:
                 self._buffers[name] = own.clone()
-        set_attributes(self.model, self._attributes({name: tensor_at(self.model, name) for name in self._changing}))
+        set_attributes(self.model, self._attributes(tensors))
 
     def _around_batch(self, split: Split, index: int) -> AbstractContextManager[None]:
         if split != "probe" or not self._versions or not self.data.workload.dense.by_keywords:
             return nullcontext()
         if self._prefixes is None:
-            self._prefixes = PrefixCache(self.model, self.data.batches("probe")[0].x[:1])
+            self._prefixes = PrefixCache(self.model, self._dense, self.data.batches("probe")[0].x[:1])
         return self._prefixes.reusing(index, self._versions)
 
 

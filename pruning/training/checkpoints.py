@@ -58,7 +58,7 @@ def build_child(parent: Checkpoint, recipe: Recipe, path: Path, deadline: Deadli
     """Prune a slightly larger checkpoint further. The child inherits its distillation, so it needs less of its own."""
     started = time.time()
     # The parent's layers see nearly the dense model's inputs, so those statistics serve.
-    source = replace(member.sources.of(parent.path), folder=member.sources.dense.folder)
+    source = replace(member.sources.of(parent.path), folder=member.sources.dense.folder, facts={})
     write_tensors(member.apply(source, recipe, Refit("short")), path)
     share = min(1.0, _LEAST_CHILD_SHARE + math.log(parent.recipe.cost / recipe.cost))
     steps = math.ceil(share * member.workload.plan.distill_steps)

@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from evoprune import JobSpec, SpecError
-from evoprune.pruning.export.load import load_pruned
+from evoprune.pruning.models.standalone import load_pruned
 from tests import models, shapes
 from tests.parts import prepare
 from tests.support import accuracy, blobs, quick, trained

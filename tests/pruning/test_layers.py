@@ -9,9 +9,9 @@ from torch import nn
 from torch.nn.utils import parametrizations
 
 from evoprune import JobSpec, SpecError
-from evoprune.pruning.export.load import load_pruned
 from evoprune.pruning.models.inspection import inspect_model
 from evoprune.pruning.models.loading import load_model
+from evoprune.pruning.models.standalone import load_pruned
 from evoprune.pruning.models.weights import select_weights
 from tests import models
 from tests.support import accuracy, blobs, chains, quick, rates, trained

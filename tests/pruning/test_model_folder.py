@@ -11,8 +11,8 @@ from torch import nn
 
 from evoprune.pruning.export.artifacts import MODEL, PACKED
 from evoprune.pruning.export.base import CompressedModel, NotExportableError
-from evoprune.pruning.export.load import load_pruned
 from evoprune.pruning.export.weight_files import ModelFolder, Packed, dense_bytes, is_hugging_face_folder
+from evoprune.pruning.models.standalone import load_pruned
 from tests import hub
 from tests.exporting import assert_same_state, dense_model, loaded
 

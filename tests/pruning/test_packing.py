@@ -13,11 +13,12 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 from evoprune import JobError, SpecError
-from evoprune.pruning.export import artifacts, load
+from evoprune.pruning.export import artifacts
 from evoprune.pruning.export.base import CompressedModel
-from evoprune.pruning.export.load import load_pruned, read_state
 from evoprune.pruning.export.weight_files import ModelFolder, Packed, dense_bytes
+from evoprune.pruning.models import standalone
 from evoprune.pruning.models.pretrained.base import Pretrained
+from evoprune.pruning.models.standalone import load_pruned, read_state
 from evoprune.pruning.models.tensors import as_bytes
 from evoprune.service.out_folder import claim_folder, copy_artifacts
 from tests import models
@@ -137,7 +138,7 @@ def test_the_delivered_loader_imports_nothing_of_evoprune(mlp, tmp_path):
 
 @pytest.mark.parametrize(("kind", "name"), FORMATS)
 def test_a_file_that_does_not_read_back_fails_the_job(mlp, tmp_path, monkeypatch, kind, name):
-    monkeypatch.setattr(load, "read_state", lambda path: read_state(path) | {"0.bias": torch.zeros(48)})
+    monkeypatch.setattr(standalone, "read_state", lambda path: read_state(path) | {"0.bias": torch.zeros(48)})
     with pytest.raises(JobError, match="did not read back"):
         kind.write(CompressedModel(dense_model(mlp)), tmp_path)
 

@@ -8,8 +8,8 @@ import torch
 
 from benchmarks.service.requests import Api
 from evoprune import JobSpec
-from evoprune.pruning.export.load import load_pruned
 from evoprune.pruning.job.inputs import Inputs
+from evoprune.pruning.models.standalone import load_pruned
 from evoprune.workers.launch import launch
 from tests import models, texts
 from tests.service.support import on_both_backends

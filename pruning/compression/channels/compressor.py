@@ -28,9 +28,17 @@ from evoprune.pruning.compression.channels.consumers import (
 )
 from evoprune.pruning.compression.channels.finding import ChannelGraph, find_channels
 from evoprune.pruning.compression.channels.latency import LatencyModel, time_layers
-from evoprune.pruning.compression.channels.sets import ChannelSet, Masks, attribute_values, axis_masks, cut
+from evoprune.pruning.compression.channels.sets import (
+    ChannelSet,
+    Masks,
+    attribute_values,
+    axis_masks,
+    cut,
+    removed_counts,
+)
 from evoprune.pruning.compression.cost import VALUES, CostModel
 from evoprune.pruning.models.checkpoints import State
+from evoprune.pruning.models.tensors import Attributes
 from evoprune.pruning.models.weights import Group, Weight
 from evoprune.pruning.runtime.clock import Deadline
 from evoprune.pruning.runtime.plan import Plan
@@ -78,11 +86,12 @@ class ChannelPruning(Compressor):
     def apply(self, source: Source, options: Options, refit: Refit, wanted: Collection[str]) -> State:
         """Each consumer is refitted by itself, on the source's statistics."""
         kept = [self._ranking(source, index)["ranks"] < count for index, count in enumerate(self._units(options))]
-        tensors = {name: source.tensor(name) for name in self.tensors}
-        masks = axis_masks(self._sets(source), kept, tensors)
+        # The tensors of a block that was removed are empty, and stay so.
+        tensors = {name: source.tensor(name) for name in self.tensors if source.tensor(name).numel()}
+        masks = axis_masks([each.within(tensors) for each in self._sets(source)], kept, tensors)
         for index, consumer in enumerate(self.graph.consumers):
-            mask = masks[consumer.axis]
-            if mask.all():
+            mask = masks.get(consumer.axis)
+            if mask is None or mask.all():
                 continue
             key = index, mask.numpy().tobytes()
             if refitted := source.cached_tensors(key, partial(self._refitted, source, index, mask)):
@@ -117,11 +126,11 @@ class ChannelPruning(Compressor):
         pairs = zip(self._groups, self._widths, strict=True)
         return [np.array([loss(group, units) for units in widths.values()]) for group, widths in pairs]
 
-    def attributes(self, tensors: State) -> dict[str, int]:
-        return attribute_values(self.graph.attributes, tensors)
+    def attributes(self, tensors: State) -> Attributes:
+        return attribute_values(self.graph.attributes, removed_counts(self.graph.sets, self._kept_units(tensors)))
 
     def config_settings(self, tensors: State) -> dict[str, int]:
-        return attribute_values(self.graph.settings, tensors)
+        return attribute_values(self.graph.settings, removed_counts(self.graph.sets, self._kept_units(tensors)))
 
     def kept_indices(self, dense: State, changed: State) -> Masks:
         return axis_masks(self.graph.sets, self._kept_units(changed), dense)
@@ -129,7 +138,7 @@ class ChannelPruning(Compressor):
     def time_layers(self, replica: Replica) -> dict[str, Any]:
         return time_layers(self.graph, self.weights, replica)
 
-    def latency_model(self, table: dict[str, Any], weights: list[Weight]) -> CostModel:
+    def latency_model(self, table: dict[str, Any], weights: list[Weight], later: CostModel) -> CostModel:
         return LatencyModel(table, self.graph, weights)
 
     def _widths_by_option(self, group: Group) -> dict[int, tuple[int, ...]]:
@@ -189,10 +198,11 @@ class ChannelPruning(Compressor):
     def _rank(self, index: int, source: Source, replica: Replica, deadline: Deadline) -> None:
         channels, surgeons = self._sets(source)[index], []
         for place, consumer in enumerate(self.graph.consumers):
-            if consumer.axis in channels.consumers:
+            if consumer.axis in channels.consumers and source.tensor(consumer.name).numel():
                 columns = consumer.columns(channels.places[consumer.axis])
                 surgeons.append(Surgeon(self._matrix(source, place), columns, read_statistics(source, consumer, place)))
-        ranks, losses = rank_units(surgeons, channels.units)
+        unread = torch.arange(channels.units), torch.zeros(channels.units + 1, dtype=torch.float64)
+        ranks, losses = rank_units(surgeons, channels.units) if surgeons else unread
         source.write(f"ranking-{index}", {"ranks": ranks, "losses": losses})
 
     def _ranking(self, source: Source, index: int) -> State:

@@ -18,7 +18,8 @@ from evoprune.pruning.compression.channels.trials import Trials
 from evoprune.pruning.compression.channels.uniform import stated_by_config
 from evoprune.pruning.data.examples import Examples
 from evoprune.pruning.models.loading import DenseModel
-from evoprune.pruning.models.outputs import ModelInput, Tokens
+from evoprune.pruning.models.modes import shortened
+from evoprune.pruning.models.outputs import ModelInput
 from evoprune.pruning.models.weights import Group, Weight, check_globs, form_groups, matches, select_weights
 from evoprune.pruning.spec.errors import SpecError, describe, listing
 from evoprune.pruning.spec.job import JobSpec
@@ -28,7 +29,7 @@ _LEAST_STEPS = 8
 _SPACING = 0.96
 
 # Couplings do not depend on the size of a batch, and trials run it many times, so the first batches are tiny.
-_TRIAL_TOKENS, _FIRST_ROWS, _LATER_ROWS = 24, 2, 32
+_FIRST_ROWS, _LATER_ROWS = 2, 32
 _RIGID_MODULES = {
     (torch.jit.ScriptModule,): "belongs to a scripted module; give the model unscripted",
     (nn.RNNBase, nn.RNNCellBase): "belongs to a recurrent layer, whose widths are not cut",
@@ -128,7 +129,7 @@ def _traced(model: nn.Module, sample: Examples, layers: set[str]) -> tuple[Trace
     """Trace as many rows as it takes for all these layers to run. Also gives the batches in which any ran first."""
     tracer, parts = Tracer(model), []
     first_rows = sample.take(range(min(len(sample), 2 * _FIRST_ROWS)))
-    first = sorted(map(_shortened, first_rows.inputs(_FIRST_ROWS)), key=len, reverse=True)
+    first = sorted(map(shortened, first_rows.inputs(_FIRST_ROWS)), key=len, reverse=True)
     try:
         for x in chain(first, (batch.x for batch in sample.batches(_LATER_ROWS))):
             seen = len(tracer.used)
@@ -142,10 +143,6 @@ def _traced(model: nn.Module, sample: Examples, layers: set[str]) -> tuple[Trace
             f"structure: the model's channels could not be followed ({describe(error)}). Try structure: weights."
         ) from error
     return tracer, parts
-
-
-def _shortened(x: ModelInput) -> ModelInput:
-    return replace(x, ids=tuple(each[:, :_TRIAL_TOKENS] for each in x.ids)) if isinstance(x, Tokens) else x
 
 
 def _fixed(

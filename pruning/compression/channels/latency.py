@@ -35,16 +35,20 @@ class LatencyModel:
         rows = {weight.name: row for row, weight in enumerate(weights)}
         self._fixed_ms, self._shapes = table["fixed_ms"], np.array([weight.shape[:2] for weight in weights])
         self._layers = {rows[layer["name"]]: layer for layer in table["layers"]}
-        # Normalisation, pooling and attention shrink with the outputs of the layer that feeds them.
+        # Normalisation, pooling and attention shrink with the outputs of the layers that feed them.
         self._between_ms = np.zeros((len(weights), 2))
         for channels, between in zip(graph.sets, table["between_layers"], strict=True):
-            name, axis = channels.producers[0]
-            self._between_ms[rows[name], axis] += between["ms_per_unit"] * channels.units
+            producers = [(rows[name], axis) for name, axis in channels.producers if name in rows]
+            for place in producers:
+                self._between_ms[place] += between["ms_per_unit"] * channels.units / len(producers)
 
     def __call__(self, remaining: Array) -> float:
+        runs = remaining[:, VALUES] > 0  # A layer of a block that was removed does not.
         shares = remaining[:, :VALUES]
-        total, sizes = self._fixed_ms + (self._between_ms * shares).sum(), self._shapes * shares
+        total, sizes = self._fixed_ms + (self._between_ms * shares)[runs].sum(), self._shapes * shares
         for row, layer in self._layers.items():
+            if not runs[row]:
+                continue
             (firsts, seconds), ms = layer["sizes"], layer["ms"]
             place = float(np.interp(sizes[row, 0], firsts, range(len(ms))))
             below, above = (np.interp(sizes[row, 1], seconds, ms[end]) for end in (math.floor(place), math.ceil(place)))

@@ -4,7 +4,7 @@ A *unit* is the least that can go: one channel, one neuron, a head or a group of
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import Self
@@ -17,6 +17,7 @@ from torch.nn.modules.conv import _ConvNd
 from evoprune.pruning.compression.channels.labels import Axis
 from evoprune.pruning.compression.channels.tracer import Tracer
 from evoprune.pruning.models.checkpoints import State
+from evoprune.pruning.models.tensors import Attributes
 
 Masks = dict[Axis, Tensor]  # true where an index stays
 
@@ -52,6 +53,10 @@ class ChannelSet:
         if type(value) is not int or value <= 0 or value % self.units:
             return False
         return any(indices.shape[1] % (value // self.units) == 0 for indices in self.places.values())
+
+    def within(self, tensors: Collection[str]) -> Self:
+        """The set as far as it lies in those tensors."""
+        return replace(self, places={axis: each for axis, each in self.places.items() if axis[0] in tensors})
 
     def renumbered(self, kept: Tensor, masks: dict[Axis, Tensor]) -> Self:
         """The set in tensors that have been cut by `masks`, which leave it the units in the mask `kept`."""
@@ -122,10 +127,19 @@ class Attribute:
     size: int  # of the axis, at that value
 
 
-def attribute_values(attributes: Iterable[Attribute], tensors: Mapping[str, Tensor]) -> dict[str, int]:
-    """For a model with these tensors in place of its own."""
-    sizes = ((a, tensors[a.axis[0]].shape[a.axis[1]] if a.axis[0] in tensors else a.size) for a in attributes)
-    return {each.name: each.value * size // each.size for each, size in sizes}
+def attribute_values(attributes: Iterable[Attribute], removed: Mapping[Axis, int]) -> Attributes:
+    """For a model that has lost so many indices along these axes."""
+    return {each.name: each.value * (each.size - removed.get(each.axis, 0)) // each.size for each in attributes}
+
+
+def removed_counts(sets: Sequence[ChannelSet], kept: Sequence[Tensor]) -> dict[Axis, int]:
+    """`kept` has a mask over each set's units."""
+    removed: dict[Axis, int] = defaultdict(int)
+    for each, units in zip(sets, kept, strict=True):
+        count = int((~units).sum())
+        for axis, places in each.places.items():
+            removed[axis] += count * places.shape[1]
+    return removed
 
 
 def axis_masks(sets: Sequence[ChannelSet], kept: Sequence[Tensor], state: State) -> Masks:

@@ -5,14 +5,11 @@ the labels of its inputs to those of its weight's columns. Other operations pass
 labels.py. Where there is no rule, the labels are frozen: those channels stay, and the user is told why.
 """
 
-import random
-import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
@@ -30,8 +27,8 @@ from evoprune.pruning.compression.channels.labels import (
     of_layers,
     rule_for,
 )
+from evoprune.pruning.models.modes import in_training, training_batch
 from evoprune.pruning.models.outputs import ModelInput, call, named_outputs
-from evoprune.pruning.models.pretrained.huggingface import is_hugging_face
 from evoprune.pruning.models.recording import RECURRENT_KINDS
 
 Watch = Callable[[Step, str | None, Tensor | None], None]
@@ -39,52 +36,6 @@ _FIXED = "they meet the model's input, or another tensor of fixed width"
 _WEIGHT_ARGUMENTS = {"mm": "mat2", "addmm": "mat2", "convolution": "weight", "embedding": "weight"}
 _PRODUCTS = (nn.functional.linear, torch.matmul, Tensor.matmul, Tensor.__matmul__)
 _RECURRENT = [getattr(torch, kind + cell) for kind in RECURRENT_KINDS for cell in ("", "_cell")]
-
-
-@contextmanager
-def seeded() -> Iterator[None]:
-    """The same random numbers each time, and afterwards the caller's random state."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
-    with torch.random.fork_rng(gpus):
-        for generator in (torch.default_generator, *(torch.cuda.default_generators[index] for index in gpus)):
-            generator.manual_seed(0)
-        random.seed(0)
-        np.random.seed(0)
-        try:
-            yield
-        finally:
-            random.setstate(python_state)
-            np.random.set_state(numpy_state)
-
-
-@contextmanager
-def in_training(model: nn.Module) -> Iterator[None]:
-    """Training mode that leaves no trace on the model's tensors, modes and attributes, or on the random state."""
-    modules = [(each, each.training, dict(vars(each)), dict(each._buffers.items())) for each in model.modules()]
-    # Hugging Face's models write to no parameter, and may be too large to copy.
-    tensors = [*model.buffers()] if is_hugging_face(model) else [*model.buffers(), *model.parameters()]
-    originals = [(tensor, tensor.data, tensor.requires_grad) for tensor in tensors]
-    try:
-        for tensor in tensors:
-            tensor.data = tensor.data.clone()
-        with seeded(), warnings.catch_warnings(action="ignore"):
-            model.train()
-            yield
-    finally:
-        for tensor, data, requires_grad in originals:
-            tensor.data, tensor.requires_grad = data, requires_grad
-        for module, training, attributes, buffers in modules:
-            vars(module).clear()
-            vars(module).update(attributes)
-            module.training = training  # A scripted module keeps it elsewhere.
-            for name, buffer in buffers.items():
-                module._buffers[name] = buffer
-
-
-def training_batch(x: ModelInput) -> ModelInput:
-    """BatchNorm refuses to train on a single row."""
-    return x if len(x) > 1 else x[[0, 0]]
 
 
 class _Calls(TorchFunctionMode):

@@ -14,6 +14,7 @@ from itertools import combinations, islice
 import torch
 from torch import Tensor, nn
 
+from evoprune.pruning.compression.channels.labels import Axis
 from evoprune.pruning.compression.channels.sets import (
     Attribute,
     ChannelSet,
@@ -22,9 +23,10 @@ from evoprune.pruning.compression.channels.sets import (
     common_module,
     cut,
     layer_attributes,
+    removed_counts,
 )
-from evoprune.pruning.compression.channels.tracer import in_training, seeded, training_batch
 from evoprune.pruning.models.checkpoints import State
+from evoprune.pruning.models.modes import seeded, training_error
 from evoprune.pruning.models.outputs import ModelInput, call, named_outputs, tensor_at
 from evoprune.pruning.models.precision import widened
 from evoprune.pruning.models.tensors import differ, resize
@@ -103,15 +105,16 @@ class Trials:
         """What goes wrong when these sets are cut together, if anything."""
         generator, attributes = torch.Generator().manual_seed(0), self.attributes(sets)
         for narrowest in (0.0, 0.5):
-            masks = axis_masks(sets, [_random_cut(each, narrowest, generator) for each in sets], self._state)
+            kept = [_random_cut(each, narrowest, generator) for each in sets]
+            masks = axis_masks(sets, kept, self._state)
             masked: State = {}
             for name, axis in dict.fromkeys(axis for each in sets for axis in each.consumers):
                 gone = (~masks[name, axis]).nonzero().flatten()
                 masked[name] = masked.get(name, self._state[name]).index_fill(axis, gone, 0)
             try:
-                with self._holding(cut(self._state, masks), attributes):
+                with self._holding(cut(self._state, masks), attributes, removed_counts(sets, kept)):
                     found, errors = self._outputs(), self._training_errors()
-                with self._holding(masked, []):
+                with self._holding(masked, [], {}):
                     expected = self._outputs()
             except Exception:  # The user's code can fail in any way.
                 return _IN_EVAL
@@ -122,34 +125,23 @@ class Trials:
         return None
 
     @contextmanager
-    def _holding(self, tensors: State, attributes: list[Attribute]) -> Iterator[None]:
+    def _holding(self, tensors: State, attributes: list[Attribute], removed: dict[Axis, int]) -> Iterator[None]:
         before = {name: tensor_at(self._model, name).data for name in tensors}
         try:
             converted = {name: tensor.to(before[name]) for name, tensor in tensors.items()}
-            resize(self._model, converted, attribute_values(attributes, tensors))
+            resize(self._model, converted, attribute_values(attributes, removed))
             yield
         finally:
             with suppress(RuntimeError):  # A scripted module's constants could not be set in the first place.
-                resize(self._model, before, attribute_values(attributes, before))
+                resize(self._model, before, attribute_values(attributes, {}))
 
     def _outputs(self) -> list[Tensor]:
         with seeded():
             return [each.double() for x in self._parts for each in named_outputs(call(self._model, x)).values()]
 
     def _training_errors(self) -> list[str | None]:
-        """What each batch raises in training mode. A model that needs labels there raises even when it is whole.
-
-        The outputs cannot be compared, since dropout draws other masks for other shapes.
-        """
-        errors: list[str | None] = []
-        for x in self._parts:
-            try:
-                with in_training(self._model):
-                    call(self._model, training_batch(x))
-                errors.append(None)
-            except Exception as error:
-                errors.append(repr(error))
-        return errors
+        """The outputs cannot be compared, since dropout draws other masks for other shapes."""
+        return [training_error(self._model, x) for x in self._parts]
 
 
 def _random_cut(channels: ChannelSet, narrowest: float, generator: torch.Generator) -> Tensor:

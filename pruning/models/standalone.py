@@ -11,20 +11,22 @@ import copy
 import json
 import math
 import os
+from collections.abc import Mapping
 from operator import attrgetter
 from typing import Any, TypeVar
 
 import torch
 from safetensors import safe_open
 
-PACKED_FORMAT = 2
+PACKED_FORMAT = 3
 Model = TypeVar("Model", bound=torch.nn.Module)
 
 
 def load_pruned(model: Model, path: str | os.PathLike[str]) -> Model:
     """Fill a freshly built dense model from packed.safetensors or model.safetensors, and return it.
 
-    Where channels were removed, its layers take the new shapes. Make an optimiser only afterwards.
+    Where channels were removed, its layers take the new shapes. Where blocks were, their modules stay in their places,
+    with no weights, and compute nothing. Make an optimiser only afterwards.
     """
     state, header = read_state(path), _header(path)
     own = model.state_dict(keep_vars=True)
@@ -35,11 +37,25 @@ def load_pruned(model: Model, path: str | os.PathLike[str]) -> Model:
             raise ValueError(f"{path} is from a model whose {name} was {dense_shape}. Build that model, or load it.")
     for name in header.get("resized", {}):
         own[name].grad, own[name].data = None, state[name].to(own[name], copy=True)
-    for name, value in header.get("attributes", {}).items():
-        module, _, leaf = name.rpartition(".")
-        setattr(attrgetter(module)(model) if module else model, leaf, value)
+    set_attributes(model, header.get("attributes", {}))
     model.load_state_dict(state)
     return model
+
+
+def set_attributes(model: torch.nn.Module, attributes: Mapping[str, Any]) -> None:
+    """By their paths, as in {"fc.out_features": 12}.
+
+    A module's `forward` is given as the settings of one of the classes below, or as None for the module's own.
+    """
+    for name, value in attributes.items():
+        path, _, leaf = name.rpartition(".")
+        module = attrgetter(path)(model) if path else model
+        if leaf != "forward":
+            setattr(module, leaf, tuple(value) if isinstance(value, list) else value)
+        elif value is not None:
+            module.forward = _FORWARDS[value["kind"]](module, value)
+        elif isinstance(vars(module).get("forward"), _Forward):
+            del module.forward
 
 
 def read_state(path: str | os.PathLike[str]) -> dict[str, torch.Tensor]:
@@ -57,6 +73,37 @@ def read_state(path: str | os.PathLike[str]) -> dict[str, torch.Tensor]:
     for name, original in header.get("tied", {}).items():
         state[name] = state[original]
     return state
+
+
+class _Forward:
+    """Takes the place of one module's `forward`. The module keeps its attributes, which its parent may read."""
+
+    def __init__(self, module: Any, settings: dict[str, Any]) -> None:
+        self.module, self.settings = module, settings
+
+
+class _Removed(_Forward):
+    """A module of a block that was removed. Its setting `returns` says what it gives in place of its work."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._value(self.settings["returns"], args, kwargs)
+
+    def _value(self, form: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if form is None:
+            return None
+        if isinstance(form, list):
+            return tuple(self._value(each, args, kwargs) for each in form)
+        key = form["argument"]  # its place and its name, since a caller may give it either way
+        given = args[key[0]] if key[0] is not None and key[0] < len(args) else kwargs.get(key[1])
+        if "shape" not in form:
+            return given
+        # A constant that broadcasts: the mean of what the block used to add, which is kept in a bias, or else zero.
+        shape = form["shape"]
+        constant = attrgetter(form["bias"])(self.module).view(shape) if form.get("bias") else given.new_zeros(shape)
+        return (constant.expand_as(given) if form.get("expanded") else constant).clone()
+
+
+_FORWARDS: dict[str, Any] = {"removed": _Removed}
 
 
 def _as_transformers_reads_it(model: Any, state: dict[str, torch.Tensor], settings: dict[str, int]) -> dict[str, Any]:

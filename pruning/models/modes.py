@@ -1,0 +1,77 @@
+"""Trial runs of a user's model that leave no trace on it, or on the random state."""
+
+import random
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import nn
+
+from evoprune.pruning.models.outputs import ModelInput, Tokens, call
+from evoprune.pruning.models.pretrained.huggingface import is_hugging_face
+
+_TRIAL_TOKENS = 24
+
+
+@contextmanager
+def seeded() -> Iterator[None]:
+    """The same random numbers each time, and afterwards the caller's random state."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+    with torch.random.fork_rng(gpus):
+        for generator in (torch.default_generator, *(torch.cuda.default_generators[index] for index in gpus)):
+            generator.manual_seed(0)
+        random.seed(0)
+        np.random.seed(0)
+        try:
+            yield
+        finally:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
+
+
+@contextmanager
+def in_training(model: nn.Module) -> Iterator[None]:
+    """Training mode that leaves no trace on the model's tensors, modes and attributes, or on the random state."""
+    modules = [(each, each.training, dict(vars(each)), dict(each._buffers.items())) for each in model.modules()]
+    # Hugging Face's models write to no parameter, and may be too large to copy.
+    tensors = [*model.buffers()] if is_hugging_face(model) else [*model.buffers(), *model.parameters()]
+    originals = [(tensor, tensor.data, tensor.requires_grad) for tensor in tensors]
+    try:
+        for tensor in tensors:
+            tensor.data = tensor.data.clone()
+        with seeded(), warnings.catch_warnings(action="ignore"):
+            model.train()
+            yield
+    finally:
+        for tensor, data, requires_grad in originals:
+            tensor.data, tensor.requires_grad = data, requires_grad
+        for module, training, attributes, buffers in modules:
+            vars(module).clear()
+            vars(module).update(attributes)
+            module.training = training  # A scripted module keeps it elsewhere.
+            for name, buffer in buffers.items():
+                module._buffers[name] = buffer
+
+
+def training_batch(x: ModelInput) -> ModelInput:
+    """BatchNorm refuses to train on a single row."""
+    return x if len(x) > 1 else x[[0, 0]]
+
+
+def training_error(model: nn.Module, x: ModelInput) -> str | None:
+    """What the batch raises in training mode. A model that needs labels there raises even when it is whole."""
+    try:
+        with in_training(model):
+            call(model, training_batch(x))
+    except Exception as error:
+        return repr(error)
+    return None
+
+
+def shortened(x: ModelInput) -> ModelInput:
+    """How layers are connected does not depend on the length of a text, and trials run it many times."""
+    return replace(x, ids=tuple(each[:, :_TRIAL_TOKENS] for each in x.ids)) if isinstance(x, Tokens) else x
