@@ -6,7 +6,7 @@ arguments of a torch function, under torch's names, and yields a `Use` for each 
 
 import inspect
 import math
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -14,14 +14,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 from torch.overrides import TorchFunctionMode
 from torch.utils._mode_utils import no_dispatch
+
+from evoprune.pruning.models.recurrence import RECURRENT, Recurrence
 
 # Neighbouring patches say little that is new, and taking them all would cost more than the rest of calibration.
 _PATCHES_PER_BATCH = 1536
 _ATTENTION_SIGNATURE = inspect.signature(functional.multi_head_attention_forward)
-RECURRENT_KINDS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 Sizes = int | Sequence[int]
 
 
@@ -177,66 +177,19 @@ def _cell(input: Tensor, hx: Tensor | Sequence[Tensor], w_ih: Tensor, w_hh: Tens
     yield _product(w_hh, hx if isinstance(hx, Tensor) else hx[0])
 
 
-def _stack(kind: str, *args: Any) -> Iterator[Use]:
-    """Fused recurrent layers hide their states, so each step is replayed. `args` are those of `torch.<kind>`."""
-    if isinstance(args[3], bool):  # The other overload takes a packed sequence.
-        x, start, parameters, biased, layers, _, _, bidirectional, batch_first = args
-        x = x.transpose(0, 1) if batch_first else x
-        real = None
-    else:
-        data, batch_sizes, start, parameters, biased, layers, _, _, bidirectional = args
-        x, lengths = pad_packed_sequence(PackedSequence(data, batch_sizes))
-        real = (torch.arange(len(x))[:, None] < lengths).to(x.device)
-    directions = 2 if bidirectional else 1
-    count = len(parameters) // (layers * directions)
-    for layer in range(layers):
-        outputs = []
-        for direction in range(directions):
-            index = layer * directions + direction
-            state = [part[index] for part in ([start] if isinstance(start, Tensor) else start)]
-            own = parameters[index * count : (index + 1) * count]
-            output = yield from _replay(kind, x, real, state, own, biased, reverse=direction == 1)
-            outputs.append(output)
-        x = torch.cat(outputs, -1)
+def _stack(func: Any, *args: Any) -> Iterator[Use]:
+    """Fused recurrent layers hide their states, so each step is replayed."""
+    inputs: dict[Tensor, list[Tensor]] = {}
 
+    def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        inputs.setdefault(weight, []).append(x)
+        return functional.linear(x, weight, bias)
 
-def _replay(
-    kind: str,
-    x: Tensor,
-    real: Tensor | None,
-    state: list[Tensor],
-    parameters: list[Tensor],
-    biased: bool,
-    reverse: bool,
-) -> Generator[Use, None, Tensor]:
-    """One direction of one layer. `x` is [time, batch, inputs]; `real` is false at padding, if there is any."""
-    w_ih, w_hh, *rest = parameters
-    biases, projection = (rest[:2], rest[2:]) if biased else ([None, None], rest)
-    before, inner, after = [], [], []  # each step's hidden state: as it enters, unprojected, and as it leaves
-    for time in reversed(range(len(x))) if reverse else range(len(x)):
-        before.append(state[0])
-        if kind == "lstm":
-            gates = functional.linear(x[time], w_ih, biases[0])
-            i, f, g, o = (gates + functional.linear(state[0], w_hh, biases[1])).chunk(4, -1)
-            memory = f.sigmoid() * state[1] + i.sigmoid() * g.tanh()
-            inner.append(o.sigmoid() * memory.tanh())
-            step = [inner[-1] @ projection[0].T if projection else inner[-1], memory]
-        else:
-            step = [getattr(torch, f"{kind}_cell")(x[time], state[0], w_ih, w_hh, *biases)]
-        if real is not None:
-            step = [new.where(real[time, :, None], old) for new, old in zip(step, state, strict=True)]
-        state = step
-        after.append(state[0])
-
-    def in_time_order(steps: list[Tensor]) -> Tensor:
-        return torch.stack(steps[::-1] if reverse else steps)
-
-    rows = ... if real is None else real
-    yield _product(w_ih, x[rows])
-    yield _product(w_hh, in_time_order(before)[rows])
-    if projection:
-        yield _product(projection[0], in_time_order(inner)[rows])
-    return in_time_order(after)
+    recurrence = Recurrence.of(func, args)
+    recurrence.replay(linear)
+    backwards = {id(each) for cell in recurrence.cells[1::2] for each in cell if recurrence.directions == 2}
+    for weight, steps in inputs.items():
+        yield _product(weight, torch.cat(steps[::-1] if id(weight) in backwards else steps))
 
 
 READERS: dict[Any, Callable[..., Iterator[Use]]] = {
@@ -248,6 +201,5 @@ READERS: dict[Any, Callable[..., Iterator[Use]]] = {
     **dict.fromkeys((torch.addmm, Tensor.addmm), lambda input, mat1, mat2, **_: _matmul(mat1, mat2)),
     **dict.fromkeys((torch.conv1d, torch.conv2d, torch.conv3d), _convolution),
     **{getattr(torch, f"conv_transpose{axes}d"): _transposed_convolution for axes in (1, 2, 3)},
-    **{getattr(torch, kind): partial(_stack, kind) for kind in RECURRENT_KINDS},
-    **{getattr(torch, f"{kind}_cell"): _cell for kind in RECURRENT_KINDS},
+    **{func: _cell if kind.endswith("_cell") else partial(_stack, func) for func, kind in RECURRENT.items()},
 }

@@ -48,7 +48,6 @@ def test_what_cannot_be_followed_is_listed_with_its_reason():
     skipped = trace(shapes.Awkward(), X).skipped
     assert "fixed size in forward" in skipped["fixed.weight"]
     assert "sort" in skipped["sorted.weight"]
-    assert "recurrent" in skipped["before.weight"] and "recurrent" in skipped["rnn.weight_hh_l0"]
     assert "MultiheadAttention" in skipped["encoder.self_attn.in_proj_weight"]
     assert "outputs of the model" in skipped["out.weight (outputs)"]
     assert "LayerNorm" in trace(shapes.Gated(), X).skipped["embed.weight"]

@@ -80,15 +80,17 @@ class ChannelPruning(Compressor):
         return remaining
 
     def measure(self, state: State) -> Options:
-        units = [int(mask.sum()) for mask in self._kept_units(state)]
+        units = [int(mask[0].sum()) for mask in self._kept_units(state)]
         return tuple(self._option(group, [units[index] for index in group.members]) for group in self._groups)
 
     def apply(self, source: Source, options: Options, refit: Refit, wanted: Collection[str]) -> State:
         """Each consumer is refitted by itself, on the source's statistics."""
-        kept = [self._ranking(source, index)["ranks"] < count for index, count in enumerate(self._units(options))]
+        ranks = [torch.atleast_2d(self._ranking(source, index)["ranks"]) for index in range(len(self.graph.sets))]
+        kept = [each < count for each, count in zip(ranks, self._units(options), strict=True)]
         # The tensors of a block that was removed are empty, and stay so.
         tensors = {name: source.tensor(name) for name in self.tensors if source.tensor(name).numel()}
-        masks = axis_masks([each.within(tensors) for each in self._sets(source)], kept, tensors)
+        parts = [part.within(tensors) for each in self._parts(source) for part in each]
+        masks = axis_masks(parts, [row for rows in kept for row in rows], tensors)
         for index, consumer in enumerate(self.graph.consumers):
             mask = masks.get(consumer.axis)
             if mask is None or mask.all():
@@ -100,8 +102,9 @@ class ChannelPruning(Compressor):
                 if consumer.shift:
                     name, sign = consumer.shift
                     tensors[name] = to_stored(tensors[name].to(missing) + sign * missing, tensors[name].dtype)
-        before = torch.cat(self._kept_units(source.changed))
-        return tensors | cut(tensors, masks) | {_KEPT: before.masked_scatter(before, torch.cat(kept))}
+        before = torch.cat([each.flatten() for each in self._kept_units(source.changed)])
+        after = before.masked_scatter(before, torch.cat([each.flatten() for each in kept]))
+        return tensors | cut(tensors, masks) | {_KEPT: after}
 
     def dependencies(self, source: Source, options: Options) -> dict[str, Hashable]:
         units = self._units(options)
@@ -179,15 +182,22 @@ class ChannelPruning(Compressor):
         return [index for index, each in enumerate(self.graph.sets) if any(name == tensor for name, _ in each.places)]
 
     def _kept_units(self, tensors: State) -> list[Tensor]:
-        everything = torch.ones(sum(self.graph.dense_units), dtype=torch.bool)
-        return list(tensors.get(_KEPT, everything).split(self.graph.dense_units))
+        """[parts, units] for each set. The first release's masks end before the sets that it did not find."""
+        sizes = [len(each.parts) * each.units for each in self.graph.sets]
+        stored = tensors.get(_KEPT, torch.ones(0, dtype=torch.bool))
+        mask = torch.cat([stored, stored.new_ones(sum(sizes) - len(stored))])
+        return [flat.view(len(each.parts), -1) for each, flat in zip(self.graph.sets, mask.split(sizes), strict=True)]
 
-    def _sets(self, source: Source) -> list[ChannelSet]:
-        """With the indices that they have in the source's tensors, which may have been cut before."""
+    def _parts(self, source: Source) -> list[list[ChannelSet]]:
+        """Of each set, with the indices that they have in the source's tensors, which may have been cut before."""
 
-        def renumbered() -> list[ChannelSet]:
-            masks, kept = self.kept_indices(source.dense, source.changed), self._kept_units(source.changed)
-            return [each.renumbered(units, masks) for each, units in zip(self.graph.sets, kept, strict=True)]
+        def renumbered() -> list[list[ChannelSet]]:
+            kept = self._kept_units(source.changed)
+            masks = axis_masks(self.graph.sets, kept, source.dense)
+            return [
+                [part.renumbered(units, masks) for part, units in zip(each.parts, rows, strict=True)]
+                for each, rows in zip(self.graph.sets, kept, strict=True)
+            ]
 
         return source.remembered("channel sets", renumbered)
 
@@ -196,14 +206,17 @@ class ChannelPruning(Compressor):
         return consumer.matrix(source.tensor(consumer.name).to(source.device, torch.float32))
 
     def _rank(self, index: int, source: Source, replica: Replica, deadline: Deadline) -> None:
-        channels, surgeons = self._sets(source)[index], []
+        ranks, losses = zip(*(self._rank_part(part, source) for part in self._parts(source)[index]), strict=True)
+        source.write(f"ranking-{index}", {"ranks": torch.stack(ranks), "losses": torch.stack(losses).sum(0)})
+
+    def _rank_part(self, channels: ChannelSet, source: Source) -> tuple[Tensor, Tensor]:
+        surgeons = []
         for place, consumer in enumerate(self.graph.consumers):
             if consumer.axis in channels.consumers and source.tensor(consumer.name).numel():
                 columns = consumer.columns(channels.places[consumer.axis])
                 surgeons.append(Surgeon(self._matrix(source, place), columns, read_statistics(source, consumer, place)))
         unread = torch.arange(channels.units), torch.zeros(channels.units + 1, dtype=torch.float64)
-        ranks, losses = rank_units(surgeons, channels.units) if surgeons else unread
-        source.write(f"ranking-{index}", {"ranks": ranks, "losses": losses})
+        return rank_units(surgeons, channels.units) if surgeons else unread
 
     def _ranking(self, source: Source, index: int) -> State:
         name = f"ranking-{index}"

@@ -6,7 +6,7 @@ for the removed units by least squares.
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -24,6 +24,7 @@ from evoprune.pruning.compression.channels.labels import Axis
 from evoprune.pruning.compression.channels.sets import ChannelSet
 from evoprune.pruning.models.outputs import ModelInput, differentiable, forward_all
 from evoprune.pruning.models.recording import Recorder, Use
+from evoprune.pruning.models.recurrence import RECURRENT, Recurrence
 from evoprune.pruning.runtime.clock import Deadline
 from evoprune.pruning.runtime.replica import Replica
 from evoprune.pruning.tasks.divergences import ModelDivergence
@@ -47,6 +48,7 @@ class Consumer:
     kernel: int  # inputs for each index along the axis
     taps: int  # neighbouring inputs that count as one column, as if they were further examples of it
     shift: tuple[str, int] | None  # the bias or running mean that can take up a constant, and its sign
+    tied: bool  # whether the same axis also produces the channels, as a tied embedding's does: a refit would move them
 
     @classmethod
     def of(cls, axis: Axis, shape: Sequence[int], sets: Sequence[ChannelSet], shift: tuple[str, int] | None) -> Self:
@@ -56,7 +58,7 @@ class Consumer:
             for places in (each.places[axis] for each in sets if axis in each.places):
                 owners[places] = places[:, :1]
             taps = kernel * math.gcd(width, *(owners.diff().nonzero().flatten() + 1).tolist())
-        return cls(axis, len(shape) > 2, kernel, taps, shift)
+        return cls(axis, len(shape) > 2, kernel, taps, shift, any(axis in each.producers for each in sets))
 
     @property
     def name(self) -> str:
@@ -99,6 +101,8 @@ class Statistics:
         scarcity, variances = len(mean) * squares / total**2, covariance.diagonal()
         floor = 1e-5 * mean.square() + 1e-8 * (variances.abs().mean() + mean.square().mean())  # against rounding
         variances += (_DAMPING + _SCARCITY_DAMPING * min(scarcity, 10)) * variances.abs() + floor
+        if consumer.tied:  # No input can then stand in for another.
+            covariance = variances.diag()
         fisher = sums["fisher"].clone() if "fisher" in sums and sums["fisher"].any() else None
         if fisher is not None:
             diagonal = fisher.diagonal() if fisher.dim() == 2 else fisher
@@ -148,11 +152,16 @@ class _Tapped(Recorder):
             self.uses.append((name, use.inputs()[0].detach()))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in RECURRENT and not kwargs:
+            return Recurrence.of(func, args).replay(self._linear)
         result = super().__torch_function__(func, types, args, kwargs)
         if len(self.uses) == len(self.taps):
             return result
         self.taps.append(result.new_zeros(()).requires_grad_().expand_as(result))
         return result + self.taps[-1]
+
+    def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return self.__torch_function__(nn.functional.linear, (), (x, weight, bias))
 
 
 def consumer_sums(
@@ -177,10 +186,25 @@ def consumer_sums(
                 raise
             except RuntimeError:  # The model is not differentiable, so all vectors and outputs count alike.
                 slopes = [None] * len(tapped.taps)
-            for (name, x), slope in zip(tapped.uses, slopes, strict=True):
+            for name, x, slope in _gathered(tapped.uses, slopes, by_name):
                 for key, term in _terms(by_name[name], x.float(), slope).items():
                     sums[name][key] = sums[name][key].add_(term) if key in sums[name] else term
     return sums
+
+
+def _gathered(
+    uses: list[tuple[str, Tensor]], slopes: Sequence[Tensor | None], consumers: dict[str, Consumer]
+) -> Iterator[tuple[str, Tensor, Tensor | None]]:
+    """With the steps of a recurrent layer as one use: each alone has too few vectors for a quick product."""
+    steps = defaultdict(list)
+    for (name, x), slope in zip(uses, slopes, strict=True):
+        if slope is None or consumers[name].convolves:
+            yield name, x, slope
+        else:
+            steps[name].append((x, slope.reshape(-1, slope.shape[-1])))
+    for name, pairs in steps.items():
+        x, slope = pairs[0] if len(pairs) == 1 else map(torch.cat, zip(*pairs, strict=True))
+        yield name, x, slope
 
 
 def _terms(consumer: Consumer, x: Tensor, slope: Tensor | None) -> Sums:
@@ -214,6 +238,8 @@ class Surgeon:
                 by_output = self._matrix.view(len(fisher), -1)
                 root = factorised(fisher.double()).T if fisher.dim() == 2 else fisher.double().sqrt().unsqueeze(1)
                 self._matrix = (root @ by_output if fisher.dim() == 2 else root * by_output).view(-1, len(own))
+        if len(self._matrix) > 2 * len(own):  # Costs depend only on the columns' inner products, which this keeps.
+            self._matrix = torch.linalg.qr(self._matrix, mode="r").R
 
     def costs(self) -> Tensor:
         """[units left]: of removing each alone."""

@@ -1,6 +1,7 @@
 """From a model to its channel graph: trace it, drop the sets that must stay or that fail a trial cut, and say why."""
 
 import math
+import re
 from collections import Counter
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -27,12 +28,12 @@ from evoprune.pruning.spec.job import JobSpec
 _WIDEST_STEP = 8  # channels: one AVX register of fp32, and what tensor cores ask for
 _LEAST_STEPS = 8
 _SPACING = 0.96
+_WEIGHT = re.compile(r"weight((?:_[ih]h(?:_l\d+)?(?:_reverse)?)?)$")  # with the ending that its bias has too
 
 # Couplings do not depend on the size of a batch, and trials run it many times, so the first batches are tiny.
 _FIRST_ROWS, _LATER_ROWS = 2, 32
-_RIGID_MODULES = {
+_RIGID_MODULES: dict[tuple[type[nn.Module], ...], str] = {
     (torch.jit.ScriptModule,): "belongs to a scripted module; give the model unscripted",
-    (nn.RNNBase, nn.RNNCellBase): "belongs to a recurrent layer, whose widths are not cut",
     (nn.MultiheadAttention,): "belongs to nn.MultiheadAttention, whose heads must add up to its input's width",
 }
 
@@ -94,8 +95,13 @@ def find_channels(inspected: InspectedModel) -> tuple[ChannelGraph, list[Weight]
     unseen = _within_reach_of_unused(sets, dense, model, tracer.used)
     objections = {each: _objection(spec, each, fixed, dense) or unseen.get(each) for each in sets}
     leave_whole({each: reason for each, reason in objections.items() if reason})
-    trials = Trials(model, dense.state, parts, sets)
-    leave_whole(trials.failed)
+    # The sets that the first release found come first, as they do in the masks of its checkpoints.
+    later = [each for each in sets if any(name in tracer.further for name, _ in each.places)]
+    trials = Trials(model, dense.state, parts, bool(tracer.equally_wide))
+    trials.admit([each for each in sets if each not in later])
+    trials.admit_further(later)
+    whole.update((name, reason) for each, reason in trials.failed.items() for name, _ in each.producers)
+    sets = list(trials.passed)
 
     widths = {each: allowed_widths(each, spec.round_to) for each in sets}
     if spec.uniform_widths:
@@ -231,8 +237,8 @@ def _shift(axis: Axis, model: nn.Module, tracer: Tracer, fixed: dict[str, str]) 
     That is the layer's own bias, or else the running mean of a BatchNorm that reads its output and nothing else.
     """
     name, state = axis[0], model.state_dict(keep_vars=True)
-    bias, outputs = name.removesuffix("weight") + "bias", state[name].shape[1 - axis[1]]
-    if name.endswith("weight") and bias in state and state[bias].shape == (outputs,):
+    bias, outputs = _WEIGHT.sub(r"bias\1", name), state[name].shape[1 - axis[1]]
+    if bias != name and bias in state and state[bias].shape == (outputs,):
         shared = sum(each is state[bias] for each in state.values()) > 1
         return None if bias in fixed or shared else (bias, 1)
     if len(tracer.readers[name]) != 1:

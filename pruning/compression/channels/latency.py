@@ -6,6 +6,7 @@ The table is JSON, as docs/speed.md describes it. Its times are for one batch th
 import math
 import statistics
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from itertools import product
 from typing import Any
@@ -16,9 +17,11 @@ from torch import Tensor
 
 from evoprune.pruning.compression.channels.finding import ChannelGraph
 from evoprune.pruning.compression.channels.labels import Axis, Step, numbers
-from evoprune.pruning.compression.channels.tracer import Tracer
+from evoprune.pruning.compression.channels.tracer import Tracer, Watcher
 from evoprune.pruning.compression.cost import VALUES
 from evoprune.pruning.models.outputs import forward
+from evoprune.pruning.models.recurrence import Cell, Recurrence
+from evoprune.pruning.models.tensors import tensors_in
 from evoprune.pruning.models.weights import Weight
 from evoprune.pruning.runtime.replica import Replica
 from evoprune.pruning.runtime.timing import latency_batch, milliseconds, using_threads
@@ -59,7 +62,7 @@ class LatencyModel:
 def time_layers(graph: ChannelGraph, weights: list[Weight], replica: Replica) -> dict[str, Any]:
     model, device, plan = replica.teacher.model, replica.worker.device, replica.workload.plan
     x, timer = latency_batch(replica.data), _Timer(graph, weights, device, plan.latency_batch_size)
-    tracer = Tracer(model, timer.watch)
+    tracer = Tracer(model, timer)
     with using_threads(plan.latency_threads):
         whole_ms = [milliseconds(partial(forward, model, x), device) for _ in range(_PASSES)]
         tracer.trace([x])
@@ -83,7 +86,7 @@ def time_layers(graph: ChannelGraph, weights: list[Weight], replica: Replica) ->
     }
 
 
-class _Timer:
+class _Timer(Watcher):
     def __init__(self, graph: ChannelGraph, weights: list[Weight], device: torch.device, batch_size: int) -> None:
         self._graph, self._device, self._batch_size = graph, device, batch_size
         self._weights = {each.name: each for each in weights if each.macs}
@@ -92,27 +95,37 @@ class _Timer:
         self.layers: dict[str, Array] = {}
         self.between: list[tuple[Tensor, float]] = []
 
-    def watch(self, step: Step, layer: str | None, labels: Tensor | None) -> None:
+    def step(self, step: Step, layer: str | None, labels: Tensor | None) -> None:
         if layer in self._weights and step.name != "embedding":
-            self.layers[layer] = self.layers.get(layer, 0) + self._table(step, layer)
+            weight = self._weights[layer]
+            layout = [(v.shape, v.stride()) if isinstance(v, Tensor) else v for v in step.given.values()]
+            self._time(weight, weight.macs, [step.name, layout], partial(_narrowed, step, weight.layout.transposed))
         elif labels is not None and not layer and not step.func.is_view and not _is_random(step):
             given = {k: v.clone() if step.func._schema.is_mutable and k == "self" else v for k, v in step.given.items()}
             self.between.append((numbers(labels), self._least([partial(step.func, **given)])[0]))
 
+    def recurrence(self, recurrence: Recurrence, layer: str) -> None:
+        """A whole stack stands under its first weight, whose axes give its hidden size and its input's."""
+        if layer in self._weights:
+            weight, tensors = self._weights[layer], tensors_in(recurrence.cells)
+            macs = weight.macs * sum(each.numel() for each in tensors) / weight.size
+            layout = [recurrence.kind, recurrence.x.shape, [each.shape for each in tensors]]
+            self._time(weight, macs, layout, partial(_narrowed_recurrence, recurrence))
+
     def _least(self, calls: list[Callable[[], Any]]) -> Array:
         return np.min([[milliseconds(call, self._device) for call in calls] for _ in range(_PASSES)], axis=0)
 
-    def _table(self, step: Step, name: str) -> Array:
-        weight = self._weights[name]
+    def _time(self, weight: Weight, macs: float, layout: Any, narrowed: Callable[..., Callable[[], Any]]) -> None:
+        """Add one call to the weight's table. `narrowed` gives that call for other sizes of the weight's axes."""
+        name = weight.name
         possible = [self._possible((name, axis), weight.shape[axis]) for axis in (0, 1)]
-        cells = min(max(_MACS_PER_TABLE / (weight.macs * self._batch_size), _FEWEST_CELLS), _MOST_CELLS)
+        cells = min(max(_MACS_PER_TABLE / (macs * self._batch_size), _FEWEST_CELLS), _MOST_CELLS)
         points = max(3, round(cells ** (1 / max(1, sum(len(each) > 1 for each in possible)))))
         first, second = self.sizes[name] = _thinned(possible[0], points), _thinned(possible[1], points)
-        layout = [(v.shape, v.stride()) if isinstance(v, Tensor) else v for v in step.given.values()]
-        if (key := repr([step.name, layout, first, second])) not in self._known:
-            calls = [_narrowed(step, weight.layout.transposed, sizes) for sizes in product(first, second)]
+        if (key := repr([layout, first, second])) not in self._known:
+            calls = [narrowed(sizes) for sizes in product(first, second)]
             self._known[key] = self._least(calls).reshape(len(first), len(second))
-        return self._known[key]
+        self.layers[name] = self.layers.get(name, 0) + self._known[key]
 
     def _possible(self, axis: Axis, size: int) -> list[int]:
         """With several sets along the axis, the sizes that they reach as they narrow one after another."""
@@ -149,6 +162,19 @@ def _narrowed(step: Step, transposed: bool, sizes: tuple[int, int]) -> Callable[
     if given.get(bias) is not None:
         given[bias] = given[bias][..., :outputs]
     return partial(step.func, *given.values()) if len(given) <= 3 or bias == "bias" else partial(step.func, **given)
+
+
+def _narrowed_recurrence(recurrence: Recurrence, sizes: tuple[int, int]) -> Callable[[], Any]:
+    """The same for a recurrent call and its first weight. A projection narrows in step with the hidden size."""
+    (rows, inputs), directions, cells = sizes, recurrence.directions, []
+    widths = [max(1, each.shape[-1] * rows // len(recurrence.cells[0].w_ih)) for each in recurrence.start]
+    for index, cell in enumerate(recurrence.cells):
+        reads = inputs if index < directions else directions * widths[0]
+        shapes = (rows, reads), (rows, widths[0]), (rows,), (rows,), (widths[0], widths[-1])
+        parts: list[Any] = [each if each is None else _part(each, *to) for each, to in zip(cell, shapes, strict=True)]
+        cells.append(Cell(*parts))
+    start = [_part(each, *each.shape[:-1], width) for each, width in zip(recurrence.start, widths, strict=True)]
+    return replace(recurrence, x=_part(recurrence.x, *recurrence.x.shape[:-1], inputs), start=start, cells=cells).run
 
 
 def _part(tensor: Tensor, *shape: int) -> Tensor:

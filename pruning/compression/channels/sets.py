@@ -30,6 +30,24 @@ class ChannelSet:
     producers: tuple[Axis, ...]  # the layers whose outputs they are, in eval mode
     consumers: tuple[Axis, ...]  # the layers that read them, in eval mode
     heads: bool  # whether the units are attention heads
+    # Sets that must be equally wide, as the layers of one nn.LSTM must, are joined into one. Each still has its own
+    # choice of units, so a mask over the joined set's units may have a row for each.
+    joined: tuple["ChannelSet", ...] = ()
+
+    @classmethod
+    def joining(cls, sets: Sequence["ChannelSet"]) -> "ChannelSet":
+        parts = tuple(part for each in sets for part in each.parts)
+        if len(parts) == 1:
+            return parts[0]
+        axes = dict.fromkeys(axis for each in parts for axis in each.places)
+        places = {axis: torch.cat([each.places[axis] for each in parts if axis in each.places], 1) for axis in axes}
+        producers = tuple(dict.fromkeys(axis for each in parts for axis in each.producers))
+        consumers = tuple(dict.fromkeys(axis for each in parts for axis in each.consumers))
+        return cls(places, producers, consumers, all(each.heads for each in parts), parts)
+
+    @property
+    def parts(self) -> tuple["ChannelSet", ...]:
+        return self.joined or (self,)
 
     @property
     def name(self) -> str:
@@ -41,7 +59,7 @@ class ChannelSet:
 
     @property
     def channels_each(self) -> int:
-        return min(self.places[axis].shape[1] for axis in (*self.producers, *self.consumers))
+        return min(part.places[axis].shape[1] for part in self.parts for axis in (*part.producers, *part.consumers))
 
     @property
     def fewest(self) -> int:
@@ -95,6 +113,16 @@ def form_sets(tracer: Tracer) -> tuple[list[ChannelSet], dict[str, str]]:
         reason = "they can only go all at once, as where a LayerNorm or a lone key-value head mixes them"
         for name, _ in producers:
             whole.setdefault(name, reason if len(units) == 1 else "no layer reads them")
+    for axes in tracer.equally_wide:
+        members = [each for each in sets if not each.places.keys().isdisjoint(axes)]
+        complete = all(any(axis in each.places for each in members) for axis in axes)
+        if complete and len({each.units for each in members}) == 1:
+            sets[sets.index(members[0])] = ChannelSet.joining(members)
+        elif members:
+            reason = next((whole[name] for name, _ in axes if name in whole), "its units are read in different ways")
+            for name, _ in (axis for each in members for axis in each.producers):
+                whole.setdefault(name, f"a recurrent layer has one hidden size, and in a part of it {reason}")
+        sets = [each for each in sets if each not in members or (complete and len(members) == 1)]
     return sets, whole
 
 
@@ -136,7 +164,7 @@ def removed_counts(sets: Sequence[ChannelSet], kept: Sequence[Tensor]) -> dict[A
     """`kept` has a mask over each set's units."""
     removed: dict[Axis, int] = defaultdict(int)
     for each, units in zip(sets, kept, strict=True):
-        count = int((~units).sum())
+        count = int((~units).sum()) * each.units // units.numel()
         for axis, places in each.places.items():
             removed[axis] += count * places.shape[1]
     return removed
@@ -145,10 +173,11 @@ def removed_counts(sets: Sequence[ChannelSet], kept: Sequence[Tensor]) -> dict[A
 def axis_masks(sets: Sequence[ChannelSet], kept: Sequence[Tensor], state: State) -> Masks:
     """`kept` has a mask over each set's units."""
     masks: Masks = {}
-    for each, units in zip(sets, kept, strict=True):
-        for (name, axis), places in each.places.items():
-            mask = masks.setdefault((name, axis), torch.ones(state[name].shape[axis], dtype=torch.bool))
-            mask[places[~units]] = False
+    for each, rows in zip(sets, kept, strict=True):
+        for part, units in zip(each.parts, rows.expand(len(each.parts), -1), strict=True):
+            for (name, axis), places in part.places.items():
+                mask = masks.setdefault((name, axis), torch.ones(state[name].shape[axis], dtype=torch.bool))
+                mask[places[~units]] = False
     return masks
 
 
@@ -166,14 +195,18 @@ def layer_attributes(model: nn.Module, sets: Sequence[ChannelSet], state: State)
     modules, found = dict(model.named_modules()), dict[str, Attribute]()
     for name, axis in dict.fromkeys(axis for each in sets for axis in each.places):
         path, _, leaf = name.rpartition(".")
-        if leaf in ("weight", "running_mean") and path in modules:
-            for attribute in _following(modules[path], axis):
-                full = f"{path}.{attribute}".lstrip(".")
-                found[full] = Attribute(full, (name, axis), getattr(modules[path], attribute), state[name].shape[axis])
+        for attribute in _following(modules[path], leaf, axis) if path in modules else ():
+            full = f"{path}.{attribute}".lstrip(".")
+            found[full] = Attribute(full, (name, axis), getattr(modules[path], attribute), state[name].shape[axis])
     return list(found.values())
 
 
-def _following(module: nn.Module, axis: int) -> list[str]:
+def _following(module: nn.Module, leaf: str, axis: int) -> list[str]:
+    if isinstance(module, nn.RNNBase | nn.RNNCellBase):
+        sizes = {("weight_ih", 0): ["hidden_size"], ("weight_ih", 1): ["input_size"], ("weight_hr", 0): ["proj_size"]}
+        return sizes.get((leaf.removesuffix("_l0"), axis), [])
+    if leaf not in ("weight", "running_mean"):
+        return []
     if isinstance(module, _ConvNd) and module.groups > 1:
         return ["in_channels", "out_channels", "groups"]
     if isinstance(module, _ConvNd):

@@ -6,8 +6,8 @@ labels.py. Where there is no rule, the labels are frozen: those channels stay, a
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -28,42 +28,51 @@ from evoprune.pruning.compression.channels.labels import (
     rule_for,
 )
 from evoprune.pruning.models.modes import in_training, training_batch
-from evoprune.pruning.models.outputs import ModelInput, call, named_outputs
-from evoprune.pruning.models.recording import RECURRENT_KINDS
+from evoprune.pruning.models.outputs import ModelInput, call, find_other_outputs, main_output, named_outputs
+from evoprune.pruning.models.recurrence import RECURRENT, Cell, Recurrence
+from evoprune.pruning.models.tensors import tensors_in
 
-Watch = Callable[[Step, str | None, Tensor | None], None]
 _FIXED = "they meet the model's input, or another tensor of fixed width"
 _WEIGHT_ARGUMENTS = {"mm": "mat2", "addmm": "mat2", "convolution": "weight", "embedding": "weight"}
+_PACKING = torch._pack_padded_sequence, torch._pad_packed_sequence
 _PRODUCTS = (nn.functional.linear, torch.matmul, Tensor.matmul, Tensor.__matmul__)
-_RECURRENT = [getattr(torch, kind + cell) for kind in RECURRENT_KINDS for cell in ("", "_cell")]
+
+
+class Watcher:
+    """Is told what a traced model computes."""
+
+    def step(self, step: Step, layer: str | None, labels: Tensor | None) -> None:
+        """With the name of the layer that it applies, if any, and its first output's labels."""
+
+    def recurrence(self, recurrence: Recurrence, layer: str) -> None:
+        """With the name of its first weight."""
 
 
 class _Calls(TorchFunctionMode):
     """Sees whole calls, before they are taken apart. Under any such mode, torch's transformer layers are not fused."""
 
-    def __init__(self, freeze: Callable[[Tensor, str], None]) -> None:
+    def __init__(self, tracer: "Tracer") -> None:
         super().__init__()
-        self._freeze = freeze
+        self._tracer = tracer
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _PRODUCTS and len(args) > 1 and args[1].dim() == 2:
             args = args[0].contiguous(), *args[1:]  # Or the weight might be copied for each row, and not be known.
-        elif func in _RECURRENT and args:
-            self._freeze(args[0], "they enter a recurrent layer")
+        elif func in RECURRENT and not kwargs:
+            return self._tracer.recurrent(func, args)
+        elif func in _PACKING and args:
+            return self._tracer.packing(func, args, kwargs or {})
         elif func is nn.functional.multi_head_attention_forward and args:
-            self._freeze(args[0], "they enter nn.MultiheadAttention")
+            self._tracer._freeze(args[0], "they enter nn.MultiheadAttention")
         return func(*args, **kwargs or {})
 
 
 class Tracer(TorchDispatchMode):
-    """A layer's weight *produces* channels along one axis and *consumes* them along another.
+    """A layer's weight *produces* channels along one axis and *consumes* them along another."""
 
-    `watch` is given each step, with the name of the layer that it applies, if any, and its first output's labels.
-    """
-
-    def __init__(self, model: nn.Module, watch: Watch | None = None) -> None:
+    def __init__(self, model: nn.Module, watcher: Watcher | None = None) -> None:
         super().__init__()
-        self._model, self._watch = model, watch
+        self._model, self._watcher, self._paused = model, watcher or Watcher(), False
         self._device = next(model.parameters()).device
         self.labels = Labels(self._device)
         self.producers: dict[Axis, None] = {}  # in the order of their first use
@@ -71,6 +80,8 @@ class Tracer(TorchDispatchMode):
         self.attended: list[Tensor] = []  # numbers that passed through attention
         self.readers: dict[str, set[str | None]] = defaultdict(set)  # of a layer's output: running means, or None
         self.used: set[str] = set()  # of the stored tensors
+        self.further: set[str] = set()  # the weights that the first release could not follow
+        self.equally_wide: list[list[Axis]] = []  # A stack's layers and directions have one hidden size.
         self._stored: dict[int, str] = {}  # by id; a tied tensor has its first name
         for name, tensor in model.state_dict(keep_vars=True).items():
             self._stored.setdefault(id(tensor), name)
@@ -80,9 +91,9 @@ class Tracer(TorchDispatchMode):
 
     def trace(self, parts: Iterable[ModelInput]) -> None:
         for x in parts:
-            with _Calls(self._freeze), self:
+            with _Calls(self), self:
                 returned = call(self._model, x)
-            for output in named_outputs(returned).values():
+            for output in answers(self._model, x, returned, bool(self.equally_wide)).values():
                 self._freeze(output, "they are outputs of the model")
 
     def trace_training(self, parts: Iterable[ModelInput]) -> None:
@@ -103,6 +114,8 @@ class Tracer(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
+        if self._paused:
+            return result
         given = dict(zip((each.name for each in func._schema.arguments), args, strict=False)) | (kwargs or {})
         step = Step(func, given, result, self.labels, self._labels_of)
         for tensor in step.tensors:
@@ -119,9 +132,42 @@ class Tracer(TorchDispatchMode):
             layer, labels = None, self._through_operation(step)
         for output, each in zip(step.outputs, labels, strict=False):
             self._labels[output] = each[(None,) * (output.dim() - each.dim())]
-        if self._watch:
-            self._watch(step, layer, labels[0] if labels else None)
+        self._watcher.step(step, layer, labels[0] if labels else None)
         return result
+
+    def recurrent(self, func: Any, args: Any) -> Any:
+        """Call one of torch's recurrent functions, and label what it gives."""
+        recurrence = Recurrence.of(func, args)
+        names = [self._stored.get(id(each), "") for each in tensors_in(recurrence.cells)]
+        if not all(names):
+            for tensor in (recurrence.x, *recurrence.start):
+                self._freeze(tensor, "they enter a recurrent layer whose weights are computed")
+            return func(*args)
+        self.used.update(names)
+        self.further.update(names)
+        with self._pausing():
+            result = func(*args)
+            for output, labels in zip(tensors_in(result), self._through_recurrence(recurrence), strict=True):
+                self._labels[output] = compact(labels[(None,) * (output.dim() - labels.dim())])
+            self._watcher.recurrence(recurrence, names[0])
+        return result
+
+    def packing(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """Pack sequences or pad them again, which moves their steps and leaves their channels."""
+        with self._pausing():
+            result, x = func(*args, **kwargs), args[0]
+            leading = 2 if func is torch._pack_padded_sequence else 1
+            labels = self.labels.merge(self._labels_of(x), range(leading))[(0,) * leading]
+            self._labels[result[0]] = labels[(None,) * (3 - leading)]
+        return result
+
+    @contextmanager
+    def _pausing(self) -> Iterator[None]:
+        self._paused = True
+        try:
+            yield
+        finally:
+            self._paused = False
 
     def _freeze(self, tensor: Tensor, reason: str) -> None:
         if tensor in self._labels:
@@ -153,7 +199,13 @@ class Tracer(TorchDispatchMode):
             if step.name in ("t", "transpose", "permute") and step.result.dim() == 2:
                 self._weight_views[step.result] = name, flipped != (step.result.stride() != tensor.stride())
                 return []
-            if sum(size > 1 for size in tensor.shape) > 1:  # A matrix that is used in any other way keeps its shape.
+            matrix = sum(size > 1 for size in tensor.shape) > 1
+            if matrix and step.name.startswith(("detach", "new_")):  # as in `weight.data.new_zeros(...)`
+                if step.name == "detach":
+                    self._weight_views[step.result] = weight
+                self.further.add(name)
+                return []
+            if matrix:  # A matrix that is used in any other way keeps its shape.
                 for axis in (0, 1):
                     self.labels.freeze(self.labels.along((name, axis), tensor.shape[axis ^ flipped]), reason)
 
@@ -199,6 +251,42 @@ class Tracer(TorchDispatchMode):
         joined = self.labels.merge(torch.cat([filters, inputs.reshape(groups, -1)], 1), [1])
         return joined.expand(groups, width // groups).flatten()
 
+    def _through_recurrence(self, recurrence: Recurrence) -> list[Tensor]:
+        """The labels of the outputs, unless it is a cell, and then of the states."""
+        x, cells = recurrence.x, recurrence.cells
+        if x in self._made_by:
+            self.readers[self._made_by[x]].add(None)
+        inputs = self.labels.merge(self._labels_of(x), range(x.dim() - 1)).flatten().expand(x.shape[-1])
+        # Zeros stand in for what a later step will feed back, as in a decoder with input feeding.
+        fixed = (inputs == 0) & x.flatten(0, -2).any(0)
+        self.labels.freeze(self.labels.along((self._stored[id(cells[0].w_ih)], 1), len(inputs))[fixed], _FIXED)
+        states = []
+        for first in range(0, len(cells), recurrence.directions):
+            layer = [self._through_cell(cell, inputs) for cell in cells[first : first + recurrence.directions]]
+            inputs = torch.cat([hidden for hidden, _ in layer])
+            states += layer
+        for weights in zip(*((cell.w_hh, cell.w_hr) for cell in cells), strict=True):
+            self.equally_wide.append([(self._stored[id(each)], 0) for each in weights if each is not None])
+        ends = [torch.stack(part).unsqueeze(1) for part in zip(*states, strict=True)][: len(recurrence.start)]
+        for end, start in zip(ends, recurrence.start, strict=True):
+            self.labels.join(end, self._labels_of(start))
+        return [inputs, *ends] if recurrence.stacked else [end.flatten() for end in ends]
+
+    def _through_cell(self, cell: Cell, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        """The labels of its hidden state and its memory. A unit has one row for each gate."""
+        w_ih, w_hh = self._stored[id(cell.w_ih)], self._stored[id(cell.w_hh)]
+        rows = [self._produced((name, 0), len(cell.w_ih)) for name in (w_ih, w_hh)]
+        rows += [self._labels_of(bias).expand(len(bias)) for bias in (cell.b_ih, cell.b_hh) if bias is not None]
+        width = (cell.w_hh if cell.w_hr is None else cell.w_hr).shape[1]
+        hidden = memory = self.labels.merge(torch.cat(rows).view(-1, width), [0]).flatten().expand(width)
+        if cell.w_hr is not None:
+            self._consumed((self._stored[id(cell.w_hr)], 1), memory)
+            hidden = self._produced((self._stored[id(cell.w_hr)], 0), len(cell.w_hr))
+        self.consumers[w_ih, 1] = None
+        self.labels.join(self.labels.along((w_ih, 1), len(inputs)), inputs)
+        self._consumed((w_hh, 1), hidden)
+        return hidden, memory
+
     def _consumed(self, axis: Axis, inputs: Tensor) -> None:
         self.consumers[axis] = None
         columns = self.labels.along(axis, len(inputs))
@@ -210,3 +298,12 @@ class Tracer(TorchDispatchMode):
         labels = self.labels.along(axis, width)
         # A lone output, such as a gate on all channels, gets no label: it would couple those to each other.
         return labels if width > 1 else torch.zeros_like(labels)
+
+
+def answers(model: nn.Module, x: ModelInput, returned: Any, recurrent: bool) -> dict[str, Tensor]:
+    """What the model returned, without a recurrent state: that goes back into the model, and so may be narrower."""
+    outputs = named_outputs(returned)
+    if not recurrent or len(outputs) == 1:
+        return outputs
+    main, others = main_output(returned), find_other_outputs(model, x)
+    return {name: output for name, output in outputs.items() if output is main or name in others}
