@@ -46,6 +46,11 @@ class Decision:
         """The share that is removed."""
         return 1 - option / self.size
 
+    @property
+    def is_switch(self) -> bool:
+        """Whether it keeps all or nothing, as for a block."""
+        return self.size == 1 and self.options[0] == 0
+
 
 @dataclass(frozen=True)
 class Recipe:

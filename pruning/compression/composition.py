@@ -1,11 +1,11 @@
 """A job's compressors as one: a recipe has the decisions of all, and each is applied to what the earlier ones left."""
 
 import hashlib
-from collections.abc import Collection, Hashable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from importlib import import_module
-from itertools import pairwise
+from itertools import pairwise, zip_longest
 from pathlib import Path
 from typing import Any, Self
 
@@ -38,6 +38,7 @@ from evoprune.pruning.spec.errors import SpecError, listing
 from evoprune.pruning.spec.structures import structure_named
 from evoprune.pruning.tasks.scores import Array
 
+_LEAST_COST = 1e-4  # Without any of its blocks, a model may have no prunable weight left.
 _GAINS = {"weights": "fewer prunable weights", "macs": "fewer prunable MACs", "latency": "faster by the table"}
 
 
@@ -46,23 +47,26 @@ class Compression:
     compressors: tuple[Compressor, ...]
     minimized: str
     changes_shapes: bool
-    fused: Attributes  # what lets torch's own transformer layers bypass the `forward` of their modules
+    fused: Attributes = field(default_factory=dict)  # the model's `fusing_attributes`
     latency_table: dict[str, Any] | None = None  # Until it is measured, MACs stand in for latency.
 
     @classmethod
     def plan(cls, model: InspectedModel, structures: list[str]) -> Self:
-        compressors = []
+        """A structure that the model has nothing of is left out, as long as another is there."""
+        planned = {}
         for structure in structures:
             folder = import_module(f"{__package__}.{structure_named(structure).folder}")
-            compressors.append(folder.plan_compressor(model, structure))
-            if not compressors[-1].decisions:
-                reasons = listing([f"{name} ({reason})" for name, reason in compressors[-1].skipped.items()])
-                raise SpecError(
-                    f"There is nothing to prune under structure: {structure}: {reasons}. "
-                    "Try structure: weights with minimize: weights, or check include."
-                )
-        changes_shapes = any(structure_named(structure).changes_shapes for structure in structures)
-        return cls(tuple(compressors), model.spec.minimized, changes_shapes, fusing_attributes(model.module))
+            planned[structure] = folder.plan_compressor(model, structure)
+        useful = {structure: compressor for structure, compressor in planned.items() if compressor.decisions}
+        if not useful:
+            reasons = listing([f"{name} ({reason})" for name, reason in planned[structures[-1]].skipped.items()])
+            other = "channels" if structures == ["blocks"] else "weights with minimize: weights"
+            raise SpecError(
+                f"There is nothing to prune under structure: {', '.join(structures)}: {reasons}. "
+                f"Try structure: {other}, or check include."
+            )
+        changes_shapes = any(structure_named(structure).changes_shapes for structure in useful)
+        return cls(tuple(useful.values()), model.spec.minimized, changes_shapes, fusing_attributes(model.module))
 
     @cached_property
     def decisions(self) -> list[Decision]:
@@ -74,9 +78,8 @@ class Compression:
 
     @property
     def skipped(self) -> dict[str, str]:
-        """What every compressor leaves alone."""
-        first, *others = self.compressors
-        return {name: why for name, why in first.skipped.items() if all(name in each.skipped for each in others)}
+        """What the last compressor leaves alone, as it works on the smallest units. An earlier one may remove it."""
+        return self.compressors[-1].skipped
 
     @property
     def prunes_gradually(self) -> bool:
@@ -91,10 +94,18 @@ class Compression:
 
     def cost(self, options: tuple[float, ...]) -> float:
         """An amount from a range need not be whole."""
+        return max(self._cost_model(self._remaining(options)), _LEAST_COST)
+
+    def macs_share(self, recipe: Recipe) -> float:
+        """What the recipe leaves of the multiply-adds of all the layers that can change, whatever is minimised."""
+        counted = CountedCost.of(self.weights, "macs")
+        return counted(self._remaining(recipe.options)) / max(counted.dense.sum(), 1)
+
+    def _remaining(self, options: tuple[float, ...]) -> Array:
         remaining = np.ones((len(self.weights), 3))
         for rows, (compressor, own) in zip(self._rows, self.split(options), strict=True):
             remaining[rows] *= compressor.remaining(own)
-        return self._cost_model(remaining)
+        return remaining
 
     def recipe(self, options: Options) -> Recipe:
         rates = tuple(decision.rate(option) for decision, option in zip(self.decisions, options, strict=True))
@@ -114,18 +125,28 @@ class Compression:
         return f"{factor:.{1 if factor >= 3 else 2}f}x {_GAINS[self.minimized]}"
 
     def rules(self, source: Source) -> dict[str, Rule]:
-        """Of several compressors, the likeliest rule of each, together."""
-        if len(self.compressors) == 1:
-            return self.compressors[0].rules(source)
-        likeliest = [next(iter(compressor.rules(source).items())) for compressor in self.compressors]
-        name = "+".join(name for name, _ in likeliest)
-        return {name: lambda strength: np.concatenate([rule(strength) for _, rule in likeliest])}
+        """Each compressor's own, which leave the decisions of the others alone. The last compressor's come first."""
+        rules: dict[str, Rule] = {}
+        for compressor, places in reversed(list(self.split(tuple(range(len(self.decisions)))))):
+            for name, rule in compressor.rules(source).items() if compressor in self.calibrated_together else ():
+                rules.setdefault(name, partial(_widened_rule, rule, list(places), len(self.decisions)))
+        return rules
 
     def saliency_rule(self, source: Source) -> Rule | None:
         return self.compressors[0].saliency_rule(source) if len(self.compressors) == 1 else None
 
     def expected_losses(self, source: Source) -> list[Array] | None:
-        return self.compressors[0].expected_losses(source) if len(self.compressors) == 1 else None
+        """None unless every compressor can tell."""
+        if self.calibrated_together != self.compressors:
+            return None
+        losses = [compressor.expected_losses(source) for compressor in self.compressors]
+        return None if None in losses else [curve for each in losses for curve in each or ()]
+
+    @cached_property
+    def calibrated_together(self) -> tuple[Compressor, ...]:
+        """Those that the statistics of one source serve. Later ones need theirs from what a recipe leaves."""
+        changing = [index for index, each in enumerate(self.compressors) if not each.keeps_statistics]
+        return self.compressors[: changing[0] + 1] if changing else self.compressors
 
     def attributes(self, tensors: State) -> Attributes:
         """Where several would replace a module's `forward`, the first decides: what is removed is not narrowed."""
@@ -153,6 +174,12 @@ class Compression:
                 model = compressor.latency_model(self.latency_table, self.weights, model)
             return model
         return CountedCost.of(self.weights, self.minimized)
+
+
+def _widened_rule(rule: Rule, places: list[int], count: int, strength: float) -> Array:
+    point = np.zeros(count)
+    point[places] = rule(strength)
+    return point
 
 
 def _constant(value: float, remaining: Array) -> float:
@@ -191,18 +218,18 @@ class Member(Replica):
 
     def apply(self, source: Source, recipe: Recipe, refit: Refit) -> State:
         """Every tensor in which the recipe, applied to the source, differs from the dense model."""
-        source, last, options = self._before_last(source, recipe)
+        source, last, options, _ = self._before_last(source, recipe)
         return source.changed | last.apply(source, options, refit, last.tensors)
 
     def become(self, source: Source, recipe: Recipe) -> None:
         """Make the student that candidate, with the quick refit of the search."""
-        source, last, options = self._before_last(source, recipe)
-        dependencies = last.dependencies(source, options)
+        source, last, options, dependencies = self._before_last(source, recipe)
+        dependencies.append(last.dependencies(source, options))
 
         def tensors_for(stale: Collection[str]) -> State:
             return source.changed | last.apply(source, options, Refit(), stale)
 
-        self.student.swap(lambda name: (source.key, dependencies.get(name)), tensors_for)
+        self.student.swap(lambda name: (source.key, *(each.get(name) for each in dependencies)), tensors_for)
 
     def release_search_memory(self) -> None:
         if self.workload.plan.trim_heap_every:
@@ -210,17 +237,23 @@ class Member(Replica):
             self.student.forget_prefixes()
             trim_heap()
 
-    def _before_last(self, source: Source, recipe: Recipe) -> tuple[Source, Compressor, Options]:
-        """What all compressors but the last leave, calibrated for that one."""
-        stages = list(self.compression.split(recipe.options))
+    def _before_last(
+        self, source: Source, recipe: Recipe
+    ) -> tuple[Source, Compressor, Options, list[dict[str, Hashable]]]:
+        """What all compressors but the last leave, calibrated for that one, and what its key does not tell apart."""
+        stages, dependencies = list(self.compression.split(recipe.options)), []
         for (compressor, options), (following, _) in pairwise(stages):
-            key = source.folder.relative_to(self.worker.scratch).name, options
             apply = partial(compressor.apply, source, options, Refit("full"), compressor.tensors)
+            if compressor.keeps_statistics:
+                dependencies.append(compressor.dependencies(source, options))
+                source = replace(source, changed=source.changed | apply())
+                continue
+            key = source.folder.relative_to(self.worker.scratch).name, options
             source = self.sources.derived(key, source.changed | source.cached_tensors(options, apply))
-            for stage in _pending_calibration(source, following):
+            for stage in _pending_calibration(source, [following]):
                 for call in stage:
                     _calibrate(source, call, Deadline(), self)
-        return source, *stages[-1]
+        return source, *stages[-1], dependencies
 
 
 @dataclass(frozen=True)
@@ -248,19 +281,19 @@ class MemberSetup:
 
 def calibrate(pool: Pool[Member], compression: Compression, source: Source, deadline: Deadline) -> None:
     """Have the devices record the statistics of the dense model or a checkpoint, unless they are there."""
-    # The later compressors are calibrated on what the earlier ones leave, once there is a recipe.
-    for stage in _pending_calibration(source, compression.compressors[0]):
+    for stage in _pending_calibration(source, compression.calibrated_together):
         pool.run([partial(_calibrate_checkpoint, source.path, call, deadline) for call in stage])
 
 
 def time_layers(member: Member) -> dict[str, Any]:
-    return member.compression.compressors[0].time_layers(member)
+    return {key: each for kind in member.compression.compressors for key, each in kind.time_layers(member).items()}
 
 
-def _pending_calibration(source: Source, compressor: Compressor) -> Iterator[list[CalibrationCall]]:
+def _pending_calibration(source: Source, compressors: Sequence[Compressor]) -> Iterator[list[CalibrationCall]]:
     done = source.folder / "calibrated"
     if not done.exists():
-        yield from compressor.calibration(source.plan)
+        for stages in zip_longest(*(each.calibration(source.plan) for each in reversed(compressors)), fillvalue=()):
+            yield [call for stage in stages for call in stage]
         source.folder.mkdir(exist_ok=True)
         done.touch()
 

@@ -59,7 +59,7 @@ class Inputs:
         if not self.spec.rates:
             return None
         rates, trunk = read_rates(self.spec.rates) if isinstance(self.spec.rates, str) else (self.spec.rates, None)
-        return GivenRates(rates, self.spec.trunk or trunk)
+        return GivenRates.of(rates, self.spec.trunk or trunk)
 
     @property
     def fingerprints(self) -> list[str]:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from evoprune.pruning.compression.composition import Member, MemberSetup, Sources, calibrate, time_layers
-from evoprune.pruning.job import baseline
+from evoprune.pruning.job import baseline, narrowing
 from evoprune.pruning.job.delivery import deliver_onnx, deliver_weights, write_dense_onnx
 from evoprune.pruning.job.inputs import Inputs
 from evoprune.pruning.job.journal import Journal
@@ -24,13 +24,15 @@ from evoprune.pruning.runtime.events import Event, Listener, Phase
 from evoprune.pruning.runtime.pool import Pool, isolated
 from evoprune.pruning.runtime.snapshots import REPEATED_SEARCH, Snapshots
 from evoprune.pruning.search.classic import search_classic
-from evoprune.pruning.search.context import Search, SearchContext
+from evoprune.pruning.search.context import Search, SearchContext, SearchResult
 from evoprune.pruning.search.evaluator import Evaluator
 from evoprune.pruning.search.evolution import search_ncs
 from evoprune.pruning.search.given import NO_PARENT
 from evoprune.pruning.search.rounds import Rounds
 from evoprune.pruning.search.rules import search_rules
 from evoprune.pruning.search.space import Space
+from evoprune.pruning.search.store import CheckpointStore
+from evoprune.pruning.search.timed import cost_of_target
 from evoprune.pruning.spec.quantities import parse_duration, parse_target
 from evoprune.pruning.tasks.budgets import BudgetCheck
 from evoprune.pruning.tasks.scores import Scores
@@ -56,7 +58,11 @@ def run_job(
         job.check_and_split()
         context = job.calibrate()
         held_out = HeldOutTest(context, job.dense_search)
-        if job.spec.epochs:
+        if context.cost == math.inf:
+            searched, selection = job.leave_unchanged(context)
+        elif context.evaluator.workload.plan.recovery_rounds:
+            searched, selection = job.narrow_and_verify(context, held_out)
+        elif job.spec.epochs:
             searched, selection = job.search_and_retrain(context, held_out)
         else:
             searched, selection = job.search_and_verify(context, held_out)
@@ -130,16 +136,34 @@ class Job:
         space.check(spec)
         self._snapshots.write()
 
-        cost = compression.dense_cost * parse_target(spec.target) if spec.target else None
+        cost = parse_target(spec.target).cost(compression.dense_cost) if spec.target else None
         if self._inputs.given:
             cost = space.recipe(self._inputs.given.point(space)).cost
         dense_size = self.prepared.facts.dense_size
         self._journal.axes = axes_of(spec, space.names, compression.dense_cost, dense_size, list(workload.metrics))
         evaluator = Evaluator(pool, workload, compression, self._sources.dense)
         deadline = clock.share(_SEARCH_SHARE)
-        return SearchContext(
-            spec, space, evaluator, self._check, clock, deadline, self._journal.tell, self._snapshots, cost=cost
+        context = SearchContext(
+            spec, space, evaluator, self._check, clock, deadline, self._journal.tell, self._snapshots
         )
+        if spec.target_ms:
+            cost = saved.target_cost = saved.target_cost or cost_of_target(context, spec.target_ms)
+        self._store = CheckpointStore(replace(context, cost=cost), self._sources)
+        return replace(context, cost=cost)
+
+    def leave_unchanged(self, context: SearchContext) -> tuple[Searched, Selection]:
+        """The dense model meets the target, and nothing loses less."""
+        found = SearchResult(context.space.high, context.space.most_cost, "dense", None, lambda _: context.space.high)
+        return Searched(found, 0, 0, 0.0), Selection(found.origin, None, None, [], [], 0, 0.0)
+
+    def narrow_and_verify(self, context: SearchContext, held_out: HeldOutTest) -> tuple[Searched, Selection]:
+        """Search, cut and distil in rounds, then test the checkpoints."""
+        if given := self._inputs.given:
+            self._begin("verify", "Building the given rates and testing them on the held-out data")
+            return narrowing.build_given(context, self._store, given, held_out)
+        searched, made = narrowing.narrow(context, self._store, self._search, self._check_on_search_data(context))
+        self._begin("verify", "Testing the checkpoints on the held-out data")
+        return searched, narrowing.choose(context, made, held_out)
 
     def search_and_verify(self, context: SearchContext, held_out: HeldOutTest) -> tuple[Searched, Selection]:
         """Search for a recipe, then build and distil checkpoints of it, and test them."""
@@ -165,8 +189,8 @@ class Job:
         uses_labels, warnings = baseline.trusts_training_labels(workload, self._pool)
         self._journal.warn(warnings)
         steering = replace(context, check=None) if self.spec.rates else context  # They are reached at any loss.
-        check = steering.check and replace(steering.check, budgets=workload.budgets, dense=self.dense_search)
-        rounds = Rounds(steering, self._sources, self._search, check, uses_labels, self._journal.warn)
+        check = self._check_on_search_data(steering)
+        rounds = Rounds(steering, self._store, self._search, check, uses_labels, self._journal.warn)
         history = rounds.run()
 
         self._begin("verify", "Testing the rounds, and steps between them, on the held-out data")
@@ -186,10 +210,15 @@ class Job:
         self._journal.warn(warnings)
         self._begin("export", "Writing the checkpoint, and scoring it as reloaded")
         delivery = deliver_weights(self.prepared, self._pool, chosen, held_out, folder)
+        if spec.target_ms and (taken_ms := delivery.latency["pruned_ms"]["median"]) > spec.target_ms:
+            self._pool.warnings.append(
+                f"The result took {taken_ms:.3g} ms in the last measurement, which is over the target of {spec.target}. "
+                "Timings vary with the machine's load: run the job on a quiet one, or give a lower target."
+            )
         if chosen and delivery.latency["slower"]:
             self._pool.warnings.append(
                 "The pruned model was measured to be slower than the dense one. "
-                "Try structure: channels with minimize: latency, or a larger round_to."
+                "Try minimize: latency, or a larger round_to."
             )
         if spec.export:
             self._begin("export", "Writing ONNX, and verifying it in onnxruntime in fp32 and in int8")
@@ -220,6 +249,10 @@ class Job:
     @property
     def _search(self) -> Search:
         return self._inputs.given.search if self._inputs.given else SEARCHES[self.spec.search]
+
+    def _check_on_search_data(self, context: SearchContext) -> BudgetCheck | None:
+        """The search's own check is on the validation rows, and without decoding."""
+        return context.check and replace(context.check, budgets=self.prepared.workload.budgets, dense=self.dense_search)
 
     def _begin(self, phase: Phase, message: str) -> None:
         self._journal.warn(self._pool.warnings)

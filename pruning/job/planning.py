@@ -12,6 +12,7 @@ from evoprune.pruning.models.weights import Weight
 from evoprune.pruning.runtime.plan import Plan
 from evoprune.pruning.runtime.snapshots import Hardware
 from evoprune.pruning.spec.job import JobSpec
+from evoprune.pruning.spec.quantities import EFFORTS
 from evoprune.pruning.tasks.budgets import ESTIMATE
 
 _GPU_SPEED = 100  # in cores. It is a cautious guess, and has not been measured.
@@ -19,6 +20,10 @@ _SLOW_REFIT_MACS = 1.5e10  # for one step of ADMM over all weights, as from Dist
 _REFIT_MACS_PER_SECOND = 2e8  # counted as one step, for a whole thorough refit on a core
 _LEAST_USEFUL_STEPS = 20  # of distillation
 _VECTORS_PER_INPUT = 5  # that a large layer must see for its refit not to overfit
+_MOST_WORK = 1000  # under effort: max, where the time limit ends each distillation
+# Of one round of progressive narrowing at normal effort.
+_RECOVERY_MACS, _SEARCH_MACS = 7e12, 4e12
+_MOST_RECOVERY_STEPS, _MOST_RECOVERY_ROWS = 2500, 100_000
 _MB = 1 << 20
 
 
@@ -57,15 +62,49 @@ def make_plan(spec: JobSpec, compression: Compression, cost: ModelCost, train_ro
     if sum(weight.refit_macs for weight in compression.weights) > _SLOW_REFIT_MACS * cost.speed:
         plan = _with_slow_refits(plan, spec, compression, cost)
 
+    if compression.changes_shapes and plan.method == "auto" and spec.distill_steps is None and not spec.epochs:
+        if plan.distill_steps or not plan.trim_heap_every:  # Otherwise there is no room to train.
+            return _with_recovery(plan, compression, cost, train_rows)
+
     steps = plan.distill_steps if plan.method == "auto" and plan.distill_steps >= _LEAST_USEFUL_STEPS else 0
-    steps = steps if spec.distill_steps is None else spec.distill_steps
+    work = min(EFFORTS[spec.effort], _MOST_WORK)
+    steps = math.ceil(work * steps) if spec.distill_steps is None else spec.distill_steps
     if plan.survey_size and steps and not spec.epochs:  # Rounds of retraining have their own steps onward.
         plan = replace(plan, parent_reach=2.5, finishing_gain=0.88 * plan.finishing_gain)
-    search_macs = 5e10 if plan.survey_size else 3e11
+    generations = cost.rows((5e10 if plan.survey_size else 3e11) / plan.probe_rows, 10, 100)
     return replace(
         plan,
         distill_steps=steps,
-        generations=min(30 + 10 * len(compression.weights), cost.rows(search_macs / plan.probe_rows, 10, 100)),
+        generations=math.ceil(min(work, EFFORTS["thorough"]) * min(30 + 10 * len(compression.weights), generations)),
+    )
+
+
+def _with_recovery(plan: Plan, compression: Compression, cost: ModelCost, train_rows: int) -> Plan:
+    """For progressive narrowing, in which most of the work is training."""
+    fast = cost.hardware.gpu or cost.hardware.bfloat16
+    batch_size = min(cost.fitting_rows, max(4, min(64, 768 // cost.positions, cost.rows(3e10, 4, 64))))
+    steps = cost.rows(_RECOVERY_MACS / (3 * batch_size) / (1 if fast else 2.2), 1, 10**6)
+    is_costly = steps < _MOST_RECOVERY_STEPS / 10
+    weights = sum(weight.size for weight in compression.weights)
+    rows = max(plan.calibration_rows, min(train_rows, 4 * steps * batch_size, _MOST_RECOVERY_ROWS))
+    probe_rows = min(cost.rows(2e11, 8, 512), plan.probe_rows) if is_costly else plan.probe_rows
+    return replace(
+        plan,
+        calibration_rows=rows,
+        statistics_rows=min(plan.statistics_rows, cost.rows(6e11, 16, 8192)),
+        probe_rows=probe_rows,
+        gradient_batch_size=batch_size,
+        search_in_bfloat16=is_costly and fast,
+        generations=cost.rows(_SEARCH_MACS / (plan.population * probe_rows), 2, 20),
+        survey_size=0,
+        distill_steps=0,
+        recovery_rounds=3 if is_costly else 4,
+        recovery_steps=steps,
+        most_recovery_steps=min(_MOST_RECOVERY_STEPS, max(200, 6 * train_rows // batch_size)),
+        # Large models are pretrained on far more than we have, and forget it at a rate that suits small ones.
+        recovery_rate=min(0.04, 20 / math.sqrt(weights)),
+        mixed_share=0.5 if weights > 100 * rows * cost.positions else 0.0,
+        recovery_cache_bytes=1024 * _MB,
     )
 
 
@@ -104,12 +143,18 @@ def _standard_plan(spec: JobSpec, compression: Compression, cost: ModelCost, tra
         generations=0,
         survey_size=160 if smooth else 0,
         first_estimates=(2.5, 8.0) if smooth else (1.4, 2.8),
+        search_in_bfloat16=False,
         finishing_gain=0.88,
         distill_steps=cost.rows(distill_macs / gradient_batch_size, 0, most_steps),
         distill_rate_scale=0.6 if narrows else 1.0,  # Where no weight is zero, more of them move each output.
         distill_momentum=0.6,
         max_temperature=math.inf,
         bfloat16_tolerance=0.01,
+        recovery_rounds=0,
+        recovery_steps=0,
+        most_recovery_steps=0,
+        recovery_rate=0.0,
+        mixed_share=0.0,
         parent_reach=1.0,
         max_checkpoints=1000,
         rule_margin=math.inf,
@@ -119,6 +164,7 @@ def _standard_plan(spec: JobSpec, compression: Compression, cost: ModelCost, tra
         statistics_cache_bytes=2048 * _MB,
         probe_cache_bytes=512 * _MB,
         teacher_cache_bytes=512 * _MB,
+        recovery_cache_bytes=0,
         trim_heap_every=0,
     )
 

@@ -78,7 +78,7 @@ def prepare_job(inputs: Inputs, hardware: Hardware, earlier: Snapshot | None = N
     if spec.model == "builtin:mlp" and "final_activation" not in spec.model_args and task.name == "regression":
         warnings += _final_relu(inspection.outputs, divided.search.targets)
     inspected = InspectedModel(spec, dense, model, inspection, pretrained.spared(model), sample, warnings)
-    compression = Compression.plan(inspected, [spec.structure])
+    compression = Compression.plan(inspected, spec.structures)
 
     macs, prunable = sum(inspection.macs.values()), sum(weight.size for weight in compression.weights)
     cost = ModelCost(

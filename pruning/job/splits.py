@@ -5,7 +5,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from evoprune.pruning.data.examples import LEAST_ROWS, PADDING, Examples, draw, fingerprints, hold_out
+from evoprune.pruning.data.examples import (
+    LEAST_ROWS,
+    PADDING,
+    Examples,
+    NamedInputCollator,
+    draw,
+    fingerprints,
+    hold_out,
+)
 from evoprune.pruning.data.images import ImageCollator
 from evoprune.pruning.data.text import TextCollator
 from evoprune.pruning.runtime.plan import Plan
@@ -109,10 +117,17 @@ def calibration_splits(
         seen = set(fingerprints(source, rows)) - set(marks[-spared:])
     validation = [row for row, mark in zip(order, marks, strict=True) if mark not in seen]
     splits: dict[Split, Examples] = {
-        "calibration": source.take(rows),
-        "probe": search.take(validation[: plan.probe_rows]),
+        "calibration": source.take(_batch_by_batch(source, rows, plan.gradient_batch_size)),
+        "probe": search.take(_batch_by_batch(search, validation, plan.batch_size)[: plan.probe_rows]),
     }
     return splits if len(validation) == len(search) else splits | {"validation": search.take(validation)}
+
+
+def _batch_by_batch(examples: Examples, rows: list[int], batch_size: int) -> list[int]:
+    """Only texts of one length share a batch. In this order, any first part of the rows still fills its batches."""
+    if not isinstance(examples.collator, NamedInputCollator):
+        return rows
+    return [rows[place] for place in examples.take(rows).batches(batch_size).order().tolist()]
 
 
 def overlap_warnings(test: Examples, splits: dict[Split, Examples]) -> list[str]:

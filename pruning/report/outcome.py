@@ -36,6 +36,13 @@ class Searched:
 
 
 @dataclass(frozen=True)
+class Recovered:
+    before: Scores  # on the search data, of the result's recipe cut from the dense model and only refitted
+    rounds: int  # this and the next: on the way to the result
+    steps: int
+
+
+@dataclass(frozen=True)
 class Selection:
     origin: str  # whose rates the ladder scales: the search's, or the best rule's if those proved better
     chosen: Trial | None  # None if nothing could be pruned within budget
@@ -44,6 +51,7 @@ class Selection:
     trials: list[Trial]
     built: int  # checkpoints
     epochs: float  # for which those were retrained
+    recovered: Recovered | None = None
 
 
 @dataclass(frozen=True)

@@ -49,7 +49,8 @@ def _report(outcome: Outcome, folder: Path) -> Json:
         "latency": delivery.latency | {"table": outcome.compression.latency_table},
         "onnx": delivery.onnx,
         "groups": _groups(outcome),
-        "trunk": _rates(outcome, selection.chosen.checkpoint.parent if selection.chosen else None),
+        "trunk": _trunk(outcome, selection.chosen.checkpoint) if selection.chosen else None,
+        "recovery": _recovery(outcome),
         "skipped": [{"name": name, "reason": reason} for name, reason in outcome.compression.skipped.items()],
         "baselines": _baselines(outcome),
         "frontier": _frontier(outcome),
@@ -153,7 +154,9 @@ def _size(outcome: Outcome, folder: Path) -> Json:
             "nonzero": sum(int(state[name].count_nonzero()) for name in facts.parameters),
             "bytes": size_bytes,
             "macs": round(other_macs + sum(weight.macs for weight in weights)),
-            "nonzero_macs": round(other_macs + sum(weight.macs * weight.nonzero / weight.size for weight in weights)),
+            "nonzero_macs": round(
+                other_macs + sum(weight.macs * weight.nonzero / max(weight.size, 1) for weight in weights)
+            ),
             "latency_ms": outcome.delivery.latency[f"{side}_ms"]["median"],
         }
     parameters, nonzero = facts.dense_size["parameters"], sizes["pruned"]["nonzero"]
@@ -170,23 +173,44 @@ def _size(outcome: Outcome, folder: Path) -> Json:
 def _groups(outcome: Outcome) -> list[Json]:
     model = outcome.delivery.model
     recipe = outcome.compression.measure(model.changed | model.state)
+    # The widths inside a block that was removed have gone with it. Their rates stay, so that they build it again.
+    gone = [not any(model.state[name].numel() for name in each.weights) for each in outcome.compression.decisions]
     return [
         {
             "name": decision.name,
             "rate": rate,
             "size": decision.size,
-            "kept": kept,
+            "kept": 0 if is_gone else kept,
             "unit": decision.unit,
             "weights": decision.weights,
             "nonzero": sum(int(model.state[name].count_nonzero()) for name in decision.weights),
         }
-        for decision, kept, rate in zip(outcome.compression.decisions, recipe.options, recipe.rates, strict=True)
+        for decision, kept, rate, is_gone in zip(
+            outcome.compression.decisions, recipe.options, recipe.rates, gone, strict=True
+        )
     ]
 
 
 def _rates(outcome: Outcome, recipe: Recipe | None) -> dict[str, float] | None:
     names = (decision.name for decision in outcome.compression.decisions)
     return dict(zip(names, recipe.rates, strict=True)) if recipe else None
+
+
+def _trunk(outcome: Outcome, checkpoint: Checkpoint) -> Json | None:
+    """With its rates, all that it takes to build it again."""
+    if checkpoint.effort is None:
+        return _rates(outcome, checkpoint.parent)
+    return {"effort": checkpoint.effort, "checkpoints": [_rates(outcome, each.recipe) for each in checkpoint.ancestors]}
+
+
+def _recovery(outcome: Outcome) -> Json | None:
+    recovered, chosen = outcome.selection.recovered, outcome.selection.chosen
+    if recovered is None or chosen is None:
+        return None
+    sides = {"before": recovered.before, "after": chosen.checkpoint.search}
+    return {"effort": chosen.checkpoint.effort, "rounds": recovered.rounds, "steps": recovered.steps} | {
+        side: outcome.workload.values(scores) | {"divergence": scores.divergence} for side, scores in sides.items()
+    }
 
 
 def _point(outcome: Outcome, checkpoint: Checkpoint) -> Json:
@@ -197,7 +221,7 @@ def _point(outcome: Outcome, checkpoint: Checkpoint) -> Json:
         "search": outcome.workload.values(checkpoint.search),
         "divergence": checkpoint.validation.divergence,
         "rates": _rates(outcome, checkpoint.recipe),
-        "trunk": _rates(outcome, checkpoint.parent),
+        "trunk": _trunk(outcome, checkpoint),
     }
 
 

@@ -35,6 +35,7 @@ class Plan:
     generations: int
     survey_size: int  # the most candidates that are scored to fit a surrogate; 0 for none
     first_estimates: tuple[float, float]  # the compression factors at which the search for the budget's end begins
+    search_in_bfloat16: bool
     finishing_gain: float  # the cost at which a checkpoint spends the budget, over that at which a candidate does
 
     # Distillation
@@ -43,6 +44,13 @@ class Plan:
     distill_momentum: float
     max_temperature: float
     bfloat16_tolerance: float  # the rounding that training accepts, as a share of the divergence that it repairs
+
+    # Progressive narrowing. The counts are for one round at normal effort.
+    recovery_rounds: int  # in a pass; 0 where each checkpoint is cut from the dense model and distilled once
+    recovery_steps: int  # that a model of the dense size could afford
+    most_recovery_steps: int  # however narrow the model is
+    recovery_rate: float  # the peak learning rate, relative to a tensor's typical weight
+    mixed_share: float  # of the rows, that are mixed with another from the start
 
     # Verification
     parent_reach: float  # Checkpoints up to this many times cheaper than the first are pruned from it; 1 for none.
@@ -56,6 +64,7 @@ class Plan:
     statistics_cache_bytes: int
     probe_cache_bytes: int  # this and the next: of the dense model's outputs
     teacher_cache_bytes: int
+    recovery_cache_bytes: int  # of its outputs and hidden states
     trim_heap_every: int  # batches; 0 for never
 
     @property

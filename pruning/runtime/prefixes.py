@@ -24,7 +24,7 @@ class PrefixCache:
     def __init__(self, model: nn.Module, dense: nn.Module, x: ModelInput) -> None:
         """`dense` shows which weights come first, since `model` may lack some blocks just now."""
         self._outputs = Cache(_CAPACITY_BYTES)
-        blocks = [block for name, stack in dense.named_modules() if _is_stack(name, stack, dense) for block in stack]
+        blocks = [block for stack in stacks_of(dense).values() for block in stack]
         used_by_end: dict[nn.Module, list[list[str]]] = {block: [] for block in blocks}
         with Recorder(dense, lambda *_: None) as recorder, ExitStack() as hooks:
 
@@ -63,8 +63,11 @@ class PrefixCache:
         return tree_map_only(Tensor, Tensor.clone, output)  # What follows may change it in place.
 
 
-def _is_stack(name: str, module: nn.Module, model: nn.Module) -> bool:
-    """An outermost list of like blocks."""
-    path = name.split(".")
-    within = any(isinstance(model.get_submodule(".".join(path[:end])), nn.ModuleList) for end in range(1, len(path)))
-    return isinstance(module, nn.ModuleList) and len({type(block) for block in module}) == 1 and not within
+def stacks_of(model: nn.Module) -> dict[str, nn.ModuleList]:
+    """The outermost lists of like blocks, by their paths."""
+    lists = {path: each for path, each in model.named_modules() if isinstance(each, nn.ModuleList)}
+    return {
+        path: each
+        for path, each in lists.items()
+        if len({type(block) for block in each}) == 1 and not any(path.startswith(f"{other}.") for other in lists)
+    }

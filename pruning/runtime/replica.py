@@ -127,6 +127,18 @@ class Teacher(Runner):
         super().__init__(model, data)
         self._cached: dict[Hashable, list[Any]] = {}
         self._cached_bytes = 0
+        self._remembered: dict[Hashable, Any] = {}
+        self._remembered_bytes = 0
+
+    def remembered(self, key: Hashable, compute: Callable[[], T]) -> T:
+        """Its answer to a batch of recovery. Nothing is evicted, since every epoch reads them all."""
+        if key in self._remembered:
+            return self._remembered[key]
+        answer = compute()
+        if self._remembered_bytes + tensor_bytes(answer) <= self.data.workload.plan.recovery_cache_bytes:
+            self._remembered[key] = answer
+            self._remembered_bytes += tensor_bytes(answer)
+        return answer
 
     def cached_outputs(self, split: Split, bfloat16: bool = False) -> Iterator[Outputs]:
         return self._cached_pass(split, "outputs", lambda outputs: outputs, bfloat16)

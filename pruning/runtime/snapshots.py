@@ -24,7 +24,7 @@ REPEATED_SEARCH = (
     "confidence that it began with."
 )
 _PERIOD_SECONDS = 1.0
-Purpose = Literal["start", "round", "closing"]
+Purpose = Literal["start", "round", "closing", "recovery"]
 
 
 class _Record(BaseModel):
@@ -78,6 +78,7 @@ class SearchRecord(_Record):
     survey: SurrogateData | None = None
     surrogate: SurrogateData | None = None  # the survey, and the generations since
     evolution: Evolution | None = None
+    chosen: list[tuple[str, list[int]]] = []  # of the finalists: the origin and the options of those that are trained
 
 
 class CheckpointRecord(_Record):
@@ -87,6 +88,7 @@ class CheckpointRecord(_Record):
     options: list[int] | None  # its recipe; None where that must be read from the weights
     file: str
     epochs: float
+    steps: int = 0
     cut_short: bool
 
 
@@ -101,11 +103,13 @@ class Snapshot(_Record):
     hardware: Hardware | None = None
     plan: dict[str, Any] = {}
     latency_table: dict[str, Any] | None = None
+    target_cost: float | None = None  # that a target in milliseconds was measured to come to
     # The work so far:
     seconds: float = 0.0
     time_limit_reached: bool = False
     warnings: list[str] = []
     history: list[dict[str, Any]] = []
+    passes: list[float] = []  # of progressive narrowing: the work of each that has begun
     searches: list[SearchRecord] = []
     checkpoints: list[CheckpointRecord] = []
 

@@ -35,14 +35,17 @@ def using_threads(threads: int) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
+def now_ms(device: torch.device) -> float:
+    """Once the device has done all that it was given."""
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter() * 1000
+
+
 def milliseconds(call: Callable[[], Any], device: torch.device) -> float:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
-    started = time.perf_counter()
+    started = now_ms(device)
     call()
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
-    return (time.perf_counter() - started) * 1000
+    return now_ms(device) - started
 
 
 def in_turns(calls: Mapping[str, Callable[[], Any]], device: torch.device, seconds: float) -> Timings:

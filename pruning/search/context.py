@@ -30,6 +30,8 @@ class SearchContext:
     emit: Listener
     snapshots: Snapshots
     round: int = 1
+    rounds: int | None = None  # of the whole job, where that is not the spec's
+    work: float = 1.0  # of the search, over that of the plan
     closing: bool = False  # whether it closes the gap to a target after the last round
     cost: float | None = None  # at which to search, where a round or a target sets it
     reach: float = 1.0  # otherwise: that cost over the one at which the budget runs out
@@ -59,6 +61,7 @@ class SearchResult:
     is_limit: bool = False  # whether no cheaper recipe may be tried
     rule_divergences: dict[str, float] = field(default_factory=dict)  # at `cost`, on the probe
     starts: list[Array] = field(default_factory=list)  # good points at `cost`, the best first
+    finalists: list[tuple[str, Array]] = field(default_factory=list)  # points worth training, each with its origin
     allowed_divergence: float | None = None  # on the validation rows: where the budget is expected to run out
     lead: float = 1.0  # the best rule's divergence over that of `point`
     generations: int = 0
@@ -119,7 +122,7 @@ def _announce(context: SearchContext, ncs: Ncs) -> None:
     gain = space.compression.gain(space.cost(space.point(rates)))
     progress = {
         "round": context.round,
-        "rounds": context.spec.rounds,
+        "rounds": context.rounds or context.spec.rounds,
         "generations": ncs.generations,
         "evaluations": context.evaluator.evaluations,
         "best_fitness": fitness,

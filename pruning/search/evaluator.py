@@ -14,6 +14,7 @@ from evoprune.pruning.compression.composition import Compression, Member
 from evoprune.pruning.runtime.pool import Members, Pool
 from evoprune.pruning.runtime.scoring import probe_divergence, score
 from evoprune.pruning.runtime.workload import Workload
+from evoprune.pruning.search.fitness import recoverable_divergence
 from evoprune.pruning.tasks.scores import Scores
 
 T = TypeVar("T")
@@ -34,7 +35,8 @@ class DivergenceAtCost:
     slope: float = TYPICAL_SLOPE
 
     def fitness(self, member: Member, recipe: Recipe) -> float:
-        return math.log(min(probe_divergence(member), 1e30) + 1e-12) + self.correction(recipe.cost)
+        measure = recoverable_divergence if member.workload.plan.recovery_rounds else probe_divergence
+        return math.log(min(max(measure(member), 0.0), 1e30) + 1e-12) + self.correction(recipe.cost)
 
     def correction(self, cost: float) -> float:
         return self.slope * math.log(max(cost, 1e-9) / self.cost)

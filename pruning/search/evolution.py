@@ -19,6 +19,7 @@ _SMOOTH_STEP, _LISTED_STEP = 0.4, 0.2
 _TOLERANCE = 0.02  # Members roam within this of the best.
 _STRAGGLER_MARGIN, _STRAGGLER_PERIOD = 0.04, 4
 _MOST_CHANGED = 3
+_SWAP_CHANCE = 0.25
 _SURVEYED_PER_DECISION = 3
 _SURVEY_REACH = 3 * GRID  # The survey then needs only two new refits of each layer.
 _GUESS_STRIDES = (1.0, 1.6)  # The surrogate's prior holds its estimate back.
@@ -55,15 +56,36 @@ def search_ncs(context: SearchContext) -> SearchResult:
     best, rates = evaluator.pool.results.best()
     point = space.rescale(space.point(rates) + _TIE_BREAK * found.point, found.cost)
     lead = min(found.rule_divergences.values(), default=0.0) / math.exp(best)
-    return replace(found, point=point, origin="ncs", lead=lead, generations=ncs.generation, step_size=step_size)
+    return replace(
+        found,
+        point=point,
+        origin="ncs",
+        finalists=_finalists(context, found, point),
+        lead=lead,
+        generations=ncs.generation,
+        step_size=step_size,
+    )
+
+
+def _finalists(context: SearchContext, found: SearchResult, best: Array) -> list[tuple[str, Array]]:
+    """The search's and the rules' in turn, since the fitness only predicts what training will leave."""
+    space, results = context.space, context.evaluator.pool.results
+    members = [space.point(results.rates(member)) for member in np.argsort(results.fitness, kind="stable")[1:]]
+    # Of the other members, the one that is least like the best is the likeliest to train differently.
+    others = sorted(members, key=lambda point: -np.abs(point - space.snap(best))[~space.idle(best)].sum())
+    rules = [each for each in found.finalists if each[0] != "ncs"]
+    return [("ncs", best), *rules[:1], *(("ncs", each) for each in others[:1]), *rules[1:]]
 
 
 def _duration(context: SearchContext) -> tuple[int, float]:
     """The most generations, and how many of them may gain nothing."""
     if context.spec.generations is not None:
         return context.spec.generations, math.inf
-    decisions = len(context.space.names)
+    decisions = (
+        len(context.space.names) if context.space.is_smooth else context.space.can_move(context.space.high).sum()
+    )
     generations, patience = context.evaluator.workload.plan.generations if decisions > 1 else 0, 10 + 2 * decisions
+    generations, patience = math.ceil(context.work * generations), patience * max(context.work, 1)
     if context.start is not None:  # The last round's rates are a good start.
         return generations // 3, patience / 2
     return generations, patience
@@ -71,7 +93,10 @@ def _duration(context: SearchContext) -> tuple[int, float]:
 
 def _measured_slope(context: SearchContext, found: SearchResult) -> float:
     space = context.space
-    dearer, cheaper = (space.recipe(space.snap(found.point + steps * GRID)) for steps in (2, -2))
+    if space.switches.all():
+        return TYPICAL_SLOPE
+    moves = (steps * GRID * ~space.switches for steps in (2, -2))
+    dearer, cheaper = (space.recipe(space.snap(found.point + move)) for move in moves)
     if dearer.cost == cheaper.cost or not cheaper.cost:
         return TYPICAL_SLOPE
     low, high = context.evaluator.fitness([dearer, cheaper], LOG_DIVERGENCE)
@@ -93,9 +118,16 @@ def _starts(context: SearchContext, found: SearchResult, guesses: list[Array]) -
 def _mutate(space: Space, cost: float, point: Array, step: float, random: np.random.Generator) -> Array:
     """Move a few decisions, then rescale all so that the cost stays put."""
     odds = np.sqrt(space.shares(point))  # Those that hold little of the cost can gain little.
+    if not space.is_smooth:
+        odds = odds * (space.can_move(point) + 1e-9)
+    off = space.is_off(point) & space.can_move(point)
+    on = space.switches & ~off & space.can_move(point)
     for _ in range(8):  # A move may run into a bound, or be undone by the rescaling.
         count = random.integers(1, min(_MOST_CHANGED, len(point)) + 1)
         indices = random.choice(len(point), count, replace=False, p=odds / odds.sum())
+        if on.any() and off.any() and random.random() < _SWAP_CHANCE:
+            # One block for another keeps the cost, and so spares the widths (EvoPress; Sieberling and others, 2025).
+            indices, count = np.array([random.choice(np.flatnonzero(each)) for each in (on, off)]), 2
         moved = space.moved(point, indices.tolist(), step * random.standard_normal(count), random)
         child = space.snap(space.rescale(moved, cost))
         if not np.array_equal(child, point):

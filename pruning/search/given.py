@@ -2,6 +2,7 @@
 
 import operator
 from dataclasses import dataclass
+from typing import Any, Self
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from evoprune.pruning.runtime.plan import Plan
 from evoprune.pruning.search.context import SearchContext, SearchResult
 from evoprune.pruning.search.space import Space
 from evoprune.pruning.spec.errors import SpecError, listing
+from evoprune.pruning.spec.job import Lineage
 from evoprune.pruning.tasks.scores import Array
 
 _NEAR = 0.005  # A rate that is built further than this from the one given earns a warning.
@@ -25,7 +27,16 @@ def can_be_child(recipe: Recipe, parent: Recipe, plan: Plan) -> bool:
 @dataclass(frozen=True)
 class GivenRates:
     rates: dict[str, float]
-    parent_rates: dict[str, float] | None  # the spec's `trunk`
+    parent_rates: dict[str, float] | None  # this and the next: the two forms of the spec's `trunk`
+    lineage: Lineage | None = None
+
+    @classmethod
+    def of(cls, rates: dict[str, float], trunk: Any) -> Self:
+        is_lineage = trunk and isinstance(trunk.get("checkpoints"), list)
+        return cls(rates, None, trunk) if is_lineage else cls(rates, trunk)
+
+    def ancestors(self, space: Space) -> list[Recipe]:
+        return [space.recipe(_point(space, each, "trunk")) for each in (self.lineage or {}).get("checkpoints", ())]
 
     def point(self, space: Space) -> Array:
         return _point(space, self.rates, "rates")
@@ -48,7 +59,7 @@ class GivenRates:
         moved = [f"{name} {built[name]:.1%}" for name, rate in self.rates.items() if abs(built[name] - rate) > _NEAR]
         if moved:
             warnings.append(f"rates: the nearest that the bounds and shapes allow are {listing(moved)}.")
-        if self.parent_rates and not self.parent(space, plan):
+        if (self.parent_rates and not self.parent(space, plan)) or (self.ancestors(space) and not plan.recovery_rounds):
             warnings.append(NO_PARENT)
         return warnings
 

@@ -4,7 +4,6 @@ A *step* is the log of the ratio between two costs.
 """
 
 import math
-import shutil
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -12,18 +11,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-from safetensors.torch import load_file
-
 from evoprune.pruning.compression.base import Recipe
-from evoprune.pruning.compression.composition import Sources, calibrate
 from evoprune.pruning.runtime.events import Event, Kind, Phase, plain
-from evoprune.pruning.runtime.snapshots import CheckpointRecord, Purpose
+from evoprune.pruning.runtime.snapshots import Purpose
 from evoprune.pruning.search.context import Search, SearchContext, SearchResult
-from evoprune.pruning.search.evaluator import Evaluator
+from evoprune.pruning.search.pacing import next_cost
 from evoprune.pruning.search.space import Space
+from evoprune.pruning.search.store import CheckpointStore
 from evoprune.pruning.tasks.budgets import BudgetCheck
 from evoprune.pruning.tasks.scores import Array, Scores
-from evoprune.pruning.training.checkpoints import Checkpoint, build, build_retrained, open_checkpoint
+from evoprune.pruning.training.checkpoints import Checkpoint, build, build_retrained
 from evoprune.pruning.training.retraining import Retraining
 
 Status = Literal["recovered", "missed", "diverged"]
@@ -75,25 +72,20 @@ def step_after_miss(step: float, spent_before: float, spent: float) -> float:
     return step * min(max(share, 0.35), 0.7)
 
 
-def step_to_target(cost: float, target_cost: float, rounds_left: int) -> float:
-    """Early steps are longer, since they are easier to recover from."""
-    return math.log(cost / target_cost) * 2 / (rounds_left + 1)
-
-
 class Rounds:
     def __init__(
         self,
         context: SearchContext,
-        sources: Sources,
+        store: CheckpointStore,
         search: Search,
         check: BudgetCheck | None,
         uses_labels: bool,
         warn: Callable[[list[str]], None],
     ) -> None:
         """`check` is on all the search data. Without one, the rounds head for `context.cost`."""
-        self._context, self._sources, self._search, self._check = context, sources, search, check
+        self._context, self._store, self._search, self._check = context, store, search, check
         self._uses_labels, self._warn = uses_labels, warn
-        self._spec, self._clock, self._snapshots = context.spec, context.clock, context.snapshots
+        self._spec, self._clock = context.spec, context.clock
         self._pool, self._workload = context.evaluator.pool, context.evaluator.workload
         self._compression, self._target = context.space.compression, context.cost
         self._end = self._deadline = self._clock.share(_ROUNDS_SHARE)
@@ -141,17 +133,13 @@ class Rounds:
         return History(first, start, rounds, self._close(None if base is start else base, found.point))
 
     def space_on(self, base: Checkpoint) -> Space:
-        """What can still be removed from that checkpoint."""
-        left = self._compression.measure(self._workload.dense.state | load_file(base.path))
-        return Space(self._compression, self._spec.rate_bounds, left.options)
+        return self._store.space_on(base)
 
     def context_on(self, base: Checkpoint) -> SearchContext:
         """For a search that starts from that checkpoint, which is calibrated for it."""
         if base.path not in self._contexts:
-            source = self._sources.of(base.path)
-            calibrate(self._pool, self._compression, source, self._clock.share(_SEARCH_SHARE / 2 / self._spec.rounds))
-            evaluator = Evaluator(self._pool, self._workload, self._compression, source)
-            self._contexts[base.path] = replace(self._context, space=self.space_on(base), evaluator=evaluator)
+            deadline = self._clock.share(_SEARCH_SHARE / 2 / self._spec.rounds)
+            self._contexts[base.path] = self._store.context_on(base, deadline)
         return self._contexts[base.path]
 
     def _say(self, phase: Phase, kind: Kind, message: str, **data: Any) -> None:
@@ -165,7 +153,7 @@ class Rounds:
 
     def _next_cost(self, cost: float, step: float | None) -> float | None:
         if self._target:
-            return cost * math.exp(-step_to_target(cost, self._target, self._spec.rounds - self._number + 1))
+            return next_cost(cost, self._target, self._spec.rounds - self._number + 1)
         return None if step is None else cost * math.exp(-step)
 
     def _find(self, context: SearchContext, cost: float | None, start: Array | None = None) -> SearchResult:
@@ -223,37 +211,11 @@ class Rounds:
         deadline = self._deadline.share(_SEARCH_SHARE)
         return self._kept(purpose, lambda path: self._pool.run([partial(build, base, True, recipe, path, deadline)])[0])
 
-    def _record(self, purpose: Purpose, number: int) -> CheckpointRecord | None:
-        wanted = purpose, number, self._divergences
-        records = self._snapshots.state.checkpoints
-        return next((each for each in records if (each.purpose, each.round, each.divergences) == wanted), None)
+    def _record(self, purpose: Purpose, number: int) -> bool:
+        return bool(self._store.records(number, purpose, self._divergences))
 
     def _kept(self, purpose: Purpose, make: Callable[[Path], Checkpoint]) -> Checkpoint:
-        """This round's checkpoint from the snapshot, or else a new one, which goes into the snapshot."""
-        path = self._pool.scratch / f"{purpose}-{self._number}-{self._divergences}.safetensors"
-        if record := self._record(purpose, self._number):
-            shutil.copyfile(self._snapshots.path(record.file), path)
-            if record.options is None:
-                recipe = self._compression.measure(self._workload.dense.state | load_file(path))
-            else:
-                recipe = self._compression.recipe(tuple(record.options))
-            (checkpoint,) = self._pool.run([partial(open_checkpoint, recipe, path)])
-            checkpoint = replace(checkpoint, epochs=record.epochs, cut_short=record.cut_short)
-        else:
-            checkpoint = make(path)
-            record = CheckpointRecord(
-                purpose=purpose,
-                round=self._number,
-                divergences=self._divergences,
-                options=list(checkpoint.recipe.options),
-                file=self._snapshots.keep(path),
-                epochs=checkpoint.epochs,
-                cut_short=checkpoint.cut_short,
-            )
-            self._snapshots.state.checkpoints.append(record)
-            self._snapshots.save(urgent=True)
-        self._clock.intervened |= checkpoint.cut_short
-        return checkpoint
+        return self._store.kept(purpose, self._number, self._divergences, make)
 
     def _status(self, checkpoint: Checkpoint, spent: float, untrained: Scores) -> Status:
         if not checkpoint.sound:

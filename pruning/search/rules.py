@@ -2,34 +2,30 @@
 
 import math
 import time
-from collections.abc import Callable
 from functools import cache, partial
 
 import numpy as np
 
-from evoprune.pruning.compression.base import Options
 from evoprune.pruning.runtime.events import Event, plain
 from evoprune.pruning.runtime.snapshots import RuleComparison
+from evoprune.pruning.search.allocation import PointAtCost, allocate, fixed_rules, profile
 from evoprune.pruning.search.context import SearchContext, SearchResult
 from evoprune.pruning.search.crossing import Crossing
 from evoprune.pruning.search.evaluator import LOG_DIVERGENCE, TYPICAL_SLOPE, DivergenceAtCost
 from evoprune.pruning.search.space import GRID
 from evoprune.pruning.tasks.budgets import BudgetCheck
-from evoprune.pruning.tasks.scores import Array, Scores
+from evoprune.pruning.tasks.scores import Scores
 
-PointAtCost = Callable[[float], Array]
 # Checkpoints get further than candidates. The search still stays this near to where candidates spend the budget, since
 # far beyond it their divergences say little.
 LEAST_SEARCHED_GAIN = 0.75
 _WORTH_COMPARING_AGAIN, _COLLAPSED = 0.8, 2.0  # in cost
-_PROFILED_SHARES = (0.2, 0.55)
 
 
 def search_rules(context: SearchContext, with_guesses: bool = False) -> SearchResult:
     """`with_guesses` lets the search's own first guesses compete with the fixed rules."""
     space, record = context.space, context.record
-    fixed = space.compression.rules(context.evaluator.source)
-    rules: dict[str, PointAtCost] = {name: cache(partial(space.rule_at, rule)) for name, rule in fixed.items()}
+    rules = {name: cache(rule) for name, rule in fixed_rules(space, context.evaluator.source).items()}
     if record.rules is None:
         guesses = _guesses(context, next(iter(rules.values()))) if with_guesses and len(space.names) > 1 else []
         named: dict[str, PointAtCost] = {f"guess {index}": cache(each) for index, each in enumerate(guesses)}
@@ -46,6 +42,7 @@ def search_rules(context: SearchContext, with_guesses: bool = False) -> SearchRe
         rule_point=rules[rule],
         rule_divergences={name: value for name, value in record.rules.divergences.items() if name in rules},
         starts=starts,
+        finalists=[(name if name in rules else "ncs", point) for name, point in zip(ranked, starts, strict=True)],
         allowed_divergence=record.rules.allowed_divergence,
     )
 
@@ -146,41 +143,12 @@ def _guesses(context: SearchContext, likeliest: PointAtCost) -> list[PointAtCost
     """From what each decision does to the outputs. The likeliest comes first."""
     space, source = context.space, context.evaluator.source
     if expected := space.compression.expected_losses(source):
-        losses = _profile(context, expected)
-        return [partial(space.greedy, losses)] if losses else []
+        # It is the same for every search on this source, and costs two candidates for each decision.
+        losses = source.remembered("profile", partial(profile, context, expected))
+        return [partial(allocate, space, losses, space.high)] if losses else []
     saliency = None if source.plan.survey_size else space.compression.saliency_rule(source)  # A survey guesses better.
     if saliency is None:
         return []
     by_saliency = partial(space.rule_at, saliency)
     # Saliencies hold only for small changes, so the first guess goes half way back to the likeliest rule.
     return [lambda cost: space.rescale((by_saliency(cost) + likeliest(cost)) / 2, cost), by_saliency]
-
-
-def _profile(context: SearchContext, expected: list[Array]) -> list[Array] | None:
-    """The expected loss of each allowed option, bent to pass through what a few really lose. None if time runs out.
-
-    Each decision is tried alone, as if their losses added up.
-    """
-    space, losses = context.space, []
-
-    def divergences(points: list[Array]) -> Array:
-        return np.exp(np.minimum(context.evaluator.fitness(list(map(space.recipe, points)), LOG_DIVERGENCE), 14))
-
-    (floor,) = divergences([space.high])
-    for index, (decision, options) in enumerate(zip(space.compression.decisions, space.listed, strict=True)):
-        if context.clock.stops(context.deadline):
-            return None
-        curve = expected[index][[decision.options.index(option) for option in options]]
-        curve = curve + 1e-12 * curve.max() + 1e-300
-        picks = sorted({_nearest(tuple(options), share) for share in _PROFILED_SHARES})
-        measured = divergences([space.with_option(space.high, index, pick) for pick in picks])
-        # After a round the floor is above zero, and noise may put a measurement below it.
-        added = np.maximum(measured - floor, 0.02 * floor + 1e-12)
-        losses.append(curve * np.exp(np.interp(range(len(curve)), picks, np.log(added / curve[picks]))))
-    return losses
-
-
-def _nearest(options: Options, share: float) -> int:
-    """The place of the option that keeps about that share of the last, but not the last itself."""
-    kept = np.maximum(options[:-1] or options, 0.5) / max(options[-1], 1)
-    return int(np.abs(np.log(kept / share)).argmin())

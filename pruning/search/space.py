@@ -2,6 +2,7 @@
 
 Some decisions can keep any amount (of single weights), and others have a few listed options (widths, a pattern). For
 those a point stands for the nearest option, and where it lies between two decides which decision gives way first.
+A *switch* keeps all or nothing of a block. The decisions inside a block that is off are *idle*.
 """
 
 import math
@@ -23,8 +24,8 @@ from evoprune.pruning.tasks.scores import Array
 # Candidates' amounts lie on a grid, 12% apart, so that a layer refitted for one candidate serves many others.
 GRID = math.log(2) / 6
 _JITTER = 0.02
-_LOOK_AHEAD = 4  # options: a width may be no faster than the one above it
 _TINY = 1e-9
+Mask = NDArray[np.bool_]  # over the decisions
 
 
 class Space:
@@ -38,6 +39,8 @@ class Space:
         self._least, self._most = (np.array([options[end] for options in allowed], float) for end in (0, -1))
         self._ranged = np.array([isinstance(options, range) for options in allowed])
         self.is_smooth = bool(self._ranged.all())
+        self.switches = np.array([decision.is_switch for decision in decisions])
+        self.inside = np.array([[_holds(outer, inner) for inner in decisions] for outer in decisions])
 
         # [decisions, options], padded: the listed options, their logs, and the borders between them
         self.listed = [[] if isinstance(options, range) else list(options) for options in allowed]
@@ -62,7 +65,11 @@ class Space:
             self.named_rates(spec.initial_rate, np.zeros(len(self.names)), "initial_rate")
         if spec.bounds and self.least_cost >= dense_cost and not self.is_smooth:
             raise SpecError(f"bounds: no group can take a rate above 0 and up to {spec.bounds[1]:g}. Widen them.")
-        if spec.target and dense_cost * parse_target(spec.target) * (1 + 1e-12) + 1e-6 < self.least_cost:
+        if (
+            spec.target
+            and not spec.target_ms
+            and parse_target(spec.target).cost(dense_cost) * (1 + 1e-12) + 1e-6 < self.least_cost
+        ):
             causes = [compressor.limit for compressor in self.compression.compressors]
             if spec.minimize == "latency":
                 causes.append("part of the time does not depend on them")
@@ -101,6 +108,15 @@ class Space:
         """How much of the cost each decision could still give up, in any unit."""
         return self._shares_of(tuple(self._amounts(point).tolist()))
 
+    def is_off(self, point: Array) -> Mask:
+        return self.switches & (self._picked(self._options, point) == 0)
+
+    def idle(self, point: Array) -> Mask:
+        return self.inside[self.is_off(point)].any(0)
+
+    def can_move(self, point: Array) -> Mask:
+        return (self._least < self._most) & ~self.idle(point)
+
     def recipe(self, point: Array) -> Recipe:
         return self._recipe(self._amounts(point).round())
 
@@ -118,12 +134,17 @@ class Space:
         return self._recipe(raised(count))
 
     def rescale(self, point: Array, cost: float) -> Array:
-        """Multiply all shares by one factor, within the bounds, to come as near below `cost` as can be."""
-        least, most = float((self.low - point).min()), float((self.high - point).max())
-        point = point + self._last_within(lambda shift: point + shift, least, most, cost)
+        """Multiply all shares by one factor, within the bounds, to come as near below `cost` as can be.
+
+        Blocks stay as they are, unless the other decisions cannot make up the difference.
+        """
+        point, scaled = self._with_fewer_blocks(point, cost), ~self.switches
+        if scaled.any():
+            least, most = float((self.low - point)[scaled].min()), float((self.high - point)[scaled].max())
+            point = point + scaled * self._last_within(lambda shift: point + scaled * shift, least, most, cost)
         point = np.where(self._ranged, self.clip(point), point)
         # What is left of the cost goes to the listed decisions that are nearest to their next option.
-        borders = np.where(self._borders >= point[:, None], self._borders, np.inf).min(1)
+        borders = np.where((self._borders >= point[:, None]) & ~self.idle(point)[:, None], self._borders, np.inf).min(1)
         for index in np.argsort(borders - point, kind="stable")[: np.isfinite(borders).sum()]:
             raised = point.copy()
             raised[index] = borders[index] + _TINY
@@ -143,7 +164,9 @@ class Space:
                 child[index] += np.sign(move) * math.ceil(abs(move) / GRID) * GRID
                 continue
             logs, pick = self._logs[index], picks[index]
-            if pick == 0 or (move > 0 and logs[pick] < self.high[index]):
+            if self.switches[index]:
+                child[index] = logs[1 - pick]
+            elif pick == 0 or (move > 0 and logs[pick] < self.high[index]):
                 child[index] = max(logs[pick] + abs(move), logs[pick + 1])
             else:
                 child[index] = min(logs[pick] - abs(move), logs[pick - 1])
@@ -158,20 +181,16 @@ class Space:
         point[index] = self._logs[index, pick]
         return point
 
-    def greedy(self, losses: list[Array], cost: float) -> Array:
-        """From the top, always take the step that loses least for what it saves. `losses` are by listed option."""
-        point = self.high
-        while (now := self.cost(point)) > cost:
-            steps = []
-            for index, pick in enumerate(self._picks(point)):
-                for lower in range(max(pick - _LOOK_AHEAD, 0), pick):
-                    saved = now - self.cost(self.with_option(point, index, lower))
-                    if saved > 0:
-                        steps.append(((losses[index][lower] - losses[index][pick]) / saved, index, lower))
-            if not steps:
-                break
-            point = self.with_option(point, *min(steps)[1:])
-        return self.rescale(point, cost)
+    def _with_fewer_blocks(self, point: Array, cost: float) -> Array:
+        """Without as many as must go for the cost to be within reach, the lowest in the point first."""
+        for index in np.argsort(point, kind="stable") if self.switches.any() else ():
+            if self.switches[index] and not self.is_off(point)[index]:
+                if self.cost(np.where(self.switches, point, self.low)) <= cost * (1 + 1e-12):
+                    break
+                point = point.copy()
+                point[index] += self.low[index] - self.high[index]  # They return in the opposite order.
+                point[index] = min(point[index], self._borders[index, 0] - _TINY)
+        return point
 
     def _log_shares(self, options: Array) -> Array:
         """Keeping nothing has no log, so it stands at half the least that can be kept."""
@@ -216,8 +235,12 @@ class Space:
         return root if excess(root) <= 0 else root - _TINY
 
 
+def _holds(outer: Decision, inner: Decision) -> bool:
+    return outer.is_switch and inner is not outer and set(inner.weights) <= set(outer.weights)
+
+
 def _allowed(decision: Decision, bounds: tuple[float, float], limit: int) -> Sequence[int]:
-    options, (lowest, highest) = decision.options, bounds
+    options, (lowest, highest) = decision.options, (0.0, 1.0) if decision.is_switch else bounds
     if isinstance(options, range):
         most = min(max(math.floor(decision.size * (1 - lowest) + _TINY), options[0]), max(limit, options[0]))
         return range(min(max(math.ceil(decision.size * (1 - highest) - _TINY), options[0]), most), most + 1)

@@ -14,7 +14,8 @@ from pydantic import ValidationInfo
 
 from evoprune.pruning.spec.errors import SpecError, suggest
 from evoprune.pruning.spec.files import existing_file, text_lines
-from evoprune.pruning.spec.structures import STRUCTURES, parse_pattern
+from evoprune.pruning.spec.quantities import EFFORTS
+from evoprune.pruning.spec.structures import STRUCTURES, parse_pattern, structure_named
 
 _GROUPINGS = ("tensor", "layer", "role", "single")
 
@@ -73,11 +74,14 @@ def one_or_two_paths(value: Any) -> Any:
     return paths[0] if len(paths) == 1 else paths
 
 
-def structure(value: Any) -> str:
+def structure(value: Any) -> str | list[str]:
+    """Several are put in the order in which they compose."""
     # YAML reads 2:4 as a number in base 60.
-    text = "{}:{}".format(*divmod(value, 60)) if type(value) is int and value > 60 else str(value)
-    text = "".join(text.lower().split())
-    return text if text in STRUCTURES else "{}:{}".format(*parse_pattern(text))
+    given = ["{}:{}".format(*divmod(e, 60)) if type(e) is int and e > 60 else str(e) for e in _many(value)]
+    texts = re.split(r"[,+]", "".join(",".join(given).lower().split()).strip("[]"))
+    names = {text if text in STRUCTURES else "{}:{}".format(*parse_pattern(text)) for text in texts}
+    ordered = sorted(names, key=lambda name: (list(STRUCTURES.values()).index(structure_named(name)), name))
+    return ordered[0] if len(ordered) == 1 else ordered
 
 
 def formats(value: Any) -> list[str]:
@@ -129,10 +133,14 @@ def rates_in(document: Any) -> dict[str, float]:
     return {str(name): _rate(name, rate) for name, rate in document.items()}
 
 
-def trunk_in(document: Any) -> dict[str, float] | None:
-    """The rates of the parent checkpoint that a point, or a report's result, was pruned from."""
+def trunk_in(document: Any) -> dict[str, Any] | None:
+    """What a point, or a report's result, was pruned from: the rates of its parent checkpoint, or a `Lineage`."""
     document = _unwrapped(document)
     trunk = document.get("trunk") if isinstance(document, dict) else None
+    if isinstance(trunk, dict) and isinstance(trunk.get("checkpoints"), list):
+        if trunk.get("effort") not in EFFORTS:
+            raise SpecError(f"has a trunk whose effort is none of {', '.join(EFFORTS)}. Copy the point as it is.")
+        return {"effort": trunk["effort"], "checkpoints": [rates_in({"rates": each}) for each in trunk["checkpoints"]]}
     return rates_in({"rates": trunk}) if isinstance(trunk, dict) else None
 
 
@@ -144,9 +152,9 @@ def _unwrapped(document: Any) -> Any:
 def _rate(name: Any, rate: Any) -> float:
     with suppress(ValueError):
         rate = float(rate) if isinstance(rate, str) else rate
-    if type(rate) not in (int, float) or not 0 <= rate < 1:
+    if type(rate) not in (int, float) or not 0 <= rate <= 1:
         raise SpecError(
-            f"gives {ascii(rate)[:40]} for '{str(name)[:200]}'. A rate is the fraction removed: from 0 to below 1."
+            f"gives {ascii(rate)[:40]} for '{str(name)[:200]}'. A rate is the fraction removed: from 0 to 1."
         )
     return float(rate)
 

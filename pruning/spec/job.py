@@ -7,6 +7,7 @@ from pathlib import PurePath
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from typing_extensions import TypedDict
 
 from evoprune.pruning.spec import coercion
 from evoprune.pruning.spec.errors import SpecError, suggest
@@ -37,7 +38,16 @@ def _without_nul(text: str) -> str:
 
 Text = Annotated[str, Field(min_length=1, max_length=4096), AfterValidator(_without_nul)]
 Rate = Annotated[float, Field(ge=0, lt=1)]
+GivenRate = Annotated[float, Field(ge=0, le=1)]  # A block that is removed has the rate 1.
 Files = Text | list[Text]
+Effort = Literal["quick", "normal", "thorough", "max"]
+
+
+class Lineage(TypedDict):
+    """The checkpoints that one was narrowed from, step by step, and the effort with which each was trained."""
+
+    effort: Effort
+    checkpoints: list[dict[Text, GivenRate]]
 
 
 class JobSpec(BaseModel):
@@ -93,12 +103,14 @@ class JobSpec(BaseModel):
         None, description="classification, regression, language-model or seq2seq. Default: inferred."
     )
     budget: list[Text] = Field([], description="The loss you accept, as accuracy:1pt or perplexity:5%. All must hold.")
-    target: Text | None = Field(None, description="Instead of a budget: cut the prunable part's cost by 50% or 10x.")
-    rates: Text | dict[Text, Rate] | None = Field(
+    target: Text | None = Field(
+        None, description="Instead of a budget: cut the prunable part's cost by 50% or 10x, or reach a latency, as 5ms."
+    )
+    rates: Text | dict[Text, GivenRate] | None = Field(
         None, description="Build these, with no search: a file with a point of a report's frontier, or a JSON map."
     )
-    trunk: dict[Text, Rate] | None = Field(
-        None, description="With rates: those of the checkpoint that they are pruned from. Default: the point's own."
+    trunk: dict[Text, GivenRate] | Lineage | None = Field(
+        None, description="With rates: the checkpoints that they are pruned from. Default: the point's own."
     )
     confidence: float = Field(
         DEFAULT_CONFIDENCE,
@@ -110,9 +122,18 @@ class JobSpec(BaseModel):
         "10%", description="For outputs beside the one that the labels score: the RMS error over their spread."
     )
     ignore_outputs: list[Text] = Field([], description="Such outputs that do not matter, by name, index or glob.")
-    structure: Text = Field("weights", description="What is removed: weights, channels, or a pattern such as 2:4.")
+    structure: Text | list[Text] = Field(
+        "weights",
+        description="What is removed: weights, channels, blocks, a pattern such as 2:4, or a list, as blocks,channels. "
+        "Default: weights, or blocks,channels for latency.",
+    )
     minimize: Literal["weights", "macs", "latency"] | None = Field(
-        None, description="The cost that is cut: weights, macs or latency. Default: macs for channels, else weights."
+        None,
+        description="The cost that is cut: weights, macs or latency. Default: macs where shapes change.",
+    )
+    effort: Effort = Field(
+        "normal",
+        description="quick, normal, thorough: about 0.2, 1 and 5 times the work. max: all of time_limit.",
     )
     round_to: int | None = Field(
         None, ge=1, le=4096, description="Widths are multiples of this. Default: 8, or less for a narrow layer."
@@ -131,7 +152,10 @@ class JobSpec(BaseModel):
         "auto", description="auto, magnitude, wanda, sparsegpt or admm."
     )
     distill_steps: int | None = Field(
-        None, ge=0, le=10**6, description="Steps of the last short distillation. Default: by cost under auto, else 0."
+        None,
+        ge=0,
+        le=10**6,
+        description="Distil each checkpoint once, for so many steps. Default: by effort.",
     )
     groups: Literal["tensor", "layer", "role", "single"] | dict[Text, list[Text]] = Field(
         "tensor", description="What shares one rate: tensor, layer, role, single, or a JSON map from names to globs."
@@ -144,7 +168,7 @@ class JobSpec(BaseModel):
     step_size: float | None = Field(
         None, gt=0, le=10, description="A member's first step: in log density under ncs, in rate under classic."
     )
-    initial_rate: Rate | dict[str, Rate] | None = Field(
+    initial_rate: Rate | dict[str, GivenRate] | None = Field(
         None, description="Where the search starts: a rate, or a JSON map from group to rate."
     )
     bounds: tuple[Rate, Rate] | None = Field(None, description="The lowest and highest rate of any group, as 0,0.99.")
@@ -189,9 +213,11 @@ class JobSpec(BaseModel):
         if tidy.get("trunk") is None:
             with suppress(SpecError):  # The field's own check will say what is wrong.
                 tidy["trunk"] = coercion.trunk_in(coercion.text_or_map(tidy.get("rates")))
+        if tidy.get("structure") in (None, []) and _asks_for_speed(tidy):
+            tidy["structure"] = ["blocks", "channels"]
         return {key: coercion.plain_path(value) for key, value in tidy.items() if value is not None}
 
-    _words = _coerce(coercion.word, "task", "minimize", "method", "search", "optimizer")
+    _words = _coerce(coercion.word, "task", "minimize", "method", "search", "optimizer", "effort")
     _paths = _coerce(coercion.one_or_two_paths, *PAIRED_FIELDS)
     _lists = _coerce(coercion.one_or_many, "budget", "include", "exclude")
     _commas = _coerce(coercion.listed, "text_column", "classes", "ignore_outputs", "image_size", "mean", "std")
@@ -227,13 +253,21 @@ class JobSpec(BaseModel):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        for check in (check_goal, check_structure, check_retraining, check_files):
+        for check in (check_goal, check_structure, check_effort, check_retraining, check_files):
             check(self)
         return self
 
     @property
+    def structures(self) -> list[str]:
+        return [self.structure] if isinstance(self.structure, str) else self.structure
+
+    @property
+    def target_ms(self) -> float | None:
+        return parse_target(self.target).milliseconds if self.target else None
+
+    @property
     def minimized(self) -> str:
-        return self.minimize or structure_named(self.structure).minimize
+        return self.minimize or ("latency" if self.target_ms else structure_named(self.structures[-1]).minimize)
 
     @property
     def output_error_limit(self) -> float:
@@ -279,6 +313,13 @@ class JobSpec(BaseModel):
         return self.model_copy(update=changes)
 
 
+def _asks_for_speed(values: dict[str, Any]) -> bool:
+    with suppress(SpecError):  # The field's own check will say what is wrong.
+        if parse_target(str(values.get("target"))).milliseconds:
+            return True
+    return coercion.word(values.get("minimize")) == "latency"
+
+
 def _explain(error: Mapping[str, Any]) -> str:
     field = f"{error['loc'][0]}: " if error["loc"] else ""
     if error["type"] == "missing":
@@ -304,18 +345,34 @@ def check_goal(spec: JobSpec) -> None:
 
 
 def check_structure(spec: JobSpec) -> None:
-    channels = spec.structure == "channels"
-    if spec.minimize == "latency" and not structure_named(spec.structure).changes_shapes:
-        raise SpecError("minimize: zeros do not change latency on ordinary hardware. Give structure: channels.")
-    for field in ("round_to", "uniform_widths"):
-        if getattr(spec, field) and not channels:
-            raise SpecError(f"{field}: applies to structure: channels. Give that, or drop it.")
+    zeroing = [name for name in spec.structures if not structure_named(name).changes_shapes]
+    if len(zeroing) > 1 or (zeroing and "blocks" in spec.structures):
+        raise SpecError(
+            f"structure: {' and '.join(spec.structures)} cannot be searched together. Give blocks,channels, or "
+            "channels with one of weights and a pattern, or run one job on the result of another."
+        )
+    if spec.target_ms and spec.minimized != "latency":
+        raise SpecError(f"minimize: a target of {spec.target} is on latency. Drop this, or give a target like 4x.")
+    if spec.minimized == "latency" and zeroing:
+        raise SpecError(
+            f"{'minimize' if spec.minimize else 'target'}: zeros do not change latency on ordinary hardware. Leave "
+            "structure out, or give structure: channels or blocks."
+        )
+    if spec.round_to and "channels" not in spec.structures:
+        raise SpecError("round_to: applies to structure: channels. Give that, or drop it.")
+    if spec.uniform_widths and zeroing:
+        raise SpecError("uniform_widths: applies to structure: channels or blocks. Give one of those, or drop it.")
     if spec.search == "classic" and (spec.structure, spec.minimized) != ("weights", "weights"):
         raise SpecError("search: classic only minimises single weights. Use search: ncs or rules.")
-    if channels and spec.method not in ("auto", "magnitude"):
-        raise SpecError(f"method: {spec.method} prunes single weights. For channels give auto or magnitude.")
+    if not zeroing and spec.method not in ("auto", "magnitude"):
+        raise SpecError(f"method: {spec.method} prunes single weights. For channels and blocks give auto or magnitude.")
     if spec.uniform_widths and spec.groups != "tensor":
         raise SpecError("groups: under uniform_widths the config decides what shares a width. Drop one of the two.")
+
+
+def check_effort(spec: JobSpec) -> None:
+    if spec.effort == "max" and not spec.time_limit:
+        raise SpecError("effort: max works until the time limit, and there is none. Give one, as in time_limit: 8h.")
 
 
 def check_retraining(spec: JobSpec) -> None:

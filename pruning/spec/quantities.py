@@ -15,6 +15,8 @@ _SECONDS = (
     | dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600)
     | dict.fromkeys(("d", "day", "days"), 86400)
 )
+_MILLISECONDS = {"ms": 1.0, "msec": 1.0, "us": 1e-3, "s": 1e3, "sec": 1e3}
+EFFORTS = {"quick": 0.2, "normal": 1.0, "thorough": 5.0, "max": math.inf}  # the work of each, over that of normal
 
 
 @dataclass(frozen=True)
@@ -124,14 +126,30 @@ def parse_budget(text: str) -> Budget:
     return Budget(metric, amount, _BUDGET_UNITS[unit])
 
 
-def parse_target(text: str) -> float:
-    """The fraction of the cost that may remain."""
-    amount, unit = _amount(_squeeze(text).replace("\N{MULTIPLICATION SIGN}", "x")) or (0.0, "")
+@dataclass(frozen=True)
+class Target:
+    """One of the two."""
+
+    share: float | None = None  # of the prunable part's cost, that may remain
+    milliseconds: float | None = None  # that the whole model may take for one batch
+
+    def cost(self, dense_cost: float) -> float:
+        return self.milliseconds or dense_cost * (self.share or 1.0)
+
+
+def parse_target(text: str) -> Target:
+    plain = _squeeze(text).replace("\N{MULTIPLICATION SIGN}", "x")
+    amount, unit = _amount(re.sub("[\N{MICRO SIGN}\N{GREEK SMALL LETTER MU}]", "u", plain)) or (0.0, "")
     if unit == "%" and 0 < amount < 100:
-        return 1 - amount / 100
+        return Target(share=1 - amount / 100)
     if unit == "x" and amount > 1:
-        return 1 / amount
-    raise SpecError(f"'{text}' needs a unit and a real cut: a share below 100%, as in 50%, or a factor, as in 10x.")
+        return Target(share=1 / amount)
+    if unit in _MILLISECONDS and amount > 0:
+        return Target(milliseconds=amount * _MILLISECONDS[unit])
+    raise SpecError(
+        f"'{text}' needs a unit and a real cut: a share below 100%, as in 50%, a factor, as in 10x, or a time, as in "
+        "5ms."
+    )
 
 
 def parse_percent(text: str) -> float:

@@ -15,6 +15,7 @@ class Structure:
 
 # In the order in which they compose: each works on what the earlier ones left.
 STRUCTURES = {
+    "blocks": Structure("blocks", minimize="macs", changes_shapes=True),
     "channels": Structure("channels", minimize="macs", changes_shapes=True),
     "weights": Structure("sparsity"),
     "N:M": Structure("sparsity"),

@@ -5,8 +5,10 @@ Each is scored on the search data as it is made. The held-out data plays no part
 
 import math
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 from safetensors.torch import load_file
@@ -21,8 +23,11 @@ from evoprune.pruning.runtime.scoring import probe_divergence, score
 from evoprune.pruning.spec.errors import SpecError, describe
 from evoprune.pruning.tasks.scores import Scores
 from evoprune.pruning.training.distillation import distill, trains_in_bfloat16
+from evoprune.pruning.training.loop import TrainingRun
+from evoprune.pruning.training.recovery import Recovery, recover
 from evoprune.pruning.training.retraining import Retraining, retrain
 
+T = TypeVar("T")
 _LEAST_CHILD_SHARE = 0.3  # of the distillation's steps. The log of the cut in cost is added to it.
 
 
@@ -37,8 +42,12 @@ class Checkpoint:
     cut_short: bool = False  # by the time limit
     untrained_seconds: float = 0.0  # what it took beside training, which a time limit cannot shorten
     epochs: float = 0.0  # of retraining
+    steps: int = 0  # of its own recovery
     distilled: bool = False  # whether distillation was tried and helped
     parent: Recipe | None = None  # of the checkpoint that it was pruned from, in place of the dense model
+    # In progressive narrowing: the effort of its pass, and the checkpoints between the dense model and it.
+    effort: str | None = None
+    ancestors: tuple["Checkpoint", ...] = ()
 
 
 def build(
@@ -86,6 +95,61 @@ def build_retrained(
     return replace(checkpoint, cut_short=cut_short, untrained_seconds=time.time() - started, epochs=epochs)
 
 
+def build_recovered(
+    base: Checkpoint | None, recipe: Recipe, effort: str, work: float, path: Path, deadline: Deadline, member: Member
+) -> Checkpoint:
+    """Cut that checkpoint or the dense model, and distil at length. `work` is over that of a normal round."""
+    tensors, run = _recovered(base, recipe, work, deadline, member)
+    write_tensors(tensors, path)
+    checkpoint = replace(open_checkpoint(recipe, path, member), steps=run.steps, cut_short=run.cut_short)
+    return descended_from(base, effort, checkpoint)
+
+
+def descended_from(base: Checkpoint | None, effort: str, checkpoint: Checkpoint) -> Checkpoint:
+    return replace(checkpoint, effort=effort, ancestors=(*base.ancestors, base) if base else ())
+
+
+def try_briefly(base: Checkpoint | None, recipe: Recipe, work: float, deadline: Deadline, member: Member) -> float:
+    """The divergence that is left after that much recovery."""
+    member.student.load(_recovered(base, recipe, work, deadline, member)[0])
+    divergence = probe_divergence(member)
+    return math.inf if math.isnan(divergence) else divergence
+
+
+def _recovered(
+    base: Checkpoint | None, recipe: Recipe, work: float, deadline: Deadline, member: Member
+) -> tuple[State, TrainingRun]:
+    """The tensors that differ from the dense model's. They are only refitted where training fails or does harm."""
+    member.release_search_memory()
+    refitted = member.apply(member.sources.of(base and base.path), recipe, Refit("full"))
+    member.student.load(refitted)
+    damage = probe_divergence(member)
+    settings = Recovery.planned(member, recipe, refitted, work, damage, 1 + len(base.ancestors) if base else 0)
+
+    def attempt(bfloat16: bool) -> tuple[list[str], TrainingRun]:
+        member.student.load(refitted)
+        return recover(member, settings, deadline, bfloat16)
+
+    names, run = _in_some_precision(attempt, damage, member) or ([], TrainingRun(0, cut_short=False))
+    trained = refitted | _stored(names, member)
+    member.student.load(trained)
+    helped = probe_divergence(member) < damage and all(trained[name].isfinite().all() for name in names)
+    return (trained, run) if helped else (refitted, replace(run, steps=0))
+
+
+def _in_some_precision(attempt: Callable[[bool], T], damage: float, member: Member) -> T | None:
+    """In bfloat16 if that is near enough. Its trial is one forward pass, so training may still fail in it."""
+    for bfloat16 in (True, False) if trains_in_bfloat16(member, damage) else (False,):
+        try:
+            return attempt(bfloat16)
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            cause = describe(error)
+    member.worker.warnings.append(f"The model's gradients could not be computed ({cause}), so it was not distilled.")
+    return None
+
+
 def open_checkpoint(recipe: Recipe, path: Path, member: Member) -> Checkpoint:
     """Score the tensors in that file."""
     workload, student, tensors = member.workload, member.student, load_file(path)
@@ -94,7 +158,8 @@ def open_checkpoint(recipe: Recipe, path: Path, member: Member) -> Checkpoint:
     if workload.validation != "search":
         validation = score(student, member.teacher, workload.validation, divergence=True, fast=True)
     finite = math.isfinite(search.divergence) and all(tensor.isfinite().all() for tensor in tensors.values())
-    sound = finite and all(tensor_at(student.model, weight.name).any() for weight in member.compression.weights)
+    weights = [tensor_at(student.model, weight.name) for weight in member.compression.weights]
+    sound = finite and all(weight.any() for weight in weights if weight.numel())
     nonzero = sum(int(parameter.count_nonzero()) for parameter in student.model.parameters())
     return Checkpoint(recipe, path, nonzero, sound, search, validation)
 
@@ -106,7 +171,7 @@ def _distilled(
     trainable = {weight.name for weight in member.compression.weights}
     if member.compression.changes_shapes:  # Biases and scales are cut too, so they are no longer the input's anyway.
         trainable.update(member.workload.vectors)
-    names = [name for name in load_file(path) if name in trainable]
+    names = [name for name, tensor in load_file(path).items() if name in trainable and tensor.numel()]
     helped = cut_short = False
     if steps and names:
         paused = time.time()
@@ -120,20 +185,13 @@ def _distill_file(path: Path, names: list[str], steps: int, deadline: Deadline, 
     """Whether it helped, and whether the deadline had a say. The refitted tensors wait in the file, not in memory."""
     member.student.load(load_file(path))
     before = probe_divergence(member)
-    # The trial of bfloat16 is one forward pass, so training may still fail in it.
-    for bfloat16 in (True, False) if trains_in_bfloat16(member, before) else (False,):
+
+    def attempt(bfloat16: bool) -> TrainingRun:
         member.student.load(load_file(path))
-        try:
-            run = distill(member, names, steps, before, deadline, bfloat16)
-            break
-        except torch.OutOfMemoryError:
-            raise
-        except RuntimeError as error:
-            cause = describe(error)
-    else:
-        member.worker.warnings.append(
-            f"The model's gradients could not be computed ({cause}), so it was not distilled."
-        )
+        return distill(member, names, steps, before, deadline, bfloat16)
+
+    run = _in_some_precision(attempt, before, member)
+    if run is None:
         return False, False
     distilled = load_file(path) | _stored(names, member)
     member.student.load(distilled)

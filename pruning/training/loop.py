@@ -1,16 +1,19 @@
 """The one training loop."""
 
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor, distributed
+from torch import Tensor, distributed, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from evoprune.pruning.compression.base import Constraint
 from evoprune.pruning.runtime.clock import Deadline
 
 _REPORTS = 10
+LEAST_BATCH_NORM_ROWS = 8  # The statistics of smaller batches are mostly noise.
 
 
 @dataclass(frozen=True)
@@ -138,3 +141,24 @@ def adamw(groups: list[dict[str, object]], parameters: Sequence[Tensor], momentu
 def typical_size(tensor: Tensor) -> float:
     """The root mean square of its non-zero values. Learning rates are relative to it, so that no scale needs tuning."""
     return float(tensor.detach().float().norm() / tensor.count_nonzero().clamp(min=1).sqrt())
+
+
+@contextmanager
+def tracking_statistics(model: nn.Module, vectors: list[str], batch_size: int) -> Iterator[list[str]]:
+    """Put the trained BatchNorm layers, and only them, in training mode. Gives the names of their buffers.
+
+    Dropout stays off: a sparse model underfits, and the dense model's outputs are regular enough.
+    """
+    owners = {name.rpartition(".")[0] for name in vectors if batch_size >= LEAST_BATCH_NORM_ROWS}
+    norms = {
+        path: module
+        for path, module in model.named_modules()
+        if isinstance(module, _BatchNorm) and (path in owners or not module.affine)
+    }
+    try:
+        for module in norms.values():
+            module.train()
+        yield [name for path, module in norms.items() for name, _ in module.named_buffers(path)]
+    finally:
+        for module in norms.values():
+            module.eval()

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import count
 from typing import Self
@@ -24,7 +23,7 @@ from evoprune.pruning.runtime.replica import Replica
 from evoprune.pruning.runtime.workload import Workload
 from evoprune.pruning.spec.job import JobSpec
 from evoprune.pruning.training.distillation import trains_in_bfloat16
-from evoprune.pruning.training.loop import FixedMasks, Schedule, adamw, train, typical_size
+from evoprune.pruning.training.loop import FixedMasks, Schedule, adamw, tracking_statistics, train, typical_size
 
 # These were tuned on the workloads of benchmarks/retraining.py.
 _LABEL_SHARE = 0.3
@@ -34,7 +33,6 @@ _DECAY = 0.03  # times the relative rate. It drains weights that do little, so t
 _WARM_UP, _DECAY_FROM = 0.05, 0.4
 _REFIT_BELOW = 15  # Rate times steps. Training that can move weights further chooses them better than a refit does.
 
-_LEAST_BATCH_NORM_ROWS = 8  # The statistics of smaller batches are mostly noise.
 _TEACHER_BYTES = 1 << 28
 _IDLE_FROM, _IDLE_HALVINGS = 0.6, 4
 
@@ -124,9 +122,9 @@ def retrain(
     steps_per_epoch = len(examples.collator.epoch(examples, settings.batch_size, torch.Generator()))
     schedule = Schedule(max(1, round(settings.epochs * steps_per_epoch)), _WARM_UP, _DECAY_FROM)
     losses = _losses(member, settings, trains_in_bfloat16(member, settings.damage))
-    tracked = workload.vectors if settings.batch_size >= _LEAST_BATCH_NORM_ROWS else []
+    tracking = tracking_statistics(model, workload.vectors, settings.batch_size)
 
-    with differentiable(model, [*weights, *vectors]), _tracking_statistics(model, tracked) as buffers:
+    with differentiable(model, [*weights, *vectors]), tracking as buffers:
         # The input's zeros stay zeros, but a bias that an earlier round cleared may be needed again.
         zeros_from = model if compression.changes_shapes else member.teacher.model
         idle = _IdleEntries(vectors)
@@ -197,27 +195,6 @@ def _teacher_outputs(replica: Replica) -> Outputs | None:
     if len({tuple(each.shape[1:] for each in part) for part in parts}) > 1:
         return None
     return tuple(output[batches.order().argsort()] for output in concatenated(parts))
-
-
-@contextmanager
-def _tracking_statistics(model: nn.Module, vectors: list[str]) -> Iterator[list[str]]:
-    """Put the trained BatchNorm layers, and only them, in training mode. Gives the names of their buffers.
-
-    Dropout stays off: a sparse model underfits, and the dense model's outputs are regular enough.
-    """
-    owners = {name.rpartition(".")[0] for name in vectors}
-    norms = {
-        path: module
-        for path, module in model.named_modules()
-        if isinstance(module, _BatchNorm) and (path in owners or not module.affine)
-    }
-    try:
-        for module in norms.values():
-            module.train()
-        yield [name for path, module in norms.items() for name, _ in module.named_buffers(path)]
-    finally:
-        for module in norms.values():
-            module.eval()
 
 
 class _IdleEntries(Constraint):

@@ -51,6 +51,9 @@ class HeldOutTest:
         # The smallest checkpoint that one sample's estimate lets through overshoots on average, so two must agree.
         return max(self._on_search.spent(search), self.check.spent(holdout))
 
+    def passes_on_search_data(self, checkpoint: Checkpoint) -> bool:
+        return self._on_search.spent(checkpoint.search) <= 1
+
     def measure(self, checkpoints: list[Checkpoint]) -> list[Trial]:
         """Without counting them as tested."""
         calls = [partial(_score, checkpoint.path) for checkpoint in checkpoints]

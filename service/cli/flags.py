@@ -12,6 +12,7 @@ from evoprune.service.job_files import local_file, over_job_file
 Command = TypeVar("Command", bound=Callable[..., None])
 _REPEATED = (
     "budget",
+    "structure",
     "include",
     "exclude",
     "bounds",

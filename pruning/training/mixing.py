@@ -1,0 +1,32 @@
+"""New inputs from a batch's own rows. The dense model answers for any input, so distillation need not run out of data."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from evoprune.pruning.models.outputs import ModelInput, Named
+
+
+def mixed(x: ModelInput, share: float, generator: torch.Generator) -> ModelInput:
+    """That share of the rows is mixed with a neighbour.
+
+    Numbers are blended (mixup; Beyer and others, 2022). Of tokens, the row's beginning gets the neighbour's end.
+    """
+    chances, amounts = torch.rand(2, len(x), generator=generator)
+    amounts = amounts.where(chances < share, 0)  # that come from the neighbour
+    if isinstance(x, Tensor):
+        return _mixed(x, amounts)
+    if isinstance(x, Named):
+        return replace(x, arrays={name: _mixed(each, amounts) for name, each in x.arrays.items()})
+    return replace(x, ids=tuple(_mixed(each, amounts) for each in x.ids))
+
+
+def _mixed(array: Tensor, amounts: Tensor) -> Tensor:
+    amounts = amounts.to(array.device).view(-1, *[1] * (array.dim() - 1))
+    if array.is_floating_point():
+        return array.lerp(array.roll(1, 0), (amounts / 2).to(array.dtype))
+    if array.dim() != 2:
+        return array
+    places = torch.arange(array.shape[1], device=array.device)
+    return array.where(places <= (1 - amounts) * array.shape[1], array.roll(1, 0))

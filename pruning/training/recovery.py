@@ -1,0 +1,131 @@
+"""Recovery: the long distillation of a narrowed model, from the dense model's outputs and hidden states.
+
+It needs no labels, and shapes and masks stay as they are.
+"""
+
+import math
+from collections.abc import Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
+from itertools import count
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from evoprune.pruning.compression.base import Recipe
+from evoprune.pruning.compression.composition import Member
+from evoprune.pruning.models.checkpoints import State
+from evoprune.pruning.models.outputs import ModelInput, Outputs, differentiable, tensor_at
+from evoprune.pruning.models.precision import in_bfloat16
+from evoprune.pruning.runtime.clock import Deadline
+from evoprune.pruning.training.hidden_states import States, state_loss, watched_modules, watching
+from evoprune.pruning.training.loop import (
+    FixedMasks,
+    Schedule,
+    TrainingRun,
+    adamw,
+    tracking_statistics,
+    train,
+    typical_size,
+)
+from evoprune.pruning.training.mixing import mixed
+
+_WARM_UP, _DECAY_FROM, _MOMENTUM = 0.06, 0.2, 0.9
+_FULL_RATE_FROM_STEPS, _FULL_RATE_FROM_DAMAGE = 200, 0.05  # With less of either, the peak rate falls with its root.
+_STATE_WEIGHT = 1.0
+_READS_PER_COPY = 6  # of a batch in one round, before the dense model is asked about a newly mixed copy of it
+_LEAST_STEPS, _LEAST_STEP_COST = 8, 0.1  # The second is a share of the dense model's: what does not shrink with widths.
+_TEMPERATURE = None
+
+
+@dataclass(frozen=True)
+class Recovery:
+    """The settings of one run."""
+
+    steps: int
+    damage: float  # the divergence that pruning alone leaves
+    generation: int  # how many checkpoints lie between it and the dense model. It varies the order of the batches.
+    kept: dict[tuple[int, int], Tensor]  # as `state_loss` takes it
+
+    @classmethod
+    def planned(
+        cls, member: Member, recipe: Recipe, tensors: State, work: float, damage: float, generation: int
+    ) -> "Recovery":
+        """`work` is over that of a normal round. It buys a narrow model more steps."""
+        plan, compression, dense = member.workload.plan, member.compression, member.workload.dense.state
+        affordable = plan.recovery_steps / (compression.macs_share(recipe) + _LEAST_STEP_COST)
+        masks = [mask for each in compression.compressors for mask in each.kept_indices(dense, tensors).values()]
+        kept = {(len(mask), int(mask.sum())): mask.nonzero().flatten() for mask in masks if not mask.all()}
+        return cls(max(round(work * min(affordable, plan.most_recovery_steps)), _LEAST_STEPS), damage, generation, kept)
+
+
+def recover(member: Member, settings: Recovery, deadline: Deadline, bfloat16: bool) -> tuple[list[str], TrainingRun]:
+    """Train the student in place. Also gives the names of the tensors that changed."""
+    workload, model, plan = member.workload, member.student.model, member.workload.plan
+    names = [*(weight.name for weight in member.compression.weights), *workload.vectors]
+    names = [name for name in names if tensor_at(model, name).numel()]
+    parameters = [tensor_at(model, name) for name in names]
+    eased = min(settings.steps / _FULL_RATE_FROM_STEPS, 1) * min(settings.damage / _FULL_RATE_FROM_DAMAGE, 1)
+    rate = plan.recovery_rate * math.sqrt(eased)
+    with (
+        differentiable(model, parameters),
+        tracking_statistics(model, workload.vectors, plan.gradient_batch_size) as buffers,
+    ):
+        # Biases and scales may be all zeros or all ones, so they move like the smallest weights.
+        sizes = [typical_size(each) if each.dim() > 1 else math.inf for each in parameters]
+        vector_size = min(min(sizes), 1.0)
+        groups: list[dict[str, object]] = [
+            {"params": [each], "lr": rate * (size if each.dim() > 1 else vector_size)}
+            for each, size in zip(parameters, sizes, strict=True)
+        ]
+        run = train(
+            adamw(groups, parameters, _MOMENTUM),
+            _losses(member, settings, bfloat16),
+            Schedule(settings.steps, _WARM_UP, _DECAY_FROM),
+            [FixedMasks(parameters)],
+            deadline=deadline,
+            on_progress=member.worker.report_progress,
+        )
+    names += [name for name in buffers if name in workload.dense.state]
+    member.student.keep_buffers(names)
+    return names, run
+
+
+def _losses(member: Member, settings: Recovery, bfloat16: bool) -> Iterator[Tensor]:
+    workload, student, device = member.workload, member.student, member.worker.device
+    batches, forward = member.data.batches("calibration"), student.forward_for("calibration")
+    paths = watched_modules(student.model)
+    copies = math.ceil(settings.steps / (_READS_PER_COPY * len(batches)))
+    # On a CPU, the fused attention's backward pass takes four times as long in bfloat16 as in fp32.
+    attention = partial(sdpa_kernel, SDPBackend.MATH) if bfloat16 and device.type == "cpu" else nullcontext
+    for epoch in count():
+        random = np.random.default_rng([workload.seed, settings.generation, epoch])
+        for index in random.permutation(len(batches)).tolist():
+            member.data.between_batches()
+            copy = (index + epoch) % copies
+            x = _copy_of_batch(member, index, copy)
+            ask = partial(_ask_teacher, member, x, paths, bfloat16)
+            dense, dense_states = member.teacher.remembered((index, copy, bfloat16), ask)
+            with in_bfloat16(device, bfloat16), attention(), watching(student.model, paths) as states:
+                outputs = forward(x)
+            mask = workload.task.mask(batches[index].y)
+            loss = workload.divergence.loss(outputs, dense, mask, _TEMPERATURE or workload.task.temperature)
+            yield loss + _STATE_WEIGHT * state_loss(states, dense_states, settings.kept)
+
+
+def _copy_of_batch(member: Member, index: int, copy: int) -> ModelInput:
+    x, share = member.data.batches("calibration")[index].x, member.workload.plan.mixed_share
+    seed = int(np.random.default_rng([member.workload.seed, index, copy]).integers(2**62))
+    return mixed(x, max(share, 0.5) if copy else share, torch.Generator().manual_seed(seed))
+
+
+@torch.no_grad()
+def _ask_teacher(member: Member, x: ModelInput, paths: list[str], bfloat16: bool) -> tuple[Outputs, States]:
+    teacher, worker = member.teacher, member.worker
+    with worker.fork_rng(), in_bfloat16(worker.device, bfloat16), watching(teacher.model, paths) as states:
+        teacher.reset()
+        outputs = teacher.forward_for("calibration")(x)
+    return outputs, {path: state.bfloat16() for path, state in states.items()}
