@@ -23,7 +23,7 @@ _VECTORS_PER_INPUT = 5  # that a large layer must see for its refit not to overf
 _MOST_WORK = 1000  # under effort: max, where the time limit ends each distillation
 # Of one round of progressive narrowing at normal effort.
 _RECOVERY_MACS, _SEARCH_MACS = 7e12, 4e12
-_MOST_RECOVERY_STEPS, _MOST_RECOVERY_ROWS = 2500, 100_000
+_MOST_RECOVERY_STEPS, _MOST_RECOVERY_ROWS = 2000, 100_000
 _MB = 1 << 20
 
 
@@ -62,9 +62,10 @@ def make_plan(spec: JobSpec, compression: Compression, cost: ModelCost, train_ro
     if sum(weight.refit_macs for weight in compression.weights) > _SLOW_REFIT_MACS * cost.speed:
         plan = _with_slow_refits(plan, spec, compression, cost)
 
-    if compression.changes_shapes and plan.method == "auto" and spec.distill_steps is None and not spec.epochs:
-        if plan.distill_steps or not plan.trim_heap_every:  # Otherwise there is no room to train.
-            return _with_recovery(plan, compression, cost, train_rows)
+    can_train = plan.distill_steps or not plan.trim_heap_every  # A large model may have no room for it.
+    by_default = plan.method == "auto" and spec.distill_steps is None and not spec.epochs
+    if compression.changes_shapes and by_default and can_train:
+        return _with_recovery(plan, compression, cost, train_rows)
 
     steps = plan.distill_steps if plan.method == "auto" and plan.distill_steps >= _LEAST_USEFUL_STEPS else 0
     work = min(EFFORTS[spec.effort], _MOST_WORK)
