@@ -124,6 +124,11 @@ def is_hugging_face_folder(folder: Path) -> bool:
     return (folder / MODEL).with_name("config.json").exists()
 
 
+def has_the_narrow_shapes(folder: Path) -> bool:
+    """Whether `from_pretrained` opens the model/ in `folder` without zeros in place of what was removed."""
+    return bool(standalone.read_header(folder / MODEL).get("narrow"))
+
+
 def dense_bytes(dense: DenseModel, folder: Path) -> int:
     """The size that the model.safetensors in `folder` would have for the dense model, with tied tensors once."""
     with (folder / MODEL).open("rb") as file:
@@ -145,16 +150,49 @@ def _write_pretrained(pretrained: HuggingFace, model: CompressedModel, path: Pat
     if pretrained.stock_class is None:
         return False
     try:
-        narrow = bool(model.resized) and pretrained.states_shapes(model.settings, model.state)
-        state = model.state if narrow else _padded(model)
-        pretrained.save(state, model.settings if narrow else {}, path.parent)
-        if narrow:  # save_pretrained takes no metadata, and load.py needs it to narrow a dense model.
+        state, settings = _without_empty_layers(pretrained, model, model.state)
+        narrow = bool(model.resized) and pretrained.states_shapes(model.settings | settings, state)
+        if not narrow:
+            state, settings = _without_empty_layers(pretrained, model, _padded(model))
+        pretrained.save(state, model.settings | settings if narrow else settings, path.parent)
+        if narrow or settings:  # save_pretrained takes no metadata, and load.py needs it to narrow a dense model.
+            entries = {"settings": model.settings, "narrow": narrow} | ({"renumbered": True} if settings else {})
             tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}  # They map the file.
-            save_file(tensors, path, {"format": "pt"} | metadata(model, settings=model.settings))
+            save_file(tensors, path, {"format": "pt"} | metadata(model, **entries))
         opened = pretrained.open(path.parent).state_dict()
     except Exception:  # transformers raises many kinds. A full disk will fail the plain file too.
         return False
     return opened.keys() == state.keys() and all(same_values(opened[name], state[name]) for name in state)
+
+
+def _without_empty_layers(
+    pretrained: HuggingFace, model: CompressedModel, state: State
+) -> tuple[State, dict[str, Any]]:
+    """The state with the layers that are left numbered anew, and the settings of the config that say so."""
+    settings: dict[str, Any] = {}
+    for stack, count in pretrained.stack_lengths().items() if model.resized else ():
+        left = [
+            index
+            for index in range(count)
+            if any(
+                each.dim() and each.numel()
+                for name, each in model.state.items()
+                if name.startswith(f"{stack}.{index}.")
+            )
+        ]
+        if len(left) < count and (stating := pretrained.stating_layers(stack, left)):
+            settings |= stating
+            state = _renumbered(state, f"{stack}.", left)
+    return state, settings
+
+
+def _renumbered(state: State, prefix: str, left: list[int]) -> State:
+    renumbered = {name: tensor for name, tensor in state.items() if not name.startswith(prefix)}
+    for name, tensor in state.items():
+        index, _, rest = name.removeprefix(prefix).partition(".")
+        if name.startswith(prefix) and int(index) in left:
+            renumbered[f"{prefix}{left.index(int(index))}.{rest}"] = tensor
+    return renumbered
 
 
 def _padded(model: CompressedModel) -> State:
@@ -162,6 +200,9 @@ def _padded(model: CompressedModel) -> State:
     state = {}
     for names in model.dense.tied:
         tensor = model.state[names[0]]
+        if not tensor.numel():  # Its block was removed.
+            state.update(dict.fromkeys(names, torch.zeros_like(model.dense.state[names[0]])))
+            continue
         for axis in range(tensor.dim()):
             mask = next((model.kept[name, axis] for name in names if (name, axis) in model.kept), None)
             if mask is not None and not mask.all():

@@ -15,7 +15,7 @@ from evoprune.pruning.compression.composition import Compression, Member
 from evoprune.pruning.export.artifacts import MODEL, ONNX, ONNX_INT8
 from evoprune.pruning.export.base import CompressedModel, NotExportableError
 from evoprune.pruning.export.onnx import Onnx, OnnxInt8
-from evoprune.pruning.export.weight_files import ModelFolder, Packed, is_hugging_face_folder
+from evoprune.pruning.export.weight_files import ModelFolder, Packed, has_the_narrow_shapes, is_hugging_face_folder
 from evoprune.pruning.job.preparation import PreparedJob
 from evoprune.pruning.models.loading import DenseModel
 from evoprune.pruning.models.pretrained.base import Pretrained
@@ -27,7 +27,14 @@ from evoprune.pruning.runtime.workload import Split
 from evoprune.pruning.spec.errors import JobError, SpecError
 from evoprune.pruning.tasks.budgets import BudgetCheck
 from evoprune.pruning.tasks.scores import Scores
-from evoprune.pruning.verification.files import OnnxFiles, measure_latency, score_file, score_onnx, time_onnx
+from evoprune.pruning.verification.files import (
+    OnnxFiles,
+    measure_latency,
+    measure_time_shares,
+    score_file,
+    score_onnx,
+    time_onnx,
+)
 from evoprune.pruning.verification.held_out import HeldOutTest, Trial
 
 _INT8_CALIBRATION_BATCHES = 8
@@ -67,7 +74,13 @@ def deliver_weights(
         )
     _write_model_folder(job, pool, model, folder)
     (latency,) = pool.run([partial(measure_latency, folder, job.compression.changes_shapes)])
-    return Delivery(model, dense, pruned, latency, is_hugging_face_folder(folder))
+    shares = {}
+    if job.compression.changes_shapes and job.compression.skipped:
+        sides = {"dense": None, "pruned": folder}
+        shares = {side: pool.run([partial(measure_time_shares, each)])[0] for side, each in sides.items()}
+    return Delivery(
+        model, dense, pruned, latency, shares, is_hugging_face_folder(folder), has_the_narrow_shapes(folder)
+    )
 
 
 def _write_model_folder(job: PreparedJob, pool: Pool[Member], model: CompressedModel, folder: Path) -> None:

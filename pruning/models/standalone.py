@@ -28,7 +28,11 @@ def load_pruned(model: Model, path: str | os.PathLike[str]) -> Model:
     Where channels were removed, its layers take the new shapes. Where blocks were, their modules stay in their places,
     with no weights, and compute nothing. Make an optimiser only afterwards.
     """
-    state, header = read_state(path), _header(path)
+    state, header = read_state(path), read_header(path)
+    if header.get("renumbered"):
+        raise ValueError(
+            f"{path} has its layers numbered anew. Open its folder with from_pretrained, or load packed.safetensors."
+        )
     own = model.state_dict(keep_vars=True)
     if "packed" not in header and state.keys() != own.keys() and hasattr(model, "save_pretrained"):
         state = _as_transformers_reads_it(model, state, header.get("settings", {}))
@@ -60,7 +64,7 @@ def set_attributes(model: torch.nn.Module, attributes: Mapping[str, Any]) -> Non
 
 def read_state(path: str | os.PathLike[str]) -> dict[str, torch.Tensor]:
     """The state dict in either file, with the zeros put back."""
-    header = _header(path)
+    header = read_header(path)
     with safe_open(os.fspath(path), framework="pt") as file:
         names = file.keys()
         state = {name: file.get_tensor(name) for name in names}
@@ -119,7 +123,7 @@ def _as_transformers_reads_it(model: Any, state: dict[str, torch.Tensor], settin
     return opened.state_dict()
 
 
-def _header(path: str | os.PathLike[str]) -> dict[str, Any]:
+def read_header(path: str | os.PathLike[str]) -> dict[str, Any]:
     with safe_open(os.fspath(path), framework="pt") as file:
         header = json.loads((file.metadata() or {}).get("evoprune", "{}"))
     if header.get("format", PACKED_FORMAT) > PACKED_FORMAT:

@@ -77,6 +77,16 @@ def fusing_attributes(model: nn.Module) -> Attributes:
     }
 
 
+def stacks_of(model: nn.Module) -> dict[str, nn.ModuleList]:
+    """The outermost lists of like blocks, by their paths."""
+    lists = {path: each for path, each in model.named_modules() if isinstance(each, nn.ModuleList)}
+    return {
+        path: each
+        for path, each in lists.items()
+        if len({type(block) for block in each}) == 1 and not any(path.startswith(f"{other}.") for other in lists)
+    }
+
+
 def same_values(first: Tensor, second: Tensor) -> bool:
     """At the precision of the first."""
     return first.shape == second.shape and torch.equal(first.nan_to_num(), second.to(first.dtype).nan_to_num())

@@ -60,7 +60,9 @@ class Delivery:
     dense: dict[Split, Scores]
     pruned: dict[Split, Scores]  # of the packed file
     latency: dict[str, Any]
+    time_shares: dict[str, dict[str, float]]  # by weight, for "dense" and "pruned"; empty where shapes stay
     opens_with_transformers: bool
+    opens_narrow: bool  # as against with zeros in place of what was removed
     onnx: dict[str, Any] | None = None
 
 

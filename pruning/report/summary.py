@@ -87,7 +87,8 @@ def _bytes(count: float) -> str:
 
 def _about_the_rule(report: Report) -> list[str]:
     if (rule := best_rule(report)) is None:
-        cause = "its rounds would all have to be trained too" if report["rounds"] else "that would have taken too long"
+        in_rounds = report["rounds"] or report.get("recovery")
+        cause = "its rounds would all have to be trained too" if in_rounds else "that would have taken too long"
         absent = report["baselines"] and report["verdict"] != "unchanged"
         return [f"The best fixed rule was not built beside the result, since {cause}."] if absent else []
     name, metric = rule_name(rule["name"]), measure_of(report).metric
@@ -101,9 +102,15 @@ def _about_the_rule(report: Report) -> list[str]:
 def _loading(report: Report) -> str:
     spec, kind = report["spec"], report.get("transformers_class")
     loader, load = "from load import load_pruned", f'model = load_pruned(model, "{PACKED}").eval()'
-    if not kind:
-        return f"{loader}\n\nmodel = ...  # your dense model, as you always build it\n{load}"
-    if spec["uniform_widths"] or report["size"]["pruned"]["parameters"] == report["size"]["dense"]["parameters"]:
+    size = report["size"]
+    narrow = (
+        report.get("opens_narrow", spec["uniform_widths"])
+        or size["pruned"]["parameters"] == size["dense"]["parameters"]
+    )
+    if kind and narrow:
         return f'from transformers import {kind}\n\nmodel = {kind}.from_pretrained("model")'
+    # Where blocks were removed, the config in model/ may have fewer layers than load.py needs to find.
+    if not kind or any(each["unit"] == "block" and not each["kept"] for each in report["groups"]):
+        return f"{loader}\n\nmodel = ...  # your dense model, as you always build it\n{load}"
     build = f'model = {kind}(AutoConfig.from_pretrained("model"))'
     return f"{loader}\nfrom transformers import AutoConfig, {kind}\n\n{build}\n{load}"

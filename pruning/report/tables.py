@@ -32,7 +32,7 @@ class Table:
 
 def tables_of(report: Report) -> dict[str, Table]:
     """Those that have rows."""
-    makers = (comparison, frontier, rounds, onnx, groups, classes, skipped)
+    makers = (comparison, recovery, frontier, rounds, onnx, groups, classes, skipped)
     return {make.__name__: table for make in makers if (table := make(report)).rows}
 
 
@@ -83,6 +83,18 @@ def comparison(report: Report) -> Table:
     if not rule:
         columns, *rows = (row[:2] + row[3:] for row in (columns, *rows))
     return Table("Before and after", columns, rows)
+
+
+def recovery(report: Report) -> Table:
+    """Reports of the first release have none."""
+    found, metric, rows = report.get("recovery"), measure_of(report).metric, []
+    if found:
+        dense = report["metrics"]["search"]["dense"][metric]
+        distilled = f"distilled, {found['steps']:,} steps in {found['rounds']} round{'s' * (found['rounds'] > 1)}"
+        for label, side in (("only cut and refitted", found["before"]), (distilled, found["after"])):
+            figures = shown_value(metric, side[metric]), change(metric, dense, side[metric])
+            rows.append([label, *figures, shown_value("loss", side["divergence"])])
+    return Table("Recovery", ["the result's shape", f"{metric}, search data", "change", "divergence"], rows)
 
 
 def frontier(report: Report) -> Table:
@@ -182,7 +194,7 @@ def groups(report: Report) -> Table:
             each["name"],
             f"{each['size']:,} {each['unit']}".removesuffix(" weights"),
             f"{each['kept']:,}",
-            f"{each['rate']:.1%}",
+            f"{each['rate']:.1%}" if each["kept"] else "removed",
         ]
         for each in report["groups"]
     ]
@@ -204,8 +216,14 @@ def classes(report: Report) -> Table:
 
 
 def skipped(report: Report) -> Table:
-    names = defaultdict(list)
+    alike = defaultdict(list)
     for each in report["skipped"]:
-        names[each["reason"]].append(each["name"])
-    rows = [[listing(each, 12), reason] for reason, each in names.items()]
-    return Table("Skipped layers", ["layers", "why"], rows, numbers=False)
+        alike[each["reason"]].append(each)
+    rows = []
+    for reason, layers in alike.items():
+        rows.append([listing([each["name"] for each in layers], 12), reason])
+        if "time_share" in layers[0]:
+            dense, pruned = (sum(each[key] for each in layers) for key in ("time_share", "result_time_share"))
+            rows[-1].append(f"{dense:.0%} of the dense model's time, {pruned:.0%} of the result's")
+    columns = ["layers", "why", "time"][: len(rows[0]) if rows else 2]
+    return Table("Skipped layers", columns, rows, numbers=False)

@@ -10,6 +10,8 @@ _RULES = {"lamp": "LAMP", "erk": "ERK", "global": "global magnitude"}
 
 
 def headline(report: Report) -> str:
+    if report["verdict"] == "unchanged" and report["spec"]["target"]:
+        return f"Unchanged: the dense model already takes under {report['spec']['target']}"
     if report["verdict"] == "unchanged":
         return f"Unchanged: nothing could be pruned within {' and '.join(report['spec']['budget'])}"
     measure, holdout = measure_of(report), report["metrics"]["holdout"]

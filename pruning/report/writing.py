@@ -51,7 +51,7 @@ def _report(outcome: Outcome, folder: Path) -> Json:
         "groups": _groups(outcome),
         "trunk": _trunk(outcome, selection.chosen.checkpoint) if selection.chosen else None,
         "recovery": _recovery(outcome),
-        "skipped": [{"name": name, "reason": reason} for name, reason in outcome.compression.skipped.items()],
+        "skipped": _skipped(outcome),
         "baselines": _baselines(outcome),
         "frontier": _frontier(outcome),
         "rounds": [_round(outcome, each) for each in searched.rounds],
@@ -75,6 +75,7 @@ def _report(outcome: Outcome, folder: Path) -> Json:
         "checkpoint": workload.dense.checkpoint,
         "revision": workload.dense.revision,
         "transformers_class": outcome.facts.transformers_class if delivery.opens_with_transformers else None,
+        "opens_narrow": delivery.opens_narrow,
         "devices": outcome.devices,
         "versions": {"python": platform.python_version(), **libraries},
         "inputs": {field: {"sha256": digest} for field, digest in outcome.hashes.items()},
@@ -191,6 +192,15 @@ def _groups(outcome: Outcome) -> list[Json]:
     ]
 
 
+def _skipped(outcome: Outcome) -> list[Json]:
+    rows: list[Json] = [{"name": name, "reason": reason} for name, reason in outcome.compression.skipped.items()]
+    shares = outcome.delivery.time_shares
+    for row in rows if shares else ():
+        weight = row["name"].removesuffix(" (outputs)")
+        row.update(time_share=shares["dense"].get(weight, 0.0), result_time_share=shares["pruned"].get(weight, 0.0))
+    return rows
+
+
 def _rates(outcome: Outcome, recipe: Recipe | None) -> dict[str, float] | None:
     names = (decision.name for decision in outcome.compression.decisions)
     return dict(zip(names, recipe.rates, strict=True)) if recipe else None
@@ -270,18 +280,20 @@ def _notes(outcome: Outcome) -> list[str]:
     """On reading the result."""
     spec, delivery, notes = outcome.spec, outcome.delivery, []
     holds_a_bound = bool(spec.budget) and spec.confidence > ESTIMATE
-    if outcome.selection.chosen is None:
+    if outcome.selection.chosen is None and spec.target:
+        notes.append("The dense model already meets the target, so the weights are the input's.")
+    elif outcome.selection.chosen is None:
         notes.append(
             "Nothing could be pruned within the budget, so the weights are the input's. A wider budget or more data "
             "may help."
         )
     elif outcome.compression.changes_shapes:
-        if not delivery.latency["faster"] and spec.minimize != "latency":
+        if not delivery.latency["faster"] and spec.minimized != "latency":
             notes.append("No clear speed-up was measured. minimize: latency searches for one.")
-        if delivery.opens_with_transformers and not spec.uniform_widths:
+        if delivery.opens_with_transformers and not delivery.opens_narrow:
             notes.append(
-                "Unless the config can state the new shapes, from_pretrained gives zeros for the removed units, and no "
-                "speed-up. Use load.py, or run the job with uniform_widths."
+                "The config cannot state the new shapes, so from_pretrained gives zeros for the removed units, and not "
+                "the speed-up. Use load.py, or run the job with uniform_widths."
             )
     else:
         notes.append("Zeros make the packed file smaller. They do not make the model faster on ordinary hardware.")

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_map_only
 
 from evoprune.pruning.models.outputs import ModelInput, forward
 from evoprune.pruning.models.recording import Recorder
+from evoprune.pruning.models.tensors import stacks_of
 from evoprune.pruning.runtime.memory import Cache
 
 _CAPACITY_BYTES = 128 << 20
@@ -61,13 +62,3 @@ class PrefixCache:
         self._seen.add(key)
         output = self._outputs.get(key, lambda: run(*args, **kwargs))
         return tree_map_only(Tensor, Tensor.clone, output)  # What follows may change it in place.
-
-
-def stacks_of(model: nn.Module) -> dict[str, nn.ModuleList]:
-    """The outermost lists of like blocks, by their paths."""
-    lists = {path: each for path, each in model.named_modules() if isinstance(each, nn.ModuleList)}
-    return {
-        path: each
-        for path, each in lists.items()
-        if len({type(block) for block in each}) == 1 and not any(path.startswith(f"{other}.") for other in lists)
-    }

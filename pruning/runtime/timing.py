@@ -3,6 +3,7 @@
 import platform
 import re
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import islice
@@ -11,8 +12,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
 
-from evoprune.pruning.models.outputs import ModelInput
+from evoprune.pruning.models.outputs import ModelInput, forward
+from evoprune.pruning.models.tensors import tensors_in
 from evoprune.pruning.runtime.replica import DeviceData
 
 _FEWEST_TURNS, _MOST_TURNS = 5, 100
@@ -59,6 +63,34 @@ def in_turns(calls: Mapping[str, Callable[[], Any]], device: torch.device, secon
         if turn and time.perf_counter() - started > allowed_seconds:
             break
     return {name: each[1:] for name, each in timings.items()}
+
+
+def time_shares(model: nn.Module, x: ModelInput, device: torch.device) -> dict[str, float]:
+    """For each weight, the share of a pass that goes into the calls which use it."""
+    passes = []
+    for _ in range(3):
+        with _WeightTimer(model, device) as timer:
+            forward(model, x)
+        passes.append(timer.spent_ms)
+    quickest = min(passes, key=lambda each: sum(each.values()))
+    return {name: ms / sum(quickest.values()) for name, ms in quickest.items() if name}
+
+
+class _WeightTimer(TorchFunctionMode):
+    def __init__(self, model: nn.Module, device: torch.device) -> None:
+        super().__init__()
+        self._names = {id(each): name for name, each in model.named_parameters() if each.dim() > 1 and each.numel()}
+        self._device = device
+        self.spent_ms = defaultdict[str, float](float)  # under "" for the calls without a weight
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        started = now_ms(self._device)
+        result = func(*args, **kwargs or {})
+        spent_ms = now_ms(self._device) - started
+        sizes = {self._names[id(each)]: each.numel() for each in tensors_in([args, kwargs]) if id(each) in self._names}
+        for name, size in (sizes or {"": 1}).items():
+            self.spent_ms[name] += spent_ms * size / max(sum(sizes.values()), 1)
+        return result
 
 
 def spread(values: Any) -> dict[str, float]:

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from evoprune.pruning.models.tensors import tensors_in
-from evoprune.pruning.runtime.prefixes import stacks_of
+from evoprune.pruning.models.tensors import stacks_of, tensors_in
 
 States = dict[str, Tensor]  # by the path of the module that gave them
 _STATES_PER_STACK = 3  # Each takes memory for every token that the teacher has seen.

@@ -13,7 +13,7 @@ from evoprune.pruning.export.weight_files import Packed
 from evoprune.pruning.models.outputs import forward
 from evoprune.pruning.runtime.replica import Replica, Runner, Teacher
 from evoprune.pruning.runtime.scoring import score
-from evoprune.pruning.runtime.timing import hardware, in_turns, latency_batch, spread, using_threads
+from evoprune.pruning.runtime.timing import hardware, in_turns, latency_batch, spread, time_shares, using_threads
 from evoprune.pruning.runtime.workload import Split
 from evoprune.pruning.spec.errors import describe
 from evoprune.pruning.tasks.scores import Scores
@@ -50,6 +50,14 @@ def measure_latency(folder: Path, shapes_changed: bool, replica: Replica) -> dic
         "faster": clear and speedup["low"] > 1,
         "slower": clear and speedup["high"] < 1,
     }
+
+
+def measure_time_shares(folder: Path | None, replica: Replica) -> dict[str, float]:
+    """By weight, in the packed model in that folder or else in the dense one."""
+    device = replica.worker.device
+    model = Packed().load(replica.workload.dense, folder).to(device) if folder else replica.teacher.model
+    with using_threads(replica.workload.plan.latency_threads):
+        return time_shares(model, latency_batch(replica.data), device)
 
 
 def score_onnx(files: OnnxFiles, name: str, replica: Replica) -> dict[Split, Scores] | str:

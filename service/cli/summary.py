@@ -18,13 +18,13 @@ _MOST_ROWS = 20
 def print_summary(report: Report, folder: Path | None = None) -> None:
     screen, summary = console(), summarize(report)
     screen.print(text(f"{summary.name}: {summary.headline} ({summary.verdict}).", "bold"), soft_wrap=True)
-    for name in ("comparison", "rounds", "onnx", "groups"):
+    for name in ("comparison", "recovery", "rounds", "onnx", "groups"):
         if name in summary.tables:
             screen.print("", _grid(summary.tables[name]))
     screen.print()
     skipped = summary.tables["skipped"].rows if "skipped" in summary.tables else []
-    for names, reason in skipped[:_MOST_ROWS]:
-        screen.print(text(f"Skipped {names}: {reason}.", "dim"))
+    for names, reason, *time in skipped[:_MOST_ROWS]:
+        screen.print(text(f"Skipped {names}: {reason}{''.join(f' ({each})' for each in time)}.", "dim"))
     for note in ["More are skipped: see report.json."] * (len(skipped) > _MOST_ROWS) + summary.notes:
         screen.print(text(note))
     if folder:

@@ -6,7 +6,7 @@ import sys
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, fields
 from functools import cached_property, partial
 from pathlib import Path
@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from evoprune.pruning.models.checkpoints import State
 from evoprune.pruning.models.pretrained.base import Pretrained
 from evoprune.pruning.models.pretrained.hub import checked_config, link_preprocessing
+from evoprune.pruning.models.tensors import stacks_of
 from evoprune.pruning.spec.errors import SpecError, describe, listing, require
 
 _AUTO_CLASSES = {
@@ -150,21 +151,38 @@ class HuggingFace(Pretrained):
         inside -= {id(parameter) for module in spared for parameter in module.parameters()}
         return {name for name, each in model.named_parameters() if id(each) not in inside or "embeddings." in name}
 
-    def _config_with(self, settings: dict[str, int]) -> Any:
+    def _config_with(self, settings: dict[str, Any]) -> Any:
         config = copy.deepcopy(self.config)
         config.update(settings)
         return config
 
-    def _without_weights(self, settings: dict[str, int]) -> Any:
+    def _without_weights(self, settings: dict[str, Any]) -> Any:
         with torch.device("meta"):
             return HuggingFaceModel(self.stock_class, self._config_with(settings), None).build()
 
-    def states_shapes(self, settings: dict[str, int], state: State) -> bool:
+    def states_shapes(self, settings: dict[str, Any], state: State) -> bool:
         """Whether the config, with these changes, describes tensors of these shapes."""
         stated = self._without_weights(settings).state_dict()
         return all(name in stated and stated[name].shape == tensor.shape for name, tensor in state.items())
 
-    def save(self, state: State, settings: dict[str, int], folder: Path) -> None:
+    def stack_lengths(self, settings: dict[str, Any] | None = None) -> dict[str, int]:
+        """How many layers each list of them has, by its path."""
+        return {path: len(stack) for path, stack in stacks_of(self._without_weights(settings or {})).items()}
+
+    def stating_layers(self, stack: str, left: list[int]) -> dict[str, Any]:
+        """The settings that give that list only those of its layers, and change no other list. Empty if none do."""
+        lengths, values = self.stack_lengths(), self.config.to_dict()
+        named = {key: value for key, value in values.items() if "layer" in key}
+        # Such as `layer_types`, which has an entry for each layer.
+        lists = {k: [v[i] for i in left] for k, v in named.items() if isinstance(v, list) and len(v) == lengths[stack]}
+        for key in (key for key, value in named.items() if type(value) is int and value == lengths[stack]):
+            with suppress(Exception):  # Each model refuses a setting in its own way.
+                found = self.stack_lengths({key: len(left)} | lists)
+                if found.pop(stack, 0) == len(left) and found.items() <= lengths.items():
+                    return {key: len(left)} | lists
+        return {}
+
+    def save(self, state: State, settings: dict[str, Any], folder: Path) -> None:
         """By save_pretrained, which gives the tensors the names that every version of transformers reads."""
         model = self._without_weights(settings)
         model._keys_to_ignore_on_save = None  # Computed again at loading, they could differ from the input's.

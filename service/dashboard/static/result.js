@@ -84,7 +84,7 @@ export function resultParts(job, { headline, figures, tables, notes, loading }, 
     cards: [
       tables.classes && card("Change by class", h("div", { "data-chart": "classes" }), h("details", h("summary.muted", "All classes"), shown(tables.classes))),
       tables.frontier && frontier(job, tables.frontier, attempt),
-      ...[tables.rounds, tables.onnx, tables.skipped].map((each) => each && card(each.title, shown(each))),
+      ...[tables.recovery, tables.rounds, tables.onnx, tables.skipped].map((each) => each && card(each.title, shown(each))),
     ].filter(Boolean),
     files: [downloads(job, attempt), card("Load it", code("Pull all files, with their checksums checked:", pull), code("Then, in that folder:", loading))],
   };

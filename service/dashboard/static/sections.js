@@ -67,7 +67,7 @@ export function dataSection(given, signal) {
 }
 
 export function goalSection(given) {
-  const goals = [["budget", "As small as a loss that I accept allows"], ["target", "A fixed size, with the least loss"]];
+  const goals = [["budget", "As small as a loss that I accept allows"], ["target", "A fixed size or time, with the least loss"]];
   if (given.rates) goals.push(["rates", "The same rates again"]);
   const goal = choiceField("Goal", null, goals, given.rates ? "rates" : given.target ? "target" : "budget");
   const [, metric = "accuracy", amount = "1", unit = "pt"] = given.budget?.[0]?.match(/^(.+):(.+?)(pt|%|abs)$/) ?? [];
@@ -78,13 +78,16 @@ export function goalSection(given) {
   ];
   const budget = field("Budget", "The most that may be lost, on data that the search never sees.", parts, () => `${parts[2].value}:${parts[0].value.replace(",", ".")}${parts[1].value}`);
   const further = textField("Further budgets (optional)", "All must hold.", given.budget?.slice(1).join(", "), "worst-class-recall:3pt");
-  const target = textField("Target", "How much of the prunable part's cost is cut, as 50% or 10x.", given.target ?? "4x");
+  const target = textField("Target", "How much of the prunable part's cost is cut, as 50% or 10x, or the time that one batch may take, as 5ms.", given.target ?? "4x");
   // Left empty, it is not sent, and the server fills in its default. Without a budget the server would refuse it.
   const confidence = textField("Confidence (optional)", "How sure it must be that the budget holds on unseen data. Default: 0.9. At 0.5 only the estimate must hold.", given.confidence, "0.9");
   const ofBudget = [budget, further, confidence];
   switching(goal, { budget: ofBudget, target: [target], rates: given.budget ? ofBudget : [] });
-  const structures = { weights: "Single weights: a smaller file", channels: "Channels and heads: a faster model", "2:4": "A 2:4 pattern" };
-  const structure = choiceField("Remove", null, Object.entries({ [given.structure ?? "weights"]: given.structure, ...structures }), given.structure ?? "weights");
+  const structures = { weights: "Single weights: a smaller file", "blocks,channels": "Blocks and channels: the fastest model", channels: "Only channels and heads", blocks: "Only whole blocks", "2:4": "A 2:4 pattern" };
+  const removed = String(given.structure ?? "weights");
+  const structure = choiceField("Remove", null, Object.entries({ [removed]: removed, ...structures }), removed);
+  const efforts = { quick: "Quick: a fifth of the work", normal: "Normal", thorough: "Thorough: five times the work", max: "All of the time limit" };
+  const effort = choiceField("Effort", null, Object.entries(efforts), given.effort ?? "normal");
   const time = textField("Time limit (optional)", "End by then with the best verified result.", given.time_limit, "10m");
   const owners = {
     budget: { ...budget, value: () => (budget.element.hidden ? null : [budget.value(), further.value()].filter(Boolean)) },
@@ -93,9 +96,10 @@ export function goalSection(given) {
     rates: { ...goal, value: () => (goal.value() === "rates" ? given.rates : null) },
     trunk: { ...goal, value: () => (goal.value() === "rates" ? given.trunk : null) },
     structure,
+    effort,
     time_limit: time,
   };
-  return { fields: [goal, budget, confidence, target, structure, time], more: [further], owners };
+  return { fields: [goal, budget, confidence, target, structure, effort, time], more: [further], owners };
 }
 
 /** Every field of the spec that no other section has. */
