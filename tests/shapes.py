@@ -86,7 +86,7 @@ class Gated(nn.Module):
 
 
 class Awkward(nn.Module):
-    """Only `last` and the encoder's feed-forward layer can lose outputs."""
+    """It has sizes written into its views, and sorts the outputs of one layer."""
 
     def __init__(self):
         super().__init__()

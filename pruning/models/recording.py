@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._mode_utils import no_dispatch
 
 from evoprune.pruning.models.recurrence import RECURRENT, Recurrence
+from evoprune.pruning.models.standalone import narrow_attention
 
 # Neighbouring patches say little that is new, and taking them all would cost more than the rest of calibration.
 _PATCHES_PER_BATCH = 1536
@@ -71,9 +72,10 @@ class Recorder(TorchFunctionMode):
             self.touched.update(
                 self._names[key] for key in _tensor_ids([*args, *kwargs.values()]) if key in self._names
             )
-        if func in READERS:
+        reader = partial(_attention, func) if is_attention(func) else READERS.get(func)
+        if reader:
             with no_dispatch():  # Some readers run the layer again, which must not count as the model's work.
-                uses = list(READERS[func](*args, **kwargs))
+                uses = list(reader(*args, **kwargs))
             for use in uses:
                 if id(use.weight) in self._names:
                     self._on_use(self._names[id(use.weight)], use)
@@ -112,7 +114,19 @@ def _embedding(input: Tensor, weight: Tensor, *_: Any, **__: Any) -> Iterator[Us
     yield Use(weight, Layout(embeds=True), input.flatten)
 
 
-def _attention(*args: Any, **kwargs: Any) -> Iterator[Use]:
+def is_attention(func: Any) -> bool:
+    """By its name too, since a model that was narrowed before has the copy in its own load.py."""
+    return func is functional.multi_head_attention_forward or getattr(func, "__name__", "") == narrow_attention.__name__
+
+
+def attention_arguments(args: Any, kwargs: Any) -> dict[str, Any] | None:
+    """Those of such a call by their names, if `narrow_attention` can take its place."""
+    given = _ATTENTION_SIGNATURE.bind(*args, **kwargs or {}).arguments
+    static = [given.pop(name, None) for name in ("static_k", "static_v")]
+    return given if all(each is None for each in static) else None
+
+
+def _attention(func: Any, *args: Any, **kwargs: Any) -> Iterator[Use]:
     """The four projections inside nn.MultiheadAttention."""
     given = _ATTENTION_SIGNATURE.bind(*args, **kwargs).arguments
     for block, name in enumerate(("query", "key", "value")):
@@ -125,7 +139,7 @@ def _attention(*args: Any, **kwargs: Any) -> Iterator[Use]:
     weight = given["out_proj_weight"]
     identity = torch.eye(weight.shape[1], dtype=weight.dtype, device=weight.device)
     given.update(out_proj_weight=identity, out_proj_bias=None)
-    heads, _ = functional.multi_head_attention_forward(**given)
+    heads, _ = func(**given)
     yield _product(weight, heads)
 
 
@@ -195,7 +209,6 @@ def _stack(func: Any, *args: Any) -> Iterator[Use]:
 READERS: dict[Any, Callable[..., Iterator[Use]]] = {
     functional.linear: _linear,
     functional.embedding: _embedding,
-    functional.multi_head_attention_forward: _attention,
     **dict.fromkeys((torch.matmul, Tensor.matmul, Tensor.__matmul__), _matmul),
     **dict.fromkeys((torch.mm, Tensor.mm), lambda input, mat2, **_: _matmul(input, mat2)),
     **dict.fromkeys((torch.addmm, Tensor.addmm), lambda input, mat1, mat2, **_: _matmul(mat1, mat2)),

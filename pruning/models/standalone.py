@@ -8,6 +8,7 @@ model = load_pruned(MyModel(), "packed.safetensors")
 from __future__ import annotations
 
 import copy
+import inspect
 import json
 import math
 import os
@@ -17,6 +18,8 @@ from typing import Any, TypeVar
 
 import torch
 from safetensors import safe_open
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function
 
 PACKED_FORMAT = 3
 Model = TypeVar("Model", bound=torch.nn.Module)
@@ -107,7 +110,168 @@ class _Removed(_Forward):
         return (constant.expand_as(given) if form.get("expanded") else constant).clone()
 
 
-_FORWARDS: dict[str, Any] = {"removed": _Removed}
+class _Redirecting(_Forward):
+    """Runs the module's own `forward`, in which `call` takes the place of each call of a torch function."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with _Redirection(self):
+            return type(self.module).forward(self.module, *args, **kwargs)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        """Callers such as transformers look up which keywords a model takes."""
+        return inspect.signature(type(self.module).forward.__get__(self.module))
+
+    def call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+
+class _Redirection(TorchFunctionMode):
+    def __init__(self, forward: _Redirecting) -> None:
+        super().__init__()
+        self._forward = forward
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._forward.call(func, args, kwargs or {})
+
+
+class _Attention(_Redirecting):
+    """nn.MultiheadAttention, whose heads no longer add up to its input's width. It has `kept` of its `heads` left."""
+
+    def call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if func is not functional.multi_head_attention_forward or kwargs.get("static_k") is not None:
+            return func(*args, **kwargs)
+        kwargs = {name: value for name, value in kwargs.items() if name not in ("static_k", "static_v")}
+        mask, heads, rows = kwargs.get("attn_mask"), self.settings["heads"], args[0].shape[1:-1] or (1,)
+        if mask is not None and mask.dim() == 3 and len(mask) == rows[0] * heads:  # It has one for each dense head.
+            kwargs = kwargs | {"attn_mask": mask.unflatten(0, (-1, heads))[:, self.settings["kept"]].flatten(0, 1)}
+        if has_torch_function(args[:1]):  # Whoever else watches torch's calls sees one, as with torch's own function.
+            return handle_torch_function(narrow_attention, args[:1], *args, **kwargs)
+        return narrow_attention(*args, **kwargs)
+
+
+class _Views(_Redirecting):
+    """A module with a width written into a view, as in `x.view(-1, 800)`. Each of its `views` says where.
+
+    A view is known by its `ranks`, before and after, and by the size that is `written` in it, unless that is null.
+    The input's axes in the range `reads` become those from `first` on, whose dense `sizes` have -1 for the one that
+    was cut. For each axis the first view that fits counts.
+    """
+
+    def call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        sizes = written_sizes(func, args)
+        if sizes is None:
+            return func(*args, **kwargs)
+        x, mended = args[0], set()
+        for view in self.settings["views"]:
+            first, dense, written = view["first"], view["sizes"], view["written"]
+            place = first + dense.index(-1)
+            if view["ranks"] != [x.dim(), len(sizes)] or place in mended or written not in (None, sizes[place]):
+                continue
+            for axis, size in enumerate(dense, first):
+                if written is None or sizes[axis] == -1:
+                    sizes[axis] = size
+            others = [sizes[axis] for axis in range(first, first + len(dense)) if axis != place]
+            sizes[place] = math.prod(x.shape[slice(*view["reads"])]) // math.prod(others)
+            mended.add(place)
+        return x.reshape(sizes) if mended else func(*args, **kwargs)
+
+
+_FORWARDS: dict[str, Any] = {"removed": _Removed, "attention": _Attention, "views": _Views}
+_RESHAPES = {torch.Tensor.view, torch.Tensor.reshape, torch.reshape}
+_UNFLATTENS = {torch.Tensor.unflatten, torch.unflatten}
+
+
+def written_sizes(func: Any, args: Any) -> list[Any] | None:
+    """The shape that a call asks for, if it is a view."""
+    if func in _RESHAPES and len(args) > 1 and not isinstance(args[1], torch.dtype):
+        return list(args[1] if isinstance(args[1], (tuple, list)) else args[1:])
+    if func in _UNFLATTENS and len(args) == 3:
+        shape, axis = args[0].shape, args[1] % args[0].dim()
+        return [*shape[:axis], *args[2], *shape[axis + 1 :]]
+    return None
+
+
+def _linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, rows: slice | None) -> torch.Tensor:
+    if rows is None:
+        return functional.linear(x, weight, bias)
+    return functional.linear(x, weight[rows], None if bias is None else bias[rows])
+
+
+def narrow_attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    embed_dim_to_check: int,
+    num_heads: int,
+    in_proj_weight: Any,
+    in_proj_bias: Any,
+    bias_k: Any,
+    bias_v: Any,
+    add_zero_attn: bool,
+    dropout_p: float,
+    out_proj_weight: torch.Tensor,
+    out_proj_bias: torch.Tensor | None,
+    training: bool = True,
+    key_padding_mask: torch.Tensor | None = None,
+    need_weights: bool = True,
+    attn_mask: torch.Tensor | None = None,
+    use_separate_proj_weight: bool = False,
+    q_proj_weight: Any = None,
+    k_proj_weight: Any = None,
+    v_proj_weight: Any = None,
+    average_attn_weights: bool = True,
+    is_causal: bool = False,
+    linear: Any = _linear,
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """As torch's multi_head_attention_forward, for heads of any total width. Inputs are [time, batch, width]."""
+    inputs, width, batched = (query, key, value), out_proj_weight.shape[1], query.dim() == 3
+    thirds = [slice(index * width, (index + 1) * width) for index in range(3)]
+    if use_separate_proj_weight:
+        biases = [None if in_proj_bias is None else in_proj_bias[rows] for rows in thirds]
+        q, k, v = map(linear, inputs, (q_proj_weight, k_proj_weight, v_proj_weight), biases, [None] * 3)
+    elif query is key and key is value:
+        q, k, v = linear(query, in_proj_weight, in_proj_bias, None).chunk(3, -1)
+    else:
+        q, k, v = (linear(inputs[index], in_proj_weight, in_proj_bias, thirds[index]) for index in range(3))
+    if not batched:
+        q, k, v = q.unsqueeze(1), k.unsqueeze(1), v.unsqueeze(1)
+    causal = is_causal and key_padding_mask is None and not need_weights
+    mask = None if causal else _attention_mask(attn_mask, key_padding_mask, num_heads, q.dtype)
+    further = [(bias_k, bias_v)] if bias_k is not None else []
+    if add_zero_attn:
+        further.append((k.new_zeros(1, 1, width), v.new_zeros(1, 1, width)))
+    for one_key, one_value in further:
+        k, v = torch.cat([k, one_key.expand_as(k[:1])]), torch.cat([v, one_value.expand_as(v[:1])])
+        mask = None if mask is None else functional.pad(mask, (0, 1))
+
+    q, k, v = (each.reshape(*each.shape[:2], num_heads, width // num_heads).permute(1, 2, 0, 3) for each in (q, k, v))
+    dropout_p, weights = dropout_p if training else 0.0, None
+    if need_weights:
+        scores = (q * (width // num_heads) ** -0.5) @ k.transpose(2, 3)
+        weights = functional.dropout((scores if mask is None else scores + mask).softmax(-1), dropout_p, training)
+        heads = weights @ v
+        weights = weights.mean(1) if average_attn_weights else weights
+        weights = weights if batched else weights[0]
+    else:
+        heads = functional.scaled_dot_product_attention(q, k, v, mask, dropout_p, causal)
+    output = linear(heads.permute(2, 0, 1, 3).flatten(2), out_proj_weight, out_proj_bias, None)
+    return output if batched else output[:, 0], weights
+
+
+def _attention_mask(pairs: Any, padding: Any, heads: int, dtype: torch.dtype) -> torch.Tensor | None:
+    """What is added to scores of [batch, heads, queries, keys]."""
+    masks = []
+    if pairs is not None:
+        masks.append(pairs if pairs.dim() == 2 else pairs.reshape(-1, heads, *pairs.shape[1:]))
+    if padding is not None:
+        masks.append(padding.reshape(-1, 1, 1, padding.shape[-1]))
+    total = None
+    for mask in masks:
+        if mask.dtype == torch.bool:
+            mask = torch.zeros_like(mask, dtype=dtype).masked_fill(mask, -math.inf)
+        total = mask if total is None else total + mask
+    return total
 
 
 def _as_transformers_reads_it(model: Any, state: dict[str, torch.Tensor], settings: dict[str, int]) -> dict[str, Any]:

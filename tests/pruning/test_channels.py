@@ -78,6 +78,7 @@ def test_attributes_follow_the_shapes_and_another_model_is_refused(tmp_path):
     assert [(each["unit"], each["size"], each["kept"]) for each in result.report["groups"]] == [
         ("heads", 4, 2),
         ("channels", 20, 10),
+        ("channels", 16, 8),
     ]
     with pytest.raises(ValueError, match="Build that model"):
         load_pruned(shapes.resnet(), tmp_path / "packed.safetensors")

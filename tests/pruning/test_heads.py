@@ -64,7 +64,7 @@ def cut(family, build=None, **options):
 def test_without_some_heads_and_neurons_a_model_answers_as_with_them_masked(family):
     x = inputs_for(family, 6)
     traced = trace(FAMILIES[family](), x)
-    sets = [(each.heads, each.units) for each in traced.sets if "pooler" not in each.name]
+    sets = [(each.heads, each.units) for each in traced.sets if "pooler" not in each.name and not each.queries]
     assert sets[-4:] == [(True, 2 if family in ("llama", "qwen3") else 4), (False, 64)] * 2
     assert not traced.warnings
     sliced, masked = traced.sliced_and_masked()
@@ -85,7 +85,9 @@ def test_a_fresh_process_without_evoprune_loads_the_result_and_from_pretrained_o
         report, heads = result.report, 2 if family == "llama" else 4
         expected[family] = result.model(inputs[family]).logits
         groups = [
-            (each["unit"], each["size"], each["rate"]) for each in report["groups"] if "pooler" not in each["name"]
+            (each["unit"], each["size"], each["rate"])
+            for each in report["groups"]
+            if "pooler" not in each["name"] and "#" not in each["name"]
         ]
         assert [each[:2] for each in groups[-4:]] == [("heads", heads), ("channels", 64)] * 2, family
         assert all(rate > 0 for *_, rate in groups[-4:])

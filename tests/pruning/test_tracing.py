@@ -29,7 +29,11 @@ def assert_cuts_exactly(traced):
         ("grouped", {"0.weight": 8, "5.weight": 8}),
         ("Gated", {"qkv.weight": 4, "up.weight": 20}),
         ("Heads", {"qkv.weight": 4}),
-        ("Awkward", {"encoder.linear1.weight": 16, "last.weight": 16}),
+        (
+            "Awkward",
+            {"encoder.linear1.weight": 16, "encoder.self_attn.in_proj_weight": 2}
+            | {"last.weight": 16, "fixed.weight": 8, "before.weight": 8},
+        ),
         ("RareBranch", {"first.weight": 16}),
         ("Auxiliary", {"first.0.weight": 8, "second.0.weight": 12}),
     ],
@@ -46,11 +50,10 @@ def test_what_is_coupled_is_found_from_the_model(name, units):
 
 def test_what_cannot_be_followed_is_listed_with_its_reason():
     skipped = trace(shapes.Awkward(), X).skipped
-    assert "fixed size in forward" in skipped["fixed.weight"]
-    assert "sort" in skipped["sorted.weight"]
-    assert "MultiheadAttention" in skipped["encoder.self_attn.in_proj_weight"]
+    assert "sort" in skipped["sorted.weight (outputs)"]
     assert "outputs of the model" in skipped["out.weight (outputs)"]
-    assert "LayerNorm" in trace(shapes.Gated(), X).skipped["embed.weight"]
+    fixed = nn.Sequential(shapes.unit(1, 8), FixedSize(512, 4))
+    assert "fixed size in forward" in trace(fixed, X).skipped["0.0.weight"]
 
 
 @pytest.mark.filterwarnings("ignore:.*is deprecated")
@@ -144,15 +147,15 @@ def test_an_auxiliary_head_keeps_the_weights_for_the_channels_that_stay():
     torch.testing.assert_close(sliced.aux(sliced.first(X)), masked.aux(masked.first(X)))
 
 
-class FixedView(nn.Linear):
+class FixedSize(nn.Linear):
     def forward(self, x):
-        return super().forward(x.view(len(x), 512))
+        return super().forward(x.flatten(1) * torch.ones(512))
 
 
 @pytest.mark.parametrize(
     ("build_head", "reason"),
     [
-        (lambda: FixedView(512, 4), "failed in training mode"),
+        (lambda: FixedSize(512, 4), "failed in training mode"),
         (nn.Identity, "in training mode they are outputs of the model"),
         (lambda: nn.Sequential(nn.LayerNorm([8, 8, 8]), shapes.head(8)), "all at once"),
         (lambda: nn.utils.parametrizations.weight_norm(nn.Conv2d(8, 4, 1)), "in training mode they pass through"),

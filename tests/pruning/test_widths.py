@@ -1,19 +1,33 @@
 """Widths that need more than cutting rows and columns: those of recurrent layers, torch's attention and norms."""
 
+import copy
+import runpy
 from functools import partial
 
 import pytest
 import torch
+import transformers
 from torch import nn
 
+from evoprune.pruning.compression.base import Refit
+from evoprune.pruning.compression.composition import calibrate, time_layers
+from evoprune.pruning.export.onnx import Onnx
+from evoprune.pruning.job.delivery import compressed_model
+from evoprune.pruning.models.architectures import Luong
 from evoprune.pruning.models.outputs import Convention, Tokens, forward
+from evoprune.pruning.models.recording import attention_arguments, is_attention
 from evoprune.pruning.models.recurrence import RECURRENT, Recurrence
-from evoprune.pruning.models.standalone import load_pruned
+from evoprune.pruning.models.standalone import narrow_attention
+from evoprune.pruning.runtime.clock import Deadline
+from evoprune.pruning.runtime.memory import write_tensors
 from tests import widths
 from tests.narrowing import parameters, trace
 from tests.support import quick
 
 IDS = torch.randint(30, (96, 6), generator=torch.Generator().manual_seed(0))
+IMAGES = torch.randn(96, 1, 8, 8, generator=torch.Generator().manual_seed(0))
+SIZES = {"hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 4, "head_dim": 8}
+SIZES |= {"vocab_size": 30, "bos_token_id": 0, "eos_token_id": 0, "pad_token_id": 0, "initializer_range": 0.2}
 STACK = {"embed.weight": 12, "rnn.weight_ih_l0": 16}
 
 
@@ -27,14 +41,16 @@ def assert_cuts_exactly(traced, x):
 def cut(model, x, **options):
     """The model's own answers are the labels."""
     with torch.no_grad():
-        y = model.eval()(x).argmax(-1)
+        y = forward(model.eval(), x)
+    y = y if x.is_floating_point() else y.argmax(-1)
     return quick(model, (x, y), structure="channels", generations=0, **{"target": "2x", "search": "rules"} | options)
 
 
 def assert_reloads(result, build, x, folder):
-    model = load_pruned(build(), result.save(folder) / "packed.safetensors").eval()
+    load = runpy.run_path(str(result.save(folder) / "load.py"))["load_pruned"]
+    model = load(build(), folder / "packed.safetensors").eval()
     assert parameters(model) < parameters(build())
-    torch.testing.assert_close(model(x), result.model(x))
+    torch.testing.assert_close(forward(model, x), forward(result.model, x))
     return model
 
 
@@ -88,9 +104,155 @@ def test_copies_among_recurrent_units_go_for_nothing_wherever_each_layer_has_the
     assert (narrow(ids) - y).std() < 0.03 * y.std((0, 1)).mean()
 
 
-def test_a_recurrent_stack_is_timed_at_its_widths_and_reloads(tmp_path):
-    build = partial(widths.Tagger, num_layers=2)
-    result = cut(build(), IDS, minimize="latency", target="1.01x", latency_batch_size=512)
-    layers = {each["name"]: each["sizes"] for each in result.report["latency"]["table"]["layers"]}
-    assert layers["rnn.weight_ih_l0"][0] == list(range(8, 65, 8))
-    assert_reloads(result, build, IDS, tmp_path)
+def test_recurrent_layers_and_attention_are_timed_at_their_widths(start):
+    def timed(model):
+        member = start(model.eval(), (IDS, model(IDS).argmax(-1)), structure="channels").member
+        return {each["name"]: list(each["sizes"]) for each in time_layers(member)["layers"]}
+
+    assert timed(widths.Tagger(num_layers=2))["rnn.weight_ih_l0"] == [list(range(8, 65, 8)), list(range(2, 13))]
+    sizes = timed(widths.Translator())["core.decoder.layers.0.multihead_attn.in_proj_weight"]
+    assert sizes == [[12, 24, 36, 48], list(range(2, 17, 2))]
+
+
+@pytest.mark.parametrize("batch", [(), (3,)])
+@pytest.mark.parametrize("need_weights", [False, True])
+@pytest.mark.parametrize("options", [{}, {"kdim": 6, "bias": False}, {"add_bias_kv": True, "add_zero_attn": True}])
+def test_our_attention_equals_torchs_at_full_width(batch, need_weights, options):
+    class Ours(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            if is_attention(func):
+                return narrow_attention(**attention_arguments(args, kwargs))
+            return func(*args, **kwargs or {})
+
+    layer = nn.MultiheadAttention(8, 2, **options).eval()
+    inputs = torch.randn(5, *batch, 8), torch.randn(5, *batch, layer.kdim), torch.randn(5, *batch, 8)
+    future = torch.ones(5, 5, dtype=torch.bool).triu(1)
+    for masks in (
+        {"attn_mask": future, "key_padding_mask": torch.arange(5).expand(*batch, 5) > 3},
+        {"attn_mask": torch.randn(2 * sum(batch) or 2, 5, 5), "average_attn_weights": False},
+        {"attn_mask": future, "is_causal": True},
+    ):
+        with Ours():
+            ours = layer(*inputs, need_weights=need_weights, **masks)
+        torch.testing.assert_close(ours, layer(*inputs, need_weights=need_weights, **masks))
+
+
+@pytest.mark.parametrize(
+    ("build", "attentions"),
+    [
+        (widths.Encoder, 2),
+        (partial(widths.Encoder, batch_first=False, norm_first=True), 2),
+        (widths.Translator, 3),
+        (widths.CrossAttention, 1),
+        (partial(widths.CrossAttention, returns_weights=True, add_bias_kv=True), 1),
+    ],
+)
+def test_torchs_attention_loses_heads(build, attentions):
+    sliced = assert_cuts_exactly(trace(build(), IDS), IDS)
+    layers = [each for each in sliced.modules() if isinstance(each, nn.MultiheadAttention)]
+    assert [(each.num_heads, each.out_proj.in_features) for each in layers] == [(2, 8)] * attentions
+
+
+@pytest.mark.parametrize("norm", [nn.LayerNorm, nn.RMSNorm, widths.OwnNorm])
+def test_dead_residual_channels_go_for_nothing_since_the_gains_make_up_for_them(start, norm):
+    """Half of the stream is zero, so each norm's divisor grows by the root of two when that half goes."""
+    model = widths.Vit(norm).eval().requires_grad_(False)
+    writers = [model.patches, *(each for block in model.blocks[:2] for each in (block.mix, block.mlp[2]))]
+    streams = [tensor.movedim(0, -1) for each in writers for tensor in each.parameters()]
+    for tensor in (*streams, model.token, model.positions):
+        tensor[..., ::2] = 0
+        tensor[..., 1::2] -= tensor[..., 1::2].mean(-1, keepdim=True)
+    x = torch.randn(600, 1, 8, 8)
+    y = model(x)
+    narrow = start(model, (x, y.argmax(-1)), structure="channels").refitted({"patches.weight": 0.5})
+    assert narrow.positions.shape == (1, 5, 8)
+    assert (narrow(x) - y).std() < 0.02 * y.std(0).mean()
+
+
+def test_a_residual_stream_stays_if_its_order_matters():
+    model = widths.Encoder()
+    model.register_buffer("positions", model.positions, persistent=False)
+    assert "their order matters" in trace(model, IDS).skipped["embed.weight"]
+
+
+def test_sizes_that_are_written_into_views_are_rewritten():
+    traced = trace(widths.LeNet(), IMAGES)
+    assert traced.units == {"conv.weight": 16, "fc.weight": 8}
+    assert_cuts_exactly(traced, IMAGES[:7])
+
+
+def test_a_decoder_with_dot_product_attention_and_input_feeding_loses_hidden_units():
+    traced = trace(Luong(30, 30, 12, 12, 16, 2), Tokens((IDS, IDS), Convention()))
+    assert list(traced.spanned.values()) == [16]
+
+
+@pytest.mark.parametrize(
+    ("build", "x"),
+    [(widths.Packed, IDS), (widths.Translator, IDS), (widths.Vit, IMAGES), (widths.LeNet, IMAGES)],
+)
+def test_a_narrowed_model_reloads_and_can_be_narrowed_again(build, x, tmp_path):
+    first = assert_reloads(cut(build(), x, bounds=[0.25, 0.5], target="1.5x"), build, x, tmp_path / "first")
+    second = cut(first, x, bounds=[0.25, 0.7], target="1.5x")
+    assert not any("could not be recorded" in each for each in second.report["warnings"])
+    assert_reloads(second, partial(copy.deepcopy, first), x, tmp_path / "second")
+
+
+@pytest.mark.parametrize(("build", "x"), [(widths.Tagger, IDS), (widths.Encoder, IDS), (widths.LeNet, IMAGES)])
+def test_a_narrowed_model_exports_to_onnx(build, x, start, tmp_path, older_exporter):
+    job = start(build().eval(), (x, build()(x).argmax(-1)), structure="channels")
+    model = compressed_model(job.workload.dense, job.compression, job.checkpoint(0.5).path)
+    Onnx(x, {}).write(model, tmp_path)
+    torch.testing.assert_close(Onnx(x, {}).load(model.dense, tmp_path)(x), model.build()(x), rtol=1e-3, atol=1e-4)
+
+
+def test_t5_loses_heads_with_their_position_bias():
+    config = transformers.T5Config(vocab_size=30, d_model=16, d_kv=4, d_ff=8, num_layers=2, num_heads=4)
+    x = Tokens((IDS, IDS), Convention(names=("input_ids", "decoder_input_ids")))
+    sliced = assert_cuts_exactly(trace(transformers.T5ForConditionalGeneration(config), x), x)
+    assert [each.n_heads for each in sliced.modules() if hasattr(each, "n_heads")] == [2] * 6
+    options = {"max_new_tokens": 4, "do_sample": False, "decoder_start_token_id": 0}
+    assert sliced.generate(IDS[:2], **options).equal(sliced.generate(IDS[:2], use_cache=False, **options))
+
+
+def language_model(family, groups, **options):
+    config = getattr(transformers, f"{family}Config")(**SIZES | options, num_key_value_heads=groups)
+    return getattr(transformers, f"{family}ForCausalLM")(config)
+
+
+@pytest.mark.parametrize(
+    ("family", "groups", "attention"), [("Llama", 2, "sdpa"), ("Qwen2", 2, "eager"), ("Gemma", 1, "sdpa")]
+)
+def test_query_heads_go_within_their_groups(family, groups, attention):
+    sliced = assert_cuts_exactly(trace(language_model(family, groups, attn_implementation=attention), IDS), IDS)
+    layer = sliced.model.layers[1].self_attn
+    assert (layer.k_proj.out_features, layer.q_proj.out_features) == (8, 16 // groups)
+    said = [sliced.generate(IDS[:1], max_new_tokens=4, do_sample=False, use_cache=each) for each in (True, False)]
+    assert said[0].equal(said[1])
+
+
+def test_a_checkpoint_of_the_first_release_is_cut_further_in_both_ways(start, tmp_path):
+    model = language_model("Llama", 3, num_attention_heads=12, hidden_size=24, num_hidden_layers=1).eval()
+    job = start(model, (IDS, forward(model, IDS).argmax(-1)), structure="channels")
+    assert [each.size for each in job.compression.decisions] == [3, 16, 4]
+    state = job.member.apply(job.source, job.recipe((3, 8, 4)), Refit())
+    state["#kept"] = state["#kept"][: 3 + 16]
+    for step, options in enumerate([(3, 8, 3), (2, 8, 3), (2, 8, 2), (1, 8, 1)]):
+        write_tensors(state, path := tmp_path / f"{step}.safetensors")
+        calibrate(job.pool, job.compression, source := job.member.sources.of(path), Deadline())
+        state = job.member.apply(source, job.recipe(options), Refit())
+        job.member.student.load(state)
+        assert forward(job.member.student.model, IDS).isfinite().all()
+        sizes = [state[each.name].numel() * each.macs / each.size for each in job.compression.weights]
+        assert job.compression.measure(state).cost == pytest.approx(sum(sizes))
+        assert job.compression.measure(state).options == options
+
+
+def test_a_pretrained_model_keeps_its_residual_width_unless_include_names_its_embeddings(tmp_path):
+    build = partial(language_model, "Gemma", 1)
+    for include in ([], ["*_proj.weight"]):
+        traced = trace(build(), IDS, include=include)
+        assert not traced.spanned
+        assert "include names its embeddings" in traced.skipped["model.layers.0.mlp.down_proj.weight (outputs)"]
+    result = cut(build(), IDS, include="*", bounds=[0.25, 0.5])
+    assert assert_reloads(result, build, IDS, tmp_path).lm_head.in_features < 32
+    assert not (tmp_path / "model/config.json").exists()

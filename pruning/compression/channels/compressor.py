@@ -18,6 +18,7 @@ from evoprune.pruning.compression.base import (
     Source,
     to_stored,
 )
+from evoprune.pruning.compression.channels.attributes import attribute_values
 from evoprune.pruning.compression.channels.consumers import (
     SHARDS,
     Surgeon,
@@ -28,10 +29,10 @@ from evoprune.pruning.compression.channels.consumers import (
 )
 from evoprune.pruning.compression.channels.finding import ChannelGraph, find_channels
 from evoprune.pruning.compression.channels.latency import LatencyModel, time_layers
+from evoprune.pruning.compression.channels.norms import read_moments, record_norms
 from evoprune.pruning.compression.channels.sets import (
     ChannelSet,
     Masks,
-    attribute_values,
     axis_masks,
     cut,
     removed_counts,
@@ -46,6 +47,7 @@ from evoprune.pruning.runtime.replica import Replica
 from evoprune.pruning.tasks.scores import Array
 
 _KEPT = "#kept"  # stored beside a checkpoint's tensors: a mask over the dense model's units, set after set
+_RANKING_CELLS = 2e7  # of the inverses that rank a residual stream: with their matrices, 320 MB
 
 
 def plan_compressor(model: InspectedModel, structure: str) -> Compressor:
@@ -76,7 +78,13 @@ class ChannelPruning(Compressor):
 
     def remaining(self, options: Options) -> Array:
         remaining = np.ones((len(self.weights), 3))
-        remaining[:, :VALUES] -= self._shares @ np.subtract(self.graph.dense_units, self._units(options))
+        units = dict(zip(self.graph.sets, self._units(options), strict=True))
+        # Query heads that went with their whole group are counted there.
+        removed = [
+            (each.units - count) * (units[each.crosses] / each.crosses.units if each.crosses else 1)
+            for each, count in units.items()
+        ]
+        remaining[:, :VALUES] -= self._shares @ np.array(removed)
         return remaining
 
     def measure(self, state: State) -> Options:
@@ -91,6 +99,10 @@ class ChannelPruning(Compressor):
         tensors = {name: source.tensor(name) for name in self.tensors if source.tensor(name).numel()}
         parts = [part.within(tensors) for each in self._parts(source) for part in each]
         masks = axis_masks(parts, [row for rows in kept for row in rows], tensors)
+        for norm in self.graph.norms:
+            mask, moments = masks.get(norm.gain), read_moments(source).get(norm.path)
+            if mask is not None and moments is not None and not mask.all():
+                tensors |= norm.corrected(tensors, mask, moments)
         for index, consumer in enumerate(self.graph.consumers):
             mask = masks.get(consumer.axis)
             if mask is None or mask.all():
@@ -112,8 +124,11 @@ class ChannelPruning(Compressor):
 
     def calibration(self, plan: Plan) -> list[list[CalibrationCall]]:
         shards = range(SHARDS) if plan.calibrates else []
+        recordings: list[CalibrationCall] = [partial(record_consumers, self.graph.consumers, shard) for shard in shards]
+        if recordings and self.graph.norms:
+            recordings.append(partial(record_norms, self.graph.norms))
         return [
-            [partial(record_consumers, self.graph.consumers, shard) for shard in shards],
+            recordings,
             [partial(self._rank, index) for index in range(len(self.graph.sets))],
         ]
 
@@ -130,13 +145,16 @@ class ChannelPruning(Compressor):
         return [np.array([loss(group, units) for units in widths.values()]) for group, widths in pairs]
 
     def attributes(self, tensors: State) -> Attributes:
-        return attribute_values(self.graph.attributes, removed_counts(self.graph.sets, self._kept_units(tensors)))
+        return self.graph.adjustments.values(self._kept_units(tensors))
 
     def config_settings(self, tensors: State) -> dict[str, int]:
         return attribute_values(self.graph.settings, removed_counts(self.graph.sets, self._kept_units(tensors)))
 
     def kept_indices(self, dense: State, changed: State) -> Masks:
-        return axis_masks(self.graph.sets, self._kept_units(changed), dense)
+        """Without the axes that a norm spans. Zeros cannot stand in for those channels, so they must not be padded."""
+        spanned = {axis for each in self.graph.sets if each.norms for axis in each.places}
+        masks = axis_masks(self.graph.sets, self._kept_units(changed), dense)
+        return {axis: mask for axis, mask in masks.items() if axis not in spanned}
 
     def time_layers(self, replica: Replica) -> dict[str, Any]:
         return time_layers(self.graph, self.weights, replica)
@@ -210,13 +228,23 @@ class ChannelPruning(Compressor):
         source.write(f"ranking-{index}", {"ranks": torch.stack(ranks), "losses": torch.stack(losses).sum(0)})
 
     def _rank_part(self, channels: ChannelSet, source: Source) -> tuple[Tensor, Tensor]:
+        readers = [
+            (place, consumer)
+            for place, consumer in enumerate(self.graph.consumers)
+            if consumer.axis in channels.consumers
+            if source.tensor(consumer.name).numel() and channels.places[consumer.axis].numel()
+        ]
+        if not readers:
+            return torch.arange(channels.units), torch.zeros(channels.units + 1, dtype=torch.float64)
+        # Every block reads a residual stream, so in a large model an even sample of them stands for all.
+        most = max(5, int(_RANKING_CELLS / channels.units**2)) if channels.norms else len(readers)
+        chosen = np.linspace(len(readers) - 1, 0, min(most, len(readers))).round().astype(int)[::-1]
         surgeons = []
-        for place, consumer in enumerate(self.graph.consumers):
-            if consumer.axis in channels.consumers and source.tensor(consumer.name).numel():
-                columns = consumer.columns(channels.places[consumer.axis])
-                surgeons.append(Surgeon(self._matrix(source, place), columns, read_statistics(source, consumer, place)))
-        unread = torch.arange(channels.units), torch.zeros(channels.units + 1, dtype=torch.float64)
-        return rank_units(surgeons, channels.units) if surgeons else unread
+        for place, consumer in (readers[each] for each in chosen):
+            columns = consumer.columns(channels.places[consumer.axis])
+            surgeons.append(Surgeon(self._matrix(source, place), columns, read_statistics(source, consumer, place)))
+        ranks, losses = rank_units(surgeons, channels.units, quickly=bool(channels.norms))
+        return ranks, losses * (len(readers) / len(chosen))
 
     def _ranking(self, source: Source, index: int) -> State:
         name = f"ranking-{index}"

@@ -23,8 +23,9 @@ from evoprune.pruning.compression.calibration import (
 from evoprune.pruning.compression.channels.labels import Axis
 from evoprune.pruning.compression.channels.sets import ChannelSet
 from evoprune.pruning.models.outputs import ModelInput, differentiable, forward_all
-from evoprune.pruning.models.recording import Recorder, Use
+from evoprune.pruning.models.recording import Recorder, Use, attention_arguments, is_attention
 from evoprune.pruning.models.recurrence import RECURRENT, Recurrence
+from evoprune.pruning.models.standalone import narrow_attention
 from evoprune.pruning.runtime.clock import Deadline
 from evoprune.pruning.runtime.replica import Replica
 from evoprune.pruning.tasks.divergences import ModelDivergence
@@ -35,6 +36,7 @@ _EVEN_SHARE = 0.1  # of the mean emphasis, which every vector gets
 _DAMPING, _SCARCITY_DAMPING = 1e-3, 0.1  # The second counts once for each input per calibration vector.
 _OUTPUT_DAMPING = 0.3  # The Fisher matrix holds only for small changes, so it is mixed with the identity.
 _SHARE_AT_ONCE = 0.02  # of the units left: one at a time, a layer of thousands would take minutes
+_QUICK_SHARE = 0.06  # where dozens of layers read them
 _CONJUGATE_STEPS = 30
 Sums = dict[str, Tensor]
 
@@ -148,20 +150,24 @@ class _Tapped(Recorder):
         self.taps: list[Tensor] = []
 
     def _note(self, name: str, use: Use) -> None:
-        if name in self._wanted and use.inputs is not None:
+        if name in self._wanted and use.layout.multiplies and use.inputs is not None:
             self.uses.append((name, use.inputs()[0].detach()))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in RECURRENT and not kwargs:
             return Recurrence.of(func, args).replay(self._linear)
+        if is_attention(func) and (given := attention_arguments(args, kwargs)):
+            return narrow_attention(**given, linear=self._linear)
         result = super().__torch_function__(func, types, args, kwargs)
         if len(self.uses) == len(self.taps):
             return result
         self.taps.append(result.new_zeros(()).requires_grad_().expand_as(result))
         return result + self.taps[-1]
 
-    def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return self.__torch_function__(nn.functional.linear, (), (x, weight, bias))
+    def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, rows: slice | None = None) -> Tensor:
+        """With the whole weight, so that the slopes of all its uses have one shape."""
+        output = self.__torch_function__(nn.functional.linear, (), (x, weight, bias))
+        return output if rows is None else output[..., rows]
 
 
 def consumer_sums(
@@ -263,13 +269,13 @@ class Surgeon:
         return float((lost @ pivot * lost).sum())
 
 
-def rank_units(surgeons: Sequence[Surgeon], units: int) -> tuple[Tensor, Tensor]:
+def rank_units(surgeons: Sequence[Surgeon], units: int, quickly: bool = False) -> tuple[Tensor, Tensor]:
     """[units]: each unit's rank, 0 for the last to go. And [units + 1]: the loss that is expected at each width."""
     left, ranks = torch.arange(units), torch.zeros(units, dtype=torch.long)
     losses, total = torch.zeros(units + 1, dtype=torch.float64), 0.0
     while len(left):
         costs = torch.stack([each.costs() for each in surgeons]).sum(0).nan_to_num()
-        count = max(1, int(_SHARE_AT_ONCE * len(left)))
+        count = max(1, int((_QUICK_SHARE if quickly else _SHARE_AT_ONCE) * len(left)))
         cheapest = costs.argsort(stable=True)[:count]
         gone = torch.zeros_like(costs, dtype=torch.bool).index_fill_(0, cheapest, True)
         widths = len(left) - 1 - torch.arange(count)

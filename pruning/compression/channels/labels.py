@@ -13,6 +13,7 @@ their labels, since removing one of those channels alone would change the others
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from enum import Enum, auto
 from functools import partial, reduce
 from typing import Any
 
@@ -28,6 +29,8 @@ from evoprune.pruning.models.tensors import tensors_in
 Axis = tuple[str, int]  # a stored tensor's name, and one of its axes
 # Added to the labels of layers, so that they outrank those of vectors. A label's *number* is the label without it.
 _OF_LAYERS = 1 << 29
+FIXED = "they meet the model's input, or another tensor of fixed width"
+_SYMMETRIC = ("mean", "sum", "var", "std", "var_mean", "std_mean", "linalg_vector_norm")
 
 
 def compact(labels: Tensor) -> Tensor:
@@ -48,8 +51,28 @@ def numbers(labels: Tensor) -> Tensor:
     return (labels.flatten() % _OF_LAYERS).long().cpu()
 
 
+class Sought(Enum):
+    """Some couplings can be loosened, each in a trace of its own, so that what the strict rules find stays as it is."""
+
+    EXACT = auto()  # units whose removal equals silencing them
+    QUERIES = auto()  # the same, with query heads apart from the key-value heads that they share
+    SPANNED = auto()  # also channels that a norm spans, or that lie along a stored table such as a position embedding
+
+
+@dataclass(frozen=True)
+class Statistic:
+    """One that is taken over channels and treats them all alike, as a norm's variance does."""
+
+    numbers: Tensor
+    shape: tuple[int, ...]  # of the tensor that it is taken of
+    axis: int
+
+
 class Labels:
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, sought: Sought = Sought.EXACT) -> None:
+        self.sought = sought
+        self.statistics: list[Statistic] = []
+        self.shares_heads = False  # whether some attention had more query heads than key-value heads
         self.spans: dict[Axis, slice] = {}  # of the numbers
         self.frozen: list[tuple[Tensor, str]] = []  # numbers that must stay, and why
         self.count = 1  # of the numbers given out, with the 0 that is nobody's
@@ -75,6 +98,26 @@ class Labels:
         """Join all that lie along these axes, which then have size 1."""
         varying = [axis for axis in axes if labels.dim() and labels.shape[axis] > 1]
         return self.join(labels, labels.amax(varying, keepdim=True)) if varying else labels
+
+    def span(self, labels: Tensor, x: Tensor, axis: int) -> bool:
+        """Whether the channels of `x` lie along that axis, and stay apart under a statistic that is taken along it."""
+        if self.sought is not Sought.SPANNED or not of_layers(labels):
+            return False
+        # Labels may vary along other axes too, as where a class token stands before the patches.
+        distinct = [
+            len(labels.movedim(each, 0).reshape(size, -1)[:, -1].unique()) for each, size in enumerate(labels.shape)
+        ]
+        if distinct[axis] < max(2, *distinct):
+            return False
+        self.statistics.append(Statistic(numbers(labels.unique()), tuple(x.shape), axis))
+        return True
+
+    def apart(self, queries: Tensor, shared: Tensor) -> bool:
+        """Whether these are query heads that stay apart from the fewer heads that they share."""
+        if not (of_layers(queries) and of_layers(shared)) or len(queries.unique()) <= len(shared.unique()):
+            return False
+        self.shares_heads = True
+        return self.sought is Sought.QUERIES
 
     def freeze(self, labels: Tensor, reason: str) -> None:
         found = numbers(labels.unique())
@@ -131,6 +174,8 @@ def _combine(labels: Labels, first: Tensor, second: Tensor) -> Tensor:
     first, second = (each[(None,) * (rank - each.dim())] for each in (first, second))
     for vector, other in ((first, second), (second, first)):
         shared = any(own < theirs for own, theirs in zip(vector.shape, other.shape, strict=True))
+        if labels.sought is Sought.SPANNED and vector.shape[-1:] == other.shape[-1:] and vector.numel() > 1:
+            shared = False  # A class token has labels of its own, so those of a position embedding seem shared.
         if shared and not of_layers(vector) and of_layers(other):
             return other
     return labels.join(first, second)
@@ -176,6 +221,9 @@ def _mixed(step: Step) -> list[Tensor]:
 
 
 def _reduced(step: Step) -> list[Tensor]:
+    axes = _along(step)
+    if step.name in _SYMMETRIC and len(axes) == 1 and step.labels.span(step.first(), step.tensors[0], axes[0]):
+        return [step.first().new_zeros(())] * len(step.outputs)
     (labels,) = _mixed(step)
     return [labels if step.given.get("keepdim") else labels.squeeze(_along(step))] * len(step.outputs)
 
@@ -187,13 +235,18 @@ def _spatial(step: Step) -> list[Tensor]:
 
 
 def _layer_norm(step: Step) -> list[Tensor]:
+    if len(step.given["normalized_shape"]) == 1 and step.labels.span(step.first(), step.tensors[0], -1):
+        return [reduce(step.labels.join, map(step.labels_of, step.tensors))]
     return [step.labels.merge(step.first(), range(-len(step.given["normalized_shape"]), 0))]
 
 
 def _channel_norm(step: Step) -> list[Tensor]:
     x, *vectors = step.tensors
     channels = reduce(step.labels.join, map(step.labels_of, vectors), step.channels(x)).expand(x.shape[1])
-    if "group" in step.given:  # GroupNorm's channels share their statistics, so only whole groups can go.
+    spanned = step.given.get("group") == 1 and step.labels.span(as_channels(channels, x), x, 1)
+    if (
+        "group" in step.given and not spanned
+    ):  # GroupNorm's channels share their statistics, so only whole groups can go.
         step.labels.merge(channels.reshape(step.given["group"], -1), [1])
     return [compact(as_channels(channels, x))]
 
@@ -201,17 +254,23 @@ def _channel_norm(step: Step) -> list[Tensor]:
 def _product(step: Step) -> list[Tensor]:
     """Of two activations. What is summed over goes together, which is how attention makes a head of its channels."""
     *added, left, right = map(step.labels_of, step.tensors)
-    labels = _combine(step.labels, step.labels.merge(left, [-1]), step.labels.merge(right, [-2]))
+    one_head = left.numel() == left.shape[-1] == right.shape[-2] == right.numel() and of_layers(right)
+    if one_head and step.labels.span(left, step.tensors[-2], -1):  # as in the scores of a recurrent decoder
+        step.labels.join(left, right.mT)
+        left = right = left.new_zeros([1] * left.dim())
+    left, right = step.labels.merge(left, [-1]), step.labels.merge(right, [-2])
+    labels = left if step.labels.apart(left[..., :1, :], right[..., :1]) else _combine(step.labels, left, right)
     return [reduce(partial(_combine, step.labels), added, labels)]
 
 
 def _attention(step: Step) -> list[Tensor]:
-    count, heads = step.tensors[0].shape[-3], []
+    count, heads = step.tensors[0].shape[-3], list[Tensor]()
     for tensor in step.tensors:  # query, key, value and perhaps a bias
         labels = step.labels.merge(step.labels_of(tensor), [-1, -2])
         if labels.dim() > 2 and 1 < labels.shape[-3] < count:  # Several query heads share each key-value head.
             labels = labels.repeat_interleave(count // labels.shape[-3], -3)
-        heads.append(labels)
+        if not heads or not step.labels.apart(heads[0], labels):
+            heads.append(labels)
     return [reduce(step.labels.join, heads)]
 
 
@@ -229,7 +288,8 @@ _NAMED: dict[Rule, str] = {
     "any all",
     _layer_norm: "native_layer_norm fused_rms_norm",
     _product: "mm bmm addmm baddbmm",
-    _unlabelled: "zeros_like ones_like empty_like full_like rand_like randn_like new_zeros new_ones new_empty new_full",
+    _unlabelled: "zeros_like ones_like empty_like full_like rand_like randn_like new_zeros new_ones new_empty new_full "
+    "nested_tensor_from_mask_left_aligned",
 }
 _RULES = {name: rule for rule, names in _NAMED.items() for name in names.split()}
 _FAMILIES: dict[str, Rule] = {

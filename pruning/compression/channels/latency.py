@@ -125,14 +125,17 @@ class _Timer(Watcher):
         if (key := repr([layout, first, second])) not in self._known:
             calls = [narrowed(sizes) for sizes in product(first, second)]
             self._known[key] = self._least(calls).reshape(len(first), len(second))
-        self.layers[name] = self.layers.get(name, 0) + self._known[key]
+        self.layers[name] = self.layers.get(name, 0) + self.share * self._known[key]
 
     def _possible(self, axis: Axis, size: int) -> list[int]:
         """With several sets along the axis, the sizes that they reach as they narrow one after another."""
         sizes = [size]
         for each, widths in zip(self._graph.sets, self._graph.widths, strict=True):
             if axis in each.places:
-                sizes += [sizes[-1] - (each.units - width) * each.places[axis].shape[1] for width in widths[-2::-1]]
+                step = each.places[axis].shape[1]
+                if each.crosses:  # By now, only its fewest groups are left.
+                    step = step * self._graph.widths[self._graph.sets.index(each.crosses)][0] // each.crosses.units
+                sizes += [sizes[-1] - (each.units - width) * step for width in widths[-2::-1]]
         return sizes[::-1]
 
 

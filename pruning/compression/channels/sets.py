@@ -4,21 +4,20 @@ A *unit* is the least that can go: one channel, one neuron, a head or a group of
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from typing import Self
 
 import torch
-from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _NormBase
-from torch.nn.modules.conv import _ConvNd
+from torch import Tensor
 
-from evoprune.pruning.compression.channels.labels import Axis
+from evoprune.pruning.compression.channels.forwards import View
+from evoprune.pruning.compression.channels.labels import Axis, Statistic, numbers
 from evoprune.pruning.compression.channels.tracer import Tracer
 from evoprune.pruning.models.checkpoints import State
-from evoprune.pruning.models.tensors import Attributes
 
+ALL_AT_ONCE = "they can only go all at once, as where a softmax or a lone attention head mixes them"
 Masks = dict[Axis, Tensor]  # true where an index stays
 
 
@@ -33,6 +32,10 @@ class ChannelSet:
     # Sets that must be equally wide, as the layers of one nn.LSTM must, are joined into one. Each still has its own
     # choice of units, so a mask over the joined set's units may have a row for each.
     joined: tuple["ChannelSet", ...] = ()
+    queries: bool = False  # whether its parts are the query heads of each key-value head
+    crosses: "ChannelSet | None" = None  # the set whose units are those whole groups, and so lie at the same indices
+    norms: dict[str, Statistic] = field(default_factory=dict)  # the modules that take a statistic across the units
+    views: tuple[tuple[View, int], ...] = ()  # that they pass through, each with their axis in its result
 
     @classmethod
     def joining(cls, sets: Sequence["ChannelSet"]) -> "ChannelSet":
@@ -43,7 +46,9 @@ class ChannelSet:
         places = {axis: torch.cat([each.places[axis] for each in parts if axis in each.places], 1) for axis in axes}
         producers = tuple(dict.fromkeys(axis for each in parts for axis in each.producers))
         consumers = tuple(dict.fromkeys(axis for each in parts for axis in each.consumers))
-        return cls(places, producers, consumers, all(each.heads for each in parts), parts)
+        norms = {path: statistic for each in parts for path, statistic in each.norms.items()}
+        views = tuple(dict.fromkeys(view for each in parts for view in each.views))
+        return cls(places, producers, consumers, all(each.heads for each in parts), parts, norms=norms, views=views)
 
     @property
     def parts(self) -> tuple["ChannelSet", ...]:
@@ -66,6 +71,14 @@ class ChannelSet:
         """An axis of size 1 would vanish in a model that squeezes."""
         return 1 if self.channels_each > 1 else 2
 
+    def by_part(self, kept: Tensor) -> Iterator[tuple["ChannelSet", Tensor]]:
+        """Each part with its row of a mask over the units. A single row stands for all."""
+        return zip(self.parts, kept.expand(len(self.parts), -1), strict=True)
+
+    def overlaps(self, other: "ChannelSet") -> bool:
+        shared = self.places.keys() & other.places.keys()
+        return any(torch.isin(self.places[axis], other.places[axis]).any() for axis in shared)
+
     def may_be_counted_by(self, value: object) -> bool:
         """Whether an attribute or a setting with this value could count the units, or equal parts of them."""
         if type(value) is not int or value <= 0 or value % self.units:
@@ -78,7 +91,10 @@ class ChannelSet:
 
     def renumbered(self, kept: Tensor, masks: dict[Axis, Tensor]) -> Self:
         """The set in tensors that have been cut by `masks`, which leave it the units in the mask `kept`."""
-        places = {axis: (masks[axis].cumsum(0) - 1)[each[kept]] for axis, each in self.places.items()}
+        places = {}
+        for axis, indices in self.places.items():
+            own = indices[kept]  # A set that crosses this one may have taken some of them, or all.
+            places[axis] = (masks[axis].cumsum(0) - 1)[own[masks[axis][own]]].view(len(own), -1)
         return replace(self, places=places)
 
 
@@ -103,14 +119,18 @@ def form_sets(tracer: Tracer) -> tuple[list[ChannelSet], dict[str, str]]:
 
     attended = set(unit_of[torch.cat(tracer.attended)].tolist()) if tracer.attended else set()
     sets = []
+    statistics = [(path, each, set(unit_of[each.numbers].tolist())) for path, each in tracer.statistics]
+    views = _views_by_unit(tracer, unit_of)
     for units, axes in _alike(along, first_freeze == len(frozen), [*tracer.producers, *along]):
         producers = tuple(axis for axis in tracer.producers if axis in axes)
         consumers = tuple(axis for axis in tracer.consumers if axis in axes)
         if producers and consumers and len(units) > 1:
             places = {axis: _places(along[axis], torch.tensor(units)) for axis in axes}
-            sets.append(ChannelSet(places, producers, consumers, heads=units[0] in attended))
+            norms = {path: each for path, each, spanned in statistics if units[0] in spanned}
+            heads = units[0] in attended and not norms
+            sets.append(ChannelSet(places, producers, consumers, heads, norms=norms, views=tuple(views[units[0]])))
             continue
-        reason = "they can only go all at once, as where a LayerNorm or a lone key-value head mixes them"
+        reason = ALL_AT_ONCE
         for name, _ in producers:
             whole.setdefault(name, reason if len(units) == 1 else "no layer reads them")
     for axes in tracer.equally_wide:
@@ -124,6 +144,31 @@ def form_sets(tracer: Tracer) -> tuple[list[ChannelSet], dict[str, str]]:
                 whole.setdefault(name, f"a recurrent layer has one hidden size, and in a part of it {reason}")
         sets = [each for each in sets if each not in members or (complete and len(members) == 1)]
     return sets, whole
+
+
+def query_sets(strict: Tracer, loose: Tracer, groups: Sequence[ChannelSet]) -> list[ChannelSet]:
+    """Query heads that `loose` has kept apart, in one part for each unit of `strict`. Those may be cut as `groups`."""
+    unit_of, found = strict.labels.units(), []
+    for heads in (each for each in form_sets(loose)[0] if each.heads):
+        axis = heads.producers[0]
+        group_of = unit_of[strict.labels.spans[axis]][heads.places[axis][:, 0]]
+        members = [group_of == group for group in group_of.unique()]
+        if len(members) < heads.units and len({int(each.sum()) for each in members}) == 1:
+            parts = [replace(heads, places={axis: at[own] for axis, at in heads.places.items()}) for own in members]
+            crosses = next((each for each in groups if each.overlaps(heads)), None)
+            found.append(replace(ChannelSet.joining(parts), queries=True, crosses=crosses))
+    return found
+
+
+def _views_by_unit(tracer: Tracer, unit_of: Tensor) -> dict[int, dict[tuple[View, int], None]]:
+    """The views in whose result the units differ along one axis alone, and that axis."""
+    views: dict[int, dict[tuple[View, int], None]] = defaultdict(dict)
+    for view, labels in tracer.views:
+        units = unit_of[numbers(labels)].view(labels.shape)
+        axes = [axis for axis, size in enumerate(units.shape) if size > 1 and units.diff(dim=axis).any()]
+        for unit in units.unique().tolist() if len(axes) == 1 else ():
+            views[unit][view, axes[0]] = None
+    return views
 
 
 def _alike(along: dict[Axis, Tensor], free: Tensor, order: list[Axis]) -> list[tuple[list[int], list[Axis]]]:
@@ -145,28 +190,15 @@ def _places(along: Tensor, units: Tensor) -> Tensor:
     return indices[along[indices].argsort(stable=True)].view(len(units), -1)
 
 
-@dataclass(frozen=True)
-class Attribute:
-    """A whole number on a module that is in proportion to the size of one axis."""
-
-    name: str  # with the module's path
-    axis: Axis
-    value: int
-    size: int  # of the axis, at that value
-
-
-def attribute_values(attributes: Iterable[Attribute], removed: Mapping[Axis, int]) -> Attributes:
-    """For a model that has lost so many indices along these axes."""
-    return {each.name: each.value * (each.size - removed.get(each.axis, 0)) // each.size for each in attributes}
-
-
-def removed_counts(sets: Sequence[ChannelSet], kept: Sequence[Tensor]) -> dict[Axis, int]:
-    """`kept` has a mask over each set's units."""
-    removed: dict[Axis, int] = defaultdict(int)
+def removed_counts(sets: Sequence[ChannelSet], kept: Sequence[Tensor]) -> dict[Axis | ChannelSet, int]:
+    """Of indices along each axis, and of each set's units. `kept` has a mask over each set's units."""
+    removed: dict[Axis | ChannelSet, int] = defaultdict(int)
     for each, units in zip(sets, kept, strict=True):
-        count = int((~units).sum()) * each.units // units.numel()
+        removed[each] = int((~units).sum()) * each.units // units.numel()
+        # What went with a whole group is counted already.
+        left, groups = (each.crosses.units - removed[each.crosses], each.crosses.units) if each.crosses else (1, 1)
         for axis, places in each.places.items():
-            removed[axis] += count * places.shape[1]
+            removed[axis] += removed[each] * places.shape[1] * left // groups
     return removed
 
 
@@ -174,7 +206,7 @@ def axis_masks(sets: Sequence[ChannelSet], kept: Sequence[Tensor], state: State)
     """`kept` has a mask over each set's units."""
     masks: Masks = {}
     for each, rows in zip(sets, kept, strict=True):
-        for part, units in zip(each.parts, rows.expand(len(each.parts), -1), strict=True):
+        for part, units in each.by_part(rows):
             for (name, axis), places in part.places.items():
                 mask = masks.setdefault((name, axis), torch.ones(state[name].shape[axis], dtype=torch.bool))
                 mask[places[~units]] = False
@@ -188,37 +220,3 @@ def cut(state: State, masks: Masks) -> State:
         tensor = tensors.get(name, state[name])
         tensors[name] = tensor if mask.all() else tensor.index_select(axis, mask.nonzero().flatten().to(tensor.device))
     return tensors
-
-
-def layer_attributes(model: nn.Module, sets: Sequence[ChannelSet], state: State) -> list[Attribute]:
-    """Those of torch's own layers, and of GPT-2's Conv1D."""
-    modules, found = dict(model.named_modules()), dict[str, Attribute]()
-    for name, axis in dict.fromkeys(axis for each in sets for axis in each.places):
-        path, _, leaf = name.rpartition(".")
-        for attribute in _following(modules[path], leaf, axis) if path in modules else ():
-            full = f"{path}.{attribute}".lstrip(".")
-            found[full] = Attribute(full, (name, axis), getattr(modules[path], attribute), state[name].shape[axis])
-    return list(found.values())
-
-
-def _following(module: nn.Module, leaf: str, axis: int) -> list[str]:
-    if isinstance(module, nn.RNNBase | nn.RNNCellBase):
-        sizes = {("weight_ih", 0): ["hidden_size"], ("weight_ih", 1): ["input_size"], ("weight_hr", 0): ["proj_size"]}
-        return sizes.get((leaf.removesuffix("_l0"), axis), [])
-    if leaf not in ("weight", "running_mean"):
-        return []
-    if isinstance(module, _ConvNd) and module.groups > 1:
-        return ["in_channels", "out_channels", "groups"]
-    if isinstance(module, _ConvNd):
-        return [("out_channels", "in_channels")[axis ^ module.transposed]]
-    if isinstance(module, nn.Linear):
-        return [("out_features", "in_features")[axis]]
-    if hasattr(module, "nf") and hasattr(module, "nx"):
-        return [("nx", "nf")[axis]]
-    others = {
-        _NormBase: ["num_features"],
-        nn.GroupNorm: ["num_channels", "num_groups"],
-        nn.PReLU: ["num_parameters"],
-        nn.Embedding: ["embedding_dim"],
-    }
-    return next((names for kind, names in others.items() if isinstance(module, kind)), [])

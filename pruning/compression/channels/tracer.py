@@ -7,18 +7,23 @@ labels.py. Where there is no rule, the labels are frozen: those channels stay, a
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from evoprune.pruning.compression.channels.calls import Calls
+from evoprune.pruning.compression.channels.forwards import Attention, View
 from evoprune.pruning.compression.channels.labels import (
+    FIXED,
     Axis,
     Labels,
+    Sought,
+    Statistic,
     Step,
     as_channels,
     attends,
@@ -29,17 +34,15 @@ from evoprune.pruning.compression.channels.labels import (
 )
 from evoprune.pruning.models.modes import in_training, training_batch
 from evoprune.pruning.models.outputs import ModelInput, call, find_other_outputs, main_output, named_outputs
-from evoprune.pruning.models.recurrence import RECURRENT, Cell, Recurrence
-from evoprune.pruning.models.tensors import tensors_in
+from evoprune.pruning.models.recurrence import Recurrence
 
-_FIXED = "they meet the model's input, or another tensor of fixed width"
 _WEIGHT_ARGUMENTS = {"mm": "mat2", "addmm": "mat2", "convolution": "weight", "embedding": "weight"}
-_PACKING = torch._pack_padded_sequence, torch._pad_packed_sequence
-_PRODUCTS = (nn.functional.linear, torch.matmul, Tensor.matmul, Tensor.__matmul__)
 
 
 class Watcher:
     """Is told what a traced model computes."""
+
+    share = 1.0  # of the work of the layer that is being applied, which the model does when it is not traced
 
     def step(self, step: Step, layer: str | None, labels: Tensor | None) -> None:
         """With the name of the layer that it applies, if any, and its first output's labels."""
@@ -48,33 +51,14 @@ class Watcher:
         """With the name of its first weight."""
 
 
-class _Calls(TorchFunctionMode):
-    """Sees whole calls, before they are taken apart. Under any such mode, torch's transformer layers are not fused."""
-
-    def __init__(self, tracer: "Tracer") -> None:
-        super().__init__()
-        self._tracer = tracer
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _PRODUCTS and len(args) > 1 and args[1].dim() == 2:
-            args = args[0].contiguous(), *args[1:]  # Or the weight might be copied for each row, and not be known.
-        elif func in RECURRENT and not kwargs:
-            return self._tracer.recurrent(func, args)
-        elif func in _PACKING and args:
-            return self._tracer.packing(func, args, kwargs or {})
-        elif func is nn.functional.multi_head_attention_forward and args:
-            self._tracer._freeze(args[0], "they enter nn.MultiheadAttention")
-        return func(*args, **kwargs or {})
-
-
 class Tracer(TorchDispatchMode):
     """A layer's weight *produces* channels along one axis and *consumes* them along another."""
 
-    def __init__(self, model: nn.Module, watcher: Watcher | None = None) -> None:
+    def __init__(self, model: nn.Module, watcher: Watcher | None = None, sought: Sought = Sought.EXACT) -> None:
         super().__init__()
-        self._model, self._watcher, self._paused = model, watcher or Watcher(), False
+        self._model, self.watcher, self._paused = model, watcher or Watcher(), False
         self._device = next(model.parameters()).device
-        self.labels = Labels(self._device)
+        self.labels = Labels(self._device, sought)
         self.producers: dict[Axis, None] = {}  # in the order of their first use
         self.consumers: dict[Axis, None] = {}
         self.attended: list[Tensor] = []  # numbers that passed through attention
@@ -82,19 +66,27 @@ class Tracer(TorchDispatchMode):
         self.used: set[str] = set()  # of the stored tensors
         self.further: set[str] = set()  # the weights that the first release could not follow
         self.equally_wide: list[list[Axis]] = []  # A stack's layers and directions have one hidden size.
+        self.workings: set[str] = set()  # the outputs whose widths may change
+        self.attentions: dict[str, Attention] = {}
+        self.views: list[tuple[View, Tensor]] = []  # with the labels of their results
+        self.statistics: list[tuple[str, Statistic]] = []  # with the paths of the modules that take them
+        self._running = [""]
         self._stored: dict[int, str] = {}  # by id; a tied tensor has its first name
         for name, tensor in model.state_dict(keep_vars=True).items():
             self._stored.setdefault(id(tensor), name)
         self._labels = WeakIdKeyDictionary()  # of activations
         self._weight_views = WeakIdKeyDictionary()  # the weight's name, and whether the view is its transpose
-        self._made_by = WeakIdKeyDictionary()  # the layer whose output an activation is
+        self.made_by = WeakIdKeyDictionary()  # the layer whose output an activation is
 
     def trace(self, parts: Iterable[ModelInput]) -> None:
         for x in parts:
-            with _Calls(self), self:
+            with self._following_modules(), Calls(self), self:
                 returned = call(self._model, x)
-            for output in answers(self._model, x, returned, bool(self.equally_wide)).values():
-                self._freeze(output, "they are outputs of the model")
+            if (self.equally_wide or self.labels.sought is Sought.SPANNED) and not self._model.training:
+                self.workings |= workings(self._model, x, returned)
+            for name, output in named_outputs(returned).items():
+                if name not in self.workings:
+                    self.freeze(output, "they are outputs of the model")
 
     def trace_training(self, parts: Iterable[ModelInput]) -> None:
         """Add the couplings that exist only in training mode, such as those of an auxiliary head.
@@ -117,70 +109,83 @@ class Tracer(TorchDispatchMode):
         if self._paused:
             return result
         given = dict(zip((each.name for each in func._schema.arguments), args, strict=False)) | (kwargs or {})
-        step = Step(func, given, result, self.labels, self._labels_of)
+        step = Step(func, given, result, self.labels, self.labels_of)
         for tensor in step.tensors:
             if id(tensor) in self._stored:
                 self.used.add(self._stored[id(tensor)])
-            if tensor in self._made_by:
-                self.readers[self._made_by[tensor]].add(self._stored.get(id(given.get("running_mean"))))
+            if tensor in self.made_by:
+                self.readers[self.made_by[tensor]].add(self._stored.get(id(given.get("running_mean"))))
 
         weight = self._weight(given[_WEIGHT_ARGUMENTS[step.name]]) if step.name in _WEIGHT_ARGUMENTS else None
         if weight:
             layer, labels = weight[0], [self._through_layer(step, *weight)]
-            self._made_by[result] = layer
+            self.made_by[result] = layer
         else:
             layer, labels = None, self._through_operation(step)
         for output, each in zip(step.outputs, labels, strict=False):
-            self._labels[output] = each[(None,) * (output.dim() - each.dim())]
-        self._watcher.step(step, layer, labels[0] if labels else None)
+            self.label(output, each)
+        self.statistics += [(self._running[-1], each) for each in self.labels.statistics[len(self.statistics) :]]
+        self.watcher.step(step, layer, labels[0] if labels else None)
         return result
 
-    def recurrent(self, func: Any, args: Any) -> Any:
-        """Call one of torch's recurrent functions, and label what it gives."""
-        recurrence = Recurrence.of(func, args)
-        names = [self._stored.get(id(each), "") for each in tensors_in(recurrence.cells)]
-        if not all(names):
-            for tensor in (recurrence.x, *recurrence.start):
-                self._freeze(tensor, "they enter a recurrent layer whose weights are computed")
-            return func(*args)
-        self.used.update(names)
-        self.further.update(names)
-        with self._pausing():
-            result = func(*args)
-            for output, labels in zip(tensors_in(result), self._through_recurrence(recurrence), strict=True):
-                self._labels[output] = compact(labels[(None,) * (output.dim() - labels.dim())])
-            self._watcher.recurrence(recurrence, names[0])
-        return result
+    def name_of(self, tensor: Tensor | None) -> str:
+        """Empty unless it is a stored tensor."""
+        return self._stored.get(id(tensor), "")
 
-    def packing(self, func: Any, args: Any, kwargs: Any) -> Any:
-        """Pack sequences or pad them again, which moves their steps and leaves their channels."""
-        with self._pausing():
-            result, x = func(*args, **kwargs), args[0]
-            leading = 2 if func is torch._pack_padded_sequence else 1
-            labels = self.labels.merge(self._labels_of(x), range(leading))[(0,) * leading]
-            self._labels[result[0]] = labels[(None,) * (3 - leading)]
-        return result
+    def label(self, tensor: Tensor, labels: Tensor) -> None:
+        self._labels[tensor] = labels[(None,) * (tensor.dim() - labels.dim())]
+
+    def note_view(self, x: Tensor, written: list[Any], result: Tensor) -> None:
+        if result in self._labels and all(isinstance(size, int) for size in written):
+            view = View(self._running[-1], tuple(x.shape), tuple(written), tuple(result.shape))
+            self.views.append((view, self._labels[result]))
+
+    def note_attention(self, weights: list[str], output: str, heads: int) -> None:
+        self.attentions[output] = Attention(self._running[-1], tuple(weights), output, heads)
 
     @contextmanager
-    def _pausing(self) -> Iterator[None]:
+    def _following_modules(self) -> Iterator[None]:
+        """Keep the paths of the modules that are running, the innermost last."""
+
+        def leave(*_: Any) -> None:
+            self._running.pop()
+
+        with ExitStack() as hooks:
+            for path, module in self._model.named_modules():
+                if not isinstance(module, torch.jit.ScriptModule):
+                    enter = partial(lambda path, *_: self._running.append(path), path)
+                    hooks.enter_context(module.register_forward_pre_hook(enter))
+                    hooks.enter_context(module.register_forward_hook(leave, always_call=True))
+            yield
+
+    @contextmanager
+    def pausing(self) -> Iterator[None]:
         self._paused = True
         try:
             yield
         finally:
             self._paused = False
 
-    def _freeze(self, tensor: Tensor, reason: str) -> None:
+    def freeze(self, tensor: Tensor, reason: str) -> None:
         if tensor in self._labels:
             self.labels.freeze(self._labels[tensor], reason)
 
-    def _labels_of(self, tensor: Tensor) -> Tensor:
+    def labels_of(self, tensor: Tensor) -> Tensor:
         if tensor in self._labels:
             return self._labels[tensor]
         long_axes = [axis for axis, size in enumerate(tensor.shape) if size > 1]
         if id(tensor) in self._stored and len(long_axes) == 1:  # a bias, a scale or a running statistic
             axis = self._stored[id(tensor)], long_axes[0]
             return self.labels.along(axis, tensor.numel(), layer=False).view(tensor.shape)
+        if self._is_table(tensor):
+            index = 1 if tensor.dim() == 4 and len(tensor) == 1 else tensor.dim() - 1  # An image's are not last.
+            labels = self.labels.along((self._stored[id(tensor)], index), tensor.shape[index], layer=False)
+            return labels.view([-1 if axis == index else 1 for axis in range(tensor.dim())])
         return torch.zeros([1] * tensor.dim(), dtype=torch.int32, device=self._device)
+
+    def _is_table(self, tensor: Tensor) -> bool:
+        """Whether it is a stored tensor that is taken to have channels along one axis, as a position embedding has."""
+        return self.labels.sought is Sought.SPANNED and id(tensor) in self._stored and tensor.squeeze().dim() > 1
 
     def _weight(self, tensor: Tensor) -> tuple[str, bool] | None:
         """Its name, and whether this is its transpose."""
@@ -205,11 +210,11 @@ class Tracer(TorchDispatchMode):
                     self._weight_views[step.result] = weight
                 self.further.add(name)
                 return []
-            if matrix:  # A matrix that is used in any other way keeps its shape.
+            if matrix and not self._is_table(tensor):  # A matrix that is used in any other way keeps its shape.
                 for axis in (0, 1):
                     self.labels.freeze(self.labels.along((name, axis), tensor.shape[axis ^ flipped]), reason)
 
-        inputs = [self._labels_of(each) for each in step.tensors if each.numel()]
+        inputs = [self.labels_of(each) for each in step.tensors if each.numel()]
         labelled = [labels for labels in inputs if labels.any()]
         rule = rule_for(step) if labelled else None
         if rule:
@@ -228,82 +233,44 @@ class Tracer(TorchDispatchMode):
         """The labels of a layer's output. In `x @ matrix`, the matrix is [inputs, outputs] unless it is `flipped`."""
         input_axis, output_axis = (1, 0) if flipped else (0, 1)
         if step.name == "embedding":
-            labels, bias = self._produced((name, output_axis), step.result.shape[-1]), None
+            labels, bias = self.produced((name, output_axis), step.result.shape[-1]), None
         elif step.name == "convolution":
             labels, bias = self._convolved(name, step), step.given["bias"]
         else:
-            self._consumed((name, input_axis), step.channels(step.tensors[-2]))
-            labels = self._produced((name, output_axis), step.result.shape[-1])
+            self.consumed((name, input_axis), step.channels(step.tensors[-2]))
+            labels = self.produced((name, output_axis), step.result.shape[-1])
             bias = step.given["self"] if step.name == "addmm" else None
         if bias is not None:
-            labels = self.labels.join(labels, self._labels_of(bias))
+            labels = self.labels.join(labels, self.labels_of(bias))
         return compact(as_channels(labels, step.result) if step.name == "convolution" else labels)
 
     def _convolved(self, name: str, step: Step) -> Tensor:
         inputs, width, groups = step.channels(step.given["input"]), step.result.shape[1], step.given["groups"]
         if groups == 1:
             input_axis, output_axis = (0, 1) if step.given["transposed"] else (1, 0)
-            self._consumed((name, input_axis), inputs)
-            return self._produced((name, output_axis), width)
+            self.consumed((name, input_axis), inputs)
+            return self.produced((name, output_axis), width)
         # A grouped or depthwise convolution only loses whole groups: their inputs, filters and outputs.
         filters = self.labels.along((name, 0), len(step.given["weight"])).view(groups, -1)
-        self.labels.freeze(filters[(inputs.reshape(groups, -1) == 0).any(1)], _FIXED)
+        self.labels.freeze(filters[(inputs.reshape(groups, -1) == 0).any(1)], FIXED)
         joined = self.labels.merge(torch.cat([filters, inputs.reshape(groups, -1)], 1), [1])
         return joined.expand(groups, width // groups).flatten()
 
-    def _through_recurrence(self, recurrence: Recurrence) -> list[Tensor]:
-        """The labels of the outputs, unless it is a cell, and then of the states."""
-        x, cells = recurrence.x, recurrence.cells
-        if x in self._made_by:
-            self.readers[self._made_by[x]].add(None)
-        inputs = self.labels.merge(self._labels_of(x), range(x.dim() - 1)).flatten().expand(x.shape[-1])
-        # Zeros stand in for what a later step will feed back, as in a decoder with input feeding.
-        fixed = (inputs == 0) & x.flatten(0, -2).any(0)
-        self.labels.freeze(self.labels.along((self._stored[id(cells[0].w_ih)], 1), len(inputs))[fixed], _FIXED)
-        states = []
-        for first in range(0, len(cells), recurrence.directions):
-            layer = [self._through_cell(cell, inputs) for cell in cells[first : first + recurrence.directions]]
-            inputs = torch.cat([hidden for hidden, _ in layer])
-            states += layer
-        for weights in zip(*((cell.w_hh, cell.w_hr) for cell in cells), strict=True):
-            self.equally_wide.append([(self._stored[id(each)], 0) for each in weights if each is not None])
-        ends = [torch.stack(part).unsqueeze(1) for part in zip(*states, strict=True)][: len(recurrence.start)]
-        for end, start in zip(ends, recurrence.start, strict=True):
-            self.labels.join(end, self._labels_of(start))
-        return [inputs, *ends] if recurrence.stacked else [end.flatten() for end in ends]
-
-    def _through_cell(self, cell: Cell, inputs: Tensor) -> tuple[Tensor, Tensor]:
-        """The labels of its hidden state and its memory. A unit has one row for each gate."""
-        w_ih, w_hh = self._stored[id(cell.w_ih)], self._stored[id(cell.w_hh)]
-        rows = [self._produced((name, 0), len(cell.w_ih)) for name in (w_ih, w_hh)]
-        rows += [self._labels_of(bias).expand(len(bias)) for bias in (cell.b_ih, cell.b_hh) if bias is not None]
-        width = (cell.w_hh if cell.w_hr is None else cell.w_hr).shape[1]
-        hidden = memory = self.labels.merge(torch.cat(rows).view(-1, width), [0]).flatten().expand(width)
-        if cell.w_hr is not None:
-            self._consumed((self._stored[id(cell.w_hr)], 1), memory)
-            hidden = self._produced((self._stored[id(cell.w_hr)], 0), len(cell.w_hr))
-        self.consumers[w_ih, 1] = None
-        self.labels.join(self.labels.along((w_ih, 1), len(inputs)), inputs)
-        self._consumed((w_hh, 1), hidden)
-        return hidden, memory
-
-    def _consumed(self, axis: Axis, inputs: Tensor) -> None:
+    def consumed(self, axis: Axis, inputs: Tensor) -> None:
         self.consumers[axis] = None
         columns = self.labels.along(axis, len(inputs))
         self.labels.join(columns, inputs)
-        self.labels.freeze(columns[inputs == 0], _FIXED)
+        self.labels.freeze(columns[inputs == 0], FIXED)
 
-    def _produced(self, axis: Axis, width: int) -> Tensor:
+    def produced(self, axis: Axis, width: int) -> Tensor:
         self.producers[axis] = None
         labels = self.labels.along(axis, width)
         # A lone output, such as a gate on all channels, gets no label: it would couple those to each other.
         return labels if width > 1 else torch.zeros_like(labels)
 
 
-def answers(model: nn.Module, x: ModelInput, returned: Any, recurrent: bool) -> dict[str, Tensor]:
-    """What the model returned, without a recurrent state: that goes back into the model, and so may be narrower."""
-    outputs = named_outputs(returned)
-    if not recurrent or len(outputs) == 1:
-        return outputs
-    main, others = main_output(returned), find_other_outputs(model, x)
-    return {name: output for name, output in outputs.items() if output is main or name in others}
+def workings(model: nn.Module, x: ModelInput, returned: Any) -> set[str]:
+    """The names of the outputs that only go back into the model, as a recurrent state does, and so may be narrower."""
+    outputs, main = named_outputs(returned), main_output(returned)
+    further = {name for name, output in outputs.items() if output is not main}
+    return further - find_other_outputs(model, x).keys() if further else further

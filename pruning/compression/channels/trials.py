@@ -2,55 +2,55 @@
 
 With some units of a set cut out, the model must answer as it does with those units masked, and must still run in
 training mode. Where it does not, an attribute such as `self.num_heads` may hold the width, so the trial is repeated
-with likely attributes scaled along with the cut.
+with likely attributes scaled along with the cut, and then with the sizes that are written into its views rewritten.
+
+Masking is no reference for units that a norm spans. Those must be exchangeable: shuffled in all their places, they
+leave the outputs as they are. And the model must run without some of them.
 """
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
 from itertools import combinations, islice
 
 import torch
 from torch import Tensor, nn
 
-from evoprune.pruning.compression.channels.labels import Axis
-from evoprune.pruning.compression.channels.sets import (
-    Attribute,
-    ChannelSet,
-    attribute_values,
-    axis_masks,
-    common_module,
-    cut,
-    layer_attributes,
-    removed_counts,
-)
-from evoprune.pruning.compression.channels.tracer import answers
+from evoprune.pruning.compression.channels.attributes import Adjustments, Attribute, layer_attributes
+from evoprune.pruning.compression.channels.forwards import Attention, Replacement, Rewrite, own_forwards
+from evoprune.pruning.compression.channels.sets import ChannelSet, axis_masks, common_module, cut
+from evoprune.pruning.compression.channels.tracer import Tracer
 from evoprune.pruning.models.checkpoints import State
 from evoprune.pruning.models.modes import seeded, training_error
-from evoprune.pruning.models.outputs import ModelInput, call, tensor_at
+from evoprune.pruning.models.outputs import ModelInput, call, named_outputs, tensor_at
 from evoprune.pruning.models.precision import widened
-from evoprune.pruning.models.tensors import differ, resize
+from evoprune.pruning.models.tensors import Attributes, differ, fusing_attributes, resize
 
 # Set whenever their values fit, even if `forward` does not read them.
 _COUNTS = re.compile(r"\w*heads|n_?head|num_head|all_head_size|split_size|inner_dim|intermediate_size")
 _HIDDEN_SIZES = re.compile(r"n_?hid|\w*hidden(_size|_dim|_units)?")  # the same, for a recurrent layer
+_GROUP_SIZES = re.compile(r"\w*groups|\w*n_rep|\w*_per_\w*|group_size")  # and for the query heads of one group
 _MOST_GUESSES = 40  # Each costs forward passes. This covers every pair among eight attributes.
 _TOLERANCE = 1e-3  # of an output's norm: more than summing in another order explains in fp32
 _IN_EVAL = "without some of them the model failed or answered wrongly; look for a fixed size in forward"
+_IN_ORDER = "their order matters, as where a position encoding is computed or is a buffer outside the state dict"
 _IN_TRAINING = "without some of them the model failed in training mode; look for a fixed size in forward"
 
 
 class Trials:
     """Tries sets on the batches `parts`, and leaves the model as it was."""
 
-    def __init__(self, model: nn.Module, state: State, parts: list[ModelInput], recurrent: bool) -> None:
-        self._model, self._state, self._parts, self._recurrent = model, state, parts, recurrent
+    def __init__(self, model: nn.Module, state: State, parts: list[ModelInput], tracer: Tracer) -> None:
+        self._model, self._state, self._parts = model, state, parts
+        self.workings = tracer.workings  # the outputs that are not compared
+        self._attentions = list(tracer.attentions.values())
+        self._rewrites: dict[ChannelSet, list[Rewrite]] = {}
         self.passed: list[ChannelSet] = []
         self.failed: dict[ChannelSet, str] = {}  # with the reason
         self._attributes: dict[ChannelSet, list[Attribute]] = {}
         self._further = False
+        self._retried: set[ChannelSet | tuple[ChannelSet, ...]] = set()
         with widened(model):
             self._dense_errors = self._training_errors()
 
@@ -63,20 +63,44 @@ class Trials:
     def admit_further(self, sets: list[ChannelSet]) -> None:
         """With a wider search for attributes. Sets that have failed alone may share one, and are tried as one."""
         self._further = True
-        self.admit(sets)
+        again = [each for each in self.failed if each not in self._retried and _rewrites([each], loose=False)]
+        for each in again:
+            del self.failed[each]
+        self._retried.update(sets, again)
+        for each in (each for each in sets if each.norms and not self._exchangeable(each)):
+            self.failed[each] = _IN_ORDER
+        # Once a set that a norm spans has passed, outputs are no longer compared.
+        for spanned in (False, True):
+            self.admit([each for each in (*again, *sets) if bool(each.norms) == spanned and each not in self.failed])
+            self._join([each for each in self.failed if (spanned or not each.norms) and not each.queries])
+
+    def _join(self, failed: list[ChannelSet]) -> None:
         by_units = defaultdict(list)
-        for each in self.failed:
-            by_units[each.units, each.heads].append(each)
+        for each in failed:
+            if self.failed[each] != _IN_ORDER and not any(map(each.overlaps, self.passed)):
+                by_units[each.units, each.heads].append(each)
         for members in (each for each in by_units.values() if len(each) > 1):
+            if tuple(members) in self._retried or any(a.overlaps(b) for a, b in combinations(members, 2)):
+                continue
+            self._retried.add(tuple(members))
             joined = ChannelSet.joining(members)
             self.admit([joined])
             for each in members if joined in self.passed else [joined]:
                 del self.failed[each]
 
-    def attributes(self, sets: list[ChannelSet]) -> list[Attribute]:
+    def adjustments(self, sets: list[ChannelSet]) -> Adjustments:
         """All that must follow when these sets are cut."""
         guessed = [attribute for each in sets for attribute in self._attributes[each]]
-        return layer_attributes(self._model, sets, self._state) + guessed
+        replacements: list[list[Replacement]] = [
+            [*self._attentions_of(each), *self._rewrites.get(each, [])] for each in sets
+        ]
+        own = own_forwards(self._model, (each for some in replacements for each in some))
+        sizes = {axis: self._state[axis[0]].shape[axis[1]] for each in sets for axis in each.consumers}
+        return Adjustments(sets, layer_attributes(self._model, sets, self._state) + guessed, replacements, own, sizes)
+
+    def _attentions_of(self, channels: ChannelSet) -> list[Attention]:
+        names = {name for name, _ in channels.places}
+        return [each for each in self._attentions if not names.isdisjoint(each.weights)]
 
     def _bisect(self, sets: list[ChannelSet]) -> None:
         """Most sets pass, so they are tried together, and halved only to find those that do not."""
@@ -88,12 +112,27 @@ class Trials:
             self._bisect(sets[len(sets) // 2 :])
         else:
             (channels,) = sets
-            for guess in islice(self._guesses(channels), _MOST_GUESSES):
-                self._attributes[channels] = guess
+            for attributes, rewrites in self._remedies(channels):
+                self._attributes[channels], self._rewrites[channels] = attributes, rewrites
                 if self._fault([*self.passed, channels]) is None:
                     self.passed.append(channels)
                     return
             self.failed[channels] = fault
+
+    def _remedies(self, channels: ChannelSet) -> list[tuple[list[Attribute], list[Rewrite]]]:
+        """What may let the set pass, in the order in which it is tried."""
+        guesses = list(islice(self._guesses(channels), _MOST_GUESSES))
+        scaling: list[tuple[list[Attribute], list[Rewrite]]] = [(each, []) for each in guesses]
+        if not self._further:
+            return scaling
+        choices = [_rewrites([channels], loose=False)]
+        if channels.norms:  # Attention often takes the sizes of its heads from the width of its input.
+            choices.append(choices[0] + _rewrites([each for each in self.passed if each.heads], loose=True))
+        few = [self._attributes[channels], [], *guesses[: _MOST_GUESSES // 4]]
+        rewriting = [(each, rewrites) for each in few for rewrites in choices if rewrites]
+        # A wrong guess goes unnoticed under a norm, and `d_model` may well be a factor too. Elsewhere an attribute is
+        # better, since a replaced forward takes time.
+        return rewriting[:4] + scaling + rewriting[4:] if channels.norms else scaling + rewriting
 
     def _guesses(self, channels: ChannelSet) -> Iterator[list[Attribute]]:
         """Choices of attributes to scale, those nearest to the first choice first."""
@@ -107,6 +146,17 @@ class Trials:
                 yield [each for each in suspects if (each in likely) != (each in toggled)]
 
     def _likely(self, channels: ChannelSet) -> list[Attribute]:
+        if channels.norms:
+            return []
+        if channels.queries:
+            heads = channels.units * len(channels.parts)
+            return [
+                each
+                for each in self._suspects(channels)
+                for leaf in each.name.split(".")[-1:]
+                if (_COUNTS.fullmatch(leaf) and each.value in (heads, heads * channels.channels_each))
+                or (_GROUP_SIZES.fullmatch(leaf) and each.value == channels.units)
+            ]
         modules = dict(self._model.named_modules())
         layers = [modules.get(name.rpartition(".")[0]) for name, _ in channels.producers]
         names = _HIDDEN_SIZES if any(isinstance(each, nn.RNNBase | nn.RNNCellBase) for each in layers) else _COUNTS
@@ -118,15 +168,15 @@ class Trials:
         filled = [(name, i) for (name, i), at in channels.places.items() if at.numel() == self._state[name].shape[i]]
         if not filled:
             return []
-        size = self._state[filled[0][0]].shape[filled[0][1]]
         weights = [name for name, _ in channels.places if self._state[name].dim() > 1]
         paths, top = [name.split(".")[:-1] for name in weights], len(common_module(weights))
         if self._further and not channels.heads:  # A first state may be made far from its layer.
             top = 0
         owners = {".".join(path[:end]) for path in paths for end in range(top, max(len(path), 1))}
+        owners.update(channels.norms)
         modules = dict(self._model.named_modules())
         return [
-            Attribute(f"{path}.{name}".lstrip("."), filled[0], value, size)
+            Attribute(f"{path}.{name}".lstrip("."), channels, value, channels.units)
             for path in sorted(owners & modules.keys())
             for name, value in vars(modules[path]).items()
             if channels.may_be_counted_by(value)
@@ -134,48 +184,93 @@ class Trials:
 
     def _fault(self, sets: list[ChannelSet]) -> str | None:
         """What goes wrong when these sets are cut together, if anything."""
-        generator, attributes = torch.Generator().manual_seed(0), self.attributes(sets)
-        for narrowest in (0.0, 0.5):
-            kept = [_random_cut(each, narrowest, generator) for each in sets]
+        adjustments = self.adjustments(sets)
+        dense = adjustments.values([torch.ones(each.units, dtype=torch.bool) for each in sets])
+        # Fused, torch's transformer layers would pass by a replaced forward.
+        fused = fusing_attributes(self._model) if adjustments.own_forwards else {}
+        unfused, spanned = dict.fromkeys(fused, 0), any(each.norms for each in sets)
+        averaged = any(self._attentions_of(each) for each in sets if each.heads)
+        for kept in _trial_cuts(sets):
             masks = axis_masks(sets, kept, self._state)
             masked: State = {}
             for name, axis in dict.fromkeys(axis for each in sets for axis in each.consumers):
                 gone = (~masks[name, axis]).nonzero().flatten()
                 masked[name] = masked.get(name, self._state[name]).index_fill(axis, gone, 0)
             try:
-                with self._holding(cut(self._state, masks), attributes, removed_counts(sets, kept)):
+                with self._holding(cut(self._state, masks), adjustments.values(kept) | unfused, dense | fused):
                     found, errors = self._outputs(), self._training_errors()
-                with self._holding(masked, [], {}):
+                with self._holding(masked, unfused, fused):
                     expected = self._outputs()
             except Exception:  # The user's code can fail in any way.
                 return _IN_EVAL
-            if len(expected) != len(found) or any(map(partial(differ, tolerance=_TOLERANCE), expected, found)):
+            if not _agree(expected, found, shapes_only=spanned, averaged=averaged):
                 return _IN_EVAL
             if any(error and error != dense for error, dense in zip(errors, self._dense_errors, strict=True)):
                 return _IN_TRAINING
         return None
 
+    def _exchangeable(self, channels: ChannelSet) -> bool:
+        order = torch.randperm(channels.units, generator=torch.Generator().manual_seed(0))
+        order = order.roll(1)[order.argsort()]  # one cycle, so that no unit stays in its place
+        shuffled: State = {}
+        for (name, axis), places in channels.places.items():
+            indices = torch.arange(self._state[name].shape[axis]).index_put_((places,), places[order])
+            shuffled[name] = shuffled.get(name, self._state[name]).index_select(axis, indices)
+        with widened(self._model):
+            expected = self._outputs()
+            with suppress(Exception), self._holding(shuffled, {}, {}):  # The user's code can fail in any way.
+                return _agree(expected, self._outputs())
+        return False
+
     @contextmanager
-    def _holding(self, tensors: State, attributes: list[Attribute], removed: dict[Axis, int]) -> Iterator[None]:
+    def _holding(self, tensors: State, attributes: Attributes, afterwards: Attributes) -> Iterator[None]:
         before = {name: tensor_at(self._model, name).data for name in tensors}
         try:
             converted = {name: tensor.to(before[name]) for name, tensor in tensors.items()}
-            resize(self._model, converted, attribute_values(attributes, removed))
+            resize(self._model, converted, attributes)
             yield
         finally:
             with suppress(RuntimeError):  # A scripted module's constants could not be set in the first place.
-                resize(self._model, before, attribute_values(attributes, {}))
+                resize(self._model, before, afterwards)
 
     def _outputs(self) -> list[Tensor]:
         with seeded():
-            return [each.double() for x in self._parts for each in self._answers(x)]
-
-    def _answers(self, x: ModelInput) -> list[Tensor]:
-        return list(answers(self._model, x, call(self._model, x), self._recurrent).values())
+            outputs = [pair for x in self._parts for pair in named_outputs(call(self._model, x)).items()]
+        return [output.double() for name, output in outputs if name not in self.workings]
 
     def _training_errors(self) -> list[str | None]:
         """The outputs cannot be compared, since dropout draws other masks for other shapes."""
         return [training_error(self._model, x) for x in self._parts]
+
+
+def _agree(expected: list[Tensor], found: list[Tensor], shapes_only: bool = False, averaged: bool = False) -> bool:
+    """If `averaged`, a further output may be attention weights, whose mean over fewer heads is another."""
+    if [each.shape for each in expected] != [each.shape for each in found]:
+        return False
+    for index, (want, got) in enumerate(zip(expected, found, strict=True)):
+        weights = averaged and index > 0 and want.dim() > 1 and bool(((want.sum(-1) - 1).abs() < _TOLERANCE).all())
+        if not shapes_only and not weights and differ(want, got, _TOLERANCE):
+            return False
+    return True
+
+
+def _rewrites(sets: list[ChannelSet], loose: bool) -> list[Rewrite]:
+    rewrites = (view.rewrite(axis, loose) for each in sets for view, axis in each.views)
+    return list(dict.fromkeys(each for each in rewrites if each))
+
+
+def _trial_cuts(sets: list[ChannelSet]) -> Iterator[list[Tensor]]:
+    """Two at random, and as many more as it takes for any two sets of one size to have had different widths."""
+    generator = torch.Generator().manual_seed(0)
+    first, second = ([_random_cut(each, narrowest, generator) for each in sets] for narrowest in (0.0, 0.5))
+    yield from (first, second)
+    seen, numbers = Counter[tuple[int, int, int]](), []
+    for each, one, other in zip(sets, first, second, strict=True):
+        widths = each.units, int(one[0].sum()), int(other[0].sum())
+        numbers.append(seen[widths])
+        seen[widths] += 1
+    for bit in range(max(numbers).bit_length()):
+        yield [kept | bool(number >> bit & 1) for kept, number in zip(first, numbers, strict=True)]
 
 
 def _random_cut(channels: ChannelSet, narrowest: float, generator: torch.Generator) -> Tensor:

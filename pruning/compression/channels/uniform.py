@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from evoprune.pruning.compression.channels.sets import Attribute, ChannelSet, axis_masks
+from evoprune.pruning.compression.channels.attributes import Attribute
+from evoprune.pruning.compression.channels.sets import ChannelSet, axis_masks
 from evoprune.pruning.models.loading import DenseModel
 from evoprune.pruning.models.pretrained.huggingface import HuggingFaceModel, is_hugging_face, quiet_transformers
 from evoprune.pruning.spec.errors import SpecError
