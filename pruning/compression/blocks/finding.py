@@ -54,14 +54,18 @@ def find_blocks(inspected: InspectedModel, weights: list[Weight]) -> tuple[list[
     """In the order of the pass. Also, for the weights of branches that must stay, why."""
     model = inspected.module
     batches = sorted(inspected.sample.take(range(min(len(inspected.sample), 5))).inputs(3), key=len, reverse=True)
-    with widened(model):  # In half precision, rounding would hide a wrong removal.
-        try:
+    fused = fusing_attributes(model)
+    try:
+        set_attributes(model, dict.fromkeys(fused, 0))
+        with widened(model):  # In half precision, rounding would hide a wrong removal.
             finder = _Finder(inspected, weights, [shortened(x) for x in batches[:2]])
-        except Exception as error:
-            raise SpecError(
-                f"structure: the model's blocks could not be followed ({describe(error)}). Try structure: weights."
-            ) from error
-        return finder.blocks(), finder.reasons
+            return finder.blocks(), finder.reasons
+    except Exception as error:  # The user's code can fail in any way.
+        raise SpecError(
+            f"structure: the model's blocks could not be followed ({describe(error)}). Try structure: channels."
+        ) from error
+    finally:
+        set_attributes(model, fused)
 
 
 class _Finder:
@@ -244,7 +248,7 @@ class _Finder:
         if error and error != self._dense_error:
             return "without its block the model failed in training mode"
         if self._dense_decodes and not decodes:
-            return "generate reads the length of its cache from this block"
+            return "the model reads the length of its key-value cache from this block"
         return None
 
     @contextmanager
@@ -253,29 +257,27 @@ class _Finder:
         tensors = {
             name: torch.zeros_like(each) if name == block.bias else emptied(each) for name, each in before.items()
         }
-        fused = fusing_attributes(self._model)
         try:
-            resize(self._model, tensors, block.attributes(removed=True) | dict.fromkeys(fused, 0))
+            resize(self._model, tensors, block.attributes(removed=True))
             yield
         finally:
             resize(self._model, before, block.attributes(removed=False))
-            set_attributes(self._model, fused)
 
     def _decodes_with_cache(self) -> bool:
-        """Whether it is a Hugging Face model that generates the same with its key-value cache as without."""
+        """Whether it is a Hugging Face model that reads on from its key-value cache as it does without one."""
         model: Any = self._model
         x = self._batches[0]
         if not (is_hugging_face(model) and model.can_generate() and isinstance(x, Tokens)):
             return False
-        ids = x.ids[0][:1, :4]
-        options = {"max_new_tokens": 3, "min_new_tokens": 3, "do_sample": False, "num_beams": 1}
-        options |= {"attention_mask": torch.ones_like(ids), "output_logits": True, "return_dict_in_generate": True}
+        *given, (name, ids) = zip(x.convention.names, x.ids, strict=True)
+        run, half = partial(model, **dict(given), use_cache=True), max(ids.shape[1] // 2, 1)
         try:
             with quiet_transformers():
-                plain, cached = (torch.stack(model.generate(ids, use_cache=e, **options).logits) for e in (False, True))
+                cache = run(**{name: ids[:, :half]}).past_key_values
+                cached = run(**{name: ids[:, half:]}, past_key_values=cache).logits
+                return not differ(run(**{name: ids}).logits[:, half:], cached, _TOLERANCE)
         except Exception:  # Each model fails in its own way.
             return False
-        return not differ(plain, cached, _TOLERANCE)
 
 
 def emptied(tensor: Tensor) -> Tensor:
