@@ -31,6 +31,12 @@ class Packed(Tagger):
         return self.out(steps) + self.last(torch.cat([hidden[-2], hidden[-1]], 1)).unsqueeze(1)
 
 
+class WrittenState(Tagger):
+    def forward(self, ids):
+        zeros = torch.zeros(1, len(ids), 16)
+        return self.out(self.rnn(self.embed(ids), (zeros, zeros))[0].reshape(-1, 16)).view(*ids.shape, 30)
+
+
 class Cells(nn.Module):
     """One attribute gives both cells their first states."""
 
@@ -75,8 +81,8 @@ class Encoder(nn.Module):
         self.d_model, self.batch_first = 16, batch_first
         self.embed, self.out = nn.Embedding(30, 16), nn.Linear(16, 30)
         self.register_buffer("positions", torch.randn(20, 1, 16))
-        layer = nn.TransformerEncoderLayer(16, 4, 24, batch_first=batch_first, **options)
-        self.encoder = nn.TransformerEncoder(layer, 2, enable_nested_tensor=batch_first and not options)
+        self.template = nn.TransformerEncoderLayer(16, 4, 24, batch_first=batch_first, **options)
+        self.encoder = nn.TransformerEncoder(self.template, 2, enable_nested_tensor=batch_first and not options)
 
     def forward(self, ids):
         x = self.embed(ids.T) * math.sqrt(self.d_model) + self.positions[: ids.shape[1]]

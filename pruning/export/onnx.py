@@ -189,7 +189,16 @@ class _OnnxModel(nn.Module):
         return self._architecture.config
 
     def init_hidden(self, rows: int) -> Any:
-        return getattr(self._architecture, "init_hidden", lambda _: None)(rows)
+        """The dense model's, cut to the widths that the graph takes."""
+        state = getattr(self._architecture, "init_hidden", lambda _: None)(rows)
+        widths = [each.shape[-1] if each.shape else None for each in self._session.get_inputs()]
+        last = iter(widths[len(widths) - len(tensors_in(state)) :])
+
+        def cut(tensor: Tensor) -> Tensor:
+            width = next(last, None)
+            return tensor[..., :width].contiguous() if isinstance(width, int) else tensor
+
+        return tree_map_only(Tensor, cut, state)
 
     def generate(self, source: Tensor, **options: Any) -> Tensor:
         """A Hugging Face seq2seq model's own decoding, with the graph for its forward pass. The graph has no cache."""
@@ -220,6 +229,8 @@ class _Flat(nn.Module):
         self.others = list(find_other_outputs(model, x))
         if isinstance(x, Tokens) and x.convention.takes_state:  # Its caller needs the next state, scored or not.
             self.others = list(named_outputs(call(model, x)))[1:]
+            for index in range(len(x.ids), len(self.inputs)):  # The graph says how wide that state is.
+                self.axes[index] = [axis for axis in self.axes[index] if axis < max(self.inputs[index].dim() - 1, 1)]
         self.output_names = [_MAIN, *(f"{_MAIN}.{name}" for name in self.others)]
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:

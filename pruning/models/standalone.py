@@ -177,7 +177,25 @@ class _Views(_Redirecting):
         return x.reshape(sizes) if mended else func(*args, **kwargs)
 
 
-_FORWARDS: dict[str, Any] = {"removed": _Removed, "attention": _Attention, "views": _Views}
+class _Recurrent(_Forward):
+    """A recurrent layer whose caller makes its first state, of zeros, at another width than the layer now has."""
+
+    def __call__(self, input: Any, hx: Any = None) -> Any:
+        width = self.module.hidden_size
+        if isinstance(hx, torch.Tensor):
+            hx = self._fitted(hx, width)
+        elif hx is not None:
+            hx = self._fitted(hx[0], getattr(self.module, "proj_size", 0) or width), self._fitted(hx[1], width)
+        return type(self.module).forward(self.module, input, hx)
+
+    @staticmethod
+    def _fitted(state: torch.Tensor, width: int) -> torch.Tensor:
+        if state.shape[-1] < width:
+            return functional.pad(state, (0, width - state.shape[-1]))
+        return state[..., :width].contiguous()
+
+
+_FORWARDS: dict[str, Any] = {"removed": _Removed, "attention": _Attention, "views": _Views, "recurrent": _Recurrent}
 _RESHAPES = {torch.Tensor.view, torch.Tensor.reshape, torch.reshape}
 _UNFLATTENS = {torch.Tensor.unflatten, torch.unflatten}
 

@@ -9,11 +9,14 @@ import torch
 import transformers
 from torch import nn
 
+from evoprune import JobSpec
 from evoprune.pruning.compression.base import Refit
 from evoprune.pruning.compression.composition import calibrate, time_layers
+from evoprune.pruning.export.base import CompressedModel
 from evoprune.pruning.export.onnx import Onnx
 from evoprune.pruning.job.delivery import compressed_model
 from evoprune.pruning.models.architectures import Luong
+from evoprune.pruning.models.loading import load_model
 from evoprune.pruning.models.outputs import Convention, Tokens, forward
 from evoprune.pruning.models.recording import attention_arguments, is_attention
 from evoprune.pruning.models.recurrence import RECURRENT, Recurrence
@@ -28,6 +31,7 @@ IDS = torch.randint(30, (96, 6), generator=torch.Generator().manual_seed(0))
 IMAGES = torch.randn(96, 1, 8, 8, generator=torch.Generator().manual_seed(0))
 SIZES = {"hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 4, "head_dim": 8}
 SIZES |= {"vocab_size": 30, "bos_token_id": 0, "eos_token_id": 0, "pad_token_id": 0, "initializer_range": 0.2}
+pytestmark = pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 STACK = {"embed.weight": 12, "rnn.weight_ih_l0": 16}
 
 
@@ -63,8 +67,9 @@ def assert_reloads(result, build, x, folder):
         (partial(widths.Tagger, nn.RNN, nonlinearity="relu", bias=False), STACK),
         (partial(widths.Tagger, proj_size=8, num_layers=2), STACK | {"rnn.weight_hr_l0": 8}),
         (widths.Packed, STACK),
+        (widths.WrittenState, STACK),
         (partial(widths.Packed, nn.GRU), STACK),
-        (widths.Cells, {"embed.weight": 12, "first.weight_ih": 16}),
+        (widths.Cells, {"embed.weight": 12, "first.weight_ih": 16, "second.weight_ih": 16}),
     ],
 )
 def test_recurrent_layers_lose_units_and_inputs(build, units):
@@ -149,7 +154,8 @@ def test_our_attention_equals_torchs_at_full_width(batch, need_weights, options)
 )
 def test_torchs_attention_loses_heads(build, attentions):
     sliced = assert_cuts_exactly(trace(build(), IDS), IDS)
-    layers = [each for each in sliced.modules() if isinstance(each, nn.MultiheadAttention)]
+    modules = (each for path, each in sliced.named_modules() if not path.startswith("template"))
+    layers = [each for each in modules if isinstance(each, nn.MultiheadAttention)]
     assert [(each.num_heads, each.out_proj.in_features) for each in layers] == [(2, 8)] * attentions
 
 
@@ -203,6 +209,15 @@ def test_a_narrowed_model_exports_to_onnx(build, x, start, tmp_path, older_expor
     model = compressed_model(job.workload.dense, job.compression, job.checkpoint(0.5).path)
     Onnx(x, {}).write(model, tmp_path)
     torch.testing.assert_close(Onnx(x, {}).load(model.dense, tmp_path)(x), model.build()(x), rtol=1e-3, atol=1e-4)
+
+
+def test_a_narrow_graph_gives_a_first_state_of_its_own_width(tmp_path, older_exporter):
+    x = Tokens((IDS,), Convention(time_first=True, takes_state=True))
+    dense, _ = load_model(JobSpec(model="live", data="live", target="2x"), widths.WordModel())
+    sliced, _ = trace(dense.build(), x).sliced_and_masked()
+    attributes = {"nhid": 8, "rnn.hidden_size": 8, "rnn.input_size": 8}
+    Onnx(x, {}).write(CompressedModel(dense, sliced.state_dict(), attributes), tmp_path)
+    torch.testing.assert_close(forward(Onnx(x, {}).load(dense, tmp_path), x), forward(sliced, x))
 
 
 def test_t5_loses_heads_with_their_position_bias():

@@ -151,10 +151,11 @@ class ChannelPruning(Compressor):
         return attribute_values(self.graph.settings, removed_counts(self.graph.sets, self._kept_units(tensors)))
 
     def kept_indices(self, dense: State, changed: State) -> Masks:
-        """Without the axes that a norm spans. Zeros cannot stand in for those channels, so they must not be padded."""
+        """Zeros cannot stand in for channels that a norm spans, so their masks are under no name that is padded."""
         spanned = {axis for each in self.graph.sets if each.norms for axis in each.places}
         masks = axis_masks(self.graph.sets, self._kept_units(changed), dense)
-        return {axis: mask for axis, mask in masks.items() if axis not in spanned}
+        plain = {axis: mask for axis, mask in masks.items() if axis not in spanned}
+        return plain | {(f"{name}#spanned", axis): masks[name, axis] for name, axis in sorted(spanned)}
 
     def time_layers(self, replica: Replica) -> dict[str, Any]:
         return time_layers(self.graph, self.weights, replica)

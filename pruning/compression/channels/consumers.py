@@ -235,6 +235,7 @@ class Surgeon:
         """`columns` [units, columns of one] are the set's. Without statistics, a unit costs its squared norm."""
         self._each, own = columns.shape[1], columns.flatten().to(matrix.device)
         self._matrix, self._inverse = matrix[:, own].double(), None
+        self.has_fisher = statistics is not None and statistics.fisher is not None
         if statistics is not None:
             scale = statistics.covariance.diagonal().double().sqrt()
             inverse = torch.cholesky_inverse(factorised(statistics.covariance / scale / scale.unsqueeze(1)))
@@ -273,17 +274,31 @@ def rank_units(surgeons: Sequence[Surgeon], units: int, quickly: bool = False) -
     """[units]: each unit's rank, 0 for the last to go. And [units + 1]: the loss that is expected at each width."""
     left, ranks = torch.arange(units), torch.zeros(units, dtype=torch.long)
     losses, total = torch.zeros(units + 1, dtype=torch.float64), 0.0
+    scales = _comparable(surgeons)
     while len(left):
-        costs = torch.stack([each.costs() for each in surgeons]).sum(0).nan_to_num()
+        costs = (
+            torch.stack([scale * each.costs() for each, scale in zip(surgeons, scales, strict=True)])
+            .sum(0)
+            .nan_to_num()
+        )
         count = max(1, int((_QUICK_SHARE if quickly else _SHARE_AT_ONCE) * len(left)))
         cheapest = costs.argsort(stable=True)[:count]
         gone = torch.zeros_like(costs, dtype=torch.bool).index_fill_(0, cheapest, True)
         widths = len(left) - 1 - torch.arange(count)
         ranks[left[cheapest.cpu()]] = widths
-        cost = max(0.0, sum(each.remove(gone) for each in surgeons))
+        cost = max(0.0, sum(scale * each.remove(gone) for each, scale in zip(surgeons, scales, strict=True)))
         losses[widths] = total + cost * torch.arange(1, count + 1, dtype=torch.float64) / count
         left, total = left[~gone.cpu()], total + cost
     return ranks, losses
+
+
+def _comparable(surgeons: Sequence[Surgeon]) -> list[float]:
+    """Costs without a Fisher matrix are in another unit, so such a layer counts like the least that has one."""
+    if len({each.has_fisher for each in surgeons}) == 1:
+        return [1.0] * len(surgeons)
+    totals = [(float(each.costs().nan_to_num().sum()), each.has_fisher) for each in surgeons]
+    least = min(total for total, has_fisher in totals if has_fisher)
+    return [1.0 if has_fisher or not total else least / total for total, has_fisher in totals]
 
 
 def factorised(matrix: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ from evoprune.pruning.compression.channels.objections import (
     fixed_tensors,
     objection,
     spares_norms,
+    template_tensors,
     within_reach_of_unused,
 )
 from evoprune.pruning.compression.channels.sets import ALL_AT_ONCE, ChannelSet, form_sets, query_sets
@@ -100,7 +101,8 @@ def find_channels(inspected: InspectedModel) -> tuple[ChannelGraph, list[Weight]
     ]
     norms, adjustments = find_norms(model, sets), finder.trials.adjustments(sets)
     graph = ChannelGraph(sets, [widths[each] for each in sets], consumers, norms, adjustments, settings)
-    unused = [name for name, each in model.named_parameters() if each.dim() > 1 and name not in in_any_mode.used]
+    known = in_any_mode.used | template_tensors(model, tracer.used)
+    unused = [name for name, each in model.named_parameters() if each.dim() > 1 and name not in known]
     if sets and unused:
         inspected.warnings.append(
             f"{listing(unused)} ran in neither eval nor training mode and keep their shapes. No channels whose number "
@@ -128,8 +130,10 @@ class _Finder:
         tracer, trials = self._tracer, self.trials
         found, self._whole = form_sets(tracer)
         sets = self._unopposed(found, found)
+        beside_templates = within_reach_of_unused(found, self._inspected.dense, self._inspected.module, tracer.used)
+        new_ground = tracer.further | self._fixed.keys()
         further = [
-            each for each in sets if any(name in tracer.further or name in self._fixed for name, _ in each.places)
+            each for each in sets if each in beside_templates or any(name in new_ground for name, _ in each.places)
         ]
         trials.admit([each for each in sets if each not in further])
         trials.admit_further(further)
@@ -167,7 +171,8 @@ class _Finder:
 
     def _unopposed(self, sets: list[ChannelSet], among: list[ChannelSet]) -> list[ChannelSet]:
         spec, dense = self._inspected.spec, self._inspected.dense
-        unseen, unopposed = within_reach_of_unused(among, dense, self._inspected.module, self._tracer.used), []
+        model, used = self._inspected.module, self._tracer.used
+        unseen, unopposed = within_reach_of_unused(among, dense, model, used | template_tensors(model, used)), []
         for each in sets:
             following = self._position_biases(each)
             fixed = {name: why for name, why in self._fixed.items() if name not in following}

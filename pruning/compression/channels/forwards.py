@@ -84,7 +84,17 @@ class Rewrite:
         return {"kind": "views", "views": views}
 
 
-Replacement = Attention | Rewrite
+@dataclass(frozen=True)
+class FirstState:
+    """A recurrent layer that is given a first state of a written size, as in `torch.zeros(2, batch, 128)`."""
+
+    path: str
+
+    def settings(self, before: Settings | None) -> Settings:
+        return {"kind": "recurrent"}
+
+
+Replacement = Attention | Rewrite | FirstState
 
 
 def own_forwards(model: nn.Module, replacements: Iterable[Replacement]) -> Attributes:

@@ -103,6 +103,17 @@ def within_reach_of_unused(
     return reasons
 
 
+def template_tensors(model: nn.Module, used: set[str]) -> set[str]:
+    """Those of a layer that only served as the pattern which nn.TransformerEncoder or its decoder copied."""
+    stacks = [each for each in model.modules() if isinstance(each, nn.TransformerEncoder | nn.TransformerDecoder)]
+    kinds, names = {type(layer) for each in stacks for layer in each.layers}, set()
+    for path, module in model.named_modules():
+        own = {name for name, _ in module.named_parameters(path)} if type(module) in kinds else set()
+        if used.isdisjoint(own):
+            names |= own
+    return names
+
+
 def _enclosing_block(channels: ChannelSet, modules: dict[str, nn.Module]) -> str:
     """The prefix of the innermost module that holds all of the set's tensors and is more than a list of layers."""
     path = common_module(name for name, _ in channels.places)

@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -136,8 +137,8 @@ class Tracer(TorchDispatchMode):
         self._labels[tensor] = labels[(None,) * (tensor.dim() - labels.dim())]
 
     def note_view(self, x: Tensor, written: list[Any], result: Tensor) -> None:
-        if result in self._labels and all(isinstance(size, int) for size in written):
-            view = View(self._running[-1], tuple(x.shape), tuple(written), tuple(result.shape))
+        if result in self._labels and all(isinstance(size, Integral) for size in written):
+            view = View(self._running[-1], tuple(x.shape), tuple(map(int, written)), tuple(result.shape))
             self.views.append((view, self._labels[result]))
 
     def note_attention(self, weights: list[str], output: str, heads: int) -> None:

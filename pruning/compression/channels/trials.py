@@ -8,18 +8,18 @@ Masking is no reference for units that a norm spans. Those must be exchangeable:
 leave the outputs as they are. And the model must run without some of them.
 """
 
-import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from itertools import combinations, islice
+from itertools import combinations
 
 import torch
 from torch import Tensor, nn
 
 from evoprune.pruning.compression.channels.attributes import Adjustments, Attribute, layer_attributes
-from evoprune.pruning.compression.channels.forwards import Attention, Replacement, Rewrite, own_forwards
-from evoprune.pruning.compression.channels.sets import ChannelSet, axis_masks, common_module, cut
+from evoprune.pruning.compression.channels.forwards import Attention, Replacement, own_forwards
+from evoprune.pruning.compression.channels.remedies import Remedies, rewrites_of
+from evoprune.pruning.compression.channels.sets import ChannelSet, axis_masks, cut
 from evoprune.pruning.compression.channels.tracer import Tracer
 from evoprune.pruning.models.checkpoints import State
 from evoprune.pruning.models.modes import seeded, training_error
@@ -27,11 +27,6 @@ from evoprune.pruning.models.outputs import ModelInput, call, named_outputs, ten
 from evoprune.pruning.models.precision import widened
 from evoprune.pruning.models.tensors import Attributes, differ, fusing_attributes, resize
 
-# Set whenever their values fit, even if `forward` does not read them.
-_COUNTS = re.compile(r"\w*heads|n_?head|num_head|all_head_size|split_size|inner_dim|intermediate_size")
-_HIDDEN_SIZES = re.compile(r"n_?hid|\w*hidden(_size|_dim|_units)?")  # the same, for a recurrent layer
-_GROUP_SIZES = re.compile(r"\w*groups|\w*n_rep|\w*_per_\w*|group_size")  # and for the query heads of one group
-_MOST_GUESSES = 40  # Each costs forward passes. This covers every pair among eight attributes.
 _TOLERANCE = 1e-3  # of an output's norm: more than summing in another order explains in fp32
 _IN_EVAL = "without some of them the model failed or answered wrongly; look for a fixed size in forward"
 _IN_ORDER = "their order matters, as where a position encoding is computed or is a buffer outside the state dict"
@@ -45,25 +40,25 @@ class Trials:
         self._model, self._state, self._parts = model, state, parts
         self.workings = tracer.workings  # the outputs that are not compared
         self._attentions = list(tracer.attentions.values())
-        self._rewrites: dict[ChannelSet, list[Rewrite]] = {}
+        self._rewrites: dict[ChannelSet, Sequence[Replacement]] = {}
         self.passed: list[ChannelSet] = []
         self.failed: dict[ChannelSet, str] = {}  # with the reason
         self._attributes: dict[ChannelSet, list[Attribute]] = {}
-        self._further = False
+        self._remedies = Remedies(model, state)
         self._retried: set[ChannelSet | tuple[ChannelSet, ...]] = set()
         with widened(model):
             self._dense_errors = self._training_errors()
 
     def admit(self, sets: list[ChannelSet]) -> None:
         """As the first release did, whose checkpoints rely on the same sets passing in the same order."""
-        self._attributes |= {each: self._likely(each) for each in sets}
+        self._attributes |= {each: self._remedies.likely(each) for each in sets}
         with widened(self._model):  # In half precision, rounding would hide a wrong cut.
             self._bisect(sets)
 
     def admit_further(self, sets: list[ChannelSet]) -> None:
         """With a wider search for attributes. Sets that have failed alone may share one, and are tried as one."""
-        self._further = True
-        again = [each for each in self.failed if each not in self._retried and _rewrites([each], loose=False)]
+        self._remedies.further = True
+        again = [each for each in self.failed if each not in self._retried and rewrites_of([each], loose=False)]
         for each in again:
             del self.failed[each]
         self._retried.update(sets, again)
@@ -112,75 +107,12 @@ class Trials:
             self._bisect(sets[len(sets) // 2 :])
         else:
             (channels,) = sets
-            for attributes, rewrites in self._remedies(channels):
+            for attributes, rewrites in self._remedies.of(channels, self.passed):
                 self._attributes[channels], self._rewrites[channels] = attributes, rewrites
                 if self._fault([*self.passed, channels]) is None:
                     self.passed.append(channels)
                     return
             self.failed[channels] = fault
-
-    def _remedies(self, channels: ChannelSet) -> list[tuple[list[Attribute], list[Rewrite]]]:
-        """What may let the set pass, in the order in which it is tried."""
-        guesses = list(islice(self._guesses(channels), _MOST_GUESSES))
-        scaling: list[tuple[list[Attribute], list[Rewrite]]] = [(each, []) for each in guesses]
-        if not self._further:
-            return scaling
-        choices = [_rewrites([channels], loose=False)]
-        if channels.norms:  # Attention often takes the sizes of its heads from the width of its input.
-            choices.append(choices[0] + _rewrites([each for each in self.passed if each.heads], loose=True))
-        few = [self._attributes[channels], [], *guesses[: _MOST_GUESSES // 4]]
-        rewriting = [(each, rewrites) for each in few for rewrites in choices if rewrites]
-        # A wrong guess goes unnoticed under a norm, and `d_model` may well be a factor too. Elsewhere an attribute is
-        # better, since a replaced forward takes time.
-        return rewriting[:4] + scaling + rewriting[4:] if channels.norms else scaling + rewriting
-
-    def _guesses(self, channels: ChannelSet) -> Iterator[list[Attribute]]:
-        """Choices of attributes to scale, those nearest to the first choice first."""
-        likely, suspects = self._attributes[channels], self._suspects(channels)
-        choices: dict[str, list[Attribute]] = defaultdict(list)
-        for each in suspects:  # A set may span dozens of like modules, whose attributes then go together.
-            choices[each.name.rpartition(".")[2] if self._further else each.name].append(each)
-        for count in (1, 2, 3):
-            for chosen in combinations(choices.values(), count):
-                toggled = set().union(*chosen)
-                yield [each for each in suspects if (each in likely) != (each in toggled)]
-
-    def _likely(self, channels: ChannelSet) -> list[Attribute]:
-        if channels.norms:
-            return []
-        if channels.queries:
-            heads = channels.units * len(channels.parts)
-            return [
-                each
-                for each in self._suspects(channels)
-                for leaf in each.name.split(".")[-1:]
-                if (_COUNTS.fullmatch(leaf) and each.value in (heads, heads * channels.channels_each))
-                or (_GROUP_SIZES.fullmatch(leaf) and each.value == channels.units)
-            ]
-        modules = dict(self._model.named_modules())
-        layers = [modules.get(name.rpartition(".")[0]) for name, _ in channels.producers]
-        names = _HIDDEN_SIZES if any(isinstance(each, nn.RNNBase | nn.RNNCellBase) for each in layers) else _COUNTS
-        return [each for each in self._suspects(channels) if names.fullmatch(each.name.rpartition(".")[2])]
-
-    def _suspects(self, channels: ChannelSet) -> list[Attribute]:
-        """Whole numbers that could be a width of the set, on the modules that hold its layers."""
-        # An attribute is scaled with the size of an axis, so that axis must hold nothing but this set.
-        filled = [(name, i) for (name, i), at in channels.places.items() if at.numel() == self._state[name].shape[i]]
-        if not filled:
-            return []
-        weights = [name for name, _ in channels.places if self._state[name].dim() > 1]
-        paths, top = [name.split(".")[:-1] for name in weights], len(common_module(weights))
-        if self._further and not channels.heads:  # A first state may be made far from its layer.
-            top = 0
-        owners = {".".join(path[:end]) for path in paths for end in range(top, max(len(path), 1))}
-        owners.update(channels.norms)
-        modules = dict(self._model.named_modules())
-        return [
-            Attribute(f"{path}.{name}".lstrip("."), channels, value, channels.units)
-            for path in sorted(owners & modules.keys())
-            for name, value in vars(modules[path]).items()
-            if channels.may_be_counted_by(value)
-        ]
 
     def _fault(self, sets: list[ChannelSet]) -> str | None:
         """What goes wrong when these sets are cut together, if anything."""
@@ -190,7 +122,7 @@ class Trials:
         fused = fusing_attributes(self._model) if adjustments.own_forwards else {}
         unfused, spanned = dict.fromkeys(fused, 0), any(each.norms for each in sets)
         averaged = any(self._attentions_of(each) for each in sets if each.heads)
-        for kept in _trial_cuts(sets):
+        for kept in _trial_cuts(sets, self._remedies.further):
             masks = axis_masks(sets, kept, self._state)
             masked: State = {}
             for name, axis in dict.fromkeys(axis for each in sets for axis in each.consumers):
@@ -254,16 +186,13 @@ def _agree(expected: list[Tensor], found: list[Tensor], shapes_only: bool = Fals
     return True
 
 
-def _rewrites(sets: list[ChannelSet], loose: bool) -> list[Rewrite]:
-    rewrites = (view.rewrite(axis, loose) for each in sets for view, axis in each.views)
-    return list(dict.fromkeys(each for each in rewrites if each))
-
-
-def _trial_cuts(sets: list[ChannelSet]) -> Iterator[list[Tensor]]:
+def _trial_cuts(sets: list[ChannelSet], last_alone: bool) -> Iterator[list[Tensor]]:
     """Two at random, and as many more as it takes for any two sets of one size to have had different widths."""
     generator = torch.Generator().manual_seed(0)
     first, second = ([_random_cut(each, narrowest, generator) for each in sets] for narrowest in (0.0, 0.5))
     yield from (first, second)
+    if last_alone and len(sets) > 1:  # Its remedy must not rely on the others being cut too.
+        yield [*map(torch.ones_like, first[:-1]), first[-1]]
     seen, numbers = Counter[tuple[int, int, int]](), []
     for each, one, other in zip(sets, first, second, strict=True):
         widths = each.units, int(one[0].sum()), int(other[0].sum())
