@@ -114,7 +114,7 @@ def test_recurrent_layers_and_attention_are_timed_at_their_widths(start):
         member = start(model.eval(), (IDS, model(IDS).argmax(-1)), structure="channels").member
         return {each["name"]: list(each["sizes"]) for each in time_layers(member)["layers"]}
 
-    assert timed(widths.Tagger(num_layers=2))["rnn.weight_ih_l0"] == [list(range(8, 65, 8)), list(range(2, 13))]
+    assert timed(widths.Packed())["rnn.weight_ih_l0"] == [list(range(8, 65, 8)), list(range(2, 13))]
     sizes = timed(widths.Translator())["core.decoder.layers.0.multihead_attn.in_proj_weight"]
     assert sizes == [[12, 24, 36, 48], list(range(2, 17, 2))]
 

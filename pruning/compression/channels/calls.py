@@ -1,19 +1,17 @@
 """The calls that are traced whole, because the operations that they come down to hide their channels."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from evoprune.pruning.compression.channels.labels import FIXED, compact
+from evoprune.pruning.compression.channels.operations import Operations
 from evoprune.pruning.models.recording import attention_arguments, is_attention
 from evoprune.pruning.models.recurrence import RECURRENT, Cell, Recurrence
 from evoprune.pruning.models.standalone import narrow_attention, written_sizes
 from evoprune.pruning.models.tensors import tensors_in
-
-if TYPE_CHECKING:
-    from evoprune.pruning.compression.channels.tracer import Tracer
 
 _PACKING = torch._pack_padded_sequence, torch._pad_packed_sequence
 _PRODUCTS = (nn.functional.linear, torch.matmul, Tensor.matmul, Tensor.__matmul__)
@@ -22,7 +20,7 @@ _PRODUCTS = (nn.functional.linear, torch.matmul, Tensor.matmul, Tensor.__matmul_
 class Calls(TorchFunctionMode):
     """Sees whole calls, before they are taken apart. Under any such mode, torch's transformer layers are not fused."""
 
-    def __init__(self, tracer: "Tracer") -> None:
+    def __init__(self, tracer: Operations) -> None:
         super().__init__()
         self._tracer = tracer
 

@@ -17,7 +17,8 @@ from torch import Tensor
 
 from evoprune.pruning.compression.channels.finding import ChannelGraph
 from evoprune.pruning.compression.channels.labels import Axis, Step, numbers
-from evoprune.pruning.compression.channels.tracer import Tracer, Watcher
+from evoprune.pruning.compression.channels.operations import Watcher
+from evoprune.pruning.compression.channels.tracer import Tracer
 from evoprune.pruning.compression.cost import VALUES
 from evoprune.pruning.models.outputs import forward
 from evoprune.pruning.models.recurrence import Cell, Recurrence
