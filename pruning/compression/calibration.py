@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Iterator
 
+import torch
 from torch import Tensor
 
+from evoprune.pruning.data.mixing import mixed
 from evoprune.pruning.models.outputs import ModelInput
 from evoprune.pruning.models.precision import has_bfloat16
 from evoprune.pruning.runtime.clock import Deadline
@@ -20,7 +22,8 @@ def calibration_inputs(
     batches = examples.take(range(min(len(examples), rows))).batches(batch_size)
     for index in range(shard, len(batches), shards):
         replica.data.between_batches()
-        yield batches[index].x.to(replica.worker.device)
+        x, share = batches[index].x.to(replica.worker.device), replica.workload.plan.mixed_share
+        yield mixed(x, share, torch.Generator().manual_seed(index)) if share else x
         if deadline.passed():
             return
 

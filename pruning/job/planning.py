@@ -22,8 +22,8 @@ _LEAST_USEFUL_STEPS = 20  # of distillation
 _VECTORS_PER_INPUT = 5  # that a large layer must see for its refit not to overfit
 _MOST_WORK = 1000  # under effort: max, where the time limit ends each distillation
 # Of one round of progressive narrowing at normal effort.
-_RECOVERY_MACS, _SEARCH_MACS = 7e12, 4e12
-_MOST_RECOVERY_STEPS, _MOST_RECOVERY_ROWS = 2000, 100_000
+_RECOVERY_MACS, _SEARCH_MACS = 8e12, 2e12
+_MOST_RECOVERY_STEPS, _MOST_RECOVERY_ROWS = 1600, 100_000
 _MB = 1 << 20
 
 
@@ -88,23 +88,24 @@ def _with_recovery(plan: Plan, compression: Compression, cost: ModelCost, train_
     is_costly = steps < _MOST_RECOVERY_STEPS / 10
     weights = sum(weight.size for weight in compression.weights)
     rows = max(plan.calibration_rows, min(train_rows, 4 * steps * batch_size, _MOST_RECOVERY_ROWS))
-    probe_rows = min(cost.rows(2e11, 8, 512), plan.probe_rows) if is_costly else plan.probe_rows
+    probe_rows = min(cost.rows(1.2e11, 8, 512), plan.probe_rows) if is_costly else plan.probe_rows
     return replace(
         plan,
         calibration_rows=rows,
         statistics_rows=min(plan.statistics_rows, cost.rows(6e11, 16, 8192)),
         probe_rows=probe_rows,
         gradient_batch_size=batch_size,
+        profiled_shares=(0.3,) if is_costly else plan.profiled_shares,
         search_in_bfloat16=is_costly and fast,
-        generations=cost.rows(_SEARCH_MACS / (plan.population * probe_rows), 2, 20),
+        generations=cost.rows(_SEARCH_MACS / (plan.population * probe_rows), 2, 15),
         survey_size=0,
         distill_steps=0,
         recovery_rounds=3 if is_costly else 4,
         recovery_steps=steps,
         most_recovery_steps=min(_MOST_RECOVERY_STEPS, max(200, 6 * train_rows // batch_size)),
         # Large models are pretrained on far more than we have, and forget it at a rate that suits small ones.
-        recovery_rate=min(0.04, 20 / math.sqrt(weights)),
-        mixed_share=0.5 if weights > 100 * rows * cost.positions else 0.0,
+        recovery_rate=0.04 * min(1, 3e5 / weights) ** 0.7,
+        mixed_share=1.0 if weights > 100 * rows * cost.positions else 0.0,
         recovery_cache_bytes=1024 * _MB,
     )
 
@@ -144,6 +145,7 @@ def _standard_plan(spec: JobSpec, compression: Compression, cost: ModelCost, tra
         generations=0,
         survey_size=160 if smooth else 0,
         first_estimates=(2.5, 8.0) if smooth else (1.4, 2.8),
+        profiled_shares=(0.2, 0.55),
         search_in_bfloat16=False,
         finishing_gain=0.88,
         distill_steps=cost.rows(distill_macs / gradient_batch_size, 0, most_steps),

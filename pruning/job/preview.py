@@ -1,5 +1,6 @@
 """`evoprune check`: a job's first step alone, and what the rest would take."""
 
+import math
 import tempfile
 import time
 from dataclasses import replace
@@ -14,8 +15,9 @@ from evoprune.pruning.job.splits import capped
 from evoprune.pruning.runtime.events import plain
 from evoprune.pruning.runtime.pool import InProcessPool, isolated
 from evoprune.pruning.runtime.scoring import score
+from evoprune.pruning.search.progressive import Pass
 from evoprune.pruning.spec.job import LEAST_POPULATION
-from evoprune.pruning.spec.quantities import METRICS, Budget
+from evoprune.pruning.spec.quantities import EFFORTS, METRICS, Budget, parse_duration
 from evoprune.pruning.tasks.budgets import tightest_budget
 
 PREVIEW_FORMAT = 1
@@ -77,6 +79,8 @@ def _seconds(job: PreparedJob, seconds_per_row: float, processes: int) -> float:
         calibration = 2 * min(plan.statistics_rows, rows["calibration"])
 
     generations = plan.generations if spec.generations is None else spec.generations
+    if plan.recovery_rounds:
+        return _narrowing_seconds(job, calibration, generations, seconds_per_row / min(processes, 2))
     candidates = 8 if spec.search == "rules" else 8 + plan.population * generations
     search = candidates * (rows["probe"] + (8 * admm_step if plan.search_refit_macs else 0))
     if spec.budget:
@@ -92,8 +96,23 @@ def _seconds(job: PreparedJob, seconds_per_row: float, processes: int) -> float:
     return 8 + seconds_per_row * (shared / min(processes, LEAST_POPULATION) + training)
 
 
+def _narrowing_seconds(job: PreparedJob, calibration: float, generations: int, seconds_per_row: float) -> float:
+    """As if the checkpoints took about half of the dense model's time."""
+    spec, plan, splits = job.spec, job.workload.plan, job.workload.splits
+    steps = min(plan.recovery_steps / 0.5, plan.most_recovery_steps)
+    passes = [Pass.of(effort, plan) for effort in EFFORTS if EFFORTS[effort] <= EFFORTS[spec.effort]]
+    training = 2.5 * 1.5 * steps * plan.gradient_batch_size  # for two checkpoints and the finalists
+    search = plan.population * generations * len(splits["probe"])
+    each_round = calibration + 2 * len(job.compression.decisions) * len(splits["probe"]) + 2 * len(splits["search"])
+    rows = sum(each.work * (training + search) + each.rounds * each_round / 2 for each in passes)
+    seconds = 8 + seconds_per_row * (rows + len(splits["calibration"]) + 4 * len(splits["holdout"]))
+    limit = parse_duration(spec.time_limit) if spec.time_limit else math.inf
+    return limit if spec.effort == "max" else min(seconds, limit)
+
+
 def _bytes(job: PreparedJob) -> float:
     """Two copies of the model, what distillation holds for each pruned weight, the statistics and the caches."""
     prunable = sum(weight.size for weight in job.compression.weights)
     caches = min(6e8, 4 * job.cost.outputs * len(job.workload.splits["search"]) + 40 * prunable)
-    return _IDLE_BYTES + 2 * job.cost.model_bytes + (20 if job.workload.plan.distill_steps else 8) * prunable + caches
+    trains = job.workload.plan.distill_steps or job.workload.plan.recovery_rounds
+    return _IDLE_BYTES + 2 * job.cost.model_bytes + (20 if trains else 8) * prunable + caches

@@ -12,6 +12,8 @@ from torch import nn
 
 from evoprune.pruning.models.outputs import ModelInput, Tokens, call
 from evoprune.pruning.models.pretrained.huggingface import is_hugging_face
+from evoprune.pruning.models.standalone import set_attributes
+from evoprune.pruning.models.tensors import fusing_attributes
 
 _TRIAL_TOKENS = 24
 
@@ -55,6 +57,17 @@ def in_training(model: nn.Module) -> Iterator[None]:
             module.training = training  # A scripted module keeps it elsewhere.
             for name, buffer in buffers.items():
                 module._buffers[name] = buffer
+
+
+@contextmanager
+def unfused(model: nn.Module) -> Iterator[None]:
+    """Torch's own transformer layers call their modules, on plain tensors, so that hooks can watch them."""
+    fused = fusing_attributes(model)
+    try:
+        set_attributes(model, dict.fromkeys(fused, 0))
+        yield
+    finally:
+        set_attributes(model, fused)
 
 
 def training_batch(x: ModelInput) -> ModelInput:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 _HALVES = (torch.half, torch.bfloat16)
@@ -23,8 +24,13 @@ def has_bfloat16(device: torch.device) -> bool:
 @contextmanager
 def in_bfloat16(device: torch.device, enabled: bool) -> Iterator[None]:
     """Autocast for one pass. Inside a caller's own autocast, torch would keep the rounded weights for the next."""
+    # On a CPU, the fused attention's backward pass takes four times as long in bfloat16 as the plain one's.
+    plain_attention = enabled and device.type == "cpu" and torch.is_grad_enabled()
     try:
-        with torch.autocast(device.type, torch.bfloat16, enabled):
+        with (
+            torch.autocast(device.type, torch.bfloat16, enabled),
+            sdpa_kernel(SDPBackend.MATH) if plain_attention else nullcontext(),
+        ):
             yield
     finally:
         torch.clear_autocast_cache()

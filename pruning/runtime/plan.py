@@ -35,6 +35,7 @@ class Plan:
     generations: int
     survey_size: int  # the most candidates that are scored to fit a surrogate; 0 for none
     first_estimates: tuple[float, float]  # the compression factors at which the search for the budget's end begins
+    profiled_shares: tuple[float, ...]  # to which each width is cut alone, for the first guess
     search_in_bfloat16: bool
     finishing_gain: float  # the cost at which a checkpoint spends the budget, over that at which a candidate does
 

@@ -12,7 +12,6 @@ from evoprune.pruning.search.space import Space
 from evoprune.pruning.tasks.scores import Array
 
 PointAtCost = Callable[[float], Array]
-_PROFILED_SHARES = (0.2, 0.55)
 _DEPTH_SHARES = {"half": 0.5, "mostly": 0.85}  # of the log of the cut, that a rule takes in whole blocks
 _BISECTIONS = 20
 
@@ -103,8 +102,9 @@ def profile(context: SearchContext, expected: list[Array]) -> list[Array] | None
     Each decision is tried alone, as if their losses added up.
     """
     space, losses = context.space, _listed(context.space, expected)
+    shares = context.evaluator.workload.plan.profiled_shares
     tried = {
-        int(index): sorted({_nearest(tuple(space.listed[index]), share) for share in _PROFILED_SHARES})
+        int(index): sorted({_nearest(tuple(space.listed[index]), share) for share in shares})
         for index in np.flatnonzero(space.can_move(space.high))
     }
     points = [space.high, *(space.with_option(space.high, i, pick) for i, picks in tried.items() for pick in picks)]

@@ -31,6 +31,7 @@ class SearchContext:
     snapshots: Snapshots
     round: int = 1
     rounds: int | None = None  # of the whole job, where that is not the spec's
+    rules: tuple[str, ...] | None = None  # the fixed rules that are worth comparing, if not all
     work: float = 1.0  # of the search, over that of the plan
     closing: bool = False  # whether it closes the gap to a target after the last round
     cost: float | None = None  # at which to search, where a round or a target sets it

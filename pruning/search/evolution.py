@@ -18,6 +18,7 @@ from evoprune.pruning.tasks.scores import Array
 _SMOOTH_STEP, _LISTED_STEP = 0.4, 0.2
 _TOLERANCE = 0.02  # Members roam within this of the best.
 _STRAGGLER_MARGIN, _STRAGGLER_PERIOD = 0.04, 4
+_HOPELESS_MARGIN = 0.4  # Rules for blocks differ so much that some are no place to start from.
 _MOST_CHANGED = 3
 _SWAP_CHANCE = 0.25
 _SURVEYED_PER_DECISION = 3
@@ -45,6 +46,8 @@ def search_ncs(context: SearchContext) -> SearchResult:
     generations, patience = _duration(context)
     step_size = spec.step_size or (_SMOOTH_STEP if space.is_smooth else _LISTED_STEP)
     ncs = Ncs(points, fitness, step_size, generations, context.seed, mutate, _TOLERANCE)
+    if space.switches.any():
+        ncs.restart_stragglers(_HOPELESS_MARGIN)
 
     def after_generation(children: Array, fitness: list[float]) -> None:
         if screen:

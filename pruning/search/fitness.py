@@ -17,52 +17,50 @@ from evoprune.pruning.runtime.scoring import probe_divergence
 from evoprune.pruning.tasks.divergences import KlDivergence
 from evoprune.pruning.training.loop import LEAST_BATCH_NORM_ROWS
 
+_TEMPERATURE = 3.0
 _ROWS_PER_OUTPUT = 16  # With fewer, a map between the outputs would be fitted to noise.
 
 
 def recoverable_divergence(replica: Replica) -> float:
     workload, student = replica.workload, replica.student
     batches, divergence = replica.data.batches("probe"), workload.divergence
-    dense = list(replica.teacher.cached_outputs("probe"))
     has_statistics = min(len(batch.x) for batch in batches) >= LEAST_BATCH_NORM_ROWS
-    with batch_statistics(student.model) if has_statistics else nullcontext():
-        if any(each[0].dim() > 2 for each in dense):  # Scores for each token are too many to hold, let alone to map.
-            for _ in replica.teacher.targets("probe"):  # The teacher must not be caught in the student's precision.
-                pass
-            with in_bfloat16(replica.worker.device, workload.plan.search_in_bfloat16):
-                return probe_divergence(replica)
-        with in_bfloat16(replica.worker.device, workload.plan.search_in_bfloat16):
-            outputs = list(student.outputs("probe"))
+    statistics = batch_statistics(student.model) if has_statistics else nullcontext()
+    with statistics, in_bfloat16(replica.worker.device, workload.plan.search_in_bfloat16):
+        if workload.task.mask(batches[0].y) is not None:  # Scores for each token are too many to hold, let alone map.
+            return probe_divergence(replica)
+        outputs = list(student.outputs("probe"))
+    dense = list(replica.teacher.cached_outputs("probe"))
+    if len({each[0].shape[1:] for each in (*dense, *outputs)}) > 1:
+        return probe_divergence(replica)
 
     main, wanted = (torch.cat([each[0].reshape(len(each[0]), -1) for each in side]) for side in (outputs, dense))
-    if not main.isfinite().all():
+    if main.isnan().any():
         return torch.inf
     if isinstance(divergence.main, KlDivergence):
-        logits, wanted_logits = (
-            divergence.main.log_probabilities(each)[:, 0].clamp(min=-30) for each in (main, wanted)
-        )
-        logits, wanted_logits = (each - each.mean(1, keepdim=True) for each in (logits, wanted_logits))
-        total = _mapped_kl(logits, wanted_logits)
+        total = _softened_kl(*(divergence.main.log_probabilities(each)[:, 0] for each in (main, wanted)))
     else:
         total = divergence.main.per_row(_mapped(main, wanted), (wanted,), None).mean()
     for index, other in enumerate(divergence.others, 1):
-        errors = [
-            other.per_row(own[index], other.target(its[index]), None) for own, its in zip(outputs, dense, strict=True)
-        ]
+        pairs = zip(outputs, dense, strict=True)
+        errors = [other.per_row(own[index], other.target(its[index]), None) for own, its in pairs]
         total = total + divergence.other_weight * torch.cat(errors).mean()
-    return float(total)
+    return float(total.nan_to_num(torch.inf, torch.inf))
 
 
-def _mapped_kl(logits: Tensor, wanted: Tensor) -> Tensor:
+def _softened_kl(logs: Tensor, wanted: Tensor) -> Tensor:
+    """A sure model's plain KL comes from the few rows whose class flips, which makes it noisy on a small probe."""
+    logs, wanted = (each.clamp(min=-30) / _TEMPERATURE for each in (logs, wanted))
+    logs, wanted = (each - each.mean(1, keepdim=True) for each in (logs, wanted))
     classes = KlDivergence(wanted.shape[1])
-    return classes.per_row(_mapped(logits, wanted), classes.target(wanted), None).mean()
+    return _TEMPERATURE * classes.per_row(_mapped(logs, wanted), classes.target(wanted), None).mean()
 
 
 def _mapped(outputs: Tensor, wanted: Tensor) -> Tensor:
     """The outputs after the affine map that brings them nearest: a full one, or one scale and a shift of each."""
     centred, mean = (outputs - outputs.mean(0)).double(), wanted.mean(0)
     aim = (wanted - mean).double()
-    if len(outputs) < _ROWS_PER_OUTPUT * outputs.shape[1]:
+    if len(outputs) < _ROWS_PER_OUTPUT * outputs.shape[1] or not centred.isfinite().all():
         return (centred * (centred * aim).sum() / centred.square().sum().clamp(min=1e-30) + mean).to(wanted.dtype)
     gram = centred.T @ centred
     gram.diagonal().add_(1e-6 * gram.trace() + 1e-30)

@@ -23,18 +23,20 @@ from evoprune.pruning.search.pacing import FIRST_DEPTH, Scale, depth_at, next_co
 from evoprune.pruning.search.store import CheckpointStore
 from evoprune.pruning.search.timed import within_time
 from evoprune.pruning.spec.quantities import EFFORTS
-from evoprune.pruning.tasks.budgets import BudgetCheck
+from evoprune.pruning.tasks.budgets import ESTIMATE, BudgetCheck
 from evoprune.pruning.tasks.scores import Array
 from evoprune.pruning.training.checkpoints import Checkpoint, build_recovered, try_briefly
 
 _MORE_ROUNDS = {"quick": -1, "normal": 0, "thorough": 1, "max": 2}  # than the plan's
 _FILL = 1.4
+_RULES_KEPT = 4
 _FINALISTS, _BRIEF_SHARE = 4, 0.12  # of a round's training, that each finalist gets
 _OVERSHOOT = (
     1.15  # in divergence. The held-out data may be kinder than the search data, so a pass goes a little too far.
 )
 _GAIN_OF_A_PASS = 0.4  # in depth: about how much further five times the work gets
-_SAFE_SHARE, _GENTLER_DEPTHS = 0.4, (1.0, 2.2)  # of the budget; and for checkpoints to fall back on
+_SAFE_SHARE, _SAFE_SHARE_FOR_A_BOUND = 0.7, 0.55  # of the budget
+_GENTLER_DEPTHS = 1.0, 2.2  # below the largest checkpoint's
 _CALIBRATION_SHARE, _SEARCH_SHARE, _FINALISTS_SHARE = 0.15, 0.25, 0.25  # under a time limit: of what a round has left
 
 
@@ -85,7 +87,7 @@ class Progression:
         for each in self._passes(end):
             self._run_pass(each, end)
             if self._check and each.effort == "quick":
-                self._add_gentler(each, end)
+                self._add_gentler(end)
         return self.made
 
     def _passes(self, end: Deadline) -> Iterator[Pass]:
@@ -173,8 +175,10 @@ class Progression:
         # The search has a share of the round's work, and a narrow model's candidates take less of it.
         share = self._compression.macs_share(space.recipe_at(space.high, context.cost))
         work = context.work / max(share, 0.25)
+        # A search only starts from the rules, so it can spare those that did badly on the dense model.
+        rules = tuple(self.first.rule_divergences)[:_RULES_KEPT] if self.made and self._spec.search == "ncs" else None
         self._pool.results.clear()
-        found = self._search(replace(context, rounds=self._total, work=work, deadline=deadline))
+        found = self._search(replace(context, rounds=self._total, rules=rules, work=work, deadline=deadline))
         self.search_seconds += time.time() - began
         return found
 
@@ -233,13 +237,15 @@ class Progression:
             self._announce(checkpoint)
         return checkpoints
 
-    def _add_gentler(self, settings: Pass, end: Deadline) -> None:
+    def _add_gentler(self, end: Deadline) -> None:
         """Until one checkpoint is well inside the budget, to fall back on if the held-out data is harsher."""
         assert self._check is not None
-        space = self._context.space
+        space, settings = self._context.space, Pass.of("quick", self._workload.plan)
+        # Under a bound the first miss ends the tests, so the first had better be safe.
+        safe_share = _SAFE_SHARE_FOR_A_BOUND if self._spec.confidence > ESTIMATE else _SAFE_SHARE
         for _ in range(2):
             largest = max(self.made, key=lambda each: each.checkpoint.recipe.cost)
-            if min(self._check.spent(each.checkpoint.search) for each in self.made) <= _SAFE_SHARE:
+            if min(self._check.spent(each.checkpoint.search) for each in self.made) <= safe_share:
                 return
             depth = self._scale.depth(largest.checkpoint.recipe.cost)
             scaled = (space.recipe_at(self.first.point, self._scale.cost(depth - each)) for each in _GENTLER_DEPTHS)

@@ -26,6 +26,7 @@ def search_rules(context: SearchContext, with_guesses: bool = False) -> SearchRe
     """`with_guesses` lets the search's own first guesses compete with the fixed rules."""
     space, record = context.space, context.record
     rules = {name: cache(rule) for name, rule in fixed_rules(space, context.evaluator.source).items()}
+    rules = {name: rule for name, rule in rules.items() if name in (context.rules or rules)} or rules
     if record.rules is None:
         guesses = _guesses(context, next(iter(rules.values()))) if with_guesses and len(space.names) > 1 else []
         named: dict[str, PointAtCost] = {f"guess {index}": cache(each) for index, each in enumerate(guesses)}

@@ -17,6 +17,7 @@ from evoprune.pruning.compression.base import Recipe, Refit, to_stored
 from evoprune.pruning.compression.composition import Member
 from evoprune.pruning.models.checkpoints import State
 from evoprune.pruning.models.outputs import tensor_at
+from evoprune.pruning.models.precision import in_bfloat16
 from evoprune.pruning.runtime.clock import Deadline
 from evoprune.pruning.runtime.memory import write_tensors
 from evoprune.pruning.runtime.scoring import probe_divergence, score
@@ -28,6 +29,7 @@ from evoprune.pruning.training.recovery import Recovery, recover
 from evoprune.pruning.training.retraining import Retraining, retrain
 
 T = TypeVar("T")
+_PROBE_NOISE = 5.0  # over the root of its rows: by that share a classifier's divergence on the probe may mislead
 _LEAST_CHILD_SHARE = 0.3  # of the distillation's steps. The log of the cut in cost is added to it.
 
 
@@ -110,9 +112,11 @@ def descended_from(base: Checkpoint | None, effort: str, checkpoint: Checkpoint)
 
 
 def try_briefly(base: Checkpoint | None, recipe: Recipe, work: float, deadline: Deadline, member: Member) -> float:
-    """The divergence that is left after that much recovery."""
+    """The divergence that is left after that much recovery, on more rows than the search could afford."""
     member.student.load(_recovered(base, recipe, work, deadline, member)[0])
-    divergence = probe_divergence(member)
+    with in_bfloat16(member.worker.device, member.workload.plan.search_in_bfloat16):
+        split = member.workload.validation
+        divergence = score(member.student, member.teacher, split, metrics=False, divergence=True, fast=True).divergence
     return math.inf if math.isnan(divergence) else divergence
 
 
@@ -133,7 +137,8 @@ def _recovered(
     names, run = _in_some_precision(attempt, damage, member) or ([], TrainingRun(0, cut_short=False))
     trained = refitted | _stored(names, member)
     member.student.load(trained)
-    helped = probe_divergence(member) < damage and all(trained[name].isfinite().all() for name in names)
+    noise = 1 + _PROBE_NOISE / math.sqrt(len(member.workload.splits["probe"]))
+    helped = probe_divergence(member) < noise * damage and all(trained[name].isfinite().all() for name in names)
     return (trained, run) if helped else (refitted, replace(run, steps=0))
 
 

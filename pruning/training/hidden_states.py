@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from evoprune.pruning.models.tensors import stacks_of, tensors_in
 
 States = dict[str, Tensor]  # by the path of the module that gave them
-_STATES_PER_STACK = 3  # Each takes memory for every token that the teacher has seen.
+_STATES_PER_STACK = 2  # Each takes memory for every token that the teacher has seen.
 
 
 def watched_modules(model: nn.Module) -> list[str]:
-    """In each stack of like layers, the last and a few that are evenly spaced before it."""
+    """In each stack of like layers, the middle one and the last."""
     paths = []
     for path, stack in stacks_of(model).items():
         ends = {round(len(stack) * (1 + place) / _STATES_PER_STACK) for place in range(_STATES_PER_STACK)}

@@ -5,7 +5,6 @@ It needs no labels, and shapes and masks stay as they are.
 
 import math
 from collections.abc import Iterator
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
@@ -13,11 +12,12 @@ from itertools import count
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from evoprune.pruning.compression.base import Recipe
 from evoprune.pruning.compression.composition import Member
+from evoprune.pruning.data.mixing import mixed
 from evoprune.pruning.models.checkpoints import State
+from evoprune.pruning.models.modes import unfused
 from evoprune.pruning.models.outputs import ModelInput, Outputs, differentiable, tensor_at
 from evoprune.pruning.models.precision import in_bfloat16
 from evoprune.pruning.runtime.clock import Deadline
@@ -31,14 +31,12 @@ from evoprune.pruning.training.loop import (
     train,
     typical_size,
 )
-from evoprune.pruning.training.mixing import mixed
 
 _WARM_UP, _DECAY_FROM, _MOMENTUM = 0.06, 0.2, 0.9
 _FULL_RATE_FROM_STEPS, _FULL_RATE_FROM_DAMAGE = 200, 0.05  # With less of either, the peak rate falls with its root.
 _STATE_WEIGHT = 1.0
-_READS_PER_COPY = 6  # of a batch in one round, before the dense model is asked about a newly mixed copy of it
+_READS_PER_COPY = 3  # of a batch in one round, before the dense model is asked about a newly mixed copy of it
 _LEAST_STEPS, _LEAST_STEP_COST = 8, 0.1  # The second is a share of the dense model's: what does not shrink with widths.
-_TEMPERATURE = None
 
 
 @dataclass(frozen=True)
@@ -99,8 +97,6 @@ def _losses(member: Member, settings: Recovery, bfloat16: bool) -> Iterator[Tens
     batches, forward = member.data.batches("calibration"), student.forward_for("calibration")
     paths = watched_modules(student.model)
     copies = math.ceil(settings.steps / (_READS_PER_COPY * len(batches)))
-    # On a CPU, the fused attention's backward pass takes four times as long in bfloat16 as in fp32.
-    attention = partial(sdpa_kernel, SDPBackend.MATH) if bfloat16 and device.type == "cpu" else nullcontext
     for epoch in count():
         random = np.random.default_rng([workload.seed, settings.generation, epoch])
         for index in random.permutation(len(batches)).tolist():
@@ -109,10 +105,10 @@ def _losses(member: Member, settings: Recovery, bfloat16: bool) -> Iterator[Tens
             x = _copy_of_batch(member, index, copy)
             ask = partial(_ask_teacher, member, x, paths, bfloat16)
             dense, dense_states = member.teacher.remembered((index, copy, bfloat16), ask)
-            with in_bfloat16(device, bfloat16), attention(), watching(student.model, paths) as states:
+            with in_bfloat16(device, bfloat16), watching(student.model, paths) as states:
                 outputs = forward(x)
             mask = workload.task.mask(batches[index].y)
-            loss = workload.divergence.loss(outputs, dense, mask, _TEMPERATURE or workload.task.temperature)
+            loss = workload.divergence.loss(outputs, dense, mask, workload.task.temperature)
             yield loss + _STATE_WEIGHT * state_loss(states, dense_states, settings.kept)
 
 
@@ -125,7 +121,7 @@ def _copy_of_batch(member: Member, index: int, copy: int) -> ModelInput:
 @torch.no_grad()
 def _ask_teacher(member: Member, x: ModelInput, paths: list[str], bfloat16: bool) -> tuple[Outputs, States]:
     teacher, worker = member.teacher, member.worker
-    with worker.fork_rng(), in_bfloat16(worker.device, bfloat16), watching(teacher.model, paths) as states:
+    with worker.fork_rng(), unfused(teacher.model), in_bfloat16(worker.device, bfloat16), watching(teacher.model, paths) as states:
         teacher.reset()
         outputs = teacher.forward_for("calibration")(x)
     return outputs, {path: state.bfloat16() for path, state in states.items()}

@@ -142,7 +142,9 @@ def test_a_language_model_without_blocks_still_generates_with_its_cache(start, t
     folder = hub.saved(hub.language_model(family), tmp_path / "dense")
     started = start(folder, str(text), structure="blocks", target="1.1x", window=16)
     names = [each.name for each in started.compression.decisions]
-    assert len(names) == 3 and any("length of its key-value cache" in each for each in started.compression.skipped.values())
+    assert len(names) == 3 and any(
+        "length of its key-value cache" in each for each in started.compression.skipped.values()
+    )
     smaller, ids = without(started, names[1]).build(), torch.randint(3, 20, (2, 5))
     plain, cached = (smaller.generate(ids, max_new_tokens=6, do_sample=False, use_cache=each) for each in (False, True))
     assert plain.equal(cached)

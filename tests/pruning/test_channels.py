@@ -155,9 +155,10 @@ def test_latency_is_searched_against_a_table_that_the_report_keeps():
     assert min(each["cost"] for each in report["frontier"]) < report["search"]["dense_cost"]
 
 
-def test_the_search_beats_uniform_widths_and_either_cost_can_be_minimised():
+def test_the_search_beats_the_rules_and_either_cost_can_be_minimised():
     searched, uniform = (cut(network("resnet"), target="4x", search=each, generations=10) for each in ("ncs", "rules"))
-    assert (searched.report["baselines"][0]["name"], uniform.report["search"]["rates_from"]) == ("uniform", "uniform")
+    assert {each["name"] for each in searched.report["baselines"]} == {"uniform", "global-importance"}
+    assert uniform.report["search"]["rates_from"] == uniform.report["baselines"][0]["name"]
     assert searched.report["frontier"][0]["divergence"] < uniform.report["frontier"][0]["divergence"]
     assert macs(searched.model) <= macs(network("resnet")) / 4
     size = cut(network("resnet"), target="4x", minimize="weights", method="magnitude").report["size"]["prunable"]
@@ -166,9 +167,7 @@ def test_the_search_beats_uniform_widths_and_either_cost_can_be_minimised():
 
 def test_rounds_of_retraining_narrow_further_and_the_result_reloads(tmp_path):
     held, train = blobs(400, 2, IMAGES), blobs(1000, 0, IMAGES)
-    result = cut(
-        network("resnet"), budget="accuracy:3pt", holdout=held, train=train, rounds=2, epochs=1, search="rules"
-    )
+    result = cut(network("resnet"), target="5x", holdout=held, train=train, rounds=2, epochs=1)
     costs = [each["cost"] for each in result.report["rounds"] if each["status"] == "recovered"]
     assert len(costs) > 1 and costs == sorted(costs, reverse=True)
     model = load_pruned(shapes.resnet(), result.save(tmp_path) / "packed.safetensors").eval()

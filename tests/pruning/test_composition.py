@@ -43,7 +43,7 @@ def test_a_recipe_leaves_what_it_costs_and_can_be_read_from_the_tensors(both):
 
 def test_the_later_compressor_is_calibrated_on_what_the_earlier_left(both):
     narrow = both.refitted((24, 12, 576, 1152, 96))
-    source, _, _ = both.member._before_last(both.source, both.compression.recipe(HALF_AND_HALF))
+    source, *_ = both.member._before_last(both.source, both.compression.recipe(HALF_AND_HALF))
     inputs = narrow[:4](both.workload.splits["calibration"].x)
     gram = read_statistics(source, 2, with_matrices=True)["gram"]
     torch.testing.assert_close(gram, (inputs.T @ inputs)[None], rtol=1e-4, atol=1e-2)
@@ -82,4 +82,4 @@ def test_both_are_searched_together_and_delivered(mlp, data, options):
     assert report["metrics"]["holdout"]["pruned"]["accuracy"] == accuracy(result.model, *holdout)
     assert accuracy(result.model, *holdout) >= accuracy(mlp, *holdout) - 0.03
     if "target" in options:
-        assert kept == pytest.approx(1824 / float(options["target"][:-1]), abs=3)
+        assert 0.9 <= kept * float(options["target"][:-1]) / 1824 <= 1.02

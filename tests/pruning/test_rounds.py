@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from evoprune import JobSpec, SpecError
 from evoprune.pruning.search import rounds
+from evoprune.pruning.search.pacing import next_cost
 from evoprune.pruning.training.loop import Schedule
 from tests import models, texts
 from tests.support import accuracy, blobs, quick, trained
@@ -192,7 +193,7 @@ def test_a_miss_is_followed_by_a_shorter_step(step, spent_before, spent):
 def test_ever_shorter_steps_end_at_the_target(count):
     cost, steps = 1000, []
     for left in range(count, 0, -1):
-        steps.append(rounds.step_to_target(cost, 20, left))
+        steps.append(math.log(cost / next_cost(cost, 20, left)))
         cost *= math.exp(-steps[-1])
     assert cost == pytest.approx(20) and steps == sorted(steps, reverse=True)
 

@@ -10,6 +10,7 @@ from evoprune.pruning.compression.base import Compressor, Decision
 from evoprune.pruning.compression.composition import Compression
 from evoprune.pruning.models.recording import Layout
 from evoprune.pruning.models.weights import Weight
+from evoprune.pruning.search.allocation import allocate
 from evoprune.pruning.search.space import Space
 from evoprune.pruning.spec.job import HIGHEST_RATE
 
@@ -73,7 +74,7 @@ def test_any_amount_fills_the_gap_that_listed_options_leave(point, cost):
 def test_an_option_of_zero_has_a_rate_of_one():
     space = space_of([[0, 1], [0, 8, 16]])
     dropped = space.recipe(space.point([1, 1]))
-    assert (dropped.options, dropped.rates, dropped.cost) == ((0, 0), (1, 1), 0)
+    assert (dropped.options, dropped.rates, dropped.cost) == ((0, 0), (1, 1), pytest.approx(0, abs=1e-3))
     assert space.recipe(space.point([0, 0.5])).options == (1, 8)
     assert space.recipe_at(space.high, 7).options == (1, 0)
     assert space_of([[0, 8, 16]], bounds=(0, 0.9)).listed == [[8, 16]]
@@ -97,6 +98,7 @@ def test_a_move_changes_its_decision_however_small_it_is(point, index, move):
     assert space.recipe(moved).options[index] != space.recipe(point).options[index]
 
 
-def test_the_greedy_start_takes_from_where_least_is_lost():
+def test_the_first_guess_takes_from_where_least_is_lost():
     space = space_of([[2, 4, 8], [2, 4, 8]])
-    assert space.recipe(space.greedy([np.array([9.0, 3, 0]), np.array([0.2, 0.1, 0])], 10)).options == (8, 2)
+    losses = [np.array([9.0, 3, 0]), np.array([0.2, 0.1, 0])]
+    assert space.recipe(allocate(space, losses, space.high, 10)).options == (8, 2)

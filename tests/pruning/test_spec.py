@@ -34,7 +34,7 @@ def test_points_are_absolute_and_percent_is_relative():
 
 
 def test_targets_and_durations():
-    assert [parse_target(text) for text in ("75%", "10X")] == [0.25, 0.1]
+    assert [parse_target(text).share for text in ("75%", "10X")] == [0.25, 0.1]
     assert [parse_duration(text) for text in ("90s", "10 min", "1h30m", "1.5 hours")] == [90, 600, 5400, 5400]
 
 

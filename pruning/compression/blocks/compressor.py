@@ -26,6 +26,7 @@ from evoprune.pruning.compression.blocks.latency import BlockLatency, time_block
 from evoprune.pruning.compression.calibration import calibration_inputs
 from evoprune.pruning.compression.cost import VALUES, CostModel
 from evoprune.pruning.models.checkpoints import State
+from evoprune.pruning.models.modes import unfused
 from evoprune.pruning.models.outputs import forward
 from evoprune.pruning.models.tensors import Attributes, tensors_in
 from evoprune.pruning.models.weights import Weight, select_weights
@@ -35,7 +36,7 @@ from evoprune.pruning.runtime.replica import Replica
 from evoprune.pruning.tasks.scores import Array
 
 _KEPT = "#blocks"  # stored beside a checkpoint's tensors: a mask over the decisions
-_MOST_BATCHES = 16  # Means need far fewer rows than refits do.
+_ROWS_SHARE = 0.2  # of those that refits get: means need far fewer
 
 
 def plan_compressor(model: InspectedModel, structure: str) -> Compressor:
@@ -151,8 +152,8 @@ class BlockPruning(Compressor):
                 added = added - x
             seen[f"influence {block.name}"].append(added.square().mean() / x.square().mean().clamp(min=1e-30))
 
-        rows = min(plan.statistics_rows, _MOST_BATCHES * plan.gradient_batch_size)
-        with ExitStack() as hooks:
+        rows = max(int(_ROWS_SHARE * plan.statistics_rows), plan.gradient_batch_size)
+        with unfused(model), ExitStack() as hooks:
             for block in self._chosen:
                 if source.tensor(block.tensors[0]).numel():
                     first, last = (modules[list(block.forwards)[end]] for end in (0, -1))

@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from torch import Tensor, nn
 
 from evoprune.pruning.compression.base import InspectedModel
 from evoprune.pruning.compression.blocks.graph import Branch, Graph, ModuleCall
-from evoprune.pruning.models.modes import seeded, shortened, training_error
+from evoprune.pruning.models.modes import seeded, shortened, training_error, unfused
 from evoprune.pruning.models.outputs import ModelInput, Tokens, call, named_outputs, tensor_at
 from evoprune.pruning.models.precision import widened
 from evoprune.pruning.models.pretrained.huggingface import is_hugging_face, quiet_transformers
@@ -54,18 +55,14 @@ def find_blocks(inspected: InspectedModel, weights: list[Weight]) -> tuple[list[
     """In the order of the pass. Also, for the weights of branches that must stay, why."""
     model = inspected.module
     batches = sorted(inspected.sample.take(range(min(len(inspected.sample), 5))).inputs(3), key=len, reverse=True)
-    fused = fusing_attributes(model)
     try:
-        set_attributes(model, dict.fromkeys(fused, 0))
-        with widened(model):  # In half precision, rounding would hide a wrong removal.
+        with unfused(model), widened(model):  # In half precision, rounding would hide a wrong removal.
             finder = _Finder(inspected, weights, [shortened(x) for x in batches[:2]])
             return finder.blocks(), finder.reasons
     except Exception as error:  # The user's code can fail in any way.
         raise SpecError(
             f"structure: the model's blocks could not be followed ({describe(error)}). Try structure: channels."
         ) from error
-    finally:
-        set_attributes(model, fused)
 
 
 class _Finder:

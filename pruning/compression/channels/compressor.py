@@ -47,6 +47,7 @@ from evoprune.pruning.runtime.replica import Replica
 from evoprune.pruning.tasks.scores import Array
 
 _KEPT = "#kept"  # stored beside a checkpoint's tensors: a mask over the dense model's units, set after set
+_MANY_UNITS = 1024
 _RANKING_CELLS = 2e7  # of the inverses that rank a residual stream: with their matrices, 320 MB
 
 
@@ -244,7 +245,9 @@ class ChannelPruning(Compressor):
         for place, consumer in (readers[each] for each in chosen):
             columns = consumer.columns(channels.places[consumer.axis])
             surgeons.append(Surgeon(self._matrix(source, place), columns, read_statistics(source, consumer, place)))
-        ranks, losses = rank_units(surgeons, channels.units, quickly=bool(channels.norms))
+        ranks, losses = rank_units(
+            surgeons, channels.units, quickly=bool(channels.norms) or channels.units > _MANY_UNITS
+        )
         return ranks, losses * (len(readers) / len(chosen))
 
     def _ranking(self, source: Source, index: int) -> State:

@@ -23,6 +23,7 @@ from evoprune.pruning.compression.calibration import (
 from evoprune.pruning.compression.channels.labels import Axis
 from evoprune.pruning.compression.channels.sets import ChannelSet
 from evoprune.pruning.models.outputs import ModelInput, differentiable, forward_all
+from evoprune.pruning.models.precision import in_bfloat16
 from evoprune.pruning.models.recording import Recorder, Use, attention_arguments, is_attention
 from evoprune.pruning.models.recurrence import RECURRENT, Recurrence
 from evoprune.pruning.models.standalone import narrow_attention
@@ -36,7 +37,7 @@ _EVEN_SHARE = 0.1  # of the mean emphasis, which every vector gets
 _DAMPING, _SCARCITY_DAMPING = 1e-3, 0.1  # The second counts once for each input per calibration vector.
 _OUTPUT_DAMPING = 0.3  # The Fisher matrix holds only for small changes, so it is mixed with the identity.
 _SHARE_AT_ONCE = 0.02  # of the units left: one at a time, a layer of thousands would take minutes
-_QUICK_SHARE = 0.06  # where dozens of layers read them
+_QUICK_SHARE = 0.06  # where they are thousands, or dozens of layers read them
 _CONJUGATE_STEPS = 30
 Sums = dict[str, Tensor]
 
@@ -120,7 +121,9 @@ def record_consumers(
     generator = torch.Generator(source.device).manual_seed(seed)
     torch.manual_seed(seed)  # A convolution's patches are sampled.
     model, divergence = replica.student.model, replica.workload.divergence
-    sums = consumer_sums(model, consumers, divergence, batches, generator, keeps_bfloat16(replica))
+    sums = consumer_sums(
+        model, consumers, divergence, batches, generator, keeps_bfloat16(replica), plan.search_in_bfloat16
+    )
     for index, consumer in enumerate(consumers):
         if consumer.name in sums:
             source.write(f"sums{shard}-{index}", sums.pop(consumer.name))
@@ -177,12 +180,13 @@ def consumer_sums(
     batches: Iterable[ModelInput],
     generator: torch.Generator,
     keep_bfloat16: bool = False,
+    autocast: bool = False,
 ) -> dict[str, Sums]:
     """Input vectors are weighted by how much their outputs matter: in a classifier's last block, one token's alone."""
     by_name, sums = {each.name: each for each in consumers}, defaultdict[str, Sums](dict)
     with differentiable(model, [], keep_bfloat16):
         for batch in batches:
-            with _Tapped(model, set(by_name)) as tapped:
+            with in_bfloat16(generator.device, autocast), _Tapped(model, set(by_name)) as tapped:
                 outputs = forward_all(model, batch, divergence.axes)
             slopes: Sequence[Tensor | None]
             try:
