@@ -32,7 +32,7 @@ bench-all: bench
 	$(BIN)/python -m benchmarks.coverage
 	$(BIN)/python -m benchmarks.retraining "$(WORKLOADS)"
 	$(BIN)/python -m benchmarks.pretrained "$(WORKLOADS)"
-	$(BIN)/python -m benchmarks.channels "$(WORKLOADS)"
+	$(BIN)/python -m benchmarks.speed "$(WORKLOADS)"
 	$(BIN)/python -m benchmarks.service
 	$(BIN)/python -m benchmarks.projection
 

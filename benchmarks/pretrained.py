@@ -45,13 +45,16 @@ def prunable(job: Job) -> str:
     return "{:.2f}x".format((size := job.report["size"]["prunable"])["parameters"] / size["nonzero"])
 
 
-def perplexity(name: str, text: Path) -> str:
-    model, tokenizer = (
-        kind.from_pretrained(name) for kind in (transformers.AutoModelForCausalLM, transformers.AutoTokenizer)
-    )
+def perplexity_on(name: str, text: Path) -> Callable[[Any], float]:
+    """With that model's tokenizer."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     ids = tokenizer(text.read_text(encoding="utf-8"), add_special_tokens=False, return_tensors="pt")["input_ids"]
     windows = ids[0, : _WINDOW * _WINDOWS].view(_WINDOWS, 1, _WINDOW)
-    return f"perplexity {math.exp(sum(float(model(each, labels=each).loss) for each in windows) / _WINDOWS):.1f}"
+    return lambda model: math.exp(sum(float(model(each, labels=each).loss) for each in windows) / _WINDOWS)
+
+
+def perplexity(name: str, text: Path) -> str:
+    return f"perplexity {perplexity_on(name, text)(transformers.AutoModelForCausalLM.from_pretrained(name)):.1f}"
 
 
 def language_model(setting: Setting, model: str, jobs: dict[str, list[str]]) -> Iterator[str]:
@@ -75,20 +78,25 @@ def smollm2(setting: Setting) -> Iterator[str]:
     )
 
 
-def accuracy_on(table: Path) -> Callable[[Any], float]:
+def labelled_batches(table: Path) -> list[tuple[Any, torch.Tensor]]:
     tokenizer = transformers.AutoTokenizer.from_pretrained(DISTILBERT)
     rows = sorted(
         (line.split("\t") for line in table.read_text(encoding="utf-8").splitlines()[1:]), key=lambda r: len(r[0])
     )
     parts = [rows[start : start + 32] for start in range(0, len(rows), 32)]
-    batches = [
+    return [
         (
             tokenizer([text for text, _ in part], padding=True, return_tensors="pt"),
             torch.tensor([int(y) for _, y in part]),
         )
         for part in parts
     ]
-    return lambda model: 100 * sum(int((model(**x).logits.argmax(1) == y).sum()) for x, y in batches) / len(rows)
+
+
+def accuracy_on(table: Path) -> Callable[[Any], float]:
+    batches = labelled_batches(table)
+    rows = sum(len(y) for _, y in batches)
+    return lambda model: 100 * sum(int((model(**x).logits.argmax(1) == y).sum()) for x, y in batches) / rows
 
 
 def distilbert(setting: Setting) -> Iterator[str]:

@@ -23,7 +23,9 @@ _REACH = 1.5  # in log density, either way from the best rule
 _SIZES = (0.8, 0.88, 1.0, 1.13)  # of each method's checkpoints, over the default job's compression
 
 
-class _Greedy(Ncs):
+class Greedy(Ncs):
+    """Without the diversity term."""
+
     def _accepts(self, member: int, child: Array, fitness: float) -> bool:
         return bool(fitness < self.fitness[member])
 
@@ -85,7 +87,7 @@ def compare_searches(trial: Trial, processes: int, compression: float) -> dict[s
         space, found = context.space, search_rules(context)
         points = {RULE: found.point}
         points[OURS], seconds = _searched(context)
-        with patch.object(evolution, "Ncs", _Greedy):
+        with patch.object(evolution, "Ncs", Greedy):
             points[GREEDY], _ = _searched(context)
         tpe = optuna.samplers.TPESampler(seed=trial.seed, multivariate=True, constant_liar=True)
         cma = optuna.samplers.CmaEsSampler(seed=trial.seed)

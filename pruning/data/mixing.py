@@ -1,4 +1,4 @@
-"""New inputs from a batch's own rows. The dense model answers for any input, so distillation need not run out of data."""
+"""New inputs from a batch's own rows. The dense model answers for any input, so distillation never runs out."""
 
 from dataclasses import replace
 

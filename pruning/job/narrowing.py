@@ -47,7 +47,7 @@ def choose(context: SearchContext, made: list[Narrowed], held_out: HeldOutTest) 
 def build_given(
     context: SearchContext, store: CheckpointStore, given: GivenRates, held_out: HeldOutTest
 ) -> tuple[Searched, Selection]:
-    """A point of a frontier is built the way it was, round by round. Other rates are cut at once, with a pass's work."""
+    """A point of a frontier is built as it was, round by round. Other rates are cut at once, with a pass's work."""
     began, plan = time.time(), context.evaluator.workload.plan
     settings = Pass.of(given.lineage["effort"] if given.lineage else context.spec.effort, plan)
     work = settings.round_work if given.lineage else settings.work

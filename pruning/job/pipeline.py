@@ -212,7 +212,7 @@ class Job:
         delivery = deliver_weights(self.prepared, self._pool, chosen, held_out, folder)
         if spec.target_ms and (taken_ms := delivery.latency["pruned_ms"]["median"]) > spec.target_ms:
             self._pool.warnings.append(
-                f"The result took {taken_ms:.3g} ms in the last measurement, which is over the target of {spec.target}. "
+                f"The result took {taken_ms:.3g} ms in the last measurement, over the target of {spec.target}. "
                 "Timings vary with the machine's load: run the job on a quiet one, or give a lower target."
             )
         if chosen and delivery.latency["slower"]:

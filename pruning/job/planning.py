@@ -24,6 +24,7 @@ _MOST_WORK = 1000  # under effort: max, where the time limit ends each distillat
 # Of one round of progressive narrowing at normal effort.
 _RECOVERY_MACS, _SEARCH_MACS = 8e12, 2e12
 _MOST_RECOVERY_STEPS, _MOST_RECOVERY_ROWS = 1600, 100_000
+_SMALL_BATCH_MACS = 4e8
 _MB = 1 << 20
 
 
@@ -86,6 +87,10 @@ def _with_recovery(plan: Plan, compression: Compression, cost: ModelCost, train_
     batch_size = min(cost.fitting_rows, max(4, min(64, 768 // cost.positions, cost.rows(3e10, 4, 64))))
     steps = cost.rows(_RECOVERY_MACS / (3 * batch_size) / (1 if fast else 2.2), 1, 10**6)
     is_costly = steps < _MOST_RECOVERY_STEPS / 10
+    # Between the smallest models and the costly ones, a round's time grows slowly with the model.
+    most_steps = math.ceil(
+        _MOST_RECOVERY_STEPS * min(1, _SMALL_BATCH_MACS * cost.speed / (cost.macs * batch_size)) ** 0.4
+    )
     weights = sum(weight.size for weight in compression.weights)
     rows = max(plan.calibration_rows, min(train_rows, 4 * steps * batch_size, _MOST_RECOVERY_ROWS))
     probe_rows = min(cost.rows(1.2e11, 8, 512), plan.probe_rows) if is_costly else plan.probe_rows
@@ -102,9 +107,10 @@ def _with_recovery(plan: Plan, compression: Compression, cost: ModelCost, train_
         distill_steps=0,
         recovery_rounds=3 if is_costly else 4,
         recovery_steps=steps,
-        most_recovery_steps=min(_MOST_RECOVERY_STEPS, max(200, 6 * train_rows // batch_size)),
+        most_recovery_steps=min(most_steps, max(_MOST_RECOVERY_STEPS // 10, 6 * train_rows // batch_size)),
         # Large models are pretrained on far more than we have, and forget it at a rate that suits small ones.
         recovery_rate=0.04 * min(1, 3e5 / weights) ** 0.7,
+        # Such a model knows its few training rows by heart, so that its answers to them teach little.
         mixed_share=1.0 if weights > 100 * rows * cost.positions else 0.0,
         recovery_cache_bytes=1024 * _MB,
     )

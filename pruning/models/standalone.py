@@ -101,7 +101,7 @@ class _Removed(_Forward):
         if isinstance(form, list):
             return tuple(self._value(each, args, kwargs) for each in form)
         key = form["argument"]  # its place and its name, since a caller may give it either way
-        given = args[key[0]] if key[0] is not None and key[0] < len(args) else kwargs.get(key[1])
+        given: Any = args[key[0]] if key[0] is not None and key[0] < len(args) else kwargs.get(key[1])
         if "shape" not in form:
             return given
         # A constant that broadcasts: the mean of what the block used to add, which is kept in a bias, or else zero.

@@ -58,9 +58,10 @@ def _by_both(
 
 
 def allocate(space: Space, losses: list[Array], start: Array, cost: float) -> Array:
-    """The point that loses least at that cost, if losses add up. They are by listed option; with none, it keeps `start`.
+    """The point that loses least at that cost, if losses add up. They are by listed option.
 
-    Each decision takes the option that is best at a common price for a unit of cost, which is found by bisection.
+    Each decision takes the option that is best at a common price for a unit of cost, which is found by bisection. A
+    block with no losses stays as it is in `start`.
     """
     point = space.rescale(start, cost)
     for _ in range(2):  # What an option costs depends on the widths around it, so it is priced again near the answer.
@@ -84,11 +85,11 @@ def _option_costs(space: Space, point: Array) -> list[Array]:
 
 def _at_price(space: Space, losses: list[Array], costs: list[Array], start: Array, price: float) -> Array:
     point, chosen = start, np.zeros(len(start))
-    for index in np.flatnonzero(~space.switches):
+    for index in np.flatnonzero(~space.switches).tolist():
         pick = int((losses[index] + price * costs[index]).argmin())
         point, chosen[index] = space.with_option(point, index, pick), losses[index][pick]
     whole = point
-    for index in np.flatnonzero(space.switches & space.can_move(start)):
+    for index in np.flatnonzero(space.switches & space.can_move(start)).tolist():
         saved = space.cost(whole) - space.cost(space.with_option(whole, index, 0))
         # Without the block, what its widths lose is part of its own loss.
         if len(losses[index]) and losses[index][0] - chosen[space.inside[index]].sum() < price * saved:

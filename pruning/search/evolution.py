@@ -34,18 +34,18 @@ def search_ncs(context: SearchContext) -> SearchResult:
     if not context.record.evolution and context.clock.stops(context.deadline):
         return found
 
-    mutate: Mutation = partial(_mutate, space, found.cost)
+    mutation: Mutation = partial(mutate, space, found.cost)
     screen = None
     if evaluator.workload.plan.survey_size and len(space.names) > 1 and spec.generations != 0:
         screen = _Screen(context, found)
-        objective, mutate, guesses = screen.objective, partial(screen.choose, mutate), screen.guesses
+        objective, mutation, guesses = screen.objective, partial(screen.choose, mutation), screen.guesses
     else:
         objective, guesses = DivergenceAtCost(found.cost, _measured_slope(context, found)), []
     points = _starts(context, found, guesses)
     fitness = evaluator.fitness([space.recipe(point) for point in points], objective, as_members=True)
     generations, patience = _duration(context)
     step_size = spec.step_size or (_SMOOTH_STEP if space.is_smooth else _LISTED_STEP)
-    ncs = Ncs(points, fitness, step_size, generations, context.seed, mutate, _TOLERANCE)
+    ncs = Ncs(points, fitness, step_size, generations, context.seed, mutation, _TOLERANCE)
     if space.switches.any():
         ncs.restart_stragglers(_HOPELESS_MARGIN)
 
@@ -84,11 +84,9 @@ def _duration(context: SearchContext) -> tuple[int, float]:
     """The most generations, and how many of them may gain nothing."""
     if context.spec.generations is not None:
         return context.spec.generations, math.inf
-    decisions = (
-        len(context.space.names) if context.space.is_smooth else context.space.can_move(context.space.high).sum()
-    )
-    generations, patience = context.evaluator.workload.plan.generations if decisions > 1 else 0, 10 + 2 * decisions
-    generations, patience = math.ceil(context.work * generations), patience * max(context.work, 1)
+    decisions = int(context.space.can_move(context.space.high).sum())
+    generations = math.ceil(context.work * context.evaluator.workload.plan.generations) if decisions > 1 else 0
+    patience = (10 + 2 * decisions) * max(context.work, 1)
     if context.start is not None:  # The last round's rates are a good start.
         return generations // 3, patience / 2
     return generations, patience
@@ -118,7 +116,7 @@ def _starts(context: SearchContext, found: SearchResult, guesses: list[Array]) -
     return np.stack([space.snap(points[member % len(points)]) for member in members])
 
 
-def _mutate(space: Space, cost: float, point: Array, step: float, random: np.random.Generator) -> Array:
+def mutate(space: Space, cost: float, point: Array, step: float, random: np.random.Generator) -> Array:
     """Move a few decisions, then rescale all so that the cost stays put."""
     odds = np.sqrt(space.shares(point))  # Those that hold little of the cost can gain little.
     if not space.is_smooth:
@@ -126,7 +124,7 @@ def _mutate(space: Space, cost: float, point: Array, step: float, random: np.ran
     off = space.is_off(point) & space.can_move(point)
     on = space.switches & ~off & space.can_move(point)
     for _ in range(8):  # A move may run into a bound, or be undone by the rescaling.
-        count = random.integers(1, min(_MOST_CHANGED, len(point)) + 1)
+        count = int(random.integers(1, min(_MOST_CHANGED, len(point)) + 1))
         indices = random.choice(len(point), count, replace=False, p=odds / odds.sum())
         if on.any() and off.any() and random.random() < _SWAP_CHANCE:
             # One block for another keeps the cost, and so spares the widths (EvoPress; Sieberling and others, 2025).
@@ -159,9 +157,9 @@ class _Screen:
         self.guesses = [space.rescale(self._surrogate.best(stride), found.cost) for stride in _GUESS_STRIDES]
         self._surrogate.restore(self._record.surrogate or self._record.survey)
 
-    def choose(self, mutate: Mutation, point: Array, step: float, random: np.random.Generator) -> Array:
+    def choose(self, mutation: Mutation, point: Array, step: float, random: np.random.Generator) -> Array:
         """Of a few children, the one that is expected to do best."""
-        children = np.stack([mutate(point, step, random) for _ in range(_PROPOSALS)])
+        children = np.stack([mutation(point, step, random) for _ in range(_PROPOSALS)])
         expected = self._surrogate.predict(children) + self._corrections(children)
         return children[np.where((children == point).all(1), np.inf, expected).argmin()]
 

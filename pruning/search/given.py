@@ -36,7 +36,8 @@ class GivenRates:
         return cls(rates, None, trunk) if is_lineage else cls(rates, trunk)
 
     def ancestors(self, space: Space) -> list[Recipe]:
-        return [space.recipe(_point(space, each, "trunk")) for each in (self.lineage or {}).get("checkpoints", ())]
+        rates = self.lineage["checkpoints"] if self.lineage else []
+        return [space.recipe(_point(space, each, "trunk")) for each in rates]
 
     def point(self, space: Space) -> Array:
         return _point(space, self.rates, "rates")

@@ -112,7 +112,7 @@ class Space:
         return self.switches & (self._picked(self._options, point) == 0)
 
     def idle(self, point: Array) -> Mask:
-        return self.inside[self.is_off(point)].any(0)
+        return self.is_off(point) @ self.inside
 
     def can_move(self, point: Array) -> Mask:
         return (self._least < self._most) & ~self.idle(point)

@@ -34,12 +34,12 @@ class CheckpointStore:
 
     def calibrate(self, base: Checkpoint | None, deadline: Deadline) -> None:
         """Unless that has been done."""
-        calibrate(self._pool, self._compression, self._sources.of(base and base.path), deadline)
+        calibrate(self._pool, self._compression, self._sources.of(base.path if base else None), deadline)
 
     def context_on(self, base: Checkpoint | None, deadline: Deadline) -> SearchContext:
         """For a new search that starts from that checkpoint or the dense model. `deadline` is for its calibration."""
         self.calibrate(base, deadline)
-        evaluator = Evaluator(self._pool, self._workload, self._compression, self._sources.of(base and base.path))
+        evaluator = Evaluator(self._pool, self._workload, self._compression, self._sources.of(base.path if base else None))
         return replace(self._context, space=self.space_on(base) if base else self._context.space, evaluator=evaluator)
 
     def records(self, number: int, purpose: Purpose = "recovery", divergences: int = 0) -> list[CheckpointRecord]:

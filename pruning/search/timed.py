@@ -28,8 +28,8 @@ def cost_of_target(context: SearchContext, target_ms: float) -> float:
     if least_ms > target_ms:
         threads = f"{plan.latency_threads} thread{'s' * (plan.latency_threads > 1)}"
         raise SpecError(
-            f"target: {context.spec.target} is out of reach. For a batch of {plan.latency_batch_size} on {threads}, the "
-            f"dense model takes {dense_ms:.3g} ms, and with all removed that can be it still takes {least_ms:.3g} ms. "
+            f"target: {context.spec.target} is out of reach. For a batch of {plan.latency_batch_size} on {threads}, "
+            f"the dense model takes {dense_ms:.3g} ms, and the smallest possible one still takes {least_ms:.3g} ms. "
             "Give a target well above that, or the latency_batch_size that you serve."
         )
     guess = np.interp(_MARGIN * target_ms, [least_ms, dense_ms], [space.least_cost, space.most_cost])

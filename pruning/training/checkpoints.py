@@ -125,7 +125,7 @@ def _recovered(
 ) -> tuple[State, TrainingRun]:
     """The tensors that differ from the dense model's. They are only refitted where training fails or does harm."""
     member.release_search_memory()
-    refitted = member.apply(member.sources.of(base and base.path), recipe, Refit("full"))
+    refitted = member.apply(member.sources.of(base.path if base else None), recipe, Refit("full"))
     member.student.load(refitted)
     damage = probe_divergence(member)
     settings = Recovery.planned(member, recipe, refitted, work, damage, 1 + len(base.ancestors) if base else 0)

@@ -1,4 +1,4 @@
-"""The hidden states that a student learns beside the outputs. There are far more of them than of a classifier's scores."""
+"""The hidden states that a student learns beside the outputs. They say far more than a classifier's few scores."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager

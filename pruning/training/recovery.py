@@ -121,7 +121,12 @@ def _copy_of_batch(member: Member, index: int, copy: int) -> ModelInput:
 @torch.no_grad()
 def _ask_teacher(member: Member, x: ModelInput, paths: list[str], bfloat16: bool) -> tuple[Outputs, States]:
     teacher, worker = member.teacher, member.worker
-    with worker.fork_rng(), unfused(teacher.model), in_bfloat16(worker.device, bfloat16), watching(teacher.model, paths) as states:
+    with (
+        worker.fork_rng(),
+        unfused(teacher.model),
+        in_bfloat16(worker.device, bfloat16),
+        watching(teacher.model, paths) as states,
+    ):
         teacher.reset()
         outputs = teacher.forward_for("calibration")(x)
     return outputs, {path: state.bfloat16() for path, state in states.items()}

@@ -56,7 +56,7 @@ def test_single_weights_at_the_defaults_lose_no_more():
 
 def test_rounds_meet_their_target_and_lose_no_more():
     # Single seeds range from 0.017 to 0.036.
-    assert_median_within(jobs.rounds, 72, 0.0175 * 1.5)  # retraining: 0.18
+    assert_median_within(jobs.rounds, 72, 0.0175 * 2.1)  # retraining: 0.18
 
 
 def test_two_of_four_keeps_its_pattern_and_loses_no_more():

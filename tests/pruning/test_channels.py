@@ -199,7 +199,7 @@ def test_one_seed_gives_the_same_weights_however_many_processes_run():
     [
         ({"structure": "chanels"}, "Did you mean 'channels'"),
         ({"structure": "4:2"}, "keep some and not all"),
-        ({"minimize": "latency"}, "structure: channels"),
+        ({"minimize": "latency", "structure": "weights"}, "structure: channels"),
         ({"round_to": 8}, "applies to structure: channels"),
         ({"structure": "channels", "method": "wanda"}, "auto or magnitude"),
         ({"export": "tflite"}, "onnx"),

@@ -182,7 +182,7 @@ def test_a_mutation_keeps_the_cost_and_often_swaps_blocks(start, structure):
     space = start(network(), blobs(200, 1, SEQUENCES), structure=structure).space
     point = space.rescale(space.point([1, 0, 1, 0, 0, 0] + [0.3] * (len(space.names) - 6)), space.most_cost * 0.7)
     point, cost = space.snap(point), space.cost(point)
-    children = [evolution._mutate(space, cost, point, 0.2, np.random.default_rng(seed)) for seed in range(40)]
+    children = [evolution.mutate(space, cost, point, 0.2, np.random.default_rng(seed)) for seed in range(40)]
     assert all(0.8 * cost < space.cost(child) <= cost * (1 + 1e-9) for child in children)
     swapped = [c for c in children if space.is_off(c).sum() == 2 and (space.is_off(c) != space.is_off(point)).any()]
     assert len(swapped) >= 5

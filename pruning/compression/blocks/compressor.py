@@ -102,8 +102,8 @@ class BlockPruning(Compressor):
         layers = self._layer_numbers()
         # Every other layer from the end, then every other one of those that are left, and so on.
         spacing = [(number & -number or count * count) - place / count for place, number in enumerate(layers)]
-        orders = {"influence": influence, "first-blocks": -np.arange(count), "every-other-block": spacing}
-        return {name: partial(_dropping, np.argsort(np.argsort(each, kind="stable"))) for name, each in orders.items()}
+        orders = {"influence": influence, "first-blocks": range(0, -count, -1), "every-other-block": spacing}
+        return {name: partial(_dropping, np.array(each, float)) for name, each in orders.items()}
 
     def expected_losses(self, source: Source) -> list[Array]:
         """It cannot tell them apart, so the search tries each block alone."""
@@ -164,7 +164,8 @@ class BlockPruning(Compressor):
         source.write("blocks", {key: torch.stack(each).mean(0) for key, each in seen.items()})
 
 
-def _dropping(ranks: Array, strength: float) -> Array:
-    """The lowest ranks go first. The shares fall with the rank, so that the order holds when a point is rescaled."""
+def _dropping(worth: Array, strength: float) -> Array:
+    """The lowest in worth go first. The shares fall with it, so that the order holds when a point is rescaled."""
+    ranks = worth.argsort(kind="stable").argsort()
     order = 0.1 * ((ranks + 1) / len(ranks) - 1)
     return np.where(ranks < strength * len(ranks), np.log(0.6), 0.0) + order

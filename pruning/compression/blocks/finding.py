@@ -21,8 +21,7 @@ from evoprune.pruning.models.modes import seeded, shortened, training_error, unf
 from evoprune.pruning.models.outputs import ModelInput, Tokens, call, named_outputs, tensor_at
 from evoprune.pruning.models.precision import widened
 from evoprune.pruning.models.pretrained.huggingface import is_hugging_face, quiet_transformers
-from evoprune.pruning.models.standalone import set_attributes
-from evoprune.pruning.models.tensors import differ, fusing_attributes, resize
+from evoprune.pruning.models.tensors import differ, resize
 from evoprune.pruning.models.weights import Weight, matches
 from evoprune.pruning.spec.errors import SpecError, describe
 
