@@ -20,7 +20,7 @@ from evoprune.pruning.job.inputs import Inputs
 from evoprune.pruning.runtime.events import Event
 from evoprune.pruning.runtime.timing import using_threads
 from evoprune.pruning.search.context import SearchContext
-from evoprune.pruning.search.progressive import Narrowed
+from evoprune.pruning.search.narrowing_round import Narrowed
 from evoprune.pruning.spec.job import JobSpec
 from evoprune.pruning.spec.quantities import parse_budget
 from evoprune.pruning.verification.choice import undominated

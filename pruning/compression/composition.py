@@ -70,7 +70,12 @@ class Compression:
 
     @cached_property
     def decisions(self) -> list[Decision]:
-        return [decision for compressor in self.compressors for decision in compressor.decisions]
+        """A width and a density may both be named after one weight, so the later then has its unit in its name."""
+        named: dict[str, Decision] = {}
+        for decision in (decision for compressor in self.compressors for decision in compressor.decisions):
+            name = f"{decision.name}#{decision.unit}" if decision.name in named else decision.name
+            named[name] = replace(decision, name=name)
+        return list(named.values())
 
     @cached_property
     def weights(self) -> list[Weight]:
@@ -149,16 +154,21 @@ class Compression:
         return self.compressors[: changing[0] + 1] if changing else self.compressors
 
     def attributes(self, tensors: State) -> Attributes:
-        """Where several would replace a module's `forward`, the first decides: what is removed is not narrowed."""
-        attributes: Attributes = {}
-        for compressor in self.compressors:
-            own = compressor.attributes(tensors)
-            attributes |= {name: value for name, value in own.items() if not attributes.get(name)}
+        """Where several change a module's `forward`, the first decides: what is removed is not narrowed."""
+        attributes = dict(self._dense_attributes)
+        for compressor in reversed(self.compressors):
+            attributes |= {
+                name: new for name, new in compressor.attributes(tensors).items() if new != self._dense_attributes[name]
+            }
         replaced = [name for name, value in attributes.items() if isinstance(value, dict)]
         for name, value in self.fused.items():
             owner = name[: name.rfind(".") + 1]
             attributes[name] = 0 if any(each.startswith(owner) for each in replaced) else value
         return attributes
+
+    @cached_property
+    def _dense_attributes(self) -> Attributes:
+        return {name: value for each in self.compressors for name, value in each.attributes({}).items()}
 
     @cached_property
     def _rows(self) -> list[Any]:

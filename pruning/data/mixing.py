@@ -1,11 +1,12 @@
 """New inputs from a batch's own rows. The dense model answers for any input, so distillation never runs out."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from evoprune.pruning.models.outputs import ModelInput, Named
+from evoprune.pruning.models.outputs import ModelInput, Named, forward
 
 
 def mixed(x: ModelInput, share: float, generator: torch.Generator) -> ModelInput:
@@ -28,5 +29,17 @@ def _mixed(array: Tensor, amounts: Tensor) -> Tensor:
         return array.lerp(array.roll(1, 0), (amounts / 2).to(array.dtype))
     if array.dim() != 2:
         return array
-    places = torch.arange(array.shape[1], device=array.device)
-    return array.where(places <= (1 - amounts) * array.shape[1], array.roll(1, 0))
+    # A token that every row has is part of the format, like a separator, and the model may count on it.
+    shared = [token for token in array[0].unique() if (array == token).any(1).all()]
+    is_free = ~torch.isin(array.long(), torch.tensor(shared, dtype=torch.long, device=array.device))
+    is_late = torch.arange(array.shape[1], device=array.device) > (1 - amounts) * array.shape[1]
+    return array.roll(1, 0).where(is_late & is_free & is_free.roll(1, 0), array)
+
+
+def takes_mixed_inputs(model: nn.Module, batches: Sequence[ModelInput]) -> bool:
+    """Whether it answers them, and with numbers."""
+    generator = torch.Generator().manual_seed(0)
+    try:
+        return not any(forward(model, mixed(x, 1.0, generator)).isnan().any() for x in batches)
+    except Exception:  # The user's code can refuse them in any way.
+        return False

@@ -10,8 +10,11 @@ from evoprune.pruning.report.outcome import Recovered, Searched, Selection
 from evoprune.pruning.runtime.scoring import score
 from evoprune.pruning.search.context import Search, SearchContext
 from evoprune.pruning.search.given import GivenRates
-from evoprune.pruning.search.progressive import Narrowed, Pass, Progression
+from evoprune.pruning.search.narrowing_round import Narrowed, NarrowingRounds, Pass
+from evoprune.pruning.search.progressive import Progression
 from evoprune.pruning.search.store import CheckpointStore
+from evoprune.pruning.search.timed import measured_ms
+from evoprune.pruning.spec.errors import JobError
 from evoprune.pruning.tasks.budgets import ESTIMATE, BudgetCheck
 from evoprune.pruning.tasks.scores import Scores
 from evoprune.pruning.training.checkpoints import Checkpoint, build_recovered
@@ -22,11 +25,11 @@ from evoprune.pruning.verification.held_out import HeldOutTest, Trial
 def narrow(
     context: SearchContext, store: CheckpointStore, search: Search, check: BudgetCheck | None
 ) -> tuple[Searched, list[Narrowed]]:
-    progression = Progression(context, store, search, check)
-    made, records = progression.run(), context.snapshots.state.searches
+    rounds = NarrowingRounds(context, store, search, check)
+    made, records = Progression(context, rounds, check).run(), context.snapshots.state.searches
     generations = sum(record.evolution.ncs.generation for record in records if record.evolution)
     evaluations = sum(record.evaluations for record in records)
-    return Searched(progression.first, generations, evaluations, progression.search_seconds), made
+    return Searched(rounds.first, generations, evaluations, rounds.search_seconds), made
 
 
 def choose(context: SearchContext, made: list[Narrowed], held_out: HeldOutTest) -> Selection:
@@ -34,8 +37,7 @@ def choose(context: SearchContext, made: list[Narrowed], held_out: HeldOutTest) 
     checkpoints = [each.checkpoint for each in made if each.checkpoint.sound]
     chosen: Trial | None
     if not context.spec.budget:
-        finals = [each.checkpoint for each in made if each.is_final]
-        (chosen,) = held_out.measure([min(finals, key=lambda each: (not each.sound, each.validation.divergence))])
+        (chosen,) = held_out.measure([_closest(context, [each.checkpoint for each in made if each.is_final])])
     elif context.spec.confidence > ESTIMATE:
         chosen = smallest_within_bound(checkpoints, held_out)
     else:
@@ -44,13 +46,23 @@ def choose(context: SearchContext, made: list[Narrowed], held_out: HeldOutTest) 
     return _selection(context, origin, chosen, checkpoints, held_out)
 
 
+def _closest(context: SearchContext, finals: list[Checkpoint]) -> Checkpoint:
+    finals = [each for each in finals if each.sound]
+    if not finals:
+        raise JobError(f"At the target {context.spec.target} the model's outputs are not numbers. Give a milder one.")
+    if target_ms := context.spec.target_ms:  # The closest tends to be the slowest, so they are timed once more.
+        taken_ms = measured_ms(context, [each.recipe for each in finals])
+        finals = [each for each, ms in zip(finals, taken_ms, strict=True) if ms <= max(target_ms, min(taken_ms))]
+    return min(finals, key=lambda each: each.validation.divergence)
+
+
 def build_given(
     context: SearchContext, store: CheckpointStore, given: GivenRates, held_out: HeldOutTest
 ) -> tuple[Searched, Selection]:
     """A point of a frontier is built as it was, round by round. Other rates are cut at once, with a pass's work."""
     began, plan = time.time(), context.evaluator.workload.plan
     settings = Pass.of(given.lineage["effort"] if given.lineage else context.spec.effort, plan)
-    work = settings.round_work if given.lineage else settings.work
+    work = settings.round_work if given.lineage else settings.round_work * settings.rounds
     recipes, base = [*given.ancestors(context.space), context.space.recipe(given.point(context.space))], None
     for done, recipe in enumerate(recipes):
         if base:  # Whatever the rates say, a checkpoint cannot get back what its parent has lost.

@@ -93,6 +93,8 @@ def _with_recovery(plan: Plan, compression: Compression, cost: ModelCost, train_
     )
     weights = sum(weight.size for weight in compression.weights)
     rows = max(plan.calibration_rows, min(train_rows, 4 * steps * batch_size, _MOST_RECOVERY_ROWS))
+    # Such a model knows its few training rows by heart, so that its answers to them teach little.
+    is_scarce = weights > 100 * rows * cost.positions
     probe_rows = min(cost.rows(1.2e11, 8, 512), plan.probe_rows) if is_costly else plan.probe_rows
     return replace(
         plan,
@@ -106,12 +108,13 @@ def _with_recovery(plan: Plan, compression: Compression, cost: ModelCost, train_
         survey_size=0,
         distill_steps=0,
         recovery_rounds=3 if is_costly else 4,
+        spare_rounds=0 if is_costly else 2,
         recovery_steps=steps,
         most_recovery_steps=min(most_steps, max(_MOST_RECOVERY_STEPS // 10, 6 * train_rows // batch_size)),
         # Large models are pretrained on far more than we have, and forget it at a rate that suits small ones.
         recovery_rate=0.04 * min(1, 3e5 / weights) ** 0.7,
-        # Such a model knows its few training rows by heart, so that its answers to them teach little.
-        mixed_share=1.0 if weights > 100 * rows * cost.positions else 0.0,
+        mixed_share=1.0 if is_scarce else 0.0,
+        later_mixed_share=1.0 if is_scarce else 0.5,
         recovery_cache_bytes=1024 * _MB,
     )
 
@@ -160,10 +163,12 @@ def _standard_plan(spec: JobSpec, compression: Compression, cost: ModelCost, tra
         max_temperature=math.inf,
         bfloat16_tolerance=0.01,
         recovery_rounds=0,
+        spare_rounds=0,
         recovery_steps=0,
         most_recovery_steps=0,
         recovery_rate=0.0,
         mixed_share=0.0,
+        later_mixed_share=0.0,
         parent_reach=1.0,
         max_checkpoints=1000,
         rule_margin=math.inf,

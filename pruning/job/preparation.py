@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from evoprune.pruning.compression.base import InspectedModel
 from evoprune.pruning.compression.composition import Compression
 from evoprune.pruning.data.examples import Examples, draw
+from evoprune.pruning.data.mixing import takes_mixed_inputs
 from evoprune.pruning.export.onnx import ONNX_MODULES, onnx_module
 from evoprune.pruning.job.inputs import Inputs
 from evoprune.pruning.job.planning import ModelCost, make_plan, search_share
@@ -92,6 +93,9 @@ def prepare_job(inputs: Inputs, hardware: Hardware, earlier: Snapshot | None = N
     plan = replace(
         plan, channels_last=not hardware.gpu and takes_channels_last(model, sample.take([0, 1]).inputs(2)[0])
     )
+    trial_rows = sample.take(range(min(len(sample), cost.rows(_SAMPLE_MACS, 16, 256))))
+    if plan.later_mixed_share and not takes_mixed_inputs(model, trial_rows.inputs(_INSPECTION_ROWS)):
+        plan = replace(plan, mixed_share=0.0, later_mixed_share=0.0)
     plan = replace(plan, **{each.name: earlier.plan[each.name] for each in fields(Plan) if each.name in earlier.plan})
     trains_vectors = spec.epochs or compression.changes_shapes
     workload = Workload(

@@ -15,7 +15,7 @@ from evoprune.pruning.job.splits import capped
 from evoprune.pruning.runtime.events import plain
 from evoprune.pruning.runtime.pool import InProcessPool, isolated
 from evoprune.pruning.runtime.scoring import score
-from evoprune.pruning.search.progressive import Pass
+from evoprune.pruning.search.narrowing_round import Pass
 from evoprune.pruning.spec.job import LEAST_POPULATION
 from evoprune.pruning.spec.quantities import EFFORTS, METRICS, Budget, parse_duration
 from evoprune.pruning.tasks.budgets import tightest_budget
@@ -104,7 +104,7 @@ def _narrowing_seconds(job: PreparedJob, calibration: float, generations: int, s
     training = 2.5 * 1.5 * steps * plan.gradient_batch_size  # for two checkpoints and the finalists
     search = plan.population * generations * len(splits["probe"])
     each_round = calibration + 2 * len(job.compression.decisions) * len(splits["probe"]) + 2 * len(splits["search"])
-    rows = sum(each.work * (training + search) + each.rounds * each_round / 2 for each in passes)
+    rows = sum(each.rounds * each.round_work * (training + search) + each.rounds * each_round / 2 for each in passes)
     seconds = 8 + seconds_per_row * (rows + len(splits["calibration"]) + 4 * len(splits["holdout"]))
     limit = parse_duration(spec.time_limit) if spec.time_limit else math.inf
     return limit if spec.effort == "max" else min(seconds, limit)

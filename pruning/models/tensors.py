@@ -66,6 +66,11 @@ def resize(model: nn.Module, tensors: Mapping[str, Tensor], attributes: Attribut
     set_attributes(model, attributes)
 
 
+def own_forward(model: nn.Module, path: str) -> dict[str, Any] | None:
+    """That module's `forward` as an attribute. It is None unless an earlier job replaced it."""
+    return getattr(vars(model.get_submodule(path)).get("forward"), "settings", None)
+
+
 def fusing_attributes(model: nn.Module) -> Attributes:
     """Unless they are 0, these let torch run a transformer layer as one operation, without calling its modules."""
     kinds = {nn.TransformerEncoderLayer: "activation_relu_or_gelu", nn.TransformerEncoder: "use_nested_tensor"}

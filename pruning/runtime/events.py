@@ -30,3 +30,9 @@ def plain(value: Any) -> Any:
     if isinstance(value, float):
         return float(value) if math.isfinite(value) else None
     return value if value is None or isinstance(value, str | int) else repr(value)
+
+
+def round_event(number: int, rounds: int, phase: Phase, kind: Kind, message: str, data: dict[str, Any]) -> Event:
+    return Event(
+        phase, kind, f"Round {number} of {rounds}: {message}", data=plain({"round": number, "rounds": rounds} | data)
+    )

@@ -48,10 +48,12 @@ class Plan:
 
     # Progressive narrowing. The counts are for one round at normal effort.
     recovery_rounds: int  # in a pass; 0 where each checkpoint is cut from the dense model and distilled once
+    spare_rounds: int  # that a pass may add while its last is still well inside the budget
     recovery_steps: int  # that a model of the dense size could afford
     most_recovery_steps: int  # however narrow the model is
     recovery_rate: float  # the peak learning rate, relative to a tensor's typical weight
-    mixed_share: float  # of the rows, that are mixed with another from the start
+    mixed_share: float  # of the rows, that are mixed with another in calibration and in their first copy
+    later_mixed_share: float  # in the further copies that long training needs
 
     # Verification
     parent_reach: float  # Checkpoints up to this many times cheaper than the first are pruned from it; 1 for none.

@@ -92,6 +92,13 @@ class CheckpointRecord(_Record):
     cut_short: bool
 
 
+class PassRecord(_Record):
+    """Of progressive narrowing."""
+
+    work: float
+    seconds: float = 0.0  # once it has ended
+
+
 class Snapshot(_Record):
     format: int = SNAPSHOT_FORMAT
     fingerprint: str = ""
@@ -109,7 +116,7 @@ class Snapshot(_Record):
     time_limit_reached: bool = False
     warnings: list[str] = []
     history: list[dict[str, Any]] = []
-    passes: list[float] = []  # of progressive narrowing: the work of each that has begun
+    passes: list[PassRecord] = []
     searches: list[SearchRecord] = []
     checkpoints: list[CheckpointRecord] = []
 

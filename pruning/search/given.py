@@ -62,6 +62,10 @@ class GivenRates:
             warnings.append(f"rates: the nearest that the bounds and shapes allow are {listing(moved)}.")
         if (self.parent_rates and not self.parent(space, plan)) or (self.ancestors(space) and not plan.recovery_rounds):
             warnings.append(NO_PARENT)
+        if self.lineage and self.lineage["effort"] == "max":
+            warnings.append(
+                "trunk: this point was trained for as long as time allowed. It now gets thorough's training."
+            )
         return warnings
 
     def search(self, context: SearchContext) -> SearchResult:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from evoprune.pruning.compression.base import Recipe
-from evoprune.pruning.runtime.events import Event, Kind, Phase, plain
+from evoprune.pruning.runtime.events import Kind, Phase, round_event
 from evoprune.pruning.runtime.snapshots import Purpose
 from evoprune.pruning.search.context import Search, SearchContext, SearchResult
 from evoprune.pruning.search.pacing import next_cost
@@ -143,9 +143,7 @@ class Rounds:
         return self._contexts[base.path]
 
     def _say(self, phase: Phase, kind: Kind, message: str, **data: Any) -> None:
-        place = {"round": self._number, "rounds": self._spec.rounds}
-        message = f"Round {self._number} of {self._spec.rounds}: {message}"
-        self._context.emit(Event(phase, kind, message, data=plain(place | data)))
+        self._context.emit(round_event(self._number, self._spec.rounds, phase, kind, message, data))
 
     def _begin(self, number: int, doing: str = "searching the rates") -> None:
         self._number, self._deadline = number, self._end.share(1 / (self._spec.rounds - number + 1))
@@ -184,16 +182,7 @@ class Rounds:
                 not self._record("round", self._number) and self._clock.stops(self._deadline)
             ):
                 break
-        cost = checkpoint.recipe.cost
-        data = {
-            "status": status,
-            "factor": self._compression.dense_cost / cost,
-            "budget_spent": spent,
-            "search": self._workload.values(checkpoint.search),
-            "cost": cost,
-            "gain": self._compression.gain(cost),
-            "lost": {"search": self._check.lost(checkpoint.search)} if self._check else {},
-        }
+        data = self._store.described(checkpoint, status, self._check)
         self._say("retrain", "round", f"{data['gain']} {_VERBS[status]}", **data)
         return Round(self._number, checkpoint, status, spent, settings, origin)
 

@@ -86,7 +86,7 @@ class Space:
             if name not in self.names:
                 raise SpecError(
                     f"{field}: '{name}' is not a group.{suggest(name, self.names)} "
-                    f"The groups are {listing(self.names)}."
+                    f"The groups are {listing(self.names)}. They depend on structure and groups."
                 )
         return np.array([given.get(name, rate) for name, rate in zip(self.names, default, strict=True)])
 

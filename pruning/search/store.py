@@ -2,10 +2,11 @@
 
 import math
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any, TypeVar
 
 from safetensors.torch import load_file
 
@@ -16,9 +17,19 @@ from evoprune.pruning.runtime.snapshots import CheckpointRecord, Purpose
 from evoprune.pruning.search.context import SearchContext
 from evoprune.pruning.search.evaluator import Evaluator
 from evoprune.pruning.search.space import Space
+from evoprune.pruning.tasks.budgets import BudgetCheck
 from evoprune.pruning.training.checkpoints import Checkpoint, descended_from, open_checkpoint
 
+T = TypeVar("T")
 Build = Callable[[Path, Deadline, Member], Checkpoint]
+
+
+def side_by_side(
+    calls: Sequence[Callable[[Deadline, Member], T]], end: Deadline, devices: int
+) -> list[Callable[[Member], T]]:
+    """Each with its deadline. Where they must take turns on the devices, each turn gets an equal share of the time."""
+    turns = math.ceil(len(calls) / devices)
+    return [partial(call, end.share((1 + place // devices) / turns)) for place, call in enumerate(calls)]
 
 
 class CheckpointStore:
@@ -39,7 +50,9 @@ class CheckpointStore:
     def context_on(self, base: Checkpoint | None, deadline: Deadline) -> SearchContext:
         """For a new search that starts from that checkpoint or the dense model. `deadline` is for its calibration."""
         self.calibrate(base, deadline)
-        evaluator = Evaluator(self._pool, self._workload, self._compression, self._sources.of(base.path if base else None))
+        evaluator = Evaluator(
+            self._pool, self._workload, self._compression, self._sources.of(base.path if base else None)
+        )
         return replace(self._context, space=self.space_on(base) if base else self._context.space, evaluator=evaluator)
 
     def records(self, number: int, purpose: Purpose = "recovery", divergences: int = 0) -> list[CheckpointRecord]:
@@ -55,20 +68,35 @@ class CheckpointStore:
         return self._keep(purpose, number, divergences, [make(path)])[0]
 
     def kept_together(
-        self, number: int, base: Checkpoint | None, effort: str, builds: list[Build], end: Deadline, progress: Progress
+        self,
+        number: int,
+        base: Checkpoint | None,
+        effort: str,
+        builds: Sequence[Build],
+        end: Deadline,
+        progress: Progress,
     ) -> list[Checkpoint]:
         """The same for several that are cut from `base`, and built side by side."""
         paths = [self._pool.scratch / f"recovery-{number}-{place}.safetensors" for place in range(len(builds))]
         if records := self.records(number):
             return [descended_from(base, effort, each) for each in self._reopened(records, paths)]
         self.calibrate(base, end.share(0.2))
-        devices = len(self._pool.devices)
-        turns = math.ceil(len(builds) / devices)
-        calls = [
-            partial(build, path, end.share((1 + place // devices) / turns))
-            for place, (build, path) in enumerate(zip(builds, paths, strict=True))
-        ]
+        writing = [partial(build, path) for build, path in zip(builds, paths, strict=True)]
+        calls = side_by_side(writing, end, len(self._pool.devices))
         return self._keep("recovery", number, 0, self._pool.run(calls, progress=progress))
+
+    def described(self, checkpoint: Checkpoint, status: str, check: BudgetCheck | None) -> dict[str, Any]:
+        """The data of the event that ends its round."""
+        cost = checkpoint.recipe.cost
+        return {
+            "status": status,
+            "factor": self._compression.dense_cost / cost,
+            "budget_spent": check.spent(checkpoint.search) if check else math.nan,
+            "search": self._workload.values(checkpoint.search),
+            "cost": cost,
+            "gain": self._compression.gain(cost),
+            "lost": {"search": check.lost(checkpoint.search)} if check else {},
+        }
 
     def _reopened(self, records: list[CheckpointRecord], paths: list[Path]) -> list[Checkpoint]:
         calls = []

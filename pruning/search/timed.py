@@ -23,7 +23,7 @@ def cost_of_target(context: SearchContext, target_ms: float) -> float:
     """In the table's terms. It is infinite if the dense model meets it. Raises SpecError if no recipe can."""
     space, plan = context.space, context.evaluator.workload.plan
     least_ms, dense_ms = measured_ms(context, [space.recipe(space.low), space.recipe(space.high)])
-    if dense_ms <= target_ms and space.most_cost >= space.compression.dense_cost:
+    if dense_ms <= _MARGIN * target_ms and space.most_cost >= space.compression.dense_cost:
         return math.inf
     if least_ms > target_ms:
         threads = f"{plan.latency_threads} thread{'s' * (plan.latency_threads > 1)}"
@@ -33,14 +33,14 @@ def cost_of_target(context: SearchContext, target_ms: float) -> float:
             "Give a target well above that, or the latency_batch_size that you serve."
         )
     guess = np.interp(_MARGIN * target_ms, [least_ms, dense_ms], [space.least_cost, space.most_cost])
-    return within_time(context, space.high, target_ms, float(guess)).cost
+    return within_time(context, space.high, target_ms, min(float(guess), _MARGIN * space.most_cost)).cost
 
 
 def within_time(context: SearchContext, point: Array, target_ms: float, cost: float) -> Recipe:
     """The point, scaled from that cost until it is measured to be just inside the target."""
     space, timed = context.space, dict[Recipe, float]()
     for _ in range(_TRIES):
-        recipe = space.recipe_at(point, cost)
+        recipe = space.recipe_at(point, min(cost, 0.999 * space.compression.dense_cost))
         if recipe not in timed:
             (timed[recipe],) = measured_ms(context, [recipe])
         if _NEAR_ENOUGH * target_ms <= timed[recipe] <= _MARGIN * target_ms:

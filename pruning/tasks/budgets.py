@@ -129,8 +129,11 @@ class BudgetCheck:
             shares.append(BudgetUse(use.metric, clear, use.used, use.used).spent)
         return max(shares)
 
-    def allowed_divergence(self, candidates: list[Scores]) -> float:
-        """At which the first budget runs out, if losses are in proportion to it as they are in these candidates."""
+    def allowed_divergence(self, candidates: list[Scores], reach: float = 4.0) -> float:
+        """At which the first budget runs out, if losses are in proportion to it as they are in these candidates.
+
+        It is at most `reach` times theirs.
+        """
         known = [each for each in candidates if 0 < each.divergence < math.inf]
         if not known:
             return 0.0 if any(each.divergence for each in candidates) else math.inf
@@ -140,7 +143,7 @@ class BudgetCheck:
             worsening, deviation = sum(each.worsening for each in losses), math.hypot(*(e.deviation for e in losses))
             pooled = replace(losses[0], worsening=max(worsening, 0.0), deviation=deviation)
             per_divergence.append((budget, pooled.scaled(1 / total)))
-        tried = np.geomspace(1e-4, 4, 256) * total / len(known)  # 4% apart
+        tried = np.geomspace(1e-4, reach, 256) * total / len(known)  # about 4% apart
 
         def is_over(divergence: float) -> bool:
             return any(self._use(budget, loss.scaled(divergence)).spent > 1 for budget, loss in per_divergence)

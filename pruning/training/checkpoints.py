@@ -29,7 +29,7 @@ from evoprune.pruning.training.recovery import Recovery, recover
 from evoprune.pruning.training.retraining import Retraining, retrain
 
 T = TypeVar("T")
-_PROBE_NOISE = 5.0  # over the root of its rows: by that share a classifier's divergence on the probe may mislead
+_PROBE_NOISE = 3.0  # over the root of its rows: by that share a classifier's divergence on the probe may mislead
 _LEAST_CHILD_SHARE = 0.3  # of the distillation's steps. The log of the cut in cost is added to it.
 
 
@@ -137,7 +137,7 @@ def _recovered(
     names, run = _in_some_precision(attempt, damage, member) or ([], TrainingRun(0, cut_short=False))
     trained = refitted | _stored(names, member)
     member.student.load(trained)
-    noise = 1 + _PROBE_NOISE / math.sqrt(len(member.workload.splits["probe"]))
+    noise = 1 + min(_PROBE_NOISE / math.sqrt(len(member.workload.splits["probe"])), 0.25)
     helped = probe_divergence(member) < noise * damage and all(trained[name].isfinite().all() for name in names)
     return (trained, run) if helped else (refitted, replace(run, steps=0))
 

@@ -1,5 +1,6 @@
 """The hidden states that a student learns beside the outputs. They say far more than a classifier's few scores."""
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -39,11 +40,17 @@ def watching(model: nn.Module, paths: list[str]) -> Iterator[States]:
         yield states
 
 
-def state_loss(student: States, teacher: States, kept: dict[tuple[int, int], Tensor]) -> Tensor | float:
-    """The mean squared error over the teacher's variance.
+def kept_of_streams(masks: list[Tensor]) -> dict[tuple[int, int], Tensor]:
+    """The indices that are left of a width, by its dense size and its new one. There is a mask for each axis.
 
-    `kept` has the indices that are left of a width, by the dense size and the new one.
+    Where two widths have the same sizes, the residual stream is the one that lies along more axes.
     """
+    counts = Counter(tuple(mask.tolist()) for mask in masks if not mask.all())
+    return {(len(mask), sum(mask)): torch.tensor(mask).nonzero().flatten() for mask, _ in counts.most_common()[::-1]}
+
+
+def state_loss(student: States, teacher: States, kept: dict[tuple[int, int], Tensor]) -> Tensor | float:
+    """The mean squared error over the teacher's variance, on the channels that are `kept`."""
     errors = []
     for path, state in student.items():
         wanted = teacher.get(path)

@@ -21,7 +21,7 @@ from evoprune.pruning.models.modes import unfused
 from evoprune.pruning.models.outputs import ModelInput, Outputs, differentiable, tensor_at
 from evoprune.pruning.models.precision import in_bfloat16
 from evoprune.pruning.runtime.clock import Deadline
-from evoprune.pruning.training.hidden_states import States, state_loss, watched_modules, watching
+from evoprune.pruning.training.hidden_states import States, kept_of_streams, state_loss, watched_modules, watching
 from evoprune.pruning.training.loop import (
     FixedMasks,
     Schedule,
@@ -56,7 +56,7 @@ class Recovery:
         plan, compression, dense = member.workload.plan, member.compression, member.workload.dense.state
         affordable = plan.recovery_steps / (compression.macs_share(recipe) + _LEAST_STEP_COST)
         masks = [mask for each in compression.compressors for mask in each.kept_indices(dense, tensors).values()]
-        kept = {(len(mask), int(mask.sum())): mask.nonzero().flatten() for mask in masks if not mask.all()}
+        kept = kept_of_streams(masks)
         return cls(max(round(work * min(affordable, plan.most_recovery_steps)), _LEAST_STEPS), damage, generation, kept)
 
 
@@ -113,9 +113,9 @@ def _losses(member: Member, settings: Recovery, bfloat16: bool) -> Iterator[Tens
 
 
 def _copy_of_batch(member: Member, index: int, copy: int) -> ModelInput:
-    x, share = member.data.batches("calibration")[index].x, member.workload.plan.mixed_share
+    x, plan = member.data.batches("calibration")[index].x, member.workload.plan
     seed = int(np.random.default_rng([member.workload.seed, index, copy]).integers(2**62))
-    return mixed(x, max(share, 0.5) if copy else share, torch.Generator().manual_seed(seed))
+    return mixed(x, plan.later_mixed_share if copy else plan.mixed_share, torch.Generator().manual_seed(seed))
 
 
 @torch.no_grad()

@@ -23,7 +23,7 @@ from evoprune.pruning.runtime.snapshots import Snapshots
 from evoprune.pruning.search import evolution, timed
 from evoprune.pruning.search.allocation import fixed_rules
 from evoprune.pruning.search.fitness import recoverable_divergence
-from evoprune.pruning.search.pacing import Scale, depth_at
+from evoprune.pruning.search.pacing import Scale, harshness_at
 from evoprune.pruning.training.hidden_states import state_loss, watched_modules
 from evoprune.pruning.verification.choice import undominated
 from tests import residual, shapes
@@ -218,10 +218,12 @@ def test_mixed_texts_keep_their_ends_and_their_arrays_together():
 
 
 @given(st.floats(-1, 1), st.floats(0.5, 1.5))
-def test_the_pace_aims_where_the_divergence_would_reach_what_is_allowed(depth, slope):
+def test_the_pace_aims_where_the_divergence_would_reach_what_is_allowed(harshness, slope):
     scale = Scale(10.0, 100.0)
     measured = [(scale.cost(each), math.exp(slope * each)) for each in (-4.0, -2.0, -0.5, 0.0)]
-    assert depth_at(scale, measured[:2], measured[2:], math.exp(slope * depth)) == pytest.approx(depth, abs=0.05)
+    assert harshness_at(scale, measured[:2], measured[2:], math.exp(slope * harshness)) == pytest.approx(
+        harshness, abs=0.05
+    )
 
 
 @given(st.lists(st.tuples(st.integers(1, 9), st.integers(1, 9)), min_size=1, max_size=8))

@@ -1,5 +1,6 @@
 """The decisions of depth pruning: whether each block stays."""
 
+import math
 from collections import defaultdict
 from collections.abc import Collection, Hashable
 from contextlib import ExitStack
@@ -45,7 +46,7 @@ def plan_compressor(model: InspectedModel, structure: str) -> Compressor:
     removable = {name for block in blocks for name in block.tensors}
     for name in (weight.name for weight in weights if weight.name not in removable):
         skipped[name] = reasons.get(name, "it is in no residual branch")
-    return BlockPruning(blocks, weights, skipped)
+    return BlockPruning(blocks, weights, skipped, model.module)
 
 
 class BlockPruning(Compressor):
@@ -54,7 +55,8 @@ class BlockPruning(Compressor):
     limit = "the layers outside the residual branches stay"
     keeps_statistics = True
 
-    def __init__(self, blocks: list[Block], weights: list[Weight], skipped: dict[str, str]) -> None:
+    def __init__(self, blocks: list[Block], weights: list[Weight], skipped: dict[str, str], model: nn.Module) -> None:
+        self._whole = {name: value for block in blocks for name, value in block.attributes_in(model).items()}
         self.weights, self.skipped, self._blocks = weights, skipped, blocks
         self._chosen = [block for block in blocks if not block.parts]
         names = [weight.name for weight in weights]
@@ -100,8 +102,8 @@ class BlockPruning(Compressor):
         recorded, count = self._statistics(source), len(self.decisions)
         influence = [float(recorded.get(f"influence {block.name}", 0)) for block in self._chosen]
         layers = self._layer_numbers()
-        # Every other layer from the end, then every other one of those that are left, and so on.
-        spacing = [(number & -number or count * count) - place / count for place, number in enumerate(layers)]
+        # Every other layer from the end, then every other one of those that are left: by the power of 2 in its number.
+        spacing = [math.gcd(number, 1 << 20) - place / count for place, number in enumerate(layers)]
         orders = {"influence": influence, "first-blocks": range(0, -count, -1), "every-other-block": spacing}
         return {name: partial(_dropping, np.array(each, float)) for name, each in orders.items()}
 
@@ -110,9 +112,9 @@ class BlockPruning(Compressor):
         return [np.array([1.0, 0.0]) for _ in self.decisions]
 
     def attributes(self, tensors: State) -> Attributes:
-        attributes = {name: None for block in self._blocks for name in block.attributes(removed=False)}
+        attributes = dict(self._whole)
         for block in self._removed(self.measure(tensors)):
-            attributes |= block.attributes(removed=True)
+            attributes |= block.attributes
         return attributes
 
     def time_layers(self, replica: Replica) -> dict[str, Any]:

@@ -21,7 +21,7 @@ from evoprune.pruning.models.modes import seeded, shortened, training_error, unf
 from evoprune.pruning.models.outputs import ModelInput, Tokens, call, named_outputs, tensor_at
 from evoprune.pruning.models.precision import widened
 from evoprune.pruning.models.pretrained.huggingface import is_hugging_face, quiet_transformers
-from evoprune.pruning.models.tensors import differ, resize
+from evoprune.pruning.models.tensors import Attributes, differ, own_forward, resize
 from evoprune.pruning.models.weights import Weight, matches
 from evoprune.pruning.spec.errors import SpecError, describe
 
@@ -43,11 +43,14 @@ class Block:
     is_layer: bool = False
     parts: tuple[str, ...] = ()  # of a layer: its branches, if it goes as soon as they all have
 
-    def attributes(self, removed: bool) -> dict[str, Any]:
-        return {
-            f"{path}.forward": {"kind": "removed", "returns": form} if removed else None
-            for path, form in self.forwards.items()
-        }
+    @property
+    def attributes(self) -> Attributes:
+        """That remove it."""
+        return {f"{path}.forward": {"kind": "removed", "returns": form} for path, form in self.forwards.items()}
+
+    def attributes_in(self, model: nn.Module) -> Attributes:
+        """As they are while it is there."""
+        return {f"{path}.forward": own_forward(model, path) for path in self.forwards}
 
 
 def find_blocks(inspected: InspectedModel, weights: list[Weight]) -> tuple[list[Block], dict[str, str]]:
@@ -90,7 +93,10 @@ class _Finder:
             parts = [block for branch in own if (block := self._branch(branch, branches))]
             blocks += parts
             if layer:
-                blocks.append(replace(layer, parts=tuple(each.name for each in parts) * (len(parts) == len(own))))
+                # With a branch that cannot go alone, the layer is a decision of its own.
+                blocks.append(
+                    replace(layer, parts=tuple(each.name for each in parts)) if len(parts) == len(own) else layer
+                )
         for name in (name for branch in branches for name in branch.matrices):
             self.reasons.setdefault(name, "its block is not a whole layer, and a config can state only those")
         return blocks
@@ -253,11 +259,12 @@ class _Finder:
         tensors = {
             name: torch.zeros_like(each) if name == block.bias else emptied(each) for name, each in before.items()
         }
+        own = block.attributes_in(self._model)
         try:
-            resize(self._model, tensors, block.attributes(removed=True))
+            resize(self._model, tensors, block.attributes)
             yield
         finally:
-            resize(self._model, before, block.attributes(removed=False))
+            resize(self._model, before, own)
 
     def _decodes_with_cache(self) -> bool:
         """Whether it is a Hugging Face model that reads on from its key-value cache as it does without one."""

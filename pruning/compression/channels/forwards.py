@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from evoprune.pruning.compression.channels.labels import Axis
-from evoprune.pruning.models.tensors import Attributes
+from evoprune.pruning.models.tensors import Attributes, own_forward
 
 Settings = dict[str, Any]
 
@@ -99,10 +99,7 @@ Replacement = Attention | Rewrite | FirstState
 
 def own_forwards(model: nn.Module, replacements: Iterable[Replacement]) -> Attributes:
     """What those modules have in the dense model: None, unless an earlier job narrowed it."""
-    return {
-        _attribute(each): getattr(vars(model.get_submodule(each.path)).get("forward"), "settings", None)
-        for each in replacements
-    }
+    return {_attribute(each): own_forward(model, each.path) for each in replacements}
 
 
 def replaced_forwards(
