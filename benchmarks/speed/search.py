@@ -40,7 +40,7 @@ def compare_searches(subject: Subject, target: str, seed: int) -> Record:
         "NCS without diversity": _without_diversity,
         "(1+1)": _one_plus_one,
         "TPE": partial(_by_optuna, tpe),
-        "CMA-ES": partial(_by_optuna, optuna.samplers.CmaEsSampler(seed=seed, sigma0=0.1)),
+        "CMA-ES": partial(_by_optuna, optuna.samplers.CmaEsSampler(seed=seed)),
     }
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     with session(spec, processes=2) as context:
