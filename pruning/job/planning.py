@@ -21,8 +21,9 @@ _REFIT_MACS_PER_SECOND = 2e8  # counted as one step, for a whole thorough refit 
 _LEAST_USEFUL_STEPS = 20  # of distillation
 _VECTORS_PER_INPUT = 5  # that a large layer must see for its refit not to overfit
 _MOST_WORK = 1000  # under effort: max, where the time limit ends each distillation
-# Of one round of progressive narrowing at normal effort.
-_RECOVERY_MACS, _SEARCH_MACS = 8e12, 2e12
+# Progressive narrowing at normal effort. These keep DistilBERT under 20 minutes on two cores, and ResNet-14 under 10.
+_RECOVERY_MACS, _COSTLY_BELOW_STEPS = 2.4e13, 600  # of a pass; the steps are those of the dense model
+_SEARCH_MACS = 2e12  # this and the following: of a round
 _MOST_RECOVERY_STEPS, _MOST_RECOVERY_ROWS = 1600, 100_000
 _SMALL_BATCH_MACS = 4e8
 _MB = 1 << 20
@@ -85,14 +86,15 @@ def _with_recovery(plan: Plan, compression: Compression, cost: ModelCost, train_
     """For progressive narrowing, in which most of the work is training."""
     fast = cost.hardware.gpu or cost.hardware.bfloat16
     batch_size = min(cost.fitting_rows, max(4, min(64, 768 // cost.positions, cost.rows(3e10, 4, 64))))
-    steps = cost.rows(_RECOVERY_MACS / (3 * batch_size) / (1 if fast else 2.2), 1, 10**6)
-    is_costly = steps < _MOST_RECOVERY_STEPS / 10
-    # Between the smallest models and the costly ones, a round's time grows slowly with the model.
-    most_steps = math.ceil(
-        _MOST_RECOVERY_STEPS * min(1, _SMALL_BATCH_MACS * cost.speed / (cost.macs * batch_size)) ** 0.4
-    )
+    pass_steps = cost.rows(_RECOVERY_MACS / (3 * batch_size) / (1 if fast else 2.2), 2, 10**6)
+    # A costly model's rounds would go mostly into searching and scoring, so it gets few, with long training.
+    is_costly = pass_steps < _COSTLY_BELOW_STEPS
+    rounds = 2 if is_costly else 4
+    steps, most_steps = pass_steps // rounds, _MOST_RECOVERY_STEPS
+    if not is_costly:  # Short of that, a round's time grows slowly with the model.
+        most_steps = math.ceil(most_steps * min(1, _SMALL_BATCH_MACS * cost.speed / (cost.macs * batch_size)) ** 0.4)
     weights = sum(weight.size for weight in compression.weights)
-    rows = max(plan.calibration_rows, min(train_rows, 4 * steps * batch_size, _MOST_RECOVERY_ROWS))
+    rows = max(plan.calibration_rows, min(train_rows, 4 * pass_steps * batch_size, _MOST_RECOVERY_ROWS))
     # Such a model knows its few training rows by heart, so that its answers to them teach little.
     is_scarce = weights > 100 * rows * cost.positions
     probe_rows = min(cost.rows(1.2e11, 8, 512), plan.probe_rows) if is_costly else plan.probe_rows
@@ -107,7 +109,7 @@ def _with_recovery(plan: Plan, compression: Compression, cost: ModelCost, train_
         generations=cost.rows(_SEARCH_MACS / (plan.population * probe_rows), 2, 15),
         survey_size=0,
         distill_steps=0,
-        recovery_rounds=3 if is_costly else 4,
+        recovery_rounds=rounds,
         spare_rounds=0 if is_costly else 2,
         recovery_steps=steps,
         most_recovery_steps=min(most_steps, max(_MOST_RECOVERY_STEPS // 10, 6 * train_rows // batch_size)),
