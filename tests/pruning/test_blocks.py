@@ -90,6 +90,14 @@ def test_a_score_does_not_depend_on_the_blocks_that_were_gone_before(start):
     assert in_turn[0] == in_turn[3] != in_turn[2] and in_turn[1] < 1e-6
 
 
+def test_a_narrowed_model_can_lose_blocks_in_a_second_job(start):
+    model, (x, y) = network(residual.pre_norm)
+    once = without(start(model, (x, y), structure="channels", target="1.1x"), halved=True).build()
+    started = start(once, (x, y), structure="blocks,channels", target="1.1x")
+    torch.testing.assert_close(without(started).build()(x), once(x))
+    assert not without(started, "layers.1.attention").build().layers[1].attention.in_proj_weight.numel()
+
+
 def test_what_stays_is_listed_with_its_reason():
     model, data = network(residual.Repeated)
     skipped = prepare(model, data, structure="blocks", target="1.1x").compression.skipped

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 import evoprune
 from evoprune import JobSpec, SpecError
-from evoprune.pruning.data.mixing import mixed
+from evoprune.pruning.data.mixing import mixed, takes_mixed_inputs
 from evoprune.pruning.job import planning
 from evoprune.pruning.models.outputs import Named
 from evoprune.pruning.runtime.scoring import probe_divergence
@@ -24,9 +24,10 @@ from evoprune.pruning.search import evolution, timed
 from evoprune.pruning.search.allocation import fixed_rules
 from evoprune.pruning.search.fitness import recoverable_divergence
 from evoprune.pruning.search.pacing import Scale, harshness_at
-from evoprune.pruning.training.hidden_states import state_loss, watched_modules
+from evoprune.pruning.training.hidden_states import kept_of_streams, state_loss, watched_modules
 from evoprune.pruning.verification.choice import undominated
 from tests import residual, shapes
+from tests.parts import prepare
 from tests.support import blobs, trained
 
 SEQUENCES = (6, 16)
@@ -203,18 +204,37 @@ def test_the_fitness_overlooks_what_the_first_steps_of_training_would_undo(start
 
 def test_hidden_states_are_compared_on_the_channels_that_are_left():
     assert watched_modules(residual.Stack(residual.Parallel, depth=6)) == ["layers.2", "layers.5"]
-    teacher, kept = {"a": torch.randn(3, 5, 8)}, {(8, 3): torch.tensor([1, 4, 6])}
+    stream, inner = (torch.isin(torch.arange(8), torch.tensor(each)) for each in ([1, 4, 6], [0, 1, 2]))
+    teacher, kept = {"a": torch.randn(3, 5, 8)}, kept_of_streams([inner, stream, stream, stream, inner])
     assert state_loss({"a": teacher["a"][..., [1, 4, 6]]}, teacher, kept) == 0
     wanted = teacher["a"][..., [1, 4, 6]]
     assert state_loss({"a": wanted + 1}, teacher, kept) == pytest.approx(float(1 / wanted.var()))
 
 
-def test_mixed_texts_keep_their_ends_and_their_arrays_together():
-    ids = torch.arange(60).view(6, 10)
-    x = mixed(Named({"input_ids": ids, "types": ids + 100}, True), 1.0, torch.Generator().manual_seed(0)).arrays
-    assert x["input_ids"][:, 0].equal(ids[:, 0]) and (x["input_ids"] % 10).equal(ids % 10)
-    assert not x["input_ids"].equal(ids) and x["types"].equal(x["input_ids"] + 100)
+def test_mixed_texts_keep_the_tokens_that_every_row_has_in_their_places():
+    ids = 10 + torch.arange(60).view(6, 10)
+    ids[torch.arange(6), torch.arange(2, 8)] = 1  # a separator
+    x = mixed(Named({"ids": ids, "mask": torch.ones_like(ids)}, True), 1.0, torch.Generator().manual_seed(0)).arrays
+    assert (x["ids"] == 1).equal(ids == 1) and x["mask"].all()
+    assert not x["ids"].equal(ids) and ((x["ids"] == ids) | (x["ids"] == ids.roll(1, 0))).all()
     assert mixed(images := torch.randn(4, 3, 2), 0.0, torch.Generator()).equal(images)
+
+
+def test_a_model_that_refuses_blends_gets_none(mlp, data):
+    def only_whole_numbers(module, args):
+        assert args[0].equal(args[0].round())
+
+    assert takes_mixed_inputs(mlp, [data[0][:8]])
+    mlp.register_forward_pre_hook(only_whole_numbers)
+    plan = prepare(mlp, (data[0].round(), data[1]), structure="channels").workload.plan
+    assert plan.recovery_rounds and plan.mixed_share == plan.later_mixed_share == 0
+
+
+def test_a_width_and_a_density_of_one_weight_have_names_of_their_own(mlp, data):
+    options = {"structure": "channels,weights", "workers": 1, "generations": 1, "effort": "quick"}
+    result = evoprune.prune(mlp, data, target="6x", **options)
+    assert [each["name"] for each in result.report["groups"]][:3] == ["0.weight", "2.weight", "0.weight#weights"]
+    assert weights_of(evoprune.prune(mlp, data, rates=result.report, **options)) == weights_of(result)
 
 
 @given(st.floats(-1, 1), st.floats(0.5, 1.5))
