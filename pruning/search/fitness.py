@@ -1,7 +1,7 @@
 """How far from the dense model a candidate will be once it has been trained, judged without training it.
 
 A hard cut shifts the inputs of BatchNorm, and shrinks and skews the outputs. The first steps of recovery undo both, so
-neither should count. benchmarks/speed/fitness.py checks this by rank correlation with the trained divergence.
+neither should count. benchmarks/speed/search.py checks this by rank correlation with the trained divergence.
 """
 
 from collections.abc import Iterator

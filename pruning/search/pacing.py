@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 Measured = tuple[float, float]  # a checkpoint's cost and divergence
-# How fast the log of a distilled checkpoint's divergence rises with the harshness of its cut. It was 0.4 to 1.2
-# on the models of benchmarks/speed.
+# How fast the log of a distilled checkpoint's divergence rises with the harshness of its cut. The usual slope is
+# only a prior: a job's own checkpoints soon outweigh it.
 _USUAL_SLOPE, _PRIOR_WEIGHT, _SLOPES = 0.8, 0.3, (0.35, 2.5)
 _FURTHEST = 2.5  # in harshness, from what has been measured
 FIRST_HARSHNESS = math.log(3)
@@ -33,13 +33,13 @@ class Scale:
 
 def harshness_at(scale: Scale, earlier: Sequence[Measured], latest: Sequence[Measured], divergence: float) -> float:
     """Where checkpoints should reach that divergence, going on from the latest with the slope that all of them show."""
-    harshnesss, logs = np.array(
+    levels, logs = np.array(
         [(scale.harshness(cost), math.log(max(each, 1e-12))) for cost, each in [*earlier, *latest]]
     ).T
-    spread = harshnesss - harshnesss.mean()
+    spread = levels - levels.mean()
     slope = np.clip((spread @ logs + _PRIOR_WEIGHT * _USUAL_SLOPE) / (spread @ spread + _PRIOR_WEIGHT), *_SLOPES)
     onward = (math.log(min(max(divergence, 1e-12), 1e12)) - logs[-len(latest) :].mean()) / slope
-    return float(harshnesss[-len(latest) :].mean() + np.clip(onward, -_FURTHEST, _FURTHEST))
+    return float(levels[-len(latest) :].mean() + np.clip(onward, -_FURTHEST, _FURTHEST))
 
 
 def next_cost(cost: float, aim: float, rounds_left: int) -> float:

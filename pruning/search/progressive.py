@@ -22,7 +22,7 @@ from evoprune.pruning.training.checkpoints import Checkpoint
 _OVERSHOOT = 1.15
 _FAR_REACH = 50  # how many times the checkpoints' divergence may be allowed, where even a bound says so
 _GAIN_OF_A_PASS = 0.4  # in harshness: about how much further five times the work gets
-_WORTH_A_ROUND = 1.25  # in cost
+_WORTH_A_ROUND, _WORTH_A_QUICK_ROUND = 1.1, 1.25  # in cost
 _SAFE_SHARE, _SAFE_SHARE_FOR_A_BOUND = 0.7, 0.55  # of the budget
 _GENTLER = 1.0, 2.2  # in harshness, below that of the largest checkpoint
 _OVERFILL = 1.4  # Under effort: max, too much work is better than too little, since training keeps to the clock.
@@ -62,10 +62,11 @@ class Progression:
         own: list[Checkpoint] = []
         latest: list[Checkpoint] = []
         self._rounds.total = max(self._rounds.total, self._rounds.number + settings.rounds)
+        least_gain = _WORTH_A_QUICK_ROUND if settings.effort == "quick" else _WORTH_A_ROUND
         for left in range(settings.rounds, -self._plan.spare_rounds, -1):
             aim = self._aim(own, latest)
             if left < 1:  # The planned rounds are over.
-                if not self._check or not own or min(each.recipe.cost for each in own) < _WORTH_A_ROUND * aim:
+                if not self._check or not own or min(each.recipe.cost for each in own) < least_gain * aim:
                     break
                 self._rounds.total += 1
             # However late it is, the last planned round alone reaches a target.
