@@ -15,8 +15,8 @@ from benchmarks.jobs import ESTIMATE
 from benchmarks.workloads import BUDGETS, Workload, lost
 from evoprune.pruning.compression.base import Recipe
 from evoprune.pruning.compression.composition import Member
+from evoprune.pruning.job.builder import Builder
 from evoprune.pruning.job.inputs import Inputs
-from evoprune.pruning.job.ladder import Builder
 from evoprune.pruning.job.pipeline import Job
 from evoprune.pruning.runtime.pool import isolated
 from evoprune.pruning.runtime.snapshots import Snapshots

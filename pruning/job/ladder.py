@@ -1,79 +1,28 @@
-"""Building checkpoints of one recipe at a row of costs, the *ladder*, and having them tested on the held-out data."""
+"""The *ladder*: at which costs one recipe is built, and in what order those are tested on the held-out data."""
 
 import math
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
-from pathlib import Path
 
-from evoprune.pruning.compression.base import Options, Recipe
-from evoprune.pruning.compression.composition import Member
+from evoprune.pruning.compression.base import Recipe
+from evoprune.pruning.job.builder import TESTING_MARGIN, Builder
 from evoprune.pruning.report.outcome import Selection
-from evoprune.pruning.runtime.clock import Deadline
 from evoprune.pruning.search.context import SearchContext, SearchResult
-from evoprune.pruning.search.given import can_be_child
 from evoprune.pruning.search.rounds import History, Rounds, task_loss
 from evoprune.pruning.search.rules import LEAST_SEARCHED_GAIN, cost_at_divergence
 from evoprune.pruning.search.timed import within_time
 from evoprune.pruning.tasks.budgets import ESTIMATE, BudgetCheck
 from evoprune.pruning.tasks.scores import Array
-from evoprune.pruning.training.checkpoints import Checkpoint, build, build_child, build_retrained
+from evoprune.pruning.training.checkpoints import Checkpoint, build_retrained
 from evoprune.pruning.verification.held_out import HeldOutTest, Trial
 from evoprune.pruning.verification.selection import SPACING, bisect, climb, climbing_order
 
-Build = Callable[[Recipe, Path, Deadline, Member], Checkpoint]
-_TIME_SHARE = 0.22  # under a time limit: of what remains, for the checkpoints that are built at once
-_TESTING_MARGIN = 1.8  # A checkpoint's time with its test and some distillation, over its time without.
 # Only smaller checkpoints can be pruned from the first, so it is aimed this far inside the budget, in cost.
 _PARENT_MARGIN, _PARENT_MARGIN_FOR_A_BOUND = 1.08, 1.17
 _FURTHEST_STEP, _MOST_STEPS_BETWEEN = 2.0, 4  # after retraining: in cost past the last round, and between two rounds
 _SAFE_FACTOR = 1.25  # Checkpoints this far inside the budget without retraining are there to fall back on.
-
-
-class Builder:
-    """Builds a checkpoint when it is first needed. Its weights do not depend on when that is."""
-
-    def __init__(self, context: SearchContext) -> None:
-        self._pool, self._clock, self._plan = context.evaluator.pool, context.clock, context.evaluator.workload.plan
-        self.built: dict[Options, Checkpoint] = {}
-        self.ways: dict[Options, Build] = {}  # for those that are not refitted from the dense model
-        self.seconds_each = 1e-3  # of wall time
-        self._pair_seconds = 0.0  # for two, without their training
-        # Thorough refits take about three times as long as the search's, and several of them must fit.
-        refit_seconds = 3 * context.evaluator.slowest_seconds + self._plan.extra_refit_seconds
-        self._thorough = not self._clock.stops(self._clock.share(_TIME_SHARE), refit_seconds)
-
-    def prune_from(self, parent: Recipe, recipes: Sequence[Recipe]) -> None:
-        """Have those that allow it pruned from that checkpoint, if it has been built and has something to hand down.
-
-        One that was cut short may have skipped refits, which its children would have no time for either.
-        """
-        checkpoint = self.built.get(parent.options)
-        if checkpoint and checkpoint.sound and checkpoint.distilled and not (checkpoint.cut_short or checkpoint.parent):
-            children = (recipe for recipe in recipes if can_be_child(recipe, parent, self._plan))
-            self.ways |= {recipe.options: partial(build_child, checkpoint) for recipe in children}
-
-    def build(self, recipes: Sequence[Recipe]) -> list[Checkpoint]:
-        new = list({recipe.options: recipe for recipe in recipes if recipe.options not in self.built}.values())
-        devices, started, calls = len(self._pool.devices), time.time(), []
-        turns = math.ceil(len(new) / devices)
-        for index, recipe in enumerate(new):
-            path = self._pool.scratch / f"checkpoint-{len(self.built) + index}.safetensors"
-            deadline = self._clock.share(_TIME_SHARE * (1 + index // devices) / turns)
-            way = self.ways.get(recipe.options, partial(build, None, self._thorough))
-            calls.append(partial(way, recipe, path, deadline))
-        for checkpoint in self._pool.run(calls):
-            self.built[checkpoint.recipe.options] = checkpoint
-            self._clock.intervened |= checkpoint.cut_short
-            self.seconds_each = (time.time() - started) / turns / min(devices, 2)
-            self._pair_seconds = checkpoint.untrained_seconds * math.ceil(2 / devices)
-        return [self.built[recipe.options] for recipe in recipes]
-
-    def out_of_time(self, pairs: int = 1) -> bool:
-        """Training is shortened to fit, but refits and scoring are not."""
-        return self._clock.stops(self._clock.share(1.0), pairs * _TESTING_MARGIN * self._pair_seconds)
 
 
 class Ladder:
@@ -184,7 +133,7 @@ class Ladder:
         assert self._context.check is not None
         noise = self._context.check.margin(self._builder.build([built])[0].validation)
         last, by_plan = self._last_position(cost, is_limit), self._plan.max_checkpoints - 1
-        by_time = self._clock.remaining() / (_TESTING_MARGIN * self._builder.seconds_each)
+        by_time = self._clock.remaining() / (TESTING_MARGIN * self._builder.seconds_each)
         order = climbing_order(last, noise, min(by_time, by_plan))
         self._clock.intervened |= order != climbing_order(last, noise, by_plan)
         least_cut = math.ceil(math.log(cost / self._space.most_cost) / SPACING + 0.5)

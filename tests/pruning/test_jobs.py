@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 from evoprune import SpecError
-from evoprune.pruning.job.ladder import Builder
+from evoprune.pruning.job.builder import Builder
 from evoprune.pruning.runtime import clock
 from evoprune.pruning.runtime.replica import DeviceData
 from evoprune.pruning.runtime.scoring import score_dense
