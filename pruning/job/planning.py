@@ -22,7 +22,7 @@ _LEAST_USEFUL_STEPS = 20  # of distillation
 _VECTORS_PER_INPUT = 5  # that a large layer must see for its refit not to overfit
 _MOST_WORK = 1000  # under effort: max, where the time limit ends each distillation
 # Progressive narrowing at normal effort. These keep DistilBERT under 20 minutes on two cores, and ResNet-14 under 10.
-_RECOVERY_MACS, _COSTLY_BELOW_STEPS = 2.4e13, 600  # of a pass; the steps are those of the dense model
+_RECOVERY_MACS, _COSTLY_BELOW_STEPS = 2.2e13, 600  # of a pass; the steps are those of the dense model
 _SEARCH_MACS = 2e12  # this and the following: of a round
 _MOST_RECOVERY_STEPS, _MOST_RECOVERY_ROWS = 1600, 100_000
 _SMALL_BATCH_MACS = 4e8
@@ -111,6 +111,8 @@ def _with_recovery(plan: Plan, compression: Compression, cost: ModelCost, train_
         distill_steps=0,
         recovery_rounds=rounds,
         spare_rounds=0 if is_costly else 2,
+        finalists=2 if is_costly else 4,
+        gain_of_a_pass=0.1 if is_scarce else 0.4,
         recovery_steps=steps,
         most_recovery_steps=min(most_steps, max(_MOST_RECOVERY_STEPS // 10, 6 * train_rows // batch_size)),
         # Large models are pretrained on far more than we have, and forget it at a rate that suits small ones.
@@ -166,6 +168,8 @@ def _standard_plan(spec: JobSpec, compression: Compression, cost: ModelCost, tra
         bfloat16_tolerance=0.01,
         recovery_rounds=0,
         spare_rounds=0,
+        finalists=0,
+        gain_of_a_pass=0.0,
         recovery_steps=0,
         most_recovery_steps=0,
         recovery_rate=0.0,

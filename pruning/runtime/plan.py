@@ -49,6 +49,8 @@ class Plan:
     # Progressive narrowing. The counts are for one round at normal effort.
     recovery_rounds: int  # in a pass; 0 where each checkpoint is cut from the dense model and distilled once
     spare_rounds: int  # that a pass may add while its last is still well inside the budget
+    finalists: int  # that a round trains briefly, to choose among them
+    gain_of_a_pass: float  # in harshness: about how much further five times the work gets
     recovery_steps: int  # that a model of the dense size could afford
     most_recovery_steps: int  # however narrow the model is
     recovery_rate: float  # the peak learning rate, relative to a tensor's typical weight

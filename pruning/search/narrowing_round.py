@@ -21,7 +21,8 @@ from evoprune.pruning.training.checkpoints import Checkpoint, build_recovered, t
 
 _MORE_ROUNDS = {"quick": -1, "normal": 0, "thorough": 1, "max": 2}  # than the plan's
 _RULES_KEPT = 4
-_FINALISTS, _QUICK_FINALISTS, _BRIEF_SHARE = 4, 2, 0.12  # The last is of a round's training, for each.
+_QUICK_FINALISTS, _BRIEF_SHARE = 2, 0.12  # The second is of a round's training, for each.
+_WIDEST_PAIR = 1.25  # in cost. Only the first round knows so little that its checkpoints should lie further apart.
 _CALIBRATION_SHARE, _SEARCH_SHARE, _FINALISTS_SHARE = 0.15, 0.25, 0.25  # under a time limit: of what a round has left
 
 
@@ -114,8 +115,9 @@ class NarrowingRounds:
 
     def _finalists(self, context: SearchContext, found: SearchResult, settings: Pass, is_last: bool) -> list[_Finalist]:
         finalists: dict[Recipe, _Finalist] = {}
+        most = _QUICK_FINALISTS if settings.effort == "quick" else context.evaluator.workload.plan.finalists
         for origin, point in found.finalists or [(found.origin, found.point)]:
-            if len(finalists) == (_QUICK_FINALISTS if settings.effort == "quick" else _FINALISTS):
+            if len(finalists) == most:
                 break
             recipe = context.space.recipe_at(point, found.cost)
             if is_last and self._spec.target_ms:
@@ -140,7 +142,9 @@ class NarrowingRounds:
     def _pair(self, context: SearchContext, ranked: list[_Finalist]) -> list[_Finalist]:
         """The best and the runner-up. Under a budget, a milder cut of the best gives the held-out test more choice."""
         best = ranked[0]
-        milder = context.space.recipe_at(best.point, math.sqrt(best.recipe.cost * context.space.most_cost))
+        halfway = math.sqrt(best.recipe.cost * context.space.most_cost)
+        cost = halfway if self.number == 1 else min(halfway, _WIDEST_PAIR * best.recipe.cost)
+        milder = context.space.recipe_at(best.point, cost)
         if self._check and best.recipe.cost < milder.cost < self._compression.dense_cost:
             return [best, best._replace(recipe=milder)]
         return ranked[:2]

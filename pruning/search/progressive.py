@@ -21,7 +21,6 @@ from evoprune.pruning.training.checkpoints import Checkpoint
 # In divergence. The held-out data may be kinder than the search data, so a pass goes a little too far.
 _OVERSHOOT = 1.15
 _FAR_REACH = 50  # how many times the checkpoints' divergence may be allowed, where even a bound says so
-_GAIN_OF_A_PASS = 0.4  # in harshness: about how much further five times the work gets
 _WORTH_A_ROUND, _WORTH_A_QUICK_ROUND = 1.1, 1.25  # in cost
 _SAFE_SHARE, _SAFE_SHARE_FOR_A_BOUND = 0.7, 0.55  # of the budget
 _GENTLER = 1.0, 2.2  # in harshness, below that of the largest checkpoint
@@ -81,7 +80,7 @@ class Progression:
             if sound := [each.checkpoint for each in made if each.checkpoint.sound]:
                 own, latest = own + sound, sound
         if self._check:
-            self._expected = self._scale.harshness(self._aim(own, latest)) + _GAIN_OF_A_PASS
+            self._expected = self._scale.harshness(self._aim(own, latest)) + self._plan.gain_of_a_pass
 
     def _base(self, own: list[Checkpoint], latest: list[Checkpoint], aim: float) -> Checkpoint | None:
         """What the next round is cut from, if not the dense model."""
