@@ -7,6 +7,7 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from operator import itemgetter
 from pathlib import Path
 from typing import TypeVar
 
@@ -136,10 +137,21 @@ def _recovered(
 
     names, run = _in_some_precision(attempt, damage, member) or ([], TrainingRun(0, cut_short=False))
     trained = refitted | _stored(names, member)
-    member.student.load(trained)
+    if not all(trained[name].isfinite().all() for name in names):
+        return refitted, replace(run, steps=0)
+    # On few rows training also forgets, and weights half way back lose less (WiSE-FT; Wortsman and others, 2022).
+    start = member.workload.dense.state | refitted
+    halfway = trained | {
+        n: trained[n].lerp(start[n].to(trained[n]), 0.5) for n in names if start[n].is_floating_point()
+    }
+    left, best = min(((_probed(each, member), each) for each in (trained, halfway)), key=itemgetter(0))
     noise = 1 + min(_PROBE_NOISE / math.sqrt(len(member.workload.splits["probe"])), 0.25)
-    helped = probe_divergence(member) < noise * damage and all(trained[name].isfinite().all() for name in names)
-    return (trained, run) if helped else (refitted, replace(run, steps=0))
+    return (best, run) if left < noise * damage else (refitted, replace(run, steps=0))
+
+
+def _probed(tensors: State, member: Member) -> float:
+    member.student.load(tensors)
+    return probe_divergence(member)
 
 
 def _in_some_precision(attempt: Callable[[bool], T], damage: float, member: Member) -> T | None:

@@ -24,7 +24,9 @@ from evoprune.pruning.search import evolution, timed
 from evoprune.pruning.search.allocation import fixed_rules
 from evoprune.pruning.search.fitness import recoverable_divergence
 from evoprune.pruning.search.pacing import Scale, harshness_at
+from evoprune.pruning.training import checkpoints
 from evoprune.pruning.training.hidden_states import kept_of_streams, state_loss, watched_modules
+from evoprune.pruning.training.recovery import recover
 from evoprune.pruning.verification.choice import undominated
 from tests import residual, shapes
 from tests.parts import prepare
@@ -200,6 +202,23 @@ def test_the_fitness_overlooks_what_the_first_steps_of_training_would_undo(start
     assert recoverable_divergence(member) < 1.1 * intact + 1e-4 < probe_divergence(member) / 10
     member.student.load({"3.2.weight": state["3.2.weight"] * (torch.rand_like(state["3.2.weight"]) < 0.1)})
     assert recoverable_divergence(member) > 3 * intact
+
+
+def test_training_that_goes_twice_too_far_is_taken_half_way_back(mlp, data, monkeypatch):
+    def overshooting(member, *arguments):
+        before = {name: each.clone() for name, each in member.student.model.named_parameters()}
+        outcome = recover(member, *arguments)
+        for name, each in member.student.model.named_parameters():
+            each.data = before[name].lerp(each.data, 2.0)
+        return outcome
+
+    monkeypatch.setattr(planning, "_MOST_RECOVERY_STEPS", 150)
+    rates = dict.fromkeys(["0.weight", "2.weight"], 5 / 6)
+    right = evoprune.prune(mlp, data, rates=rates, structure="channels", workers=1).report["recovery"]
+    monkeypatch.setattr(checkpoints, "recover", overshooting)
+    mended = evoprune.prune(mlp, data, rates=rates, structure="channels", workers=1).report["recovery"]
+    assert mended["after"]["divergence"] == pytest.approx(right["after"]["divergence"], rel=0.01)
+    assert mended["after"]["divergence"] < mended["before"]["divergence"] / 2
 
 
 def test_hidden_states_are_compared_on_the_channels_that_are_left():
