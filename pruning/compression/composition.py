@@ -38,6 +38,7 @@ from evoprune.pruning.spec.errors import SpecError, listing
 from evoprune.pruning.spec.structures import structure_named
 from evoprune.pruning.tasks.scores import Array
 
+COST_DIGITS = 5  # of a recipe, so that a count of weights is a whole number
 _LEAST_COST = 1e-4  # Without any of its blocks, a model may have no prunable weight left.
 _GAINS = {"weights": "fewer prunable weights", "macs": "fewer prunable MACs", "latency": "faster by the table"}
 
@@ -114,7 +115,7 @@ class Compression:
 
     def recipe(self, options: Options) -> Recipe:
         rates = tuple(decision.rate(option) for decision, option in zip(self.decisions, options, strict=True))
-        return Recipe(options, rates, round(self.cost(options), 5))  # so that a count of weights is a whole number
+        return Recipe(options, rates, round(self.cost(options), COST_DIGITS))
 
     def measure(self, state: State) -> Recipe:
         """The recipe that a model with these tensors follows."""

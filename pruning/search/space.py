@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from scipy.optimize import brentq
 
 from evoprune.pruning.compression.base import Decision, Options, Recipe, Rule
-from evoprune.pruning.compression.composition import Compression
+from evoprune.pruning.compression.composition import COST_DIGITS, Compression
 from evoprune.pruning.spec.errors import SpecError, listing, suggest
 from evoprune.pruning.spec.job import HIGHEST_RATE, JobSpec
 from evoprune.pruning.spec.quantities import parse_target
@@ -209,7 +209,8 @@ class Space:
         return amounts if self.is_smooth else np.where(self._ranged, amounts, self._picked(self._options, point))
 
     def _price(self, amounts: Array) -> float:
-        return self._cost_of(tuple(amounts.tolist()))
+        cost = self._cost_of(tuple(amounts.tolist()))
+        return cost if self.is_smooth else round(cost, COST_DIGITS)  # As a recipe's is, so that the two compare.
 
     def _recipe(self, amounts: Array) -> Recipe:
         return self.compression.recipe(tuple(int(each) for each in amounts))

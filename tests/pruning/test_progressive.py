@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 
 import evoprune
 from evoprune import JobSpec, SpecError
+from evoprune.pruning.compression.composition import Compression
 from evoprune.pruning.data.mixing import mixed, takes_mixed_inputs
 from evoprune.pruning.job import planning
 from evoprune.pruning.models.outputs import Named
@@ -129,7 +130,10 @@ class TestMilliseconds:
         with pytest.raises(SpecError, match=r"0.5ms is out of reach.*takes 7\.\d+ ms.*still takes 1\.\d+ ms"):
             narrowed(target="0.5ms")
 
-    def test_a_dense_model_that_meets_it_is_returned_as_it_is(self):
+    @pytest.mark.parametrize("last_digits", [2e-6, -2e-6], ids=["rounded down", "rounded up"])
+    def test_a_dense_model_that_meets_it_is_returned_as_it_is(self, monkeypatch, last_digits):
+        cost = Compression.cost
+        monkeypatch.setattr(Compression, "cost", lambda *arguments: round(cost(*arguments), 3) + last_digits)
         result = narrowed(target="1s")
         assert result.report["verdict"] == "unchanged" and "already meets" in result.report["notes"][0]
         assert weights_of(result) == [each.tolist() for each in network().state_dict().values()]
