@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
-from evoprune.pruning.compression.composition import Member
+from evoprune.pruning.compression.member import Member
 from evoprune.pruning.job.inputs import Inputs
 from evoprune.pruning.job.pipeline import Finished, run_job
 from evoprune.pruning.runtime.events import Listener
