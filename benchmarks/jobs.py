@@ -17,6 +17,10 @@ import psutil
 from torch import nn
 
 from benchmarks.workloads import Workload, lost
+from evoprune.pruning.job.inputs import Inputs
+from evoprune.pruning.runtime.events import Event
+from evoprune.pruning.spec.job import JobSpec
+from evoprune.workers.launch import launch
 
 ESTIMATE = 0.5  # Peers and papers report the plain estimate of the loss, so jobs beside them ask for this confidence.
 
@@ -50,6 +54,17 @@ def run_job(flags: list[str], out: Path, python: str = sys.executable) -> Job:
     if process.returncode:
         raise SystemExit(f"The job ended with exit code {process.returncode}.")
     return Job(json.loads((out / "report.json").read_text()), time.perf_counter() - started, peak_bytes)
+
+
+def run_in_process(spec: JobSpec, out: Path, processes: int = 2) -> dict[str, Any]:
+    """With this process as the job's parent, so that a benchmark can look at its checkpoints. Returns the report."""
+    started = time.time()
+
+    def show(event: Event) -> None:
+        if event.kind in ("phase", "round", "rung", "warning"):
+            print(f"{time.time() - started:5.0f} s  {event.message}", file=sys.stderr, flush=True)
+
+    return launch(Inputs(spec), ["cpu"] * processes, out, show, started).report
 
 
 def run_once(workload: Workload, budget: str, flags: list[str], python: str = sys.executable) -> Run:

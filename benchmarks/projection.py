@@ -16,9 +16,10 @@ import torch
 from safetensors.torch import load_file
 from torch import nn
 
-from evoprune.pruning.compression.composition import Compression, Sources
+from evoprune.pruning.compression.calibration import WIDEST_GRAM
+from evoprune.pruning.compression.composition import Compression
+from evoprune.pruning.compression.member import Sources
 from evoprune.pruning.compression.sparsity.compressor import UnstructuredSparsity
-from evoprune.pruning.compression.sparsity.statistics import WIDEST_GRAM
 from evoprune.pruning.data.tokenized import DEFAULT_WINDOW
 from evoprune.pruning.export.base import CompressedModel
 from evoprune.pruning.export.weight_files import Packed

@@ -6,10 +6,12 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from safetensors.torch import load_file
+
 from evoprune.pruning.compression.base import Refit
-from evoprune.pruning.compression.composition import MemberSetup, calibrate
+from evoprune.pruning.compression.member import MemberSetup, calibrate
+from evoprune.pruning.export.base import compressed_model
 from evoprune.pruning.job.baseline import budget_warnings, score_baseline
-from evoprune.pruning.job.delivery import compressed_model
 from evoprune.pruning.job.preparation import hardware_of, prepare_job
 from evoprune.pruning.runtime.clock import Deadline
 from evoprune.pruning.runtime.memory import write_tensors
@@ -75,7 +77,7 @@ class Started:
         return self.pool.run([partial(build, None, True, self.recipe(rates), self._path(), deadline or Deadline())])[0]
 
     def module(self, path):
-        return compressed_model(self.workload.dense, self.compression, path).build()
+        return compressed_model(self.workload.dense, self.compression, load_file(path)).build()
 
     def _path(self):
         return self.pool.scratch / f"test-{next(self._numbers)}.safetensors"

@@ -14,7 +14,7 @@ from torch import nn
 from benchmarks.jobs import ESTIMATE
 from benchmarks.workloads import BUDGETS, Workload, lost
 from evoprune.pruning.compression.base import Recipe
-from evoprune.pruning.compression.composition import Member
+from evoprune.pruning.compression.member import Member
 from evoprune.pruning.job.builder import Builder
 from evoprune.pruning.job.inputs import Inputs
 from evoprune.pruning.job.pipeline import Job

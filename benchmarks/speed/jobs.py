@@ -1,7 +1,6 @@
 """Whole jobs. Each result is opened by its own load.py, and timed and scored here."""
 
 import runpy
-import sys
 import tempfile
 import time
 from functools import partial
@@ -10,21 +9,20 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-from benchmarks.jobs import ESTIMATE
+from safetensors.torch import load_file
+
+from benchmarks.jobs import ESTIMATE, run_in_process
 from benchmarks.peers.torch_pruning import smallest_that_hold, torch_pruned
 from benchmarks.records import Record
 from benchmarks.speed.subjects import Subject
+from evoprune.pruning.export.base import compressed_model
 from evoprune.pruning.job import narrowing
-from evoprune.pruning.job.delivery import compressed_model
-from evoprune.pruning.job.inputs import Inputs
-from evoprune.pruning.runtime.events import Event
 from evoprune.pruning.runtime.timing import using_threads
 from evoprune.pruning.search.context import SearchContext
 from evoprune.pruning.search.narrowing_round import Narrowed
 from evoprune.pruning.spec.job import JobSpec
 from evoprune.pruning.spec.quantities import parse_budget
 from evoprune.pruning.verification.choice import undominated
-from evoprune.workers.launch import launch
 
 VARIANTS: dict[str, dict[str, Any]] = {
     "estimate": {"minimize": "latency", "confidence": ESTIMATE},
@@ -43,16 +41,11 @@ def measure_job(subject: Subject, changes: dict[str, Any], with_curve: bool) -> 
     def keep_checkpoints(context: SearchContext, made: list[Narrowed], held_out: Any) -> Any:
         dense, compression = context.evaluator.workload.dense, context.space.compression
         for each in undominated([each.checkpoint for each in made])[-_CURVE_POINTS:] if with_curve else ():
-            checkpoints.append(compressed_model(dense, compression, each.path).build())
+            checkpoints.append(compressed_model(dense, compression, load_file(each.path)).build())
         return choose(context, made, held_out)
 
-    def show(event: Event) -> None:
-        if event.kind in ("phase", "round", "rung", "warning"):
-            print(f"{time.time() - started:5.0f} s  {event.message}", file=sys.stderr, flush=True)
-
     with tempfile.TemporaryDirectory() as out, patch.object(narrowing, "choose", keep_checkpoints):
-        started = time.time()
-        report = launch(Inputs(spec), ["cpu"] * _PROCESSES, Path(out), show, started).report
+        report = run_in_process(spec, Path(out), _PROCESSES)
         model = runpy.run_path(f"{out}/load.py")["load_pruned"](subject.dense(), f"{out}/packed.safetensors").eval()
     with using_threads(_PROCESSES):
         dense = subject.dense().eval()

@@ -26,6 +26,7 @@ from evoprune.pruning.spec.errors import SpecError
 from evoprune.pruning.spec.job import JobSpec
 from evoprune.pruning.tasks.scores import Array
 
+BITS_UNIT = "bits"
 Options = tuple[int, ...]  # one for each decision
 # A fixed way to share out a cost. From a strength between 0 and 1, it gives the log of the share that each decision
 # keeps, which must not rise with the strength. The search scales all shares alike to meet the cost exactly.
@@ -50,6 +51,15 @@ class Decision:
     def is_switch(self) -> bool:
         """Whether it keeps all or nothing, as for a block."""
         return self.size == 1 and self.options[0] == 0
+
+    @property
+    def is_precision(self) -> bool:
+        return self.unit == BITS_UNIT
+
+    @property
+    def dense_option(self) -> int:
+        """The dense model's. Where the user has fixed the bits, it is not among the options."""
+        return self.size if self.is_precision else self.options[-1]
 
 
 @dataclass(frozen=True)
@@ -230,6 +240,24 @@ class Compressor(ABC):
     def latency_model(self, table: dict[str, Any], weights: list[Weight], later: CostModel) -> CostModel:
         """Milliseconds by that table. `later` gives them for what the later compressors change."""
         raise NotImplementedError
+
+
+class NoPruning(Compressor):
+    """For a model that has nothing of the job's structures, and is only quantised."""
+
+    limit = "nothing but bits can be taken from this model"
+
+    def __init__(self, weights: list[Weight], skipped: dict[str, str]) -> None:
+        self.weights, self.skipped, self.decisions = weights, skipped, []
+
+    def remaining(self, options: Options) -> Array:
+        return np.ones((len(self.weights), 3))
+
+    def apply(self, source: Source, options: Options, refit: Refit, wanted: Collection[str]) -> State:
+        return {}
+
+    def measure(self, state: State) -> Options:
+        return ()
 
 
 def to_stored(weight: Tensor, dtype: torch.dtype) -> Tensor:

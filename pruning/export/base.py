@@ -7,6 +7,9 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
+from evoprune.pruning.compression.composition import Compression
+from evoprune.pruning.compression.quantization.decisions import STEPS
+from evoprune.pruning.export.coding import Grid
 from evoprune.pruning.models.checkpoints import State
 from evoprune.pruning.models.loading import DenseModel
 from evoprune.pruning.models.tensors import Attributes, resize
@@ -26,6 +29,7 @@ class CompressedModel:
     settings: dict[str, int] = field(default_factory=dict)  # of a Hugging Face config: {"intermediate_size": 12}
     # For each (tensor, axis) that was cut, a mask over the dense axis.
     kept: dict[tuple[str, int], Tensor] = field(default_factory=dict)
+    grids: dict[str, Grid] | None = None  # of the quantised weights; None where the packed file is not entropy-coded
 
     @cached_property
     def state(self) -> State:
@@ -49,6 +53,23 @@ class CompressedModel:
         resize(model, {name: own[name].new_empty(self.state[name].shape) for name in self.resized}, self.attributes)
         model.load_state_dict(self.state)
         return model
+
+
+def compressed_model(dense: DenseModel, compression: Compression, changed: State) -> CompressedModel:
+    before = compression.attributes({})
+    attributes = {name: value for name, value in compression.attributes(changed).items() if value != before[name]}
+    settings: dict[str, int] = {}
+    kept: dict[tuple[str, int], Tensor] = {}
+    for compressor in compression.compressors:
+        settings |= dict(compressor.config_settings(changed).items() - compressor.config_settings({}).items())
+        kept |= compressor.kept_indices(dense.state, changed)
+    grids = {
+        weight.name: Grid(changed[weight.name + STEPS], weight.layout.transposed)
+        for weight in compression.layers
+        if weight.name + STEPS in changed
+    }
+    is_coded = bool(changed) and bool(compression.quantization or compression.coded_size)
+    return CompressedModel(dense, changed, attributes, settings, kept, grids if is_coded else None)
 
 
 class Format(ABC):

@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save, save_file
 from torch import nn
 
 from evoprune.pruning.export.artifacts import LOADER, MODEL, PACKED
 from evoprune.pruning.export.base import CompressedModel, Format, NotExportableError
+from evoprune.pruning.export.coding import encode
 from evoprune.pruning.models import standalone
 from evoprune.pruning.models.checkpoints import State
 from evoprune.pruning.models.loading import DenseModel
@@ -30,25 +31,40 @@ class Packed(Format):
     """packed.safetensors: the weights with their zeros left out. load.py reads it; docs/outputs.md has the format."""
 
     def write(self, model: CompressedModel, folder: Path) -> None:
-        tensors: State = {}
-        packed = {}
-        for name, *_ in model.dense.tied:
-            tensor = tensors[name] = model.state[name].contiguous().clone()
-            # By bits and not by value, so that -0.0 comes back as it was.
-            places = as_bytes(tensor).any(1).nonzero().flatten()
-            saved_bytes = (tensor.numel() - len(places)) * tensor.element_size()
-            if saved_bytes > _ENTRY_BYTES:
-                low_bits, code = _encode(places.numpy(), tensor.numel())
-                if code.nbytes + _ENTRY_BYTES < saved_bytes:
-                    tensors[name], tensors[f"{name}#"] = tensor.flatten()[places], torch.from_numpy(code)
-                    packed[name] = [low_bits, *tensor.shape]
-        aliases = {alias: name for name, *others in model.dense.tied for alias in others}
-        save_file(tensors, folder / PACKED, metadata(model, packed=packed, tied=aliases))
+        tensors, stated = _packed(model)
+        save_file(tensors, folder / PACKED, stated)
         shutil.copyfile(standalone.__file__, folder / LOADER)
         check_reads_back(model.state, folder / PACKED)
 
     def load(self, dense: DenseModel, folder: Path) -> nn.Module:
         return load_file_into(dense, folder / PACKED)
+
+
+def packed_bytes(model: CompressedModel) -> int:
+    """The size on disk of what `Packed` writes."""
+    return len(save(*_packed(model)))
+
+
+def _packed(model: CompressedModel) -> tuple[State, dict[str, str]]:
+    """The file's tensors and its metadata."""
+    tensors = {name: model.state[name].cpu().contiguous() for name, *_ in model.dense.tied}
+    aliases = {alias: name for name, *others in model.dense.tied for alias in others}
+    if model.grids is not None:
+        header = {"tied": aliases, "resized": model.resized, "attributes": dict(sorted(model.attributes.items()))}
+        coded = encode(tensors, model.grids, {key: value for key, value in header.items() if value})
+        return {"#": coded}, {"evoprune": '{"format":4}'}
+    packed = {}
+    for name, tensor in list(tensors.items()):
+        tensors[name] = tensor.clone()
+        # By bits and not by value, so that -0.0 comes back as it was.
+        places = as_bytes(tensor).any(1).nonzero().flatten()
+        saved_bytes = (tensor.numel() - len(places)) * tensor.element_size()
+        if saved_bytes > _ENTRY_BYTES:
+            low_bits, code = _encode(places.numpy(), tensor.numel())
+            if code.nbytes + _ENTRY_BYTES < saved_bytes:
+                tensors[name], tensors[f"{name}#"] = tensor.flatten()[places], torch.from_numpy(code)
+                packed[name] = [low_bits, *tensor.shape]
+    return tensors, metadata(model, packed=packed, tied=aliases)
 
 
 def metadata(model: CompressedModel, **entries: Any) -> dict[str, str]:
@@ -91,6 +107,24 @@ def _encode(places: NDArray[np.int64], size: int) -> tuple[int, NDArray[np.uint8
         bits[plane * len(gaps) : (plane + 1) * len(gaps)] = (gaps >> plane) & 1
     bits[low_bits * len(gaps) + np.cumsum((gaps >> low_bits) + 1) - 1] = 1
     return low_bits, np.packbits(bits, bitorder="little")
+
+
+class PlainInt8Weights(Format):
+    """What a user would try first for a smaller file: every matrix rounded to a byte a weight, with a step per row."""
+
+    def write(self, model: CompressedModel, folder: Path) -> None:
+        tensors: State = {}
+        for name, *_ in model.dense.tied:
+            tensor = tensors[name] = model.state[name].clone(memory_format=torch.contiguous_format)
+            if tensor.dim() > 1 and tensor.is_floating_point() and tensor.numel() and tensor.isfinite().all():
+                steps = tensor.float().abs().amax(tuple(range(1, tensor.dim())), keepdim=True).clamp(min=1e-30) / 127
+                tensors[name], tensors[f"{name}#"] = (tensor / steps).round().to(torch.int8), steps
+        save_file(tensors, folder / PACKED)
+
+    def load(self, dense: DenseModel, folder: Path) -> nn.Module:
+        stored = load_file(folder / PACKED)
+        changed = {name: (stored[name] * stored[f"{name}#"]) for name in dense.state if f"{name}#" in stored}
+        return CompressedModel(dense, changed).build()
 
 
 @dataclass(frozen=True)

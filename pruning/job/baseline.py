@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from evoprune.pruning.compression.composition import Member
+from evoprune.pruning.compression.member import Member
 from evoprune.pruning.data.text import Seq2SeqCollator, TextCollator
 from evoprune.pruning.runtime.pool import Pool
 from evoprune.pruning.runtime.replica import Replica

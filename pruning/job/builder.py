@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from evoprune.pruning.compression.base import Options, Recipe
-from evoprune.pruning.compression.composition import Member
+from evoprune.pruning.compression.member import Member
 from evoprune.pruning.runtime.clock import Deadline
 from evoprune.pruning.search.context import SearchContext
 from evoprune.pruning.search.given import can_be_child

@@ -10,9 +10,9 @@ from evoprune.pruning.compression.base import Recipe
 from evoprune.pruning.job.builder import TESTING_MARGIN, Builder
 from evoprune.pruning.report.outcome import Selection
 from evoprune.pruning.search.context import SearchContext, SearchResult
+from evoprune.pruning.search.limits import within_limit
 from evoprune.pruning.search.rounds import History, Rounds, task_loss
 from evoprune.pruning.search.rules import LEAST_SEARCHED_GAIN, cost_at_divergence
-from evoprune.pruning.search.timed import within_time
 from evoprune.pruning.tasks.budgets import ESTIMATE, BudgetCheck
 from evoprune.pruning.tasks.scores import Array
 from evoprune.pruning.training.checkpoints import Checkpoint, build_retrained
@@ -37,8 +37,8 @@ class Ladder:
             found = replace(found, cost=self._first_cost(found))
         found = self._at_least_as_good_as_the_rule(found)
         first = self._space.recipe_at(found.point, found.cost)
-        if target_ms := self._context.spec.target_ms:
-            first = within_time(self._context, found.point, target_ms, found.cost)
+        if limit := self._context.limit:
+            first = within_limit(self._context, limit, found.point, found.cost)
         if not self._context.check:
             recipes = [first]
             chosen: Trial | None = self._held_out.measure(self._builder.build(recipes))[0]

@@ -1,19 +1,20 @@
 """The stages of a job that changes shapes: from progressive narrowing, or from given rates, to the result."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
 from evoprune.pruning.compression.base import Recipe, Refit
-from evoprune.pruning.compression.composition import Member
+from evoprune.pruning.compression.member import Member
 from evoprune.pruning.report.outcome import Recovered, Searched, Selection
 from evoprune.pruning.runtime.scoring import score
 from evoprune.pruning.search.context import Search, SearchContext
 from evoprune.pruning.search.given import GivenRates
+from evoprune.pruning.search.limits import measured
 from evoprune.pruning.search.narrowing_round import Narrowed, NarrowingRounds, Pass
 from evoprune.pruning.search.progressive import Progression
 from evoprune.pruning.search.store import CheckpointStore
-from evoprune.pruning.search.timed import measured_ms
 from evoprune.pruning.spec.errors import JobError
 from evoprune.pruning.tasks.budgets import ESTIMATE, BudgetCheck
 from evoprune.pruning.tasks.scores import Scores
@@ -37,7 +38,7 @@ def choose(context: SearchContext, made: list[Narrowed], held_out: HeldOutTest) 
     checkpoints = [each.checkpoint for each in made if each.checkpoint.sound]
     chosen: Trial | None
     if not context.spec.budget:
-        (chosen,) = held_out.measure([_closest(context, [each.checkpoint for each in made if each.is_final])])
+        (chosen,) = held_out.measure([_closest(context, [each.checkpoint for each in made if each.is_final], held_out)])
     elif context.spec.confidence > ESTIMATE:
         chosen = smallest_within_bound(checkpoints, held_out)
     else:
@@ -46,13 +47,13 @@ def choose(context: SearchContext, made: list[Narrowed], held_out: HeldOutTest) 
     return _selection(context, origin, chosen, checkpoints, held_out)
 
 
-def _closest(context: SearchContext, finals: list[Checkpoint]) -> Checkpoint:
+def _closest(context: SearchContext, finals: list[Checkpoint], held_out: HeldOutTest) -> Checkpoint:
     finals = [each for each in finals if each.sound]
     if not finals:
         raise JobError(f"At the target {context.spec.target} the model's outputs are not numbers. Give a milder one.")
-    if target_ms := context.spec.target_ms:  # The closest tends to be the slowest, so they are timed once more.
-        taken_ms = measured_ms(context, [each.recipe for each in finals])
-        finals = [each for each, ms in zip(finals, taken_ms, strict=True) if ms <= max(target_ms, min(taken_ms))]
+    if limit := context.limit:  # The closest tends to be the slowest or the largest, so they are measured once more.
+        taken: Sequence[float] = held_out.file_bytes(finals) or measured(context, limit, [e.recipe for e in finals])
+        finals = [each for each, amount in zip(finals, taken, strict=True) if amount <= max(limit.amount, min(taken))]
     return min(finals, key=lambda each: each.validation.divergence)
 
 
@@ -80,15 +81,18 @@ def build_given(
 def _selection(
     context: SearchContext, origin: str, chosen: Trial | None, built: list[Checkpoint], held_out: HeldOutTest
 ) -> Selection:
-    recovered = None
-    if chosen:
-        lineage = (*chosen.checkpoint.ancestors, chosen.checkpoint)
-        (before,) = context.evaluator.pool.run([partial(_scores_without_recovery, chosen.checkpoint.recipe)])
-        recovered = Recovered(before, len(lineage), sum(each.steps for each in lineage))
+    recovered = recovery_of(context, chosen.checkpoint) if chosen else None
     frontier = sorted(built, key=lambda each: -each.recipe.cost)
     return Selection(origin, chosen, None, frontier, held_out.trials, len(built), 0.0, recovered)
 
 
+def recovery_of(context: SearchContext, checkpoint: Checkpoint) -> Recovered:
+    lineage = (*checkpoint.ancestors, checkpoint)
+    (before,) = context.evaluator.pool.run([partial(_scores_without_recovery, checkpoint.recipe)])
+    return Recovered(before, len(lineage), sum(each.steps for each in lineage))
+
+
 def _scores_without_recovery(recipe: Recipe, member: Member) -> Scores:
-    member.student.load(member.apply(member.sources.dense, recipe, Refit("full")))
+    tensors = member.apply(member.sources.dense, recipe, Refit("full"))
+    member.student.load(member.quantizer(recipe).nearest(tensors, tensors))
     return score(member.student, member.teacher, "search", divergence=True, decode=member.workload.decodes, fast=True)

@@ -8,13 +8,16 @@ from typing import Any
 
 import torch
 
-from evoprune.pruning.compression.composition import Member, MemberSetup, Sources, calibrate, time_layers
+from evoprune.pruning.compression.member import Member, MemberSetup, Sources, calibrate, time_layers
 from evoprune.pruning.job import baseline, narrowing
-from evoprune.pruning.job.delivery import deliver_onnx, deliver_weights, write_dense_onnx
+from evoprune.pruning.job.delivery import deliver_weights
 from evoprune.pruning.job.inputs import Inputs
 from evoprune.pruning.job.journal import Journal
 from evoprune.pruning.job.ladder import Ladder
+from evoprune.pruning.job.onnx_export import deliver_onnx, write_dense_onnx
 from evoprune.pruning.job.preparation import PreparedJob, hardware_of, prepare_job
+from evoprune.pruning.job.serving import OnnxServing
+from evoprune.pruning.job.sizing import within_size
 from evoprune.pruning.models.loading import DenseModel
 from evoprune.pruning.report.charts import axes_of
 from evoprune.pruning.report.outcome import Delivery, Outcome, Searched, Selection
@@ -24,15 +27,15 @@ from evoprune.pruning.runtime.events import Event, Listener, Phase
 from evoprune.pruning.runtime.pool import Pool, isolated
 from evoprune.pruning.runtime.snapshots import REPEATED_SEARCH, Snapshots
 from evoprune.pruning.search.classic import search_classic
-from evoprune.pruning.search.context import Search, SearchContext, SearchResult
+from evoprune.pruning.search.context import Limit, Search, SearchContext, SearchResult
 from evoprune.pruning.search.evaluator import Evaluator
 from evoprune.pruning.search.evolution import search_ncs
 from evoprune.pruning.search.given import NO_PARENT
+from evoprune.pruning.search.limits import bytes_on_disk, cost_of_target, ms_in_torch
 from evoprune.pruning.search.rounds import Rounds
 from evoprune.pruning.search.rules import search_rules
 from evoprune.pruning.search.space import Space
 from evoprune.pruning.search.store import CheckpointStore
-from evoprune.pruning.search.timed import cost_of_target
 from evoprune.pruning.spec.quantities import parse_duration, parse_target
 from evoprune.pruning.tasks.budgets import BudgetCheck
 from evoprune.pruning.tasks.scores import Scores
@@ -57,7 +60,7 @@ def run_job(
         job = Job(inputs, pool, emit, started, cores, snapshots)
         job.check_and_split()
         context = job.calibrate()
-        held_out = HeldOutTest(context, job.dense_search)
+        held_out = HeldOutTest(context, job.dense_search, job.serving)
         if context.cost == math.inf:
             searched, selection = job.leave_unchanged(context)
         elif context.evaluator.workload.plan.recovery_rounds:
@@ -66,7 +69,8 @@ def run_job(
             searched, selection = job.search_and_retrain(context, held_out)
         else:
             searched, selection = job.search_and_verify(context, held_out)
-        delivery = job.deliver(selection, held_out, folder)
+        selection = job.by_real_files(context, selection, held_out)
+        delivery = job.deliver(searched, selection, held_out, folder)
         return Finished(job.report(searched, selection, delivery, folder), job.prepared.workload.dense)
 
 
@@ -75,6 +79,7 @@ class Job:
 
     prepared: PreparedJob
     dense_search: Scores
+    serving: OnnxServing | None = None
     _check: BudgetCheck | None
     _onnx_files: OnnxFiles
 
@@ -114,9 +119,14 @@ class Job:
             rows = len(workload.splits["holdout"])
             check = BudgetCheck(workload.budgets, workload.metrics, self.dense_search, spec.confidence, rows)
             self._check = replace(check.without_decoding(), dense=validation)
-        if spec.export:
+        if spec.runtime == "onnx":
             self._begin("check", "Writing the dense model as ONNX")
-            self._onnx_files = write_dense_onnx(pool)
+            began = time.time()
+            self.serving = OnnxServing(spec, pool)
+            self._clock.reserve_seconds += time.time() - began  # Each tested checkpoint is written like that.
+        elif spec.export:
+            self._begin("check", "Writing the dense model as ONNX")
+            self._onnx_files = write_dense_onnx(pool, "export")
 
     def calibrate(self) -> SearchContext:
         """Record what refits and costs need to know of the dense model."""
@@ -129,7 +139,8 @@ class Job:
         calibrate(pool, compression, self._sources.dense, deadline)
         clock.stops(deadline)
         if spec.minimized == "latency":
-            saved.latency_table = saved.latency_table or pool.run([time_layers])[0]
+            if saved.latency_table is None:
+                saved.latency_table = self.serving.latency_table() if self.serving else pool.run([time_layers])[0]
             compression = replace(compression, latency_table=saved.latency_table)
             self.prepared = replace(self.prepared, compression=compression)
         space = Space(compression, spec.rate_bounds)
@@ -144,10 +155,18 @@ class Job:
         evaluator = Evaluator(pool, workload, compression, self._sources.dense)
         deadline = clock.share(_SEARCH_SHARE)
         context = SearchContext(
-            spec, space, evaluator, self._check, clock, deadline, self._journal.tell, self._snapshots
+            spec,
+            space,
+            evaluator,
+            self._check,
+            clock,
+            deadline,
+            self._journal.tell,
+            self._snapshots,
+            limit=self._limit(),
         )
-        if spec.target_ms:
-            cost = saved.target_cost = saved.target_cost or cost_of_target(context, spec.target_ms)
+        if context.limit:
+            cost = saved.target_cost = saved.target_cost or cost_of_target(context, context.limit)
         self._store = CheckpointStore(replace(context, cost=cost), self._sources)
         return replace(context, cost=cost)
 
@@ -198,7 +217,20 @@ class Job:
         counts = rounds.generations, context.evaluator.evaluations + rounds.evaluations, rounds.search_seconds
         return Searched(history.first, *counts, history.rounds, rounds.epochs), selection
 
-    def deliver(self, selection: Selection, held_out: HeldOutTest, folder: Path) -> Delivery:
+    def by_real_files(self, context: SearchContext, selection: Selection, held_out: HeldOutTest) -> Selection:
+        """Costs are estimates of time and bytes. The files themselves have the last word."""
+        before = selection.chosen
+        if self.spec.target_bytes and before:
+            selection = within_size(context, self._store, selection, held_out)
+        elif self.serving:
+            selection = self.serving.fastest(context, selection, held_out)
+        chosen = selection.chosen
+        if chosen is before:
+            return selection
+        recovered = narrowing.recovery_of(context, chosen.checkpoint) if chosen and chosen.checkpoint.effort else None
+        return replace(selection, rule=None, recovered=recovered)  # Both were about the earlier choice.
+
+    def deliver(self, searched: Searched, selection: Selection, held_out: HeldOutTest, folder: Path) -> Delivery:
         """Write the files, and score them as a user would open them."""
         spec, chosen = self.spec, selection.chosen
         warnings = baseline.broken_holdout(spec, self.prepared.workload, self._pool)
@@ -210,17 +242,29 @@ class Job:
         self._journal.warn(warnings)
         self._begin("export", "Writing the checkpoint, and scoring it as reloaded")
         delivery = deliver_weights(self.prepared, self._pool, chosen, held_out, folder)
+        if self.serving:
+            delivery = self.serving.deliver(chosen, delivery, held_out, folder)
+        trials = [*selection.trials, *filter(None, [selection.rule])]
+        built = [*selection.frontier, *(e.checkpoint for e in searched.rounds), *(e.checkpoint for e in trials)]
+        unique = {each.path: each for each in built}
+        delivery = replace(
+            delivery, file_bytes=dict(zip(unique, held_out.file_bytes([*unique.values()]), strict=False))
+        )
         if spec.target_ms and (taken_ms := delivery.latency["pruned_ms"]["median"]) > spec.target_ms:
             self._pool.warnings.append(
                 f"The result took {taken_ms:.3g} ms in the last measurement, over the target of {spec.target}. "
                 "Timings vary with the machine's load: run the job on a quiet one, or give a lower target."
             )
         if chosen and delivery.latency["slower"]:
-            self._pool.warnings.append(
-                "The pruned model was measured to be slower than the dense one. "
-                "Try minimize: latency, or a larger round_to."
+            advice = (
+                "Try bits: auto"
+                if spec.minimized == "latency" and len(spec.bit_options) == 1
+                else "Try minimize: latency"
             )
-        if spec.export:
+            self._pool.warnings.append(
+                f"The pruned model was measured to be slower than the dense one. {advice}, or a larger round_to."
+            )
+        if spec.export and not self.serving:
             self._begin("export", "Writing ONNX, and verifying it in onnxruntime in fp32 and in int8")
             delivery = replace(delivery, onnx=deliver_onnx(self.prepared, self._pool, chosen, self._onnx_files, folder))
         self._journal.warn(self._pool.warnings)
@@ -250,6 +294,13 @@ class Job:
     def _search(self) -> Search:
         return self._inputs.given.search if self._inputs.given else SEARCHES[self.spec.search]
 
+    def _limit(self) -> Limit | None:
+        if self.spec.target_bytes:
+            return Limit(self.spec.target_bytes, bytes_on_disk, margin=0.99, near_enough=0.96)
+        if self.spec.target_ms:
+            return Limit(self.spec.target_ms, self.serving.measure_ms if self.serving else ms_in_torch)
+        return None
+
     def _check_on_search_data(self, context: SearchContext) -> BudgetCheck | None:
         """The search's own check is on the validation rows, and without decoding."""
         return context.check and replace(context.check, budgets=self.prepared.workload.budgets, dense=self.dense_search)
@@ -267,6 +318,6 @@ class Job:
         rows = {split: len(examples) for split, examples in self.prepared.workload.splits.items()}
         scored = rows["search"] + rows["holdout"] + 2 * rows.get("test", 0)
         seconds = 3 if self.prepared.compression.changes_shapes else 1  # for writing and timing
-        if self.spec.export:
+        if self.spec.export or self.spec.runtime == "onnx":
             scored, seconds = scored + 4 * (rows["holdout"] + rows.get("test", 0)), seconds + 10
         return seconds + seconds_per_row * scored / 2

@@ -26,6 +26,7 @@ _RECOVERY_MACS, _COSTLY_BELOW_STEPS = 2.2e13, 600  # of a pass; the steps are th
 _SEARCH_MACS = 2e12  # this and the following: of a round
 _MOST_RECOVERY_STEPS, _MOST_RECOVERY_ROWS = 1600, 100_000
 _SMALL_BATCH_MACS = 4e8
+_SPARSE_RATE = 0.6  # of the rate for narrow models; chosen on LeNet-300 and ResNet-14
 _MB = 1 << 20
 
 
@@ -63,11 +64,16 @@ def make_plan(spec: JobSpec, compression: Compression, cost: ModelCost, train_ro
     plan = _standard_plan(spec, compression, cost, train_rows)
     if sum(weight.refit_macs for weight in compression.weights) > _SLOW_REFIT_MACS * cost.speed:
         plan = _with_slow_refits(plan, spec, compression, cost)
+    plan = replace(plan, held_out_batch_size=plan.latency_batch_size if spec.runtime == "onnx" else plan.batch_size)
 
     can_train = plan.distill_steps or not plan.trim_heap_every  # A large model may have no room for it.
     by_default = plan.method == "auto" and spec.distill_steps is None and not spec.epochs
     if compression.changes_shapes and by_default and can_train:
         return _with_recovery(plan, compression, cost, train_rows)
+    if compression.coded_size and compression.prunes_gradually and by_default and not plan.trim_heap_every:
+        in_rounds = _with_recovery(plan, compression, cost, train_rows)
+        if in_rounds.spare_rounds:  # A costly model's few steps would gain little over its refits.
+            return replace(in_rounds, recovery_rate=_SPARSE_RATE * in_rounds.recovery_rate)
 
     steps = plan.distill_steps if plan.method == "auto" and plan.distill_steps >= _LEAST_USEFUL_STEPS else 0
     work = min(EFFORTS[spec.effort], _MOST_WORK)
@@ -142,6 +148,7 @@ def _standard_plan(spec: JobSpec, compression: Compression, cost: ModelCost, tra
         statistics_rows=statistics_rows,
         probe_rows=min(cost.rows(3e9, max(16, 128 // positions), 2048), 4 * cost.fitting_rows),
         batch_size=min(cost.fitting_rows, cost.rows(6e8, 4, 256)),
+        held_out_batch_size=0,
         gradient_batch_size=gradient_batch_size,
         fisher_batch_size=_fisher_batch_size(gradient_batch_size, statistics_rows, least=2),
         train_batch_size=spec.train_batch_size or min(max(4, train_batch_size), 2 * cost.fitting_rows),

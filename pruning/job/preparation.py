@@ -10,7 +10,7 @@ from evoprune.pruning.compression.base import InspectedModel
 from evoprune.pruning.compression.composition import Compression
 from evoprune.pruning.data.examples import Examples, draw
 from evoprune.pruning.data.mixing import takes_mixed_inputs
-from evoprune.pruning.export.onnx import ONNX_MODULES, onnx_module
+from evoprune.pruning.export.onnx_session import ONNX_MODULES, onnx_module
 from evoprune.pruning.job.inputs import Inputs
 from evoprune.pruning.job.planning import ModelCost, make_plan, search_share
 from evoprune.pruning.job.splits import assign_rows, split_data
@@ -64,7 +64,7 @@ def prepare_job(inputs: Inputs, hardware: Hardware, earlier: Snapshot | None = N
     spec, warnings, earlier = inputs.spec, list[str](), earlier or Snapshot()
     if inputs.own_score is None and any(budget.metric == OWN_SCORE for budget in spec.budgets):
         raise SpecError("budget: 'score' is your own function's, which only evoprune.prune(score=...) can be given.")
-    for module in ONNX_MODULES if spec.export else ():
+    for module in ONNX_MODULES if spec.export or spec.runtime == "onnx" else ():
         onnx_module(module)
     dense, pretrained = load_model(spec, inputs.model, inputs.open, earlier.revision)
     inputs.limits.check_model(sum(dense.state[names[0]].nbytes for names in dense.tied))
@@ -97,7 +97,7 @@ def prepare_job(inputs: Inputs, hardware: Hardware, earlier: Snapshot | None = N
     if plan.later_mixed_share and not takes_mixed_inputs(model, trial_rows.inputs(_INSPECTION_ROWS)):
         plan = replace(plan, mixed_share=0.0, later_mixed_share=0.0)
     plan = replace(plan, **{each.name: earlier.plan[each.name] for each in fields(Plan) if each.name in earlier.plan})
-    trains_vectors = spec.epochs or compression.changes_shapes
+    trains_vectors = spec.epochs or compression.changes_shapes or compression.quantization
     workload = Workload(
         dense=dense,
         task=task,
@@ -112,7 +112,10 @@ def prepare_job(inputs: Inputs, hardware: Hardware, earlier: Snapshot | None = N
         seed=spec.seed,
     )
     space = Space(compression, spec.rate_bounds)
-    space.check(spec)
+    if not (compression.quantization and spec.minimized == "latency"):  # What int8 gains is not yet known.
+        space.check(spec)
+    if spec.minimized == "latency" and spec.bit_options and spec.bit_options[0] < 8:
+        warnings.append(f"bits: {spec.bits} bits run no faster than 8, and lose more. For speed, leave bits out.")
     if inputs.given:
         warnings += inputs.given.check(space, plan)
 
@@ -127,6 +130,7 @@ def prepare_job(inputs: Inputs, hardware: Hardware, earlier: Snapshot | None = N
         "name": spec.label,
         "task": task.name,
         "minimize": spec.minimized,
+        "bits": spec.bits or ("auto" if spec.bit_options else None),
         "confidence": spec.confidence if spec.budget else None,
         "max_examples": plan.max_examples,
         "latency_batch_size": plan.latency_batch_size,

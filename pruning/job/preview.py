@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from evoprune.pruning.compression.composition import Member, MemberSetup
+from evoprune.pruning.compression.member import Member, MemberSetup
 from evoprune.pruning.job.baseline import budget_warnings, resolving_confidence, score_baseline
 from evoprune.pruning.job.inputs import Inputs
 from evoprune.pruning.job.preparation import PreparedJob, hardware_of, prepare_job

@@ -1,5 +1,6 @@
 """Running a model in the precision and memory format that its device is fast at. Only the rounding changes."""
 
+import platform
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -19,6 +20,17 @@ def has_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
     return bool(getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)())
+
+
+def has_int8_dot_products() -> bool:
+    """Whether this CPU sums products of bytes without saturating. Of x86 processors, only those with VNNI do."""
+    return platform.machine() != "x86_64" or bool(getattr(torch.cpu, "_is_vnni_supported", lambda: False)())
+
+
+def with_mantissa(tensor: Tensor, bits: int) -> Tensor:
+    """Rounded to so many bits after the leading one, in fp32."""
+    mantissa, exponent = tensor.float().frexp()
+    return torch.ldexp((mantissa * 2 ** (bits + 1)).round(), exponent - bits - 1)
 
 
 @contextmanager

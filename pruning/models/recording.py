@@ -39,7 +39,9 @@ class Layout:
     transposed: bool = False  # stored [inputs, outputs]
 
     def matrices(self, weight: Tensor) -> Tensor:
-        return (weight.T if self.transposed else weight.flatten(1)).unflatten(0, (self.blocks, -1))
+        rows = weight.T if self.transposed else weight.flatten(1)
+        # A depthwise convolution that has lost channels has lost as many blocks.
+        return rows.unflatten(0, (len(rows) if len(rows) % self.blocks else self.blocks, -1))
 
     def stored(self, matrices: Tensor, shape: tuple[int, ...]) -> Tensor:
         flat = matrices.flatten(0, 1)

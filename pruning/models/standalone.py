@@ -12,6 +12,7 @@ import inspect
 import json
 import math
 import os
+import zlib
 from collections.abc import Mapping
 from operator import attrgetter
 from typing import Any, TypeVar
@@ -21,7 +22,8 @@ from safetensors import safe_open
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function
 
-PACKED_FORMAT = 3
+PACKED_FORMAT = 4
+GAP_ESCAPE = 255
 Model = TypeVar("Model", bound=torch.nn.Module)
 
 
@@ -37,7 +39,7 @@ def load_pruned(model: Model, path: str | os.PathLike[str]) -> Model:
             f"{path} has its layers numbered anew. Open its folder with from_pretrained, or load packed.safetensors."
         )
     own = model.state_dict(keep_vars=True)
-    if "packed" not in header and state.keys() != own.keys() and hasattr(model, "save_pretrained"):
+    if not header.keys() & {"packed", "tensors"} and state.keys() != own.keys() and hasattr(model, "save_pretrained"):
         state = _as_transformers_reads_it(model, state, header.get("settings", {}))
     for name, dense_shape in header.get("resized", {}).items():
         if name not in own or list(own[name].shape) not in (dense_shape, list(state[name].shape)):
@@ -71,6 +73,8 @@ def read_state(path: str | os.PathLike[str]) -> dict[str, torch.Tensor]:
     with safe_open(os.fspath(path), framework="pt") as file:
         names = file.keys()
         state = {name: file.get_tensor(name) for name in names}
+    if "tensors" in header:
+        state = _decoded(header["tensors"], _inflated(path).partition(b"\n")[2])
     for name, (low_bits, *shape) in header.get("packed", {}).items():
         values, code = state[name], state.pop(f"{name}#")
         places = _bits(code).nonzero().flatten() if low_bits < 0 else _places(code, len(values), low_bits)
@@ -310,7 +314,69 @@ def read_header(path: str | os.PathLike[str]) -> dict[str, Any]:
         header = json.loads((file.metadata() or {}).get("evoprune", "{}"))
     if header.get("format", PACKED_FORMAT) > PACKED_FORMAT:
         raise ValueError(f"{path} has format {header['format']}. Use the load.py that came with it.")
+    if header.get("format") == 4:
+        header |= json.loads(_inflated(path).partition(b"\n")[0])
     return header
+
+
+def _inflated(path: str | os.PathLike[str]) -> bytes:
+    """All that a file of format 4 holds: a line of JSON, and then the sections."""
+    with safe_open(os.fspath(path), framework="pt") as file:
+        stored = file.get_tensor("#")
+    data = bytearray(len(stored))
+    torch.frombuffer(data, dtype=torch.uint8).copy_(stored)  # torch has no other way to bytes without numpy.
+    if zlib.crc32(data[4:]) != int.from_bytes(data[:4], "little"):
+        raise ValueError(f"{path} is damaged: its checksum does not match. Copy or download it again.")
+    return zlib.decompress(data[4:], wbits=-15)
+
+
+def _decoded(entries: dict[str, list[Any]], sections: bytes) -> dict[str, torch.Tensor]:
+    """An entry is [dtype, shape]. A matrix adds its bytes of gaps, and a quantised one whether it is transposed."""
+    rest = torch.frombuffer(bytearray(sections + b"\0"), dtype=torch.uint8)
+
+    def take(count: int) -> torch.Tensor:
+        nonlocal rest
+        taken, rest = rest[:count], rest[count:]
+        return taken
+
+    masks = {}  # of each matrix: the rows and the columns that hold anything
+    for name, (_, shape, *coding) in entries.items():
+        if coding:
+            sides = shape[::-1] if coding[1:] == [1] else [shape[0], math.prod(shape[1:])]
+            masks[name] = _bits(take(math.ceil(sum(sides) / 8)))[: sum(sides)].bool().split(sides)
+    places, counts = {}, {name: math.prod(entry[1]) for name, entry in entries.items()}  # of the stored values
+    for name, (rows, columns) in masks.items():
+        counts[name] = int(rows.sum() * columns.sum())
+        if len(gaps := take(entries[name][2])):
+            is_value = gaps < GAP_ESCAPE
+            places[name] = ((gaps.long() + is_value).cumsum(0) - 1)[is_value]
+            counts[name] = len(places[name])
+    codes = {name: take(counts[name]).view(torch.int8) for name, entry in entries.items() if len(entry) == 4}
+    dtypes = {name: getattr(torch, entry[0]) for name, entry in entries.items()}
+    # The numbers of a quantised matrix are the steps of its rows, and those of any other tensor its values.
+    steps = {name: (torch.float32, int(masks[name][0].sum())) for name in codes}
+    state = _numbers({name: (dtypes[name], counts[name]) for name in entries} | steps, take)
+
+    for name, (rows, columns) in masks.items():
+        values, sides = codes.get(name, state[name]), (int(rows.sum()), int(columns.sum()))
+        if name in places:
+            values = values.new_zeros(math.prod(sides)).index_put_((places[name],), values)
+        values = values.view(sides) * state[name][:, None] if name in codes else values.view(sides)
+        matrix = torch.zeros(len(rows), len(columns), dtype=dtypes[name])
+        matrix[rows.nonzero(), columns.nonzero().T] = values.to(matrix.dtype)
+        state[name] = matrix.T.contiguous() if entries[name][3:] == [1] else matrix
+    return {name: state[name].view(entry[1]) for name, entry in entries.items()}
+
+
+def _numbers(wanted: dict[str, tuple[torch.dtype, int]], take: Any) -> dict[str, torch.Tensor]:
+    """By dtype and count. All numbers of one size lie together: their first bytes, then their second, and so on."""
+    found = {}
+    for size in sorted({dtype.itemsize for dtype, _ in wanted.values()}):
+        counts = {name: count for name, (dtype, count) in wanted.items() if dtype.itemsize == size}
+        total = sum(counts.values())
+        for name, own in zip(counts, take(size * total).view(size, total).T.split([*counts.values()]), strict=True):
+            found[name] = own.new_empty(own.numel()).copy_(own.flatten()).view(wanted[name][0])
+    return found
 
 
 def _bits(code: torch.Tensor) -> torch.Tensor:

@@ -133,7 +133,7 @@ def form_groups(spec: JobSpec, weights: list[Weight], model: nn.Module, used: li
     else:
         namers: dict[str, Callable[[Weight], str]] = {
             "tensor": lambda weight: weight.name,
-            "layer": _layer,
+            "layer": lambda weight: layer_of(weight.name),
             "role": lambda weight: _role(weight, model, last=used[-1:] == [weight.name]),
             "single": lambda _: "all",
         }
@@ -144,11 +144,11 @@ def form_groups(spec: JobSpec, weights: list[Weight], model: nn.Module, used: li
     return [Group(name, tuple(indices)) for name, indices in members.items()]
 
 
-def _layer(weight: Weight) -> str:
-    """Its module, or its depth in a recurrent stack, with both directions together."""
-    path, _, leaf = weight.name.rpartition(".")
+def layer_of(name: str) -> str:
+    """That weight's module, or its depth in a recurrent stack, with both directions together."""
+    path, _, leaf = name.rpartition(".")
     depth = match["depth"] if (match := _RECURRENT.fullmatch(leaf)) else None
-    return ".".join(filter(None, [path, depth])) or weight.name
+    return ".".join(filter(None, [path, depth])) or name
 
 
 def _role(weight: Weight, model: nn.Module, last: bool) -> str:

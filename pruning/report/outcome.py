@@ -1,6 +1,7 @@
 """What a finished job knows, from which its report is written."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from evoprune.pruning.compression.composition import Compression
@@ -11,10 +12,11 @@ from evoprune.pruning.runtime.workload import Split, Workload
 from evoprune.pruning.search.context import SearchResult
 from evoprune.pruning.search.rounds import Round
 from evoprune.pruning.spec.job import JobSpec
-from evoprune.pruning.tasks.budgets import ESTIMATE, BudgetCheck
 from evoprune.pruning.tasks.scores import Scores
 from evoprune.pruning.training.checkpoints import Checkpoint
 from evoprune.pruning.verification.held_out import Trial
+
+PLAIN_INT8 = "plain-int8"  # the origin of a result that is onnxruntime's own quantisation of the dense model
 
 
 @dataclass(frozen=True)
@@ -58,12 +60,14 @@ class Selection:
 class Delivery:
     model: CompressedModel
     dense: dict[Split, Scores]
-    pruned: dict[Split, Scores]  # of the packed file
+    pruned: dict[Split, Scores]  # of the file that is served: the packed one, or model.onnx
     latency: dict[str, Any]
     time_shares: dict[str, dict[str, float]]  # by weight, for "dense" and "pruned"; empty where shapes stay
     opens_with_transformers: bool
     opens_narrow: bool  # as against with zeros in place of what was removed
     onnx: dict[str, Any] | None = None
+    comparison: dict[str, Any] | None = None
+    file_bytes: dict[Path, int] = field(default_factory=dict)  # under minimize: bytes, of each checkpoint when packed
 
 
 @dataclass(frozen=True)
@@ -82,17 +86,3 @@ class Outcome:
     clock: Clock
     warnings: list[str]
     history: list[dict[str, Any]]
-
-
-def budget_rows(check: BudgetCheck, holdout: Scores) -> list[dict[str, Any]]:
-    """The report's `budgets`, for a model with these held-out scores."""
-    return [
-        {
-            "metric": use.metric,
-            "allowed": use.allowed,
-            "used": use.used,
-            "bound": use.bound if check.confidence > ESTIMATE else None,
-            "held": use.spent <= 1,
-        }
-        for use in check.uses(holdout)
-    ]

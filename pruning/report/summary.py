@@ -3,15 +3,17 @@
 from dataclasses import dataclass
 from typing import Any
 
-from evoprune.pruning.export.artifacts import PACKED
+from evoprune.pruning.export.artifacts import ONNX, PACKED
 from evoprune.pruning.report.charts import charts_of
-from evoprune.pruning.report.tables import Table, best_rule, tables_of
+from evoprune.pruning.report.tables import Table, best_rule, served_file, tables_of
 from evoprune.pruning.report.wording import (
     Report,
     amount,
     change,
     duration,
+    file_size,
     headline,
+    is_served_as_onnx,
     measure_of,
     rounded,
     rule_name,
@@ -68,9 +70,9 @@ def _figures(report: Report) -> list[Figure]:
     figures = [
         Figure("non-zero weights", f"{pruned['nonzero']:,}", f"of {dense['parameters']:,}"),
         Figure(f"held-out {measure.metric}", shown_value(measure.metric, after), scored),
-        Figure("packed file", _bytes(pruned["bytes"]), f"{times(dense['bytes'] / pruned['bytes'])} smaller"),
+        Figure(served_file(report), file_size(pruned["bytes"]), f"{times(dense['bytes'] / pruned['bytes'])} smaller"),
     ]
-    if dense["macs"] != pruned["macs"]:
+    if dense["macs"] != pruned["macs"] or is_served_as_onnx(report):
         figures.append(Figure("latency", speed(report["latency"]), f"at a batch of {report['latency']['batch_size']}"))
     candidates = f"{search['evaluations']:,} candidate{'s' * (search['evaluations'] != 1)} scored"
     return [
@@ -79,17 +81,12 @@ def _figures(report: Report) -> list[Figure]:
     ]
 
 
-def _bytes(count: float) -> str:
-    count = float(f"{count:.3g}")
-    power = min((len(str(int(count))) - 1) // 3, 4)
-    return f"{count / 1000**power:.3g} {('bytes', 'kB', 'MB', 'GB', 'TB')[power]}"
-
-
 def _about_the_rule(report: Report) -> list[str]:
     if (rule := best_rule(report)) is None:
         in_rounds = report["rounds"] or report.get("recovery")
         cause = "its rounds would all have to be trained too" if in_rounds else "that would have taken too long"
         absent = report["baselines"] and report["verdict"] != "unchanged"
+        absent = absent and report["search"]["rates_from"] != "plain-int8"
         return [f"The best fixed rule was not built beside the result, since {cause}."] if absent else []
     name, metric = rule_name(rule["name"]), measure_of(report).metric
     if report["search"]["rates_from"] == rule["name"]:
@@ -101,6 +98,9 @@ def _about_the_rule(report: Report) -> list[str]:
 
 def _loading(report: Report) -> str:
     spec, kind = report["spec"], report.get("transformers_class")
+    if is_served_as_onnx(report):
+        session = f'session = onnxruntime.InferenceSession("{ONNX}")'
+        return f"import onnxruntime\n\n{session}\noutputs = session.run(None, inputs)  # numpy arrays by their names"
     loader, load = "from load import load_pruned", f'model = load_pruned(model, "{PACKED}").eval()'
     size = report["size"]
     narrow = (

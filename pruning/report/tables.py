@@ -3,10 +3,13 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
+from evoprune.pruning.export.artifacts import ONNX
 from evoprune.pruning.report.wording import (
     GAINS,
     Report,
     change,
+    file_size,
+    is_served_as_onnx,
     lost,
     measure_of,
     milliseconds,
@@ -32,7 +35,7 @@ class Table:
 
 def tables_of(report: Report) -> dict[str, Table]:
     """Those that have rows."""
-    makers = (comparison, recovery, frontier, rounds, onnx, groups, classes, skipped)
+    makers = (plain_int8, comparison, recovery, frontier, rounds, onnx, groups, classes, skipped)
     return {make.__name__: table for make in makers if (table := make(report)).rows}
 
 
@@ -41,11 +44,35 @@ def best_rule(report: Report) -> Report | None:
     return next((each for each in report["baselines"] if "holdout" in each), None)
 
 
+def served_file(report: Report) -> str:
+    """The one whose bytes the report counts."""
+    return ONNX if is_served_as_onnx(report) and report["spec"]["minimize"] != "bytes" else "packed file"
+
+
+def plain_int8(report: Report) -> Table:
+    """Only a job that quantises, or is for onnxruntime, has rows."""
+    found, metric, latency = report.get("comparison") or {}, measure_of(report).metric, report["latency"]
+    labels = {"dense": "dense", "plain_int8": "plain int8", "pruned": "result"}
+    if not is_served_as_onnx(report):
+        labels["plain_int8"] = "plain int8 weights"
+    rows = []
+    for name, each in ((name, found[name]) for name in labels if name in found):
+        held = all(budget["held"] for budget in each.get("budgets", ()))
+        lost = shown_loss(metric, each["lost"]["holdout"].get(metric)) + ("" if held else " (over budget)")
+        rows.append(
+            [labels[name], milliseconds(each["latency_ms"]), file_size(each["bytes"]), lost if name != "dense" else ""]
+        )
+    setting = f"{latency.get('runtime')}, batch of {latency['batch_size']}"
+    return Table("Beside plain int8", [setting, "time (quartiles)", "size", f"{metric} lost, held out"], rows)
+
+
 def comparison(report: Report) -> Table:
     dense, pruned, rule = report["size"]["dense"], report["size"]["pruned"], best_rule(report)
+    if rule and report["spec"]["minimize"] == "bytes":
+        rule = rule | {"bytes": round(rule["cost"])}
     if rule and report["spec"]["minimize"] == "macs" and dense["macs"] != pruned["macs"]:
         rule = rule | {"macs": round(dense["macs"] / size_of(report, rule))}
-    sizes = {"nonzero": "non-zero parameters", "macs": "MACs per example", "bytes": "file bytes, packed"}
+    sizes = {"nonzero": "non-zero parameters", "macs": "MACs per example", "bytes": f"bytes of {served_file(report)}"}
     rows = []
     for key, label in sizes.items():
         if key != "macs" or dense[key] != pruned[key]:
@@ -189,15 +216,13 @@ def onnx(report: Report) -> Table:
 
 
 def groups(report: Report) -> Table:
-    rows = [
-        [
-            each["name"],
-            f"{each['size']:,} {each['unit']}".removesuffix(" weights"),
-            f"{each['kept']:,}",
-            f"{each['rate']:.1%}" if each["kept"] else "removed",
-        ]
-        for each in report["groups"]
-    ]
+    rows = []
+    for each in report["groups"]:
+        size, kept = f"{each['size']:,} {each['unit']}".removesuffix(" weights"), f"{each['kept']:,}"
+        if each["unit"] == "bits":
+            size, kept = "float", f"{kept} bits" if each["rate"] else "float"
+        if each["kept"] or each["unit"] != "bits":
+            rows.append([each["name"], size, kept, f"{each['rate']:.1%}" if each["kept"] else "removed"])
     return Table("Groups", ["group", "size", "kept", "rate"], rows if report["verdict"] != "unchanged" else [])
 
 

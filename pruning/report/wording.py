@@ -5,7 +5,12 @@ from typing import Any
 from evoprune.pruning.spec.quantities import BLEU, METRICS, Budget, parse_budget
 
 Report = dict[str, Any]
-GAINS = {"weights": "fewer weights", "macs": "fewer MACs", "latency": "faster by the latency table"}
+GAINS = {
+    "weights": "fewer weights",
+    "macs": "fewer MACs",
+    "latency": "faster by the latency table",
+    "bytes": "smaller file",
+}
 _RULES = {"lamp": "LAMP", "erk": "ERK", "global": "global magnitude"}
 
 
@@ -27,12 +32,34 @@ def headline(report: Report) -> str:
 
 def gain(report: Report) -> str:
     size, gains = report["size"], []
+    if report["spec"]["minimize"] == "bytes":
+        return f"{times(size['dense']['bytes'] / size['pruned']['bytes'])} smaller"
+    if is_served_as_onnx(report) and size["compression"] < 1.1 and not report["latency"]["faster"]:
+        return f"{times(size['dense']['bytes'] / size['pruned']['bytes'])} smaller, but no faster,"
+    if is_served_as_onnx(report) and report["latency"]["faster"]:
+        beside = over_plain_int8(report["latency"])
+        return f"{speed(report['latency'])} in onnxruntime{f' ({beside})' if beside else ''}"
     if size["dense"]["macs"] != size["pruned"]["macs"]:
         gains.append(f"{times(size['dense']['macs'] / max(size['pruned']['macs'], 1))} fewer MACs")
     gains.append(f"{times(size['compression'])} fewer weights")
     if report["latency"]["faster"]:
         gains.append(speed(report["latency"]))
     return ", ".join(gains)
+
+
+def is_served_as_onnx(report: Report) -> bool:
+    return report["spec"].get("runtime") == "onnx"  # Reports of the first release name no runtime.
+
+
+def over_plain_int8(latency: Report) -> str:
+    found = latency.get("speedup_over_plain_int8")
+    return f"{times(found['median'])} the speed of plain int8" if found else ""
+
+
+def file_size(count: float) -> str:
+    count = float(f"{count:.3g}")
+    power = min((len(str(int(count))) - 1) // 3, 4)
+    return f"{count / 1000**power:.3g} {('bytes', 'kB', 'MB', 'GB', 'TB')[power]}"
 
 
 def times(factor: float) -> str:

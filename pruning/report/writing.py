@@ -10,7 +10,7 @@ from typing import Any
 from evoprune.pruning.compression.base import Recipe
 from evoprune.pruning.export.artifacts import PACKED, PAGE, REPORT
 from evoprune.pruning.export.weight_files import dense_bytes
-from evoprune.pruning.report.outcome import Outcome, budget_rows
+from evoprune.pruning.report.outcome import PLAIN_INT8, Outcome
 from evoprune.pruning.report.page import write_page
 from evoprune.pruning.runtime.events import plain
 from evoprune.pruning.runtime.workload import Split
@@ -19,6 +19,7 @@ from evoprune.pruning.spec.quantities import LABEL, PREDICTION
 from evoprune.pruning.tasks.budgets import ESTIMATE, BudgetCheck, Loss
 from evoprune.pruning.tasks.scores import class_counts, class_figures
 from evoprune.pruning.training.checkpoints import Checkpoint
+from evoprune.pruning.verification.comparison import budget_rows
 from evoprune.pruning.verification.held_out import Trial
 
 REPORT_FORMAT = 1
@@ -47,6 +48,7 @@ def _report(outcome: Outcome, folder: Path) -> Json:
         "classes": _classes(outcome),
         "size": _size(outcome, folder),
         "latency": delivery.latency | {"table": outcome.compression.latency_table},
+        "comparison": delivery.comparison,
         "onnx": delivery.onnx,
         "groups": _groups(outcome),
         "trunk": _trunk(outcome, selection.chosen.checkpoint) if selection.chosen else None,
@@ -59,7 +61,9 @@ def _report(outcome: Outcome, folder: Path) -> Json:
         "ladder": [_trial(outcome, trial) for trial in selection.trials],
         "search": {
             "rates_from": selection.origin,
-            "dense_cost": outcome.compression.dense_cost,
+            "dense_cost": dense_bytes(workload.dense, folder)
+            if delivery.file_bytes
+            else outcome.compression.dense_cost,
             "generations": searched.generations,
             "evaluations": searched.evaluations + selection.built,
             "seconds": searched.seconds,
@@ -111,7 +115,8 @@ def _spec(outcome: Outcome) -> Json:
 def _metrics(outcome: Outcome, split: Split) -> Json:
     dense, pruned, workload = outcome.delivery.dense[split], outcome.delivery.pruned[split], outcome.workload
     losses: Json = {}
-    for name, metric in workload.metrics.items():
+    for name in workload.values(pruned):  # In onnxruntime, text is decoded only if a budget needs that.
+        metric = workload.metrics[name]
         loss = Loss.between(metric, dense, pruned)
         losses[name] = {"estimate": loss.estimate, "interval": loss.interval()}
         if split == "holdout" and outcome.spec.budget:
@@ -160,6 +165,8 @@ def _size(outcome: Outcome, folder: Path) -> Json:
             ),
             "latency_ms": outcome.delivery.latency[f"{side}_ms"]["median"],
         }
+        if outcome.delivery.comparison and outcome.spec.minimized != "bytes":  # Under runtime: onnx, model.onnx counts.
+            sizes[side]["bytes"] = outcome.delivery.comparison[side]["bytes"]
     parameters, nonzero = facts.dense_size["parameters"], sizes["pruned"]["nonzero"]
     return sizes | {
         "compression": parameters / nonzero,
@@ -173,7 +180,7 @@ def _size(outcome: Outcome, folder: Path) -> Json:
 
 def _groups(outcome: Outcome) -> list[Json]:
     model = outcome.delivery.model
-    recipe = outcome.compression.measure(model.changed | model.state)
+    recipe = _as_served(outcome, outcome.compression.measure(model.changed | model.state))
     # The widths inside a block that was removed have gone with it. Their rates stay, so that they build it again.
     gone = [not any(model.state[name].numel() for name in each.weights) for each in outcome.compression.decisions]
     return [
@@ -190,6 +197,16 @@ def _groups(outcome: Outcome) -> list[Json]:
             outcome.compression.decisions, recipe.options, recipe.rates, gone, strict=True
         )
     ]
+
+
+def _as_served(outcome: Outcome, recipe: Recipe) -> Recipe:
+    """A layer whose weights were rounded for speed may yet be float in model.onnx."""
+    if outcome.spec.minimized != "latency" or outcome.spec.runtime != "onnx" or not outcome.delivery.comparison:
+        return recipe
+    in_int8 = set(outcome.delivery.comparison["pruned"]["int8_layers"])
+    pairs = zip(outcome.compression.decisions, recipe.options, strict=True)
+    options = (each.size if each.is_precision and in_int8.isdisjoint(each.weights) else kept for each, kept in pairs)
+    return outcome.compression.recipe(tuple(options))
 
 
 def _skipped(outcome: Outcome) -> list[Json]:
@@ -227,7 +244,7 @@ def _point(outcome: Outcome, checkpoint: Checkpoint) -> Json:
     return {
         "nonzero": checkpoint.nonzero,
         "compression": outcome.facts.dense_size["parameters"] / max(checkpoint.nonzero, 1),
-        "cost": checkpoint.recipe.cost,
+        "cost": outcome.delivery.file_bytes.get(checkpoint.path, checkpoint.recipe.cost),
         "search": outcome.workload.values(checkpoint.search),
         "divergence": checkpoint.validation.divergence,
         "rates": _rates(outcome, checkpoint.recipe),
@@ -240,7 +257,8 @@ def _frontier(outcome: Outcome) -> list[Json]:
     labels = {each.checkpoint.path: {"round": each.number, "status": each.status} for each in rounds}
     checkpoints = {each.path: each for each in [*outcome.selection.frontier, *(each.checkpoint for each in rounds)]}
     ordered = sorted(checkpoints.values(), key=lambda checkpoint: -checkpoint.recipe.cost)
-    return [_point(outcome, checkpoint) | labels.get(checkpoint.path, {}) for checkpoint in ordered]
+    points = [_point(outcome, checkpoint) | labels.get(checkpoint.path, {}) for checkpoint in ordered]
+    return sorted(points, key=lambda point: -point["cost"])
 
 
 def _round(outcome: Outcome, each: Round) -> Json:
@@ -282,12 +300,19 @@ def _notes(outcome: Outcome) -> list[str]:
     holds_a_bound = bool(spec.budget) and spec.confidence > ESTIMATE
     if outcome.selection.chosen is None and spec.target:
         notes.append("The dense model already meets the target, so the weights are the input's.")
+    elif outcome.selection.chosen is None and any(trial.spent <= 1 for trial in outcome.selection.trials):
+        notes.append("What was within the budget ran slower than the dense model, so the weights are the input's.")
     elif outcome.selection.chosen is None:
         notes.append(
             "Nothing could be pruned within the budget, so the weights are the input's. A wider budget or more data "
             "may help."
         )
-    elif outcome.compression.changes_shapes:
+    elif outcome.selection.origin == PLAIN_INT8:
+        notes.append(
+            "No pruned model within the budget was faster than plain int8, so model.onnx is that, and the other files "
+            "hold the input's weights. A wider budget, more effort or more data may help."
+        )
+    elif outcome.compression.changes_shapes or spec.minimized == "latency":
         if not delivery.latency["faster"] and spec.minimized != "latency":
             notes.append("No clear speed-up was measured. minimize: latency searches for one.")
         if delivery.opens_with_transformers and not delivery.opens_narrow:
@@ -296,9 +321,19 @@ def _notes(outcome: Outcome) -> list[str]:
                 "the speed-up. Use load.py, or run the job with uniform_widths."
             )
     else:
-        notes.append("Zeros make the packed file smaller. They do not make the model faster on ordinary hardware.")
-        if spec.structure != "weights":
+        saving = "Zeros and fewer bits" if outcome.compression.quantization and spec.runtime == "torch" else "Zeros"
+        notes.append(f"{saving} make the packed file smaller. They do not make the model faster on ordinary hardware.")
+        if any(":" in structure for structure in spec.structures):
             notes.append(f"{spec.structure} saves time only in kernels that are made for it, and none was timed.")
+    if spec.runtime == "onnx" and outcome.selection.chosen and delivery.comparison:
+        in_int8 = delivery.comparison["pruned"]["int8_layers"]
+        if outcome.compression.quantization and not in_int8:
+            notes.append("model.onnx is all float: int8 was no faster here, lost too much, or fits none of its layers.")
+        if spec.minimized == "bytes" and not outcome.compression.changes_shapes:
+            notes.append(
+                "model.onnx stores every weight in at least a byte, zeros too. To shrink that file and not only the "
+                "packed one, give structure: blocks,channels and bits: 8."
+            )
     if _verdict(outcome) == "verified" and not holds_a_bound:
         notes.append(
             "At a confidence of 0.5 only the held-out estimate is within budget, so the true loss is over it about as "

@@ -15,6 +15,7 @@ class Plan:
     statistics_rows: int  # of those, the rows on which layers' inputs are recorded
     probe_rows: int  # on which the search compares candidates
     batch_size: int
+    held_out_batch_size: int  # Where activations are quantised, outputs depend on it, so it is the one that is served.
     gradient_batch_size: int
     fisher_batch_size: int
     train_batch_size: int

@@ -42,6 +42,8 @@ class DeviceData:
         if split not in self._batches:
             plan = self.workload.plan
             batch_size = plan.gradient_batch_size if split == "calibration" else plan.batch_size
+            if split in ("holdout", "test"):
+                batch_size = plan.held_out_batch_size
             self._batches[split] = self.workload.splits[split].batches(batch_size, self.worker.device)
         return self._batches[split]
 
@@ -182,6 +184,8 @@ class Student(Runner):
         self._changing, self._attributes = list(changing), attributes
         self._versions: Mapping[str, Hashable] = {}
         self._prefixes: PrefixCache | None = None
+        self.vectors: list[str] = []  # those of the changing tensors that are biases, scales or running statistics
+        self.on_change: Callable[[State], None] = lambda _: None  # hears of the tensors of what it has become
 
     def load(self, tensors: State) -> None:
         """Become the dense model with these tensors in place of its own."""
@@ -210,6 +214,7 @@ class Student(Runner):
             if name in self._buffers:
                 self._buffers[name] = own.clone()
         set_attributes(self.model, self._attributes(tensors))
+        self.on_change(tensors)
 
     def _around_batch(self, split: Split, index: int) -> AbstractContextManager[None]:
         if split != "probe" or not self._versions or not self.data.workload.dense.by_keywords:

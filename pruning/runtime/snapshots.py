@@ -110,7 +110,8 @@ class Snapshot(_Record):
     hardware: Hardware | None = None
     plan: dict[str, Any] = {}
     latency_table: dict[str, Any] | None = None
-    target_cost: float | None = None  # that a target in milliseconds was measured to come to
+    target_cost: float | None = None  # that a target in milliseconds or bytes was measured to come to
+    float_groups: list[str] | None = None  # those that int8 breaks
     # The work so far:
     seconds: float = 0.0
     time_limit_reached: bool = False

@@ -16,14 +16,23 @@ _DEPTH_SHARES = {"half": 0.5, "mostly": 0.85}  # of the log of the cut, that a r
 _BISECTIONS = 20
 
 
-def fixed_rules(space: Space, source: Source) -> dict[str, PointAtCost]:
-    """The likeliest comes first. Where both can be chosen, each rule for blocks goes with each rule for widths."""
+def fixed_rules(space: Space, source: Source, tops: dict[str, Array]) -> dict[str, PointAtCost]:
+    """The likeliest comes first. Each goes with each of the `tops`, which are unpruned and differ in their bits."""
+    return {
+        f"{name}, {bits}" if bits else name: rule
+        for bits, top in tops.items()
+        for name, rule in _pruning_rules(space, source, top).items()
+    }
+
+
+def _pruning_rules(space: Space, source: Source, top: Array) -> dict[str, PointAtCost]:
+    """Where both can be chosen, each rule for blocks goes with each rule for widths."""
     compression, stated = space.compression, space.compression.rules(source)
     if not compression.changes_shapes:
-        return {name: partial(space.rule_at, rule) for name, rule in stated.items()}
+        return {name: partial(space.rule_at, rule, top) for name, rule in stated.items()}
     for_blocks = {name: rule for name, rule in stated.items() if rule(1.0)[space.switches].any()}
-    if space.switches.all():
-        return {name: partial(_by_depth, space, rule) for name, rule in for_blocks.items()}
+    if (space.switches | space.precisions).all():
+        return {name: partial(_by_depth, space, rule, top) for name, rule in for_blocks.items()}
 
     for_widths: dict[str, Callable[[Array, float], Array]] = {"uniform": space.rescale}
     if expected := compression.expected_losses(source):
@@ -32,28 +41,28 @@ def fixed_rules(space: Space, source: Source) -> dict[str, PointAtCost]:
             np.zeros(0) if each else curve for each, curve in zip(space.switches, _listed(space, expected), strict=True)
         ]
         for_widths["global-importance"] = partial(allocate, space, losses)
-    rules: dict[str, PointAtCost] = {name: partial(rule, space.high) for name, rule in for_widths.items()}
+    rules: dict[str, PointAtCost] = {name: partial(rule, top) for name, rule in for_widths.items()}
     for depth, by_depth in for_blocks.items():
         for word, share in _DEPTH_SHARES.items():
             for width, by_width in for_widths.items():
-                rules[f"{word} {depth}, then {width}"] = partial(_by_both, space, by_depth, share, by_width)
+                rules[f"{word} {depth}, then {width}"] = partial(_by_both, space, by_depth, share, by_width, top)
     return rules
 
 
-def _by_depth(space: Space, rule: Rule, cost: float) -> Array:
+def _by_depth(space: Space, rule: Rule, top: Array, cost: float) -> Array:
     """The fewest blocks go, in the rule's order, that meet the cost."""
     for strength in np.linspace(0, 1, 1 + space.switches.sum()):
-        point = space.high + rule(strength)
+        point = top + rule(strength)
         if space.cost(point) <= cost:
             break
     return point
 
 
 def _by_both(
-    space: Space, by_depth: Rule, share: float, by_width: Callable[[Array, float], Array], cost: float
+    space: Space, by_depth: Rule, share: float, by_width: Callable[[Array, float], Array], top: Array, cost: float
 ) -> Array:
-    wanted = space.most_cost * (cost / space.most_cost) ** share
-    points = [space.high + by_depth(strength) for strength in np.linspace(0, 1, 1 + space.switches.sum())]
+    wanted = space.cost(top) * (cost / space.cost(top)) ** share
+    points = [top + by_depth(strength) for strength in np.linspace(0, 1, 1 + space.switches.sum())]
     return by_width(min(points, key=lambda point: abs(np.log(space.cost(point) / wanted))), cost)
 
 
@@ -61,7 +70,7 @@ def allocate(space: Space, losses: list[Array], start: Array, cost: float) -> Ar
     """The point that loses least at that cost, if losses add up. They are by listed option.
 
     Each decision takes the option that is best at a common price for a unit of cost, which is found by bisection. A
-    block with no losses stays as it is in `start`.
+    block with no losses stays as it is in `start`, and so do the bits.
     """
     point = space.rescale(start, cost)
     for _ in range(2):  # What an option costs depends on the widths around it, so it is priced again near the answer.
@@ -85,7 +94,7 @@ def _option_costs(space: Space, point: Array) -> list[Array]:
 
 def _at_price(space: Space, losses: list[Array], costs: list[Array], start: Array, price: float) -> Array:
     point, chosen = start, np.zeros(len(start))
-    for index in np.flatnonzero(~space.switches).tolist():
+    for index in np.flatnonzero(~space.switches & ~space.precisions).tolist():
         pick = int((losses[index] + price * costs[index]).argmin())
         point, chosen[index] = space.with_option(point, index, pick), losses[index][pick]
     whole = point
@@ -106,7 +115,7 @@ def profile(context: SearchContext, expected: list[Array]) -> list[Array] | None
     shares = context.evaluator.workload.plan.profiled_shares
     tried = {
         int(index): sorted({_nearest(tuple(space.listed[index]), share) for share in shares})
-        for index in np.flatnonzero(space.can_move(space.high))
+        for index in np.flatnonzero(space.can_move(space.high) & ~space.precisions)
     }
     points = [space.high, *(space.with_option(space.high, i, pick) for i, picks in tried.items() for pick in picks)]
     at_once, fitness = 2 * len(context.evaluator.pool.devices) if context.spec.time_limit else 64, list[float]()
@@ -126,8 +135,9 @@ def profile(context: SearchContext, expected: list[Array]) -> list[Array] | None
 
 def _listed(space: Space, expected: list[Array]) -> list[Array]:
     """For the options that the space allows."""
-    triples = zip(expected, space.compression.decisions, space.listed, strict=True)
-    return [curve[[decision.options.index(option) for option in options]] for curve, decision, options in triples]
+    triples = zip(expected, space.compression.decisions, space.listed, strict=False)
+    curves = [curve[[decision.options.index(option) for option in options]] for curve, decision, options in triples]
+    return curves + [np.zeros(0)] * space.precisions.sum()
 
 
 def _nearest(options: Options, share: float) -> int:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from evoprune.pruning.compression.base import Recipe
-from evoprune.pruning.compression.composition import Member
+from evoprune.pruning.compression.member import Member
 from evoprune.pruning.runtime.scoring import score
 from evoprune.pruning.search.context import SearchContext, SearchResult, evolve
 from evoprune.pruning.search.ncs import Ncs, gaussian

@@ -4,8 +4,10 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from evoprune.pruning.compression.base import Recipe
+from evoprune.pruning.compression.member import Member
 from evoprune.pruning.runtime.clock import Clock, Deadline
 from evoprune.pruning.runtime.events import Event, Listener, plain
 from evoprune.pruning.runtime.snapshots import Evolution, SearchRecord, Snapshots
@@ -17,6 +19,20 @@ from evoprune.pruning.tasks.budgets import BudgetCheck
 from evoprune.pruning.tasks.scores import Array
 
 _REAL_GAIN = 0.005  # in fitness. Smaller ones do not renew the search's patience.
+
+
+@dataclass(frozen=True)
+class Limit:
+    """A target in milliseconds or bytes, and how a recipe on a checkpoint or the dense model is measured against it."""
+
+    amount: float
+    measure: Callable[[Path | None, Recipe, Member], float]
+    margin: float = 0.95  # of the amount. It leaves room for the noise of the final measurement.
+    near_enough: float = 0.88
+
+    @property
+    def highest(self) -> float:
+        return self.margin * self.amount
 
 
 @dataclass(frozen=True)
@@ -37,6 +53,7 @@ class SearchContext:
     cost: float | None = None  # at which to search, where a round or a target sets it
     reach: float = 1.0  # otherwise: that cost over the one at which the budget runs out
     start: Array | None = None  # the last round's point
+    limit: Limit | None = None
 
     @property
     def record(self) -> SearchRecord:

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from evoprune.pruning.compression.base import Options, Recipe, Source
-from evoprune.pruning.compression.composition import Compression, Member
+from evoprune.pruning.compression.composition import Compression
+from evoprune.pruning.compression.member import Member
 from evoprune.pruning.runtime.pool import Members, Pool
 from evoprune.pruning.runtime.scoring import probe_divergence, score
 from evoprune.pruning.runtime.workload import Workload
@@ -99,7 +100,7 @@ class Evaluator:
         # A later compressor's source exists only on the device that makes it.
         if later or len(self.pool.devices) == 1 or self._room_bytes <= 0:
             return {}
-        work = first.shared_work(self.source, recipe.options)
+        work = first.shared_work(self.source, recipe.options[: len(first.decisions)])
         return {key: call for key, call in work.items() if key not in self._shared}
 
 

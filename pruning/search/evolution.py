@@ -94,9 +94,9 @@ def _duration(context: SearchContext) -> tuple[int, float]:
 
 def _measured_slope(context: SearchContext, found: SearchResult) -> float:
     space = context.space
-    if space.switches.all():
+    if (space.switches | space.precisions).all():
         return TYPICAL_SLOPE
-    moves = (steps * GRID * ~space.switches for steps in (2, -2))
+    moves = (steps * GRID * ~(space.switches | space.precisions) for steps in (2, -2))
     dearer, cheaper = (space.recipe(space.snap(found.point + move)) for move in moves)
     if dearer.cost == cheaper.cost or not cheaper.cost:
         return TYPICAL_SLOPE

@@ -12,8 +12,8 @@ from evoprune.pruning.runtime.events import Kind, Phase, round_event
 from evoprune.pruning.runtime.plan import Plan
 from evoprune.pruning.search.context import Search, SearchContext, SearchResult
 from evoprune.pruning.search.evaluator import TYPICAL_SLOPE
+from evoprune.pruning.search.limits import within_limit
 from evoprune.pruning.search.store import CheckpointStore, side_by_side
-from evoprune.pruning.search.timed import within_time
 from evoprune.pruning.spec.quantities import EFFORTS
 from evoprune.pruning.tasks.budgets import BudgetCheck
 from evoprune.pruning.tasks.scores import Array
@@ -120,8 +120,8 @@ class NarrowingRounds:
             if len(finalists) == most:
                 break
             recipe = context.space.recipe_at(point, found.cost)
-            if is_last and self._spec.target_ms:
-                recipe = within_time(context, point, self._spec.target_ms, found.cost)
+            if is_last and context.limit:
+                recipe = within_limit(context, context.limit, point, found.cost)
             finalists.setdefault(recipe, _Finalist(origin, point, recipe))
         return list(finalists.values())
 
@@ -142,7 +142,7 @@ class NarrowingRounds:
     def _pair(self, context: SearchContext, ranked: list[_Finalist]) -> list[_Finalist]:
         """The best and the runner-up. Under a budget, a milder cut of the best gives the held-out test more choice."""
         best = ranked[0]
-        halfway = math.sqrt(best.recipe.cost * context.space.most_cost)
+        halfway = math.sqrt(best.recipe.cost * context.space.unpruned_cost)
         cost = halfway if self.number == 1 else min(halfway, _WIDEST_PAIR * best.recipe.cost)
         milder = context.space.recipe_at(best.point, cost)
         if self._check and best.recipe.cost < milder.cost < self._compression.dense_cost:

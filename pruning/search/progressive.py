@@ -23,6 +23,7 @@ _OVERSHOOT = 1.15
 _FAR_REACH = 50  # how many times the checkpoints' divergence may be allowed, where even a bound says so
 _WORTH_A_ROUND, _WORTH_A_QUICK_ROUND = 1.1, 1.25  # in cost
 _SAFE_SHARE, _SAFE_SHARE_FOR_A_BOUND = 0.7, 0.55  # of the budget
+_NOISY = 0.4  # the share of a budget that the margin of its bound takes
 _GENTLER = 1.0, 2.2  # in harshness, below that of the largest checkpoint
 _OVERFILL = 1.4  # Under effort: max, too much work is better than too little, since training keeps to the clock.
 
@@ -32,7 +33,7 @@ class Progression:
         """`check` is on all the search data. Without one, each pass ends at `context.cost`."""
         self._context, self._rounds, self._check = context, rounds, check
         self._spec, self._clock, self._plan = context.spec, context.clock, context.evaluator.workload.plan
-        self._scale = Scale(context.space.least_cost, context.space.most_cost)
+        self._scale = Scale(context.space.least_cost, max(context.space.unpruned_cost, context.cost or 0))
         self._expected: float | None = None  # the harshness at which the next pass should end
         self._made: list[Narrowed] = []
 
@@ -116,11 +117,14 @@ class Progression:
         space = self._context.space
         # Under a bound the first miss ends the tests, so the first had better be safe.
         safe_share = _SAFE_SHARE_FOR_A_BOUND if self._spec.confidence > ESTIMATE else _SAFE_SHARE
-        for _ in range(2):
+        # One round's scores on few rows can look safe by chance, and a miss of that round would leave nothing.
+        in_doubt = settings.rounds == 1 and max(check.margin(each.checkpoint.search) for each in self._made) > _NOISY
+        for attempt in range(2):
             largest = max(each.checkpoint.recipe.cost for each in self._made)
             costs = [self._scale.cost(self._scale.harshness(largest) - each) for each in _GENTLER]
             scaled = (space.recipe_at(self._rounds.first.point, cost) for cost in costs)
             recipes = list(dict.fromkeys(each for each in scaled if largest < each.cost < space.most_cost))
-            if not recipes or min(check.spent(each.checkpoint.search) for each in self._made) <= safe_share:
+            looks_safe = min(check.spent(each.checkpoint.search) for each in self._made) <= safe_share
+            if not recipes or (looks_safe and (attempt or not in_doubt)):
                 return
             self._made += self._rounds.without_search(settings, recipes, end.share(0.3))

@@ -12,9 +12,10 @@ from evoprune.pruning.search.allocation import PointAtCost, allocate, fixed_rule
 from evoprune.pruning.search.context import SearchContext, SearchResult
 from evoprune.pruning.search.crossing import Crossing
 from evoprune.pruning.search.evaluator import LOG_DIVERGENCE, TYPICAL_SLOPE, DivergenceAtCost
+from evoprune.pruning.search.precision import starting_bits
 from evoprune.pruning.search.space import GRID
 from evoprune.pruning.tasks.budgets import BudgetCheck
-from evoprune.pruning.tasks.scores import Scores
+from evoprune.pruning.tasks.scores import Array, Scores
 
 # Checkpoints get further than candidates. The search still stays this near to where candidates spend the budget, since
 # far beyond it their divergences say little.
@@ -25,10 +26,11 @@ _WORTH_COMPARING_AGAIN, _COLLAPSED = 0.8, 2.0  # in cost
 def search_rules(context: SearchContext, with_guesses: bool = False) -> SearchResult:
     """`with_guesses` lets the search's own first guesses compete with the fixed rules."""
     space, record = context.space, context.record
-    rules = {name: cache(rule) for name, rule in fixed_rules(space, context.evaluator.source).items()}
+    tops = starting_bits(context)
+    rules = {name: cache(rule) for name, rule in fixed_rules(space, context.evaluator.source, tops).items()}
     rules = {name: rule for name, rule in rules.items() if name in (context.rules or rules)} or rules
     if record.rules is None:
-        guesses = _guesses(context, next(iter(rules.values()))) if with_guesses and len(space.names) > 1 else []
+        guesses = _guesses(context, next(iter(rules.values())), tops) if with_guesses and len(space.names) > 1 else []
         named: dict[str, PointAtCost] = {f"guess {index}": cache(each) for index, each in enumerate(guesses)}
         record.rules = _compare(context, named | rules)
         context.save()
@@ -117,9 +119,9 @@ def _end_of_budget(context: SearchContext, check: BudgetCheck, rule: PointAtCost
         return crossing.missed - crossing.passed <= 5 or context.clock.stops(context.deadline, 2 * seconds)
 
     crossing = Crossing(1 + math.ceil(math.log(space.most_cost / max(space.least_cost, 1e-9)) / GRID), GRID)
-    crossing.run(
-        [round(math.log(each) / GRID) for each in evaluator.workload.plan.first_estimates], measure, near_enough
-    )
+    by_bits = space.most_cost / space.unpruned_cost
+    first = [round(math.log(by_bits * each) / GRID) for each in evaluator.workload.plan.first_estimates]
+    crossing.run(first, measure, near_enough)
     nearest = [scored[position][1] for position in (crossing.passed, crossing.missed) if position in scored]
     allowed = check.allowed_divergence(nearest)
     return cost_at_divergence([(cost, scores.divergence) for cost, scores in scored.values()], allowed), allowed
@@ -140,16 +142,16 @@ def _announce(context: SearchContext, check: BudgetCheck, cost: float, scores: S
     context.emit(Event("search", "estimate", message, data=plain(data)))
 
 
-def _guesses(context: SearchContext, likeliest: PointAtCost) -> list[PointAtCost]:
+def _guesses(context: SearchContext, likeliest: PointAtCost, tops: dict[str, Array]) -> list[PointAtCost]:
     """From what each decision does to the outputs. The likeliest comes first."""
     space, source = context.space, context.evaluator.source
     if expected := space.compression.expected_losses(source):
         # It is the same for every search on this source, and costs two candidates for each decision.
         losses = source.remembered("profile", partial(profile, context, expected))
-        return [partial(allocate, space, losses, space.high)] if losses else []
+        return [partial(allocate, space, losses, top) for top in list(tops.values())[:2]] if losses else []
     saliency = None if source.plan.survey_size else space.compression.saliency_rule(source)  # A survey guesses better.
     if saliency is None:
         return []
-    by_saliency = partial(space.rule_at, saliency)
+    by_saliency = partial(space.rule_at, saliency, next(iter(tops.values())))
     # Saliencies hold only for small changes, so the first guess goes half way back to the likeliest rule.
     return [lambda cost: space.rescale((by_saliency(cost) + likeliest(cost)) / 2, cost), by_saliency]

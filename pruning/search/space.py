@@ -3,6 +3,7 @@
 Some decisions can keep any amount (of single weights), and others have a few listed options (widths, a pattern). For
 those a point stands for the nearest option, and where it lies between two decides which decision gives way first.
 A *switch* keeps all or nothing of a block. The decisions inside a block that is off are *idle*.
+A *precision* is a number of bits. Like a switch, it stays as it is when a point is scaled to another cost.
 """
 
 import math
@@ -18,7 +19,7 @@ from evoprune.pruning.compression.base import Decision, Options, Recipe, Rule
 from evoprune.pruning.compression.composition import COST_DIGITS, Compression
 from evoprune.pruning.spec.errors import SpecError, listing, suggest
 from evoprune.pruning.spec.job import HIGHEST_RATE, JobSpec
-from evoprune.pruning.spec.quantities import parse_target
+from evoprune.pruning.spec.quantities import FLOAT_BITS, parse_target
 from evoprune.pruning.tasks.scores import Array
 
 # Candidates' amounts lie on a grid, 12% apart, so that a layer refitted for one candidate serves many others.
@@ -34,7 +35,8 @@ class Space:
         self.compression, decisions = compression, compression.decisions
         self.names = [decision.name for decision in decisions]
         self._sizes = np.array([decision.size for decision in decisions], float)
-        limits = most or [decision.options[-1] for decision in decisions]
+        self.precisions = np.array([decision.is_precision for decision in decisions])
+        limits = [each.options[-1] if each.is_precision or not most else most[i] for i, each in enumerate(decisions)]
         allowed = [_allowed(decision, bounds, limit) for decision, limit in zip(decisions, limits, strict=True)]
         self._least, self._most = (np.array([options[end] for options in allowed], float) for end in (0, -1))
         self._ranged = np.array([isinstance(options, range) for options in allowed])
@@ -56,18 +58,22 @@ class Space:
         self._cost_of = lru_cache(1 << 14)(compression.cost)
         self._shares_of = lru_cache(256)(self._shares)
         self.most_cost = self.cost(self.high)
-        self.least_cost = min(self.cost(self.low), self.most_cost)  # Timings are noisy.
+        # Timings are noisy, and int8 may be slower than float.
+        self.least_cost = min(self.cost(self.low), self.cost(self.with_bits(self.low, FLOAT_BITS)), self.most_cost)
+        # From here on, a lower cost is meant to come from pruning.
+        quantized = self.with_bits(self.high, np.array(most) if most else 8)
+        self.unpruned_cost = min(self.cost(quantized), self.most_cost)
 
     def check(self, spec: JobSpec) -> None:
         """Raises SpecError unless the spec can be satisfied here."""
         dense_cost = self.compression.dense_cost
         if spec.initial_rate is not None:
             self.named_rates(spec.initial_rate, np.zeros(len(self.names)), "initial_rate")
-        if spec.bounds and self.least_cost >= dense_cost and not self.is_smooth:
+        if spec.bounds and self.least_cost >= dense_cost and not (self.is_smooth or self.precisions.any()):
             raise SpecError(f"bounds: no group can take a rate above 0 and up to {spec.bounds[1]:g}. Widen them.")
         if (
             spec.target
-            and not spec.target_ms
+            and not (spec.target_ms or spec.target_bytes)
             and parse_target(spec.target).cost(dense_cost) * (1 + 1e-12) + 1e-6 < self.least_cost
         ):
             causes = [compressor.limit for compressor in self.compression.compressors]
@@ -81,7 +87,7 @@ class Space:
     def named_rates(self, given: float | dict[str, float], default: Array, field: str) -> Array:
         """That field's rates, by decision. Those that a map leaves out get `default`."""
         if not isinstance(given, dict):
-            return np.full(len(self.names), given)
+            return np.where(self.precisions, default, given)
         for name in given:
             if name not in self.names:
                 raise SpecError(
@@ -95,6 +101,10 @@ class Space:
 
     def clip(self, point: Array) -> Array:
         return np.minimum(np.maximum(point, self.low), self.high)
+
+    def with_bits(self, point: Array, bits: Array | int) -> Array:
+        """The point with each precision at the option that is nearest to those bits, which may be by decision."""
+        return np.where(self.precisions, self.snap(np.log(np.maximum(bits, 1) / self._sizes)), point)
 
     def snap(self, point: Array) -> Array:
         """The nearest point of the grid, or the nearest options."""
@@ -136,15 +146,18 @@ class Space:
     def rescale(self, point: Array, cost: float) -> Array:
         """Multiply all shares by one factor, within the bounds, to come as near below `cost` as can be.
 
-        Blocks stay as they are, unless the other decisions cannot make up the difference.
+        Blocks and bits stay as they are, unless the other decisions cannot make up the difference.
         """
-        point, scaled = self._with_fewer_blocks(point, cost), ~self.switches
-        if scaled.any():
-            least, most = float((self.low - point)[scaled].min()), float((self.high - point)[scaled].max())
-            point = point + scaled * self._last_within(lambda shift: point + scaled * shift, least, most, cost)
+        point, scaled = self._with_fewer_blocks(point, cost), ~self.switches & ~self.precisions
+        point = self._scaled(point, scaled, cost)
+        if self.precisions.any():
+            is_unpruned = (self._amounts(point) >= self._most)[~self.precisions].all()
+            if is_unpruned or self.cost(point) > cost * (1 + 1e-12):
+                point, scaled = self._scaled(point, self.precisions, cost), scaled | self.precisions
         point = np.where(self._ranged, self.clip(point), point)
         # What is left of the cost goes to the listed decisions that are nearest to their next option.
-        borders = np.where((self._borders >= point[:, None]) & ~self.idle(point)[:, None], self._borders, np.inf).min(1)
+        may_rise = (scaled | self.switches) & ~self.idle(point)
+        borders = np.where((self._borders >= point[:, None]) & may_rise[:, None], self._borders, np.inf).min(1)
         for index in np.argsort(borders - point, kind="stable")[: np.isfinite(borders).sum()]:
             raised = point.copy()
             raised[index] = borders[index] + _TINY
@@ -152,9 +165,11 @@ class Space:
                 point = raised
         return point
 
-    def rule_at(self, rule: Rule, cost: float) -> Array:
-        strength = -self._last_within(lambda weakness: rule(-weakness), -1.0, 0.0, cost)
-        return self.rescale(rule(strength), cost)
+    def rule_at(self, rule: Rule, top: Array, cost: float) -> Array:
+        """With the bits of `top`."""
+        bits = top * self.precisions
+        strength = -self._last_within(lambda weakness: rule(-weakness) + bits, -1.0, 0.0, cost)
+        return self.rescale(rule(strength) + bits, cost)
 
     def moved(self, point: Array, indices: Sequence[int], moves: Array, random: np.random.Generator) -> Array:
         """The point with those decisions moved, each by at least one step of the grid or one option."""
@@ -181,11 +196,17 @@ class Space:
         point[index] = self._logs[index, pick]
         return point
 
+    def _scaled(self, point: Array, scaled: Mask, cost: float) -> Array:
+        if not scaled.any():
+            return point
+        least, most = float((self.low - point)[scaled].min()), float((self.high - point)[scaled].max())
+        return point + scaled * self._last_within(lambda shift: point + scaled * shift, least, most, cost)
+
     def _with_fewer_blocks(self, point: Array, cost: float) -> Array:
         """Without as many as must go for the cost to be within reach, the lowest in the point first."""
         for index in np.argsort(point, kind="stable") if self.switches.any() else ():
             if self.switches[index] and not self.is_off(point)[index]:
-                if self.cost(np.where(self.switches, point, self.low)) <= cost * (1 + 1e-12):
+                if self.cost(np.where(self.switches | self.precisions, point, self.low)) <= cost * (1 + 1e-12):
                     break
                 point = point.copy()
                 point[index] += self.low[index] - self.high[index]  # They return in the opposite order.
@@ -241,7 +262,9 @@ def _holds(outer: Decision, inner: Decision) -> bool:
 
 
 def _allowed(decision: Decision, bounds: tuple[float, float], limit: int) -> Sequence[int]:
-    options, (lowest, highest) = decision.options, (0.0, 1.0) if decision.is_switch else bounds
+    options, (lowest, highest) = decision.options, bounds
+    if decision.is_precision or decision.is_switch:  # Only bounds that allow no pruning at all keep the blocks.
+        lowest, highest = 0.0, 1.0 if highest or decision.is_precision else 0.0
     if isinstance(options, range):
         most = min(max(math.floor(decision.size * (1 - lowest) + _TINY), options[0]), max(limit, options[0]))
         return range(min(max(math.ceil(decision.size * (1 - highest) - _TINY), options[0]), most), most + 1)

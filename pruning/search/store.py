@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from safetensors.torch import load_file
 
-from evoprune.pruning.compression.composition import Member, Sources, calibrate
+from evoprune.pruning.compression.member import Member, Sources, calibrate
 from evoprune.pruning.runtime.clock import Deadline
 from evoprune.pruning.runtime.pool import Progress
 from evoprune.pruning.runtime.snapshots import CheckpointRecord, Purpose

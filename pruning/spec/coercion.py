@@ -14,7 +14,7 @@ from pydantic import ValidationInfo
 
 from evoprune.pruning.spec.errors import SpecError, suggest
 from evoprune.pruning.spec.files import existing_file, text_lines
-from evoprune.pruning.spec.quantities import EFFORTS
+from evoprune.pruning.spec.quantities import EFFORTS, FLOAT_BITS
 from evoprune.pruning.spec.structures import STRUCTURES, parse_pattern, structure_named
 
 _GROUPINGS = ("tensor", "layer", "role", "single")
@@ -82,6 +82,22 @@ def structure(value: Any) -> str | list[str]:
     names = {text if text in STRUCTURES else "{}:{}".format(*parse_pattern(text)) for text in texts}
     ordered = sorted(names, key=lambda name: (list(STRUCTURES.values()).index(structure_named(name)), name))
     return ordered[0] if len(ordered) == 1 else ordered
+
+
+def bits(value: Any) -> int | str:
+    """`int8`, `8 bits` and `8` are the same, and so are `float` and 32."""
+    text = "".join(str(value).lower().split())
+    if text == "auto":
+        return text
+    if text in ("float", "fp32", "float32", "none", str(FLOAT_BITS)):
+        return FLOAT_BITS
+    if match := re.fullmatch(r"(?:int)?([2-8])(?:\.0)?(?:-?bits?)?", text):
+        return int(match[1])
+    raise SpecError(f"{ascii(value)[:80]} is no number of bits. Give 2 to 8, auto, or {FLOAT_BITS} for float weights.")
+
+
+def runtime(value: Any) -> Any:
+    return {"pytorch": "torch", "onnxruntime": "onnx", "onnx-runtime": "onnx"}.get(str(word(value)), word(value))
 
 
 def formats(value: Any) -> list[str]:

@@ -12,7 +12,14 @@ from typing_extensions import TypedDict
 from evoprune.pruning.spec import coercion
 from evoprune.pruning.spec.errors import SpecError, suggest
 from evoprune.pruning.spec.files import codec_name
-from evoprune.pruning.spec.quantities import Budget, parse_budget, parse_duration, parse_percent, parse_target
+from evoprune.pruning.spec.quantities import (
+    FLOAT_BITS,
+    Budget,
+    parse_budget,
+    parse_duration,
+    parse_percent,
+    parse_target,
+)
 from evoprune.pruning.spec.references import parse_model
 from evoprune.pruning.spec.structures import structure_named
 
@@ -104,7 +111,8 @@ class JobSpec(BaseModel):
     )
     budget: list[Text] = Field([], description="The loss you accept, as accuracy:1pt or perplexity:5%. All must hold.")
     target: Text | None = Field(
-        None, description="Instead of a budget: cut the prunable part's cost by 50% or 10x, or reach a latency, as 5ms."
+        None,
+        description="Instead of a budget: cut the cost by 50% or 10x, or reach a time or size, as 5ms or 200kB.",
     )
     rates: Text | dict[Text, GivenRate] | None = Field(
         None, description="Build these, with no search: a file with a point of a report's frontier, or a JSON map."
@@ -127,9 +135,17 @@ class JobSpec(BaseModel):
         description="What is removed: weights, channels, blocks, a pattern such as 2:4, or a list, as blocks,channels. "
         "Default: weights, or blocks,channels for latency.",
     )
-    minimize: Literal["weights", "macs", "latency"] | None = Field(
+    minimize: Literal["weights", "macs", "latency", "bytes"] | None = Field(
         None,
-        description="The cost that is cut: weights, macs or latency. Default: macs where shapes change.",
+        description="The cost that is cut: latency, bytes, macs or weights. Default: by runtime, bits and structure.",
+    )
+    runtime: Literal["torch", "onnx"] = Field(
+        "torch", description="Where the model will run, and so is timed and verified: torch, or onnx for onnxruntime."
+    )
+    bits: int | Literal["auto"] | None = Field(
+        None,
+        description="Of each weight: 2 to 8, 32 for float, or auto to search them. "
+        "Default: auto for bytes, and for latency in onnx.",
     )
     effort: Effort = Field(
         "normal",
@@ -223,6 +239,8 @@ class JobSpec(BaseModel):
     _commas = _coerce(coercion.listed, "text_column", "classes", "ignore_outputs", "image_size", "mean", "std")
     _maps = _coerce(coercion.json_text, "model_args", "initial_rate", "trunk")
     _structure = _coerce(coercion.structure, "structure")
+    _bits = _coerce(coercion.bits, "bits")
+    _runtime = _coerce(coercion.runtime, "runtime")
     _formats = _coerce(coercion.formats, "export")
     _grouping = _coerce(coercion.grouping, "groups")
     _rates = _coerce(coercion.file_or_rates, "rates")
@@ -253,7 +271,7 @@ class JobSpec(BaseModel):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        for check in (check_goal, check_structure, check_effort, check_retraining, check_files):
+        for check in (check_goal, check_structure, check_bits, check_effort, check_retraining, check_files):
             check(self)
         return self
 
@@ -266,8 +284,32 @@ class JobSpec(BaseModel):
         return parse_target(self.target).milliseconds if self.target else None
 
     @property
+    def target_bytes(self) -> int | None:
+        return parse_target(self.target).size_bytes if self.target else None
+
+    @property
     def minimized(self) -> str:
-        return self.minimize or ("latency" if self.target_ms else structure_named(self.structures[-1]).minimize)
+        structure = structure_named(self.structures[-1])
+        if self.minimize or self.target_ms or self.target_bytes:
+            return self.minimize or ("latency" if self.target_ms else "bytes")
+        if self.runtime == "onnx" and structure.changes_shapes:
+            return "latency"
+        if self.bits == "auto" or (self.bits not in (None, FLOAT_BITS) and not structure.changes_shapes):
+            return "bytes"
+        return structure.minimize
+
+    @property
+    def bits_change_the_cost(self) -> bool:
+        return self.minimized == "bytes" or (self.minimized, self.runtime) == ("latency", "onnx")
+
+    @property
+    def bit_options(self) -> tuple[int, ...]:
+        """What each group may take, in rising order. Empty where nothing is quantised."""
+        if isinstance(self.bits, int):
+            return () if self.bits == FLOAT_BITS else (self.bits,)
+        if not self.bits_change_the_cost:
+            return ()
+        return (*range(2, 9), FLOAT_BITS) if self.minimized == "bytes" else (8, FLOAT_BITS)
 
     @property
     def output_error_limit(self) -> float:
@@ -315,9 +357,12 @@ class JobSpec(BaseModel):
 
 def _asks_for_speed(values: dict[str, Any]) -> bool:
     with suppress(SpecError):  # The field's own check will say what is wrong.
-        if parse_target(str(values.get("target"))).milliseconds:
-            return True
-    return coercion.word(values.get("minimize")) == "latency"
+        target = parse_target(str(values.get("target")))
+        if target.share is None:
+            return bool(target.milliseconds)
+    if values.get("minimize") is None:
+        return coercion.runtime(values.get("runtime")) == "onnx"
+    return coercion.word(values["minimize"]) == "latency"
 
 
 def _explain(error: Mapping[str, Any]) -> str:
@@ -353,6 +398,8 @@ def check_structure(spec: JobSpec) -> None:
         )
     if spec.target_ms and spec.minimized != "latency":
         raise SpecError(f"minimize: a target of {spec.target} is on latency. Drop this, or give a target like 4x.")
+    if spec.target_bytes and spec.minimized != "bytes":
+        raise SpecError(f"minimize: a target of {spec.target} is on bytes. Drop this, or give a target like 4x.")
     if spec.minimized == "latency" and zeroing:
         raise SpecError(
             f"{'minimize' if spec.minimize else 'target'}: zeros do not change latency on ordinary hardware. Leave "
@@ -368,6 +415,16 @@ def check_structure(spec: JobSpec) -> None:
         raise SpecError(f"method: {spec.method} prunes single weights. For channels and blocks give auto or magnitude.")
     if spec.uniform_widths and spec.groups != "tensor":
         raise SpecError("groups: under uniform_widths the config decides what shares a width. Drop one of the two.")
+
+
+def check_bits(spec: JobSpec) -> None:
+    if spec.bits == "auto" and not spec.bits_change_the_cost:
+        raise SpecError(
+            f"bits: auto has nothing to choose by, since fewer bits do not change {spec.minimized} in {spec.runtime}. "
+            "Give a number, or minimize: bytes, or minimize: latency with runtime: onnx."
+        )
+    if spec.search == "classic" and spec.bit_options:
+        raise SpecError("bits: search: classic only prunes. Drop this, or use search: ncs.")
 
 
 def check_effort(spec: JobSpec) -> None:

@@ -16,6 +16,12 @@ _SECONDS = (
     | dict.fromkeys(("d", "day", "days"), 86400)
 )
 _MILLISECONDS = {"ms": 1.0, "msec": 1.0, "us": 1e-3, "s": 1e3, "sec": 1e3}
+_BYTES = {"b": 1, "byte": 1, "bytes": 1} | {
+    f"{prefix}{infix}b": base**power
+    for power, prefix in enumerate("kmg", 1)
+    for infix, base in (("", 1000), ("i", 1024))
+}
+FLOAT_BITS = 32  # stands for weights that keep their dtype, whichever that is
 EFFORTS = {"quick": 0.2, "normal": 1.0, "thorough": 5.0, "max": math.inf}  # the work of each, over that of normal
 
 
@@ -128,13 +134,14 @@ def parse_budget(text: str) -> Budget:
 
 @dataclass(frozen=True)
 class Target:
-    """One of the two."""
+    """One of the three."""
 
     share: float | None = None  # of the prunable part's cost, that may remain
     milliseconds: float | None = None  # that the whole model may take for one batch
+    size_bytes: int | None = None  # of the packed file
 
     def cost(self, dense_cost: float) -> float:
-        return self.milliseconds or dense_cost * (self.share or 1.0)
+        return self.milliseconds or self.size_bytes or dense_cost * (self.share or 1.0)
 
 
 def parse_target(text: str) -> Target:
@@ -146,9 +153,11 @@ def parse_target(text: str) -> Target:
         return Target(share=1 / amount)
     if unit in _MILLISECONDS and amount > 0:
         return Target(milliseconds=amount * _MILLISECONDS[unit])
+    if unit in _BYTES and 1 <= amount * _BYTES[unit] < 2**63:
+        return Target(size_bytes=math.floor(round(amount * _BYTES[unit], 6)))
     raise SpecError(
-        f"'{text}' needs a unit and a real cut: a share below 100%, as in 50%, a factor, as in 10x, or a time, as in "
-        "5ms."
+        f"'{text}' needs a unit and a real cut: a share below 100%, as in 50%, a factor, as in 10x, a time, as in "
+        "5ms, or a size, as in 200kB."
     )
 
 

@@ -15,7 +15,8 @@ import torch
 from safetensors.torch import load_file
 
 from evoprune.pruning.compression.base import Recipe, Refit, to_stored
-from evoprune.pruning.compression.composition import Member
+from evoprune.pruning.compression.member import Member
+from evoprune.pruning.compression.quantization.quantizer import Quantizer
 from evoprune.pruning.models.checkpoints import State
 from evoprune.pruning.models.outputs import tensor_at
 from evoprune.pruning.models.precision import in_bfloat16
@@ -31,6 +32,8 @@ from evoprune.pruning.training.retraining import Retraining, retrain
 
 T = TypeVar("T")
 _PROBE_NOISE = 3.0  # over the root of its rows: by that share a classifier's divergence on the probe may mislead
+# Long training chooses among this many times the weights better than a refit does: by 15% in divergence on LeNet-300.
+_GRADUAL_SPAN, _LEAST_GRADUAL_STEPS = 2.5, 300
 _LEAST_CHILD_SHARE = 0.3  # of the distillation's steps. The log of the cut in cost is added to it.
 
 
@@ -82,10 +85,13 @@ def build_retrained(
 ) -> Checkpoint:
     """Where training diverges, the checkpoint's scores say so. Its weights may then not be finite."""
     source = member.sources.of(start)
-    tensors = member.apply(source, recipe, Refit("full")) if settings.refits else source.changed
+    quantizer = member.quantizer(recipe)
+    tensors = (
+        member.apply(source, recipe, Refit("full")) if settings.refits else quantizer.before_training(source.changed)
+    )
     member.student.load(tensors)
     try:
-        trained, epochs, cut_short = retrain(member, source, recipe, settings, deadline)
+        trained, epochs, cut_short = retrain(member, source, recipe, settings, deadline, quantizer)
     except torch.OutOfMemoryError:
         raise
     except RuntimeError as error:
@@ -93,7 +99,7 @@ def build_retrained(
             f"epochs: the model could not be trained ({describe(error)}). Make it differentiable, or drop epochs."
         ) from error
     started = time.time()
-    write_tensors(tensors | _stored(trained, member), path)
+    write_tensors(quantizer.finished(tensors | _stored(trained, member), was_trained=True), path)
     checkpoint = open_checkpoint(recipe, path, member)
     return replace(checkpoint, cut_short=cut_short, untrained_seconds=time.time() - started, epochs=epochs)
 
@@ -102,8 +108,9 @@ def build_recovered(
     base: Checkpoint | None, recipe: Recipe, effort: str, work: float, path: Path, deadline: Deadline, member: Member
 ) -> Checkpoint:
     """Cut that checkpoint or the dense model, and distil at length. `work` is over that of a normal round."""
-    tensors, run = _recovered(base, recipe, work, deadline, member)
-    write_tensors(tensors, path)
+    quantizer = member.quantizer(recipe)
+    tensors, run = _recovered(base, recipe, work, deadline, quantizer, member)
+    write_tensors(quantizer.finished(tensors, was_trained=run.steps > 0), path)
     checkpoint = replace(open_checkpoint(recipe, path, member), steps=run.steps, cut_short=run.cut_short)
     return descended_from(base, effort, checkpoint)
 
@@ -114,7 +121,9 @@ def descended_from(base: Checkpoint | None, effort: str, checkpoint: Checkpoint)
 
 def try_briefly(base: Checkpoint | None, recipe: Recipe, work: float, deadline: Deadline, member: Member) -> float:
     """The divergence that is left after that much recovery, on more rows than the search could afford."""
-    member.student.load(_recovered(base, recipe, work, deadline, member)[0])
+    quantizer = member.quantizer(recipe)
+    tensors, run = _recovered(base, recipe, work, deadline, quantizer, member)
+    member.student.load(tensors if run.steps else quantizer.nearest(tensors, tensors))
     with in_bfloat16(member.worker.device, member.workload.plan.search_in_bfloat16):
         split = member.workload.validation
         divergence = score(member.student, member.teacher, split, metrics=False, divergence=True, fast=True).divergence
@@ -122,31 +131,43 @@ def try_briefly(base: Checkpoint | None, recipe: Recipe, work: float, deadline: 
 
 
 def _recovered(
-    base: Checkpoint | None, recipe: Recipe, work: float, deadline: Deadline, member: Member
+    base: Checkpoint | None, recipe: Recipe, work: float, deadline: Deadline, quantizer: Quantizer, member: Member
 ) -> tuple[State, TrainingRun]:
     """The tensors that differ from the dense model's. They are only refitted where training fails or does harm."""
     member.release_search_memory()
-    refitted = member.apply(member.sources.of(base.path if base else None), recipe, Refit("full"))
-    member.student.load(refitted)
-    damage = probe_divergence(member)
+    source = member.sources.of(base.path if base else None)
+    first = refitted = member.apply(source, recipe, Refit("full"))
+    damage = _probed(quantizer.nearest(refitted, refitted), member)
     settings = Recovery.planned(member, recipe, refitted, work, damage, 1 + len(base.ancestors) if base else 0)
+    if member.compression.prunes_gradually and settings.steps >= _LEAST_GRADUAL_STEPS:
+        first, settings = (
+            member.apply(source, _looser(recipe, member), Refit("short")),
+            replace(settings, prunes_to=recipe),
+        )
 
     def attempt(bfloat16: bool) -> tuple[list[str], TrainingRun]:
-        member.student.load(refitted)
-        return recover(member, settings, deadline, bfloat16)
+        member.student.load(first)
+        return recover(member, settings, deadline, bfloat16, quantizer)
 
     names, run = _in_some_precision(attempt, damage, member) or ([], TrainingRun(0, cut_short=False))
     trained = refitted | _stored(names, member)
-    if not all(trained[name].isfinite().all() for name in names):
+    if not names or not all(trained[name].isfinite().all() for name in names):
         return refitted, replace(run, steps=0)
     # On few rows training also forgets, and weights half way back lose less (WiSE-FT; Wortsman and others, 2022).
     start = member.workload.dense.state | refitted
     halfway = trained | {
         n: trained[n].lerp(start[n].to(trained[n]), 0.5) for n in names if start[n].is_floating_point()
     }
-    left, best = min(((_probed(each, member), each) for each in (trained, halfway)), key=itemgetter(0))
+    choices = [trained] if quantizer.rounds_in_training or settings.prunes_to else [trained, halfway]
+    left, best = min(((_probed(each, member), each) for each in choices), key=itemgetter(0))
     noise = 1 + min(_PROBE_NOISE / math.sqrt(len(member.workload.splits["probe"])), 0.25)
     return (best, run) if left < noise * damage else (refitted, replace(run, steps=0))
+
+
+def _looser(recipe: Recipe, member: Member) -> Recipe:
+    pairs = zip(member.compression.decisions, recipe.options, strict=True)
+    options = (kept if each.is_precision else min(int(_GRADUAL_SPAN * kept), each.options[-1]) for each, kept in pairs)
+    return member.compression.recipe(tuple(options))
 
 
 def _probed(tensors: State, member: Member) -> float:
@@ -186,33 +207,35 @@ def _distilled(
 ) -> Checkpoint:
     """The checkpoint from the refitted tensors in `path`, distilled if that brings it closer to the dense model."""
     trainable = {weight.name for weight in member.compression.weights}
-    if member.compression.changes_shapes:  # Biases and scales are cut too, so they are no longer the input's anyway.
-        trainable.update(member.workload.vectors)
+    if member.compression.changes_shapes or member.compression.quantization:
+        trainable.update(member.workload.vectors)  # They are cut or rounded too, and so no longer the input's anyway.
     names = [name for name, tensor in load_file(path).items() if name in trainable and tensor.numel()]
-    helped = cut_short = False
+    helped, cut_short, quantizer = False, False, member.quantizer(recipe)
     if steps and names:
         paused = time.time()
-        helped, cut_short = _distill_file(path, names, steps, deadline, member)
+        helped, cut_short = _distill_file(path, names, steps, deadline, quantizer, member)
         started += time.time() - paused
+    if member.compression.quantization:
+        write_tensors(quantizer.finished(load_file(path), was_trained=helped), path)
     checkpoint = open_checkpoint(recipe, path, member)
     return replace(checkpoint, cut_short=cut_short, untrained_seconds=time.time() - started, distilled=helped)
 
 
-def _distill_file(path: Path, names: list[str], steps: int, deadline: Deadline, member: Member) -> tuple[bool, bool]:
+def _distill_file(
+    path: Path, names: list[str], steps: int, deadline: Deadline, quantizer: Quantizer, member: Member
+) -> tuple[bool, bool]:
     """Whether it helped, and whether the deadline had a say. The refitted tensors wait in the file, not in memory."""
-    member.student.load(load_file(path))
-    before = probe_divergence(member)
+    before = _probed(quantizer.nearest(load_file(path), names), member)
 
     def attempt(bfloat16: bool) -> TrainingRun:
         member.student.load(load_file(path))
-        return distill(member, names, steps, before, deadline, bfloat16)
+        return distill(member, names, steps, before, deadline, bfloat16, quantizer)
 
     run = _in_some_precision(attempt, before, member)
     if run is None:
         return False, False
     distilled = load_file(path) | _stored(names, member)
-    member.student.load(distilled)
-    helped = probe_divergence(member) < before and all(distilled[name].isfinite().all() for name in names)
+    helped = _probed(distilled, member) < before and all(distilled[name].isfinite().all() for name in names)
     if helped:
         write_tensors(distilled, path)
     return helped, run.cut_short

@@ -10,6 +10,7 @@ from contextlib import nullcontext
 import torch
 from torch import Tensor
 
+from evoprune.pruning.compression.quantization.quantizer import Quantizer
 from evoprune.pruning.models.outputs import Outputs, differentiable, forward_all, tensor_at
 from evoprune.pruning.models.precision import has_bfloat16, in_bfloat16, is_half, widened
 from evoprune.pruning.runtime.clock import Deadline
@@ -23,7 +24,13 @@ _WARM_UP = 0.1
 
 
 def distill(
-    replica: Replica, names: list[str], steps: int, damage: float, deadline: Deadline, bfloat16: bool
+    replica: Replica,
+    names: list[str],
+    steps: int,
+    damage: float,
+    deadline: Deadline,
+    bfloat16: bool,
+    quantizer: Quantizer,
 ) -> TrainingRun:
     """Train those parameters of the student in place. `damage` is its divergence from the dense model."""
     plan, model = replica.workload.plan, replica.student.model
@@ -33,7 +40,8 @@ def distill(
         groups: list[dict[str, object]] = [{"params": [each], "lr": rate * typical_size(each)} for each in parameters]
         optimizer = adamw(groups, parameters, plan.distill_momentum)
         schedule = Schedule(steps, _WARM_UP, decay_from=0.0)
-        return train(optimizer, _losses(replica, bfloat16), schedule, [FixedMasks(parameters)], deadline=deadline)
+        constraints = [FixedMasks(parameters), *quantizer.constraints(start=_WARM_UP)]
+        return train(optimizer, _losses(replica, bfloat16), schedule, constraints, deadline=deadline)
 
 
 def _losses(replica: Replica, bfloat16: bool) -> Iterator[Tensor]:

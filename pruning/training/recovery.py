@@ -1,6 +1,6 @@
 """Recovery: the long distillation of a narrowed model, from the dense model's outputs and hidden states.
 
-It needs no labels, and shapes and masks stay as they are.
+It needs no labels, and shapes stay as they are.
 """
 
 import math
@@ -13,8 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from evoprune.pruning.compression.base import Recipe
-from evoprune.pruning.compression.composition import Member
+from evoprune.pruning.compression.base import Constraint, Recipe
+from evoprune.pruning.compression.member import Member
+from evoprune.pruning.compression.quantization.quantizer import Quantizer
 from evoprune.pruning.data.mixing import mixed
 from evoprune.pruning.models.checkpoints import State
 from evoprune.pruning.models.modes import unfused
@@ -35,6 +36,7 @@ from evoprune.pruning.training.loop import (
 _WARM_UP, _DECAY_FROM, _MOMENTUM = 0.06, 0.2, 0.9
 _FULL_RATE_FROM_STEPS, _FULL_RATE_FROM_DAMAGE = 200, 0.05  # With less of either, the peak rate falls with its root.
 _STATE_WEIGHT = 1.0
+_ROUNDED_FROM = 0.6  # of the steps. By then gradual masks are final.
 _READS_PER_COPY = 3  # of a batch in one round, before the dense model is asked about a newly mixed copy of it
 _LEAST_STEPS, _LEAST_STEP_COST = 8, 0.1  # The second is a share of the dense model's: what does not shrink with widths.
 
@@ -47,6 +49,7 @@ class Recovery:
     damage: float  # the divergence that pruning alone leaves
     generation: int  # how many checkpoints lie between it and the dense model. It varies the order of the batches.
     kept: dict[tuple[int, int], Tensor]  # as `state_loss` takes it
+    prunes_to: Recipe | None = None  # where it begins with more weights than that, and loses them as it trains
 
     @classmethod
     def planned(
@@ -60,7 +63,9 @@ class Recovery:
         return cls(max(round(work * min(affordable, plan.most_recovery_steps)), _LEAST_STEPS), damage, generation, kept)
 
 
-def recover(member: Member, settings: Recovery, deadline: Deadline, bfloat16: bool) -> tuple[list[str], TrainingRun]:
+def recover(
+    member: Member, settings: Recovery, deadline: Deadline, bfloat16: bool, quantizer: Quantizer
+) -> tuple[list[str], TrainingRun]:
     """Train the student in place. Also gives the names of the tensors that changed."""
     workload, model, plan = member.workload, member.student.model, member.workload.plan
     names = [*(weight.name for weight in member.compression.weights), *workload.vectors]
@@ -83,13 +88,21 @@ def recover(member: Member, settings: Recovery, deadline: Deadline, bfloat16: bo
             adamw(groups, parameters, _MOMENTUM),
             _losses(member, settings, bfloat16),
             Schedule(settings.steps, _WARM_UP, _DECAY_FROM),
-            [FixedMasks(parameters)],
+            [*_masks(member, settings, parameters), *quantizer.constraints(start=_ROUNDED_FROM)],
             deadline=deadline,
             on_progress=member.worker.report_progress,
         )
     names += [name for name in buffers if name in workload.dense.state]
     member.student.keep_buffers(names)
     return names, run
+
+
+def _masks(member: Member, settings: Recovery, parameters: list[Tensor]) -> list[Constraint]:
+    if settings.prunes_to is None:
+        return [FixedMasks(parameters)]
+    ((compressor, options),) = member.compression.split(settings.prunes_to.options)
+    count = len(compressor.weights)
+    return [compressor.gradual(member.sources.dense, options, parameters[:count]), FixedMasks(parameters[count:])]
 
 
 def _losses(member: Member, settings: Recovery, bfloat16: bool) -> Iterator[Tensor]:

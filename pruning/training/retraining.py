@@ -12,7 +12,9 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from evoprune.pruning.compression.base import Constraint, Recipe, Source
-from evoprune.pruning.compression.composition import Compression, Member
+from evoprune.pruning.compression.composition import Compression
+from evoprune.pruning.compression.member import Member
+from evoprune.pruning.compression.quantization.quantizer import Quantizer
 from evoprune.pruning.models.loading import DenseModel
 from evoprune.pruning.models.outputs import Outputs, concatenated, differentiable, tensor_at
 from evoprune.pruning.models.precision import in_bfloat16
@@ -109,7 +111,7 @@ def trained_vectors(model: nn.Module, dense: DenseModel, weights: list[Weight], 
 
 
 def retrain(
-    member: Member, source: Source, recipe: Recipe, settings: Retraining, deadline: Deadline
+    member: Member, source: Source, recipe: Recipe, settings: Retraining, deadline: Deadline, quantizer: Quantizer
 ) -> tuple[list[str], float, bool]:
     """Train the student in place. Unless `settings.refits`, it is pruned to the recipe on the way.
 
@@ -130,14 +132,15 @@ def retrain(
         idle = _IdleEntries(vectors)
         constraints = [FixedMasks(vectors, [tensor_at(zeros_from, name) for name in workload.vectors]), idle]
         if compression.prunes_gradually:
-            constraints.append(compression.compressors[0].gradual(source, recipe.options, weights))
+            ((compressor, options),) = compression.split(recipe.options)
+            constraints.append(compressor.gradual(source, options, weights))
         else:
             constraints.append(FixedMasks(weights))
         run = train(
             _optimizer(settings, weights, vectors),
             losses,
             schedule,
-            constraints,
+            [*constraints, *quantizer.constraints(start=_IDLE_FROM)],
             clip_norm=settings.clip_norm,
             deadline=deadline,
             on_progress=member.worker.report_progress,

@@ -2,26 +2,45 @@
 
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from evoprune.pruning.export.base import Format
-from evoprune.pruning.export.onnx import Onnx, OnnxInt8, onnx_module
+from evoprune.pruning.export.onnx import Onnx
+from evoprune.pruning.export.onnx_int8 import OnnxInt8
+from evoprune.pruning.export.onnx_session import onnx_module
+from evoprune.pruning.export.served import ServedOnnx
 from evoprune.pruning.export.weight_files import Packed
 from evoprune.pruning.models.outputs import forward
 from evoprune.pruning.runtime.replica import Replica, Runner, Teacher
 from evoprune.pruning.runtime.scoring import score
-from evoprune.pruning.runtime.timing import hardware, in_turns, latency_batch, spread, time_shares, using_threads
+from evoprune.pruning.runtime.timing import (
+    Timings,
+    hardware,
+    in_turns,
+    latency_batch,
+    spread,
+    time_shares,
+    using_threads,
+)
 from evoprune.pruning.runtime.workload import Split
 from evoprune.pruning.spec.errors import describe
 from evoprune.pruning.tasks.scores import Scores
+from evoprune.pruning.verification.comparison import folder_bytes
 
-OnnxFiles = dict[str, tuple[Onnx | OnnxInt8, Path]]  # by the report's names, with "dense" first
 _TIMING_SECONDS, _GLANCE_SECONDS = 1.5, 0.3  # The second is for where no gain is expected.
 _LEAST_CHANGE = 0.05  # in latency, for it to count
 _CPU = torch.device("cpu")
+
+
+class OnnxFile(NamedTuple):
+    format: Onnx | OnnxInt8 | ServedOnnx
+    folder: Path  # that it wrote
+
+
+OnnxFiles = dict[str, OnnxFile]  # by the report's names, with "dense" first
 
 
 def score_file(file_format: Format, folder: Path, split: Split, replica: Replica) -> Scores:
@@ -30,26 +49,37 @@ def score_file(file_format: Format, folder: Path, split: Split, replica: Replica
     return score(Runner(model, replica.data), replica.teacher, split, divergence=is_probe, decode=not is_probe)
 
 
-def measure_latency(folder: Path, shapes_changed: bool, replica: Replica) -> dict[str, Any]:
-    """The report's `latency`. A speed-up or a slowing counts as such only if three turns in four show it."""
+def measure_latency(files: dict[str, tuple[Format, Path]], shapes_changed: bool, replica: Replica) -> dict[str, Any]:
+    """The report's `latency`, of the dense model and these files in torch."""
     device, threads, x = replica.worker.device, replica.workload.plan.latency_threads, latency_batch(replica.data)
-    models = {"dense": replica.teacher.model, "pruned": Packed().load(replica.workload.dense, folder).to(device)}
+    models = {name: kind.load(replica.workload.dense, folder).to(device) for name, (kind, folder) in files.items()}
     with using_threads(threads):
-        calls = {name: partial(forward, model, x) for name, model in models.items()}
+        calls = {
+            name: partial(forward, model, x) for name, model in ({"dense": replica.teacher.model} | models).items()
+        }
         timings = in_turns(calls, device, _TIMING_SECONDS if shapes_changed else _GLANCE_SECONDS)
-    speedup = spread(np.divide(timings["dense"], timings["pruned"]))
-    # With the same shapes the same kernels run, so any difference is noise.
-    clear = shapes_changed and len(timings["dense"]) > 2 and abs(speedup["median"] - 1) > _LEAST_CHANGE
-    return {
-        "hardware": hardware(device),
-        "batch_size": len(x),
-        "threads": threads,
+    return latency_figures(timings, shapes_changed, "torch", replica)
+
+
+def latency_figures(timings: Timings, kernels_changed: bool, runtime: str, replica: Replica) -> dict[str, Any]:
+    """A speed-up or a slowing counts as such only if three turns in four show it."""
+    plan, speedup = replica.workload.plan, spread(np.divide(timings["dense"], timings["pruned"]))
+    # Where the same kernels run, any difference is noise.
+    clear = kernels_changed and len(timings["dense"]) > 2 and abs(speedup["median"] - 1) > _LEAST_CHANGE
+    figures = {
+        "runtime": _onnxruntime() if runtime == "onnx" else f"torch {torch.__version__}",
+        "hardware": hardware(_CPU if runtime == "onnx" else replica.worker.device),
+        "batch_size": plan.latency_batch_size,
+        "threads": plan.latency_threads,
         "turns": len(timings["dense"]),
         **{f"{name}_ms": spread(each) for name, each in timings.items()},
         "speedup": speedup,
         "faster": clear and speedup["low"] > 1,
         "slower": clear and speedup["high"] < 1,
     }
+    if "plain_int8" in timings:
+        figures["speedup_over_plain_int8"] = spread(np.divide(timings["plain_int8"], timings["pruned"]))
+    return figures
 
 
 def measure_time_shares(folder: Path | None, replica: Replica) -> dict[str, float]:
@@ -60,36 +90,50 @@ def measure_time_shares(folder: Path | None, replica: Replica) -> dict[str, floa
         return time_shares(model, latency_batch(replica.data), device)
 
 
-def score_onnx(files: OnnxFiles, name: str, replica: Replica) -> dict[Split, Scores] | str:
-    """That file's scores in onnxruntime, or why it could not be run.
-
-    It is compared with the dense graph, since no graph carries a recurrent layer's state unless `forward` returns it.
-    """
+def score_graph(dense_file: OnnxFile, file: OnnxFile, split: Split, replica: Replica) -> Scores:
+    """It is compared with the dense graph, since no graph carries a recurrent state unless `forward` returns it."""
     workload = replica.workload
-    splits: list[Split] = ["holdout", "test"] if "test" in workload.splits else ["holdout"]
+    teacher = Teacher(dense_file.format.load(workload.dense, dense_file.folder), replica.data)
+    runner = (
+        teacher
+        if file.folder == dense_file.folder
+        else Runner(file.format.load(workload.dense, file.folder), replica.data)
+    )
+    return score(runner, teacher, split, decode=workload.decodes)
+
+
+def score_onnx(files: OnnxFiles, name: str, replica: Replica) -> dict[Split, Scores] | str:
+    """That file's scores in onnxruntime, or why it could not be run."""
+    splits: list[Split] = ["holdout", "test"] if "test" in replica.workload.splits else ["holdout"]
     try:
-        dense, model = (kind.load(workload.dense, folder) for kind, folder in (files["dense"], files[name]))
-        teacher = Teacher(dense, replica.data)
-        runner = teacher if name == "dense" else Runner(model, replica.data)
-        return {split: score(runner, teacher, split, decode=workload.decodes) for split in splits}
+        return {split: score_graph(files["dense"], files[name], split, replica) for split in splits}
     except Exception as error:  # onnxruntime raises kinds of its own.
         return describe(error)
 
 
-def time_onnx(files: OnnxFiles, packed_folder: Path, replica: Replica) -> dict[str, Any]:
-    """The report's `onnx`, without the scores."""
+def time_graphs(files: OnnxFiles, seconds: float, replica: Replica) -> Timings:
     dense, threads = replica.workload.dense, replica.workload.plan.latency_threads
     x = latency_batch(replica.data).to(_CPU)
-    models = {name: kind.load(dense, folder, threads) for name, (kind, folder) in files.items()}
-    timings = in_turns({name: partial(forward, model, x) for name, model in models.items()}, _CPU, _TIMING_SECONDS)
-    difference = forward(models["pruned"], x) - forward(Packed().load(dense, packed_folder).float(), x)
+    calls = {name: kind.load(dense, folder, threads).bare_call(x) for name, (kind, folder) in files.items()}
+    return in_turns(calls, _CPU, seconds)
+
+
+def time_onnx(files: OnnxFiles, packed_folder: Path, replica: Replica) -> dict[str, Any]:
+    """The report's `onnx`, without the scores."""
+    dense, x, (kind, folder) = replica.workload.dense, latency_batch(replica.data).to(_CPU), files["pruned"]
+    timings = time_graphs(files, _TIMING_SECONDS, replica)
+    difference = forward(kind.load(dense, folder), x) - forward(Packed().load(dense, packed_folder).float(), x)
     figures = {
-        name: {"bytes": sum(file.stat().st_size for file in folder.iterdir()), "latency_ms": spread(timings[name])}
+        name: {"bytes": folder_bytes(folder), "latency_ms": spread(timings[name])}
         for name, (_, folder) in files.items()
     }
     return {
-        "runtime": f"onnxruntime {onnx_module('onnxruntime').__version__}",
+        "runtime": _onnxruntime(),
         "hardware": hardware(_CPU),
         "largest_difference": float(difference.nan_to_num(0, 0, 0).abs().max()),
         **figures,
     }
+
+
+def _onnxruntime() -> str:
+    return f"onnxruntime {onnx_module('onnxruntime').__version__}"

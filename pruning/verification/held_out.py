@@ -1,12 +1,18 @@
 """Testing checkpoints against the budget on the held-out data."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Protocol
 
 from safetensors.torch import load_file
 
+from evoprune.pruning.compression.member import Member
+from evoprune.pruning.compression.quantization.decisions import CHOSEN_BITS
+from evoprune.pruning.export.base import compressed_model
+from evoprune.pruning.export.weight_files import packed_bytes
 from evoprune.pruning.runtime.events import Event, plain
 from evoprune.pruning.runtime.replica import Replica
 from evoprune.pruning.runtime.scoring import score, score_dense
@@ -21,35 +27,46 @@ class Trial:
     checkpoint: Checkpoint
     holdout: Scores
     spent: float  # the largest share of any budget, which holds up to 1; NaN without a budget
+    cost: float  # its recipe's, or under minimize: bytes the size of its real file
+
+
+class Serving(Protocol):
+    """Another runtime than torch. Both give scores on the held-out data."""
+
+    def dense_scores(self) -> Scores: ...
+
+    def scores(self, checkpoints: list[Checkpoint]) -> list[Scores]: ...
 
 
 class HeldOutTest:
     """Nothing scores the held-out data before the first call here, not even with the dense model."""
 
-    def __init__(self, context: SearchContext, dense_search: Scores) -> None:
+    def __init__(self, context: SearchContext, dense_search: Scores, serving: Serving | None = None) -> None:
         self._pool, self._emit, self._compression = context.evaluator.pool, context.emit, context.space.compression
         workload, self._confidence = context.evaluator.workload, context.spec.confidence
         self._on_search = BudgetCheck(workload.budgets, workload.metrics, dense_search)
+        self._serving = serving
         self._dense: Scores | None = None
         self.trials: list[Trial] = []  # in the order of testing
 
     @property
-    def dense(self) -> Scores:
+    def in_torch(self) -> BudgetCheck:
         if self._dense is None:
             (self._dense,) = self._pool.run([partial(score_dense, "holdout")])
-        return self._dense
+        return replace(self._on_search, dense=self._dense, confidence=self._confidence)
 
     @property
     def check(self) -> BudgetCheck:
-        return replace(self._on_search, dense=self.dense, confidence=self._confidence)
+        """In the runtime that will serve the result."""
+        return replace(self.in_torch, dense=self._serving.dense_scores()) if self._serving else self.in_torch
 
-    def spent(self, search: Scores, holdout: Scores) -> float:
-        if not self._on_search.budgets:
+    def _spent(self, check: BudgetCheck, search: Scores, holdout: Scores) -> float:
+        if not check.budgets:
             return math.nan
         if self._confidence > ESTIMATE:
-            return self.check.spent(holdout)
+            return check.spent(holdout)
         # The smallest checkpoint that one sample's estimate lets through overshoots on average, so two must agree.
-        return max(self._on_search.spent(search), self.check.spent(holdout))
+        return max(self._on_search.spent(search), check.spent(holdout))
 
     def passes_on_search_data(self, checkpoint: Checkpoint) -> bool:
         return self._on_search.spent(checkpoint.search) <= 1
@@ -61,8 +78,20 @@ class HeldOutTest:
             self._dense, *scores = self._pool.run([partial(score_dense, "holdout"), *calls])
         else:
             scores = self._pool.run(calls)
-        pairs = zip(checkpoints, scores, strict=True)
-        return [Trial(checkpoint, each, self.spent(checkpoint.search, each)) for checkpoint, each in pairs]
+        served = self._serving.scores(checkpoints) if self._serving else scores
+        costs: Sequence[float] = self.file_bytes(checkpoints) or [each.recipe.cost for each in checkpoints]
+        trials = []
+        for checkpoint, in_torch, as_served, cost in zip(checkpoints, scores, served, costs, strict=True):
+            # The weights are delivered beside the served file, so both must hold.
+            sides = (self.check, as_served), (self.in_torch, in_torch)
+            spent = max(self._spent(check, checkpoint.search, holdout) for check, holdout in sides)
+            trials.append(Trial(checkpoint, as_served, spent, cost))
+        return trials
+
+    def file_bytes(self, checkpoints: list[Checkpoint]) -> list[int]:
+        """Of their packed files, where that is the cost. Otherwise it is empty."""
+        wanted = checkpoints if self._compression.coded_size else []
+        return self._pool.run([partial(_packed_bytes, each.path) for each in wanted]) if wanted else []
 
     def test(self, checkpoints: list[Checkpoint]) -> list[Trial]:
         """They run side by side. Under a bound, those after the first miss do not count."""
@@ -77,10 +106,10 @@ class HeldOutTest:
 
     def smallest_pass(self) -> Trial | None:
         passed = [trial for trial in self.trials if trial.spent <= 1]
-        return min(passed, key=lambda trial: trial.checkpoint.recipe.cost, default=None)
+        return min(passed, key=lambda trial: trial.cost, default=None)
 
     def _announce(self, trial: Trial) -> None:
-        cost, within = trial.checkpoint.recipe.cost, trial.spent <= 1
+        cost, within = trial.cost, trial.spent <= 1
         data = {
             "factor": self._compression.dense_cost / cost,
             "budget_spent": trial.spent,
@@ -96,6 +125,12 @@ class HeldOutTest:
         self._emit(Event("verify", "rung", message, data=plain(data)))
 
 
+def _packed_bytes(path: Path, member: Member) -> int:
+    return packed_bytes(compressed_model(member.workload.dense, member.compression, load_file(path)))
+
+
 def _score(path: Path, replica: Replica) -> Scores:
-    replica.student.load(load_file(path))
+    tensors = load_file(path)
+    tensors.pop(CHOSEN_BITS, None)  # In torch the weights are served with exact activations.
+    replica.student.load(tensors)
     return score(replica.student, replica.teacher, "holdout", decode=replica.workload.decodes)

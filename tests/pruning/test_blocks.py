@@ -7,12 +7,13 @@ import runpy
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 
 from evoprune import SpecError
 from evoprune.pruning.compression.base import Refit
+from evoprune.pruning.export.base import compressed_model
 from evoprune.pruning.export.onnx import Onnx
 from evoprune.pruning.export.weight_files import ModelFolder, Packed, has_the_narrow_shapes
-from evoprune.pruning.job.delivery import compressed_model
 from evoprune.pruning.runtime.memory import write_tensors
 from evoprune.pruning.search.evaluator import LOG_DIVERGENCE
 from tests import hub, residual, shapes, texts
@@ -37,7 +38,7 @@ def without(started, *names, halved=False):
     ]
     path = started.pool.scratch / "without.safetensors"
     write_tensors(started.member.apply(started.source, started.recipe(tuple(options)), Refit("full")), path)
-    return compressed_model(started.workload.dense, started.compression, path)
+    return compressed_model(started.workload.dense, started.compression, load_file(path))
 
 
 @pytest.mark.parametrize(

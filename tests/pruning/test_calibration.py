@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from evoprune.pruning.compression.sparsity.statistics import input_statistics
+from evoprune.pruning.compression.calibration import input_statistics
 from evoprune.pruning.models.recording import Layout
 from evoprune.pruning.models.weights import Weight
 

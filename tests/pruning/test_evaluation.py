@@ -75,17 +75,19 @@ def test_rules_from_a_sample_of_the_weights_are_near_those_from_all(start, monke
     model = nn.Sequential(nn.Linear(12, 3000), nn.Linear(3000, 40), nn.Linear(40, 4))
     model[1].weight.data[::2] = 0
     job = start(model, blobs(100, seed=0), method="magnitude")
-    exact = job.space.rule_at(job.compression.rules(job.source)[rule], 60_000)
+    exact = job.space.rule_at(job.compression.rules(job.source)[rule], job.space.high, 60_000)
     monkeypatch.setattr(compressor, "_SAMPLED_FROM", 20_000)
     monkeypatch.setattr(compressor, "_SAMPLE", 10_000)
-    sampled = job.space.rule_at(job.compression.rules(job.source)[rule], 60_000)
+    sampled = job.space.rule_at(job.compression.rules(job.source)[rule], job.space.high, 60_000)
     assert sampled == pytest.approx(exact, abs=0.05)
     assert (sampled != exact).any()
 
 
 def test_the_global_rule_is_one_threshold(start, mlp, data):
     job = start(mlp, data, method="magnitude")
-    recipe = job.space.recipe_at(job.space.rule_at(job.compression.rules(job.source)["global"], 500), 500)
+    recipe = job.space.recipe_at(
+        job.space.rule_at(job.compression.rules(job.source)["global"], job.space.high, 500), 500
+    )
     sizes = [layer.weight.abs().flatten() for layer in mlp[::2]]
     threshold = torch.cat(sizes).topk(500).values[-1]
     assert recipe.options == pytest.approx([int((each >= threshold).sum()) for each in sizes], abs=2)

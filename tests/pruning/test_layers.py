@@ -204,7 +204,9 @@ def test_four_calibration_rows_are_survived_with_a_warning(start, mlp, data, met
 def test_the_scale_of_a_layer_does_not_matter(start, mlp, data):
     def by_lamp():
         job = start(mlp, data, distill_steps=30)
-        recipe = job.space.recipe_at(job.space.rule_at(job.compression.rules(job.source)["lamp"], 364), 364)
+        recipe = job.space.recipe_at(
+            job.space.rule_at(job.compression.rules(job.source)["lamp"], job.space.high, 364), 364
+        )
         return recipe.rates, job.checkpoint(recipe.options).validation.divergence
 
     plain_rates, plain = by_lamp()

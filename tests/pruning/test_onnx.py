@@ -1,7 +1,6 @@
 """The ONNX formats. What they write is opened here with onnxruntime itself, as a user would open it."""
 
 import json
-import os
 from types import SimpleNamespace
 
 import psutil
@@ -13,23 +12,13 @@ from torch import nn
 from evoprune import SpecError
 from evoprune.pruning.export import onnx
 from evoprune.pruning.export.base import CompressedModel, NotExportableError
-from evoprune.pruning.export.onnx import Onnx, OnnxInt8, onnx_module
+from evoprune.pruning.export.onnx import Onnx
+from evoprune.pruning.export.onnx_int8 import OnnxInt8
+from evoprune.pruning.export.onnx_session import onnx_module
 from evoprune.pruning.models.outputs import Convention, Named, Tokens, forward, forward_all
 from tests import models, shapes
-from tests.exporting import dense_model
+from tests.exporting import dense_model, served, session
 from tests.support import quick
-
-
-def session(path):
-    runtime = onnx_module("onnxruntime")
-    assert os.environ["ORT_DISABLE_TELEMETRY"] == "1"
-    return runtime.InferenceSession(str(path), providers=["CPUExecutionProvider"])
-
-
-def served(path, **inputs):
-    exported = session(path)
-    outputs = exported.run(None, {name: each.numpy() for name, each in inputs.items()})
-    return {each.name: torch.from_numpy(value) for each, value in zip(exported.get_outputs(), outputs, strict=True)}
 
 
 def written(kind, module, folder):

@@ -17,11 +17,11 @@ import evoprune
 from evoprune import JobSpec, SpecError
 from evoprune.pruning.compression.composition import Compression
 from evoprune.pruning.data.mixing import mixed, takes_mixed_inputs
-from evoprune.pruning.job import planning
+from evoprune.pruning.job import pipeline, planning
 from evoprune.pruning.models.outputs import Named
 from evoprune.pruning.runtime.scoring import probe_divergence
 from evoprune.pruning.runtime.snapshots import Snapshots
-from evoprune.pruning.search import evolution, timed
+from evoprune.pruning.search import evolution
 from evoprune.pruning.search.allocation import fixed_rules
 from evoprune.pruning.search.fitness import recoverable_divergence
 from evoprune.pruning.search.pacing import Scale, harshness_at
@@ -118,7 +118,7 @@ class TestMilliseconds:
             member.become(member.sources.of(path), recipe)
             return 1 + sum(each.numel() for each in member.student.model.parameters()) / 1000
 
-        monkeypatch.setattr(timed, "_median_ms", milliseconds)
+        monkeypatch.setattr(pipeline, "ms_in_torch", milliseconds)
 
     def test_the_result_is_timed_and_scaled_into_the_target(self):
         report = narrowed(target="4ms", structure=None).report
@@ -174,7 +174,7 @@ def test_the_rules_for_blocks_go_in_their_orders(start):
     for parameter in model.layers[1].left[2].parameters():
         parameter.data *= 1e-3
     started = start(model, blobs(200, 1, SEQUENCES), structure="blocks")
-    rules, block = fixed_rules(started.space, started.source), 6 * 2 * 16 * 32
+    rules, block = fixed_rules(started.space, started.source, {"": started.space.high}), 6 * 2 * 16 * 32
 
     def kept(name, gone):
         return started.space.recipe(rules[name](started.space.most_cost - gone * block)).options

@@ -7,14 +7,14 @@ from functools import partial
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 from torch import nn
 
 from evoprune import JobSpec
 from evoprune.pruning.compression.base import Refit
-from evoprune.pruning.compression.composition import calibrate, time_layers
-from evoprune.pruning.export.base import CompressedModel
+from evoprune.pruning.compression.member import calibrate, time_layers
+from evoprune.pruning.export.base import CompressedModel, compressed_model
 from evoprune.pruning.export.onnx import Onnx
-from evoprune.pruning.job.delivery import compressed_model
 from evoprune.pruning.models.architectures import Luong
 from evoprune.pruning.models.loading import load_model
 from evoprune.pruning.models.outputs import Convention, Tokens, forward
@@ -206,7 +206,7 @@ def test_a_narrowed_model_reloads_and_can_be_narrowed_again(build, x, tmp_path):
 @pytest.mark.parametrize(("build", "x"), [(widths.Tagger, IDS), (widths.Encoder, IDS), (widths.LeNet, IMAGES)])
 def test_a_narrowed_model_exports_to_onnx(build, x, start, tmp_path, older_exporter):
     job = start(build().eval(), (x, build()(x).argmax(-1)), structure="channels")
-    model = compressed_model(job.workload.dense, job.compression, job.checkpoint(0.5).path)
+    model = compressed_model(job.workload.dense, job.compression, load_file(job.checkpoint(0.5).path))
     Onnx(x, {}).write(model, tmp_path)
     torch.testing.assert_close(Onnx(x, {}).load(model.dense, tmp_path)(x), model.build()(x), rtol=1e-3, atol=1e-4)
 

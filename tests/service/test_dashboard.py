@@ -96,8 +96,9 @@ def test_a_job_is_uploaded_watched_downloaded_and_built_at_another_point(page, p
 
     expect(page.locator(".headline")).to_contain_text("held-out examples")
     expect(page.locator("h1")).to_have_text(f"{HTML} verified")
-    for chart in ("rates", "classes"):
-        expect(page.locator(f"[data-chart={chart}] .ytick", has_text=LABEL)).to_have_count(1)
+    for chart, count in {"rates": 2, "classes": 1}.items():  # The group has a rate and its bits.
+        expect(page.locator(f"[data-chart={chart}] .ytick", has_text=LABEL)).to_have_count(count)
+    expect(page.get_by_role("group", name="Beside plain int8")).to_contain_text("plain int8 weights")
     assert page.locator("main img, main a[href=x], main b").count() == 0
     with page.expect_download() as download:
         page.get_by_role("link", name="report.json").click()
@@ -160,7 +161,7 @@ def test_a_failed_job_is_resumed_with_a_token(page, http, uploaded, seen):
 
 def test_the_form_sends_a_token_beside_the_spec(page, http, job, seen):
     page.goto(f"{http.base_url}/#/new")
-    page.locator("select").first.select_option("name")
+    field(page, "Source").select_option("name")
     field(page, "Model name").fill("hf:team/private")
     field(page, "Validation data").set_input_files(job["data"])
     field(page, "Confidence (optional)").fill("0.5")

@@ -84,7 +84,7 @@ def find_channels(inspected: InspectedModel) -> tuple[ChannelGraph, list[Weight]
             sets.remove(channels)
             whole.update((name, reason) for name, _ in channels.producers)
 
-    widths = {each: allowed_widths(each, spec.round_to) for each in sets}
+    widths = {each: allowed_widths(each, spec) for each in sets}
     if spec.uniform_widths:
         families = stated_by_config(dense, widths)
         widths = {each: family.widths for family in families for each in family.sets}

@@ -16,17 +16,24 @@ from evoprune.pruning.spec.job import JobSpec
 
 _WIDEST_STEP = 8  # channels: one AVX register of fp32, and what tensor cores ask for
 _LEAST_STEPS = 8
+# onnxruntime's convolutions work on 16 channels at a time: 12 take longer than 16, and 24 about as long as 32.
+_ONNX_STEP, _ONNX_NARROW_WIDTHS = 16, (2, 4, 8)
 _SPACING = 0.96
 _SCRIPTED = "belongs to a scripted module; give the model unscripted"
 
 
-def allowed_widths(channels: ChannelSet, round_to: int | None) -> list[int]:
+def allowed_widths(channels: ChannelSet, spec: JobSpec) -> list[int]:
     """In units, and at least 4% apart. By default the multiple is 8 channels, or less where that leaves few steps."""
     width = channels.units * channels.channels_each
-    multiple = round_to or min(_WIDEST_STEP, 2 ** int(math.log2(max(width / _LEAST_STEPS, 1))))
+    in_onnx = spec.runtime == "onnx" and not spec.round_to
+    multiple = spec.round_to or min(_WIDEST_STEP, 2 ** int(math.log2(max(width / _LEAST_STEPS, 1))))
     step = multiple // math.gcd(multiple, channels.channels_each)
     widths = [channels.units]
-    for units in reversed(range(step, channels.units, step)):
+    possible = list(range(step, channels.units, step))
+    if in_onnx and not channels.heads:
+        counts = {units: units * channels.channels_each for units in range(1, channels.units)}
+        possible = [units for units, count in counts.items() if count % _ONNX_STEP == 0 or count in _ONNX_NARROW_WIDTHS]
+    for units in reversed(possible):
         if channels.fewest <= units <= widths[-1] * _SPACING:
             widths.append(units)
     return widths[::-1]
@@ -60,7 +67,7 @@ def objection(spec: JobSpec, channels: ChannelSet, fixed: dict[str, str], dense:
     aliases = [name for names in dense.tied if names[0] in producers for name in names]
     if spec.include and not matches(aliases, spec.include):
         return "the layer does not match include"
-    if len(allowed_widths(channels, spec.round_to)) < 2:
+    if len(allowed_widths(channels, spec)) < 2:
         return "they are too few to leave a smaller multiple of round_to" if spec.round_to else "they are too few"
     return None
 

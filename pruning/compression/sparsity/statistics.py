@@ -1,6 +1,6 @@
 """What a refit needs to know about each layer: its inputs, and how much an error in each of its outputs matters."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import ExitStack
 from functools import partial
@@ -9,20 +9,21 @@ import torch
 from torch import Tensor, nn
 
 from evoprune.pruning.compression.base import Source
-from evoprune.pruning.compression.calibration import TALLEST_FISHER, calibration_inputs, keeps_bfloat16
+from evoprune.pruning.compression.calibration import (
+    TALLEST_FISHER,
+    calibration_inputs,
+    input_statistics,
+    keeps_bfloat16,
+)
 from evoprune.pruning.models.checkpoints import State
-from evoprune.pruning.models.outputs import ModelInput, differentiable, forward, forward_all, tensor_at
+from evoprune.pruning.models.outputs import ModelInput, differentiable, forward_all, tensor_at
 from evoprune.pruning.models.precision import native_products
-from evoprune.pruning.models.recording import Recorder, Use
 from evoprune.pruning.models.weights import Weight
 from evoprune.pruning.runtime.clock import Deadline
 from evoprune.pruning.runtime.replica import Replica
 from evoprune.pruning.spec.errors import describe
 from evoprune.pruning.tasks.divergences import ModelDivergence
 
-WIDEST_GRAM = 8192  # Wider inputs get only the diagonal: the whole matrix would take gigabytes.
-# A convolution has many vectors in each example. Past these counts, more cost time and change nothing.
-_LEAST_ROWS, _ENOUGH_PER_INPUT = 1536, 64
 _BACKWARD_COST = 3  # in forward passes, so the sensitivities get that much less data
 
 
@@ -64,51 +65,6 @@ def _write(kind: str, statistics: dict[str, State], weights: list[Weight], sourc
     for index, weight in enumerate(weights):
         if weight.name in statistics:
             source.write(f"{kind}-{index}", statistics[weight.name])
-
-
-def input_statistics(model: nn.Module, weights: list[Weight], batches: Iterable[ModelInput]) -> dict[str, State]:
-    """For each weight, in fp32, those of these that apply:
-
-    `gram` [blocks, inputs, inputs] is the sum of x x^T over its inputs, `energy` [blocks, inputs] is that sum's
-    diagonal, `vectors` counts its terms, and `usage` [rows] counts the look-ups of each row of an embedding.
-    """
-    layouts = {weight.name: weight.layout for weight in weights}
-    statistics: dict[str, State] = defaultdict(dict)
-    vectors = Counter[tuple[str, int | None]]()  # by weight and block; on the host, so that no GPU is waited for
-    finished = set[str]()
-
-    def add(name: str, key: str, value: Tensor, block: int | None = None) -> None:
-        if key not in statistics[name]:
-            statistics[name][key] = value.new_zeros((layouts[name].blocks, *value.shape[1:]))
-        (statistics[name][key] if block is None else statistics[name][key][block : block + 1]).add_(value)
-
-    def record(name: str, use: Use) -> None:
-        if name not in layouts or use.inputs is None or name in finished:
-            return
-        layout = layouts[name]
-        if use.layout.embeds:
-            ids = use.inputs()
-            usage = statistics[name].setdefault("usage", torch.zeros(len(use.weight), device=ids.device))
-            usage.index_add_(0, ids, torch.ones(len(ids), device=ids.device))
-        elif (use.layout.blocks, use.layout.transposed) == (layout.blocks, layout.transposed):
-            x = use.inputs().float()
-            vectors[name, use.block] += x.shape[1]
-            add(name, "energy", x.square().sum(1), use.block)
-            if x.shape[2] <= WIDEST_GRAM:
-                add(name, "gram", x.mT @ x, use.block)
-
-    rows = 0
-    with Recorder(model, record):
-        for x in batches:
-            forward(model, x)
-            rows += len(x)
-            if rows >= _LEAST_ROWS:
-                wanted = {name: _ENOUGH_PER_INPUT * statistics[name]["energy"].shape[1] for name, _ in vectors}
-                finished |= wanted.keys() - {name for (name, _), count in vectors.items() if count < wanted[name]}
-    for (name, block), count in vectors.items():
-        blocks = layouts[name].blocks if block is None else 1
-        add(name, "vectors", statistics[name]["energy"].new_full((blocks,), count), block)
-    return statistics
 
 
 def output_statistics(

@@ -6,7 +6,8 @@ import { comesFromHub, hubTokenField } from "./fields.js";
 import { bytes } from "./format.js";
 
 const FILES = new Map([
-  ["packed.safetensors", "the weights without their zeros"],
+  ["model.onnx", "the model for onnxruntime"],
+  ["packed.safetensors", "the weights in the least room"],
   ["load.py", "loads either checkpoint"],
   ["model/model.safetensors", "the weights at full size"],
   ["report.html", "this page, to keep or send"],
@@ -78,6 +79,7 @@ export function resultParts(job, { headline, figures, tables, notes, loading }, 
     top: [
       h("p.headline", headline),
       h("dl.figures", figures.map(figure)),
+      ...(tables.plain_int8 ? [card(tables.plain_int8.title, shown(tables.plain_int8))] : []),
       card(tables.comparison.title, shown(tables.comparison), h("ul.notes", notes.map((note) => h("li", note)))),
     ],
     groups: [tables.groups && shown(tables.groups), !tables.skipped && h("p.muted", "No layer was skipped.")].filter(Boolean),

@@ -66,10 +66,29 @@ export function dataSection(given, signal) {
   return { fields: fields.slice(0, 4), more: [layout, ...fields.slice(4)], owners: Object.fromEntries(pairs.map(owner)) };
 }
 
+/** What the user wants, and where the model will run. All that is about pruning follows from these two. */
+export function aimSection(given) {
+  const aims = { bytes: "A smaller file", latency: "A faster model" };
+  const wanted = given.model ? (given.minimize ?? "") : "bytes"; // An earlier job may have left it to its other settings.
+  const others = { "": "As the other settings imply", macs: "Fewer multiplications", weights: "Fewer weights" };
+  const aim = choiceField("I want", null, Object.entries(wanted in aims ? aims : { ...aims, [wanted]: others[wanted] }), wanted);
+  const runtimes = [["torch", "PyTorch"], ["onnx", "ONNX Runtime, on a CPU"]];
+  const runtime = choiceField("It will run in", "The result is timed and verified there. Only ONNX Runtime gains speed from int8.", runtimes, given.runtime ?? "torch");
+  const batch = textField("Batch size (optional)", "How many inputs you serve at once. Default: 64, or fewer for a large model.", given.latency_batch_size, "64");
+  const threads = textField("Threads (optional)", "That serve one batch. Default: the job's cores.", given.latency_threads);
+  const update = () => {
+    const timed = aim.value() !== "bytes" || runtime.value() === "onnx";
+    for (const each of [batch, threads]) each.element.hidden = !timed && !each.value();
+  };
+  for (const each of [aim, runtime]) each.element.addEventListener("change", update);
+  update();
+  return { fields: [aim, runtime, batch, threads], owners: { minimize: aim, runtime, latency_batch_size: batch, latency_threads: threads } };
+}
+
 export function goalSection(given) {
-  const goals = [["budget", "As small as a loss that I accept allows"], ["target", "A fixed size or time, with the least loss"]];
+  const goals = [["budget", "As far as a loss that I accept allows"], ["target", "To a fixed size or time, with the least loss"]];
   if (given.rates) goals.push(["rates", "The same rates again"]);
-  const goal = choiceField("Goal", null, goals, given.rates ? "rates" : given.target ? "target" : "budget");
+  const goal = choiceField("How far", null, goals, given.rates ? "rates" : given.target ? "target" : "budget");
   const [, metric = "accuracy", amount = "1", unit = "pt"] = given.budget?.[0]?.match(/^(.+):(.+?)(pt|%|abs)$/) ?? [];
   const parts = [
     h("input", { value: amount, inputmode: "decimal" }),
@@ -78,13 +97,13 @@ export function goalSection(given) {
   ];
   const budget = field("Budget", "The most that may be lost, on data that the search never sees.", parts, () => `${parts[2].value}:${parts[0].value.replace(",", ".")}${parts[1].value}`);
   const further = textField("Further budgets (optional)", "All must hold.", given.budget?.slice(1).join(", "), "worst-class-recall:3pt");
-  const target = textField("Target", "How much of the prunable part's cost is cut, as 50% or 10x, or the time that one batch may take, as 5ms.", given.target ?? "4x");
+  const target = textField("Target", "A size, as 200kB; the time for one batch, as 5ms; or a factor, as 10x.", given.target ?? "4x");
   // Left empty, it is not sent, and the server fills in its default. Without a budget the server would refuse it.
   const confidence = textField("Confidence (optional)", "How sure it must be that the budget holds on unseen data. Default: 0.9. At 0.5 only the estimate must hold.", given.confidence, "0.9");
   const ofBudget = [budget, further, confidence];
   switching(goal, { budget: ofBudget, target: [target], rates: given.budget ? ofBudget : [] });
-  const structures = { weights: "Single weights: a smaller file", "blocks,channels": "Blocks and channels: the fastest model", channels: "Only channels and heads", blocks: "Only whole blocks", "2:4": "A 2:4 pattern" };
-  const removed = String(given.structure ?? "weights");
+  const structures = { "": "Whatever serves the aim", weights: "Single weights", "blocks,channels": "Blocks and channels", channels: "Only channels and heads", blocks: "Only whole blocks", "2:4": "A 2:4 pattern" };
+  const removed = String(given.structure ?? "");
   const structure = choiceField("Remove", null, Object.entries({ [removed]: removed, ...structures }), removed);
   const efforts = { quick: "Quick: a fifth of the work", normal: "Normal", thorough: "Thorough: five times the work", max: "All of the time limit" };
   const effort = choiceField("Effort", null, Object.entries(efforts), given.effort ?? "normal");
@@ -99,7 +118,7 @@ export function goalSection(given) {
     effort,
     time_limit: time,
   };
-  return { fields: [goal, budget, confidence, target, structure, effort, time], more: [further], owners };
+  return { fields: [goal, budget, confidence, target, effort, time], more: [further, structure], owners };
 }
 
 /** Every field of the spec that no other section has. */

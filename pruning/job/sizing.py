@@ -1,0 +1,44 @@
+"""Holding a result to a target in bytes, by the size of its real file."""
+
+from dataclasses import replace
+from functools import partial
+
+from evoprune.pruning.report.outcome import Selection
+from evoprune.pruning.runtime.clock import Deadline
+from evoprune.pruning.search.context import SearchContext
+from evoprune.pruning.search.store import CheckpointStore
+from evoprune.pruning.spec.errors import JobError
+from evoprune.pruning.training.checkpoints import build, build_recovered
+from evoprune.pruning.verification.held_out import HeldOutTest
+
+_TRIES, _MARGIN, _WORK = 6, 0.985, 0.5  # The last is of a normal round: the cut is slight.
+
+
+def within_size(
+    context: SearchContext, store: CheckpointStore, selection: Selection, held_out: HeldOutTest
+) -> Selection:
+    """Training moves a file's size by a few percent. A result that is then too large is pruned a little further."""
+    chosen, target_bytes, pool = selection.chosen, context.spec.target_bytes, context.evaluator.pool
+    assert chosen is not None
+    assert target_bytes is not None
+    for attempt in range(1, _TRIES + 2):
+        if chosen.cost <= target_bytes:
+            break
+        if attempt > _TRIES:
+            raise JobError(
+                f"target: the file stayed at {chosen.cost:,.0f} bytes, over {context.spec.target}. Give a larger one."
+            )
+        base, path = chosen.checkpoint, pool.scratch / f"smaller-{attempt}.safetensors"
+        space = store.context_on(base, context.clock.share(0.1)).space
+        point = space.point(base.recipe.rates)
+        recipe = space.recipe_at(point, space.cost(point) * (_MARGIN * target_bytes / chosen.cost) ** attempt)
+        deadline: Deadline = context.clock.share(0.3)
+        if base.effort:
+            call = partial(build_recovered, base, recipe, base.effort, _WORK, path, deadline)
+        else:
+            call = partial(build, base.path, True, recipe, path, deadline)
+        (chosen,) = held_out.measure(pool.run([call]))
+        selection = replace(
+            selection, chosen=chosen, frontier=[*selection.frontier, chosen.checkpoint], built=selection.built + 1
+        )
+    return selection
