@@ -1,0 +1,1 @@
+"""Quantised results: their speed in onnxruntime, and their bytes on disk."""
