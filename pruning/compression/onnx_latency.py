@@ -1,4 +1,4 @@
-"""The latency table of `runtime: onnx`, as a cost. export/onnx_timing.py measures it; docs/speed.md describes it."""
+"""The latency table of `runtime: onnx`, as a cost. export/onnx_timing.py measures it; docs/quantization.md has it."""
 
 import math
 from typing import Any

@@ -1,7 +1,7 @@
 """The latency table of `runtime: onnx`: each layer timed in onnxruntime at its possible widths, in float and in int8.
 
 A layer is timed as a graph of its own, by onnxruntime's profiler. That tells its kernel from the conversions around it,
-which vanish between like layers. docs/speed.md describes the table.
+which vanish between like layers. docs/quantization.md has the table.
 """
 
 import json
@@ -25,7 +25,7 @@ from evoprune.pruning.export.served import layers_by_node
 from evoprune.pruning.models.inspection import inspect_model
 from evoprune.pruning.models.outputs import arguments_for
 from evoprune.pruning.models.weights import Weight
-from evoprune.pruning.runtime.timing import latency_batch
+from evoprune.pruning.runtime.timing import latency_batch, sizes_to_time
 
 _PASSES = 5  # The least time of all counts, since noise only adds.
 _MACS_PER_TABLE, _FEWEST_CELLS, _MOST_CELLS = 6e10, 9, 36
@@ -113,7 +113,7 @@ class _Timer:
             _MACS_PER_TABLE / (call.rows * call.positions * math.prod(call.shape)), _FEWEST_CELLS, _MOST_CELLS
         )
         points = max(3, round(cells ** (1 / max(1, sum(len(each) > 1 for each in possible)))))
-        first, second = (_thinned(each, min(points, 12)) for each in possible)
+        first, second = (sizes_to_time(each, min(points, 12)) for each in possible)
         if (key := repr([call, first, second])) not in self._known:
             # Float and int8 take turns, so that they meet the same noise.
             ms = np.array([[self._time(call, each, int8) for int8 in (False, True)] for each in product(first, second)])
@@ -190,8 +190,3 @@ def _convolution(call: _Call, sizes: tuple[int, int], int8: bool) -> Graph:
         node("DequantizeLinear", ["sums", *grid], ["y"]),
     ]
     return nodes, grid | weight, shape
-
-
-def _thinned(sizes: list[int], count: int) -> list[int]:
-    wanted = np.linspace(math.sqrt(sizes[0]), math.sqrt(sizes[-1]), count) ** 2
-    return sizes if len(sizes) <= count else sorted({min(sizes, key=lambda size: abs(size - aim)) for aim in wanted})

@@ -1,5 +1,6 @@
 """Timing models on one batch."""
 
+import math
 import platform
 import re
 import time
@@ -91,6 +92,12 @@ class _WeightTimer(TorchFunctionMode):
         for name, size in (sizes or {"": 1}).items():
             self.spent_ms[name] += spent_ms * size / max(sum(sizes.values()), 1)
         return result
+
+
+def sizes_to_time(sizes: list[int], count: int) -> list[int]:
+    """At most `count` of these rising sizes, for a latency table. The small ones lie closer together."""
+    wanted = np.linspace(math.sqrt(sizes[0]), math.sqrt(sizes[-1]), count) ** 2
+    return sizes if len(sizes) <= count else sorted({min(sizes, key=lambda size: abs(size - aim)) for aim in wanted})
 
 
 def spread(values: Any) -> dict[str, float]:

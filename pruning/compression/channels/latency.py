@@ -25,7 +25,7 @@ from evoprune.pruning.models.recurrence import Cell, Recurrence
 from evoprune.pruning.models.tensors import tensors_in
 from evoprune.pruning.models.weights import Weight
 from evoprune.pruning.runtime.replica import Replica
-from evoprune.pruning.runtime.timing import latency_batch, milliseconds, using_threads
+from evoprune.pruning.runtime.timing import latency_batch, milliseconds, sizes_to_time, using_threads
 from evoprune.pruning.tasks.scores import Array
 
 _MACS_PER_TABLE, _FEWEST_CELLS, _MOST_CELLS = 2e10, 6, 144  # about a second of timing for each distinct layer
@@ -122,7 +122,7 @@ class _Timer(Watcher):
         possible = [self._possible((name, axis), weight.shape[axis]) for axis in (0, 1)]
         cells = min(max(_MACS_PER_TABLE / (macs * self._batch_size), _FEWEST_CELLS), _MOST_CELLS)
         points = max(3, round(cells ** (1 / max(1, sum(len(each) > 1 for each in possible)))))
-        first, second = self.sizes[name] = _thinned(possible[0], points), _thinned(possible[1], points)
+        first, second = self.sizes[name] = sizes_to_time(possible[0], points), sizes_to_time(possible[1], points)
         if (key := repr([layout, first, second])) not in self._known:
             calls = [narrowed(sizes) for sizes in product(first, second)]
             self._known[key] = self._least(calls).reshape(len(first), len(second))
@@ -142,11 +142,6 @@ class _Timer(Watcher):
 
 def _is_random(step: Step) -> bool:
     return torch.Tag.nondeterministic_seeded in step.func.tags and "attention" not in step.name
-
-
-def _thinned(sizes: list[int], count: int) -> list[int]:
-    wanted = np.linspace(math.sqrt(sizes[0]), math.sqrt(sizes[-1]), count) ** 2
-    return sizes if len(sizes) <= count else sorted({min(sizes, key=lambda size: abs(size - aim)) for aim in wanted})
 
 
 def _narrowed(step: Step, transposed: bool, sizes: tuple[int, int]) -> Callable[[], Any]:
