@@ -1,5 +1,6 @@
 """`evoprune.prune`: a job in the caller's own program."""
 
+import copy
 import os
 import shutil
 import sys
@@ -12,18 +13,22 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from evoprune.pruning.data.arrays import read_examples
+from evoprune.pruning.data.arrays import collect
+from evoprune.pruning.export.artifacts import PACKED
 from evoprune.pruning.export.weight_files import Packed
 from evoprune.pruning.job.inputs import Inputs
 from evoprune.pruning.job.pipeline import Finished
+from evoprune.pruning.models.pretrained.huggingface import quiet_transformers
+from evoprune.pruning.models.standalone import load_pruned
 from evoprune.pruning.runtime.events import Event
 from evoprune.pruning.runtime.pool import isolated
 from evoprune.pruning.spec.errors import SpecError
 from evoprune.pruning.spec.job import DATA_FIELDS, JobSpec
-from evoprune.pruning.tasks.scores import OwnScore
+from evoprune.pruning.tasks.own_score import OwnScore
 from evoprune.service.cli.progress import show_progress
+from evoprune.service.in_memory import as_table, is_sentence_transformer, names_files
 from evoprune.service.out_folder import claim_folder, copy_artifacts
 from evoprune.workers.devices import RAY, devices_for
 from evoprune.workers.dispatch import CannotTravelError
@@ -56,7 +61,7 @@ def prune(
     data: Any,
     budget: str | list[str] | None = None,
     *,
-    score: Callable[[Tensor, Tensor], Any] | None = None,
+    score: Callable[[Any, Any], Any] | None = None,
     higher_is_better: bool | None = None,
     progress: bool | None = None,
     **options: Any,
@@ -65,12 +70,13 @@ def prune(
 
     Args:
         model: A module, which is left untouched, or `FILE.py:callable` with `weights=`.
-        data: An `(x, y)` pair of tensors or arrays, a Dataset or DataLoader of such pairs, an array file, a text file,
-            or the two files of parallel text.
+        data: Inputs `x` or an `(x, y)` pair, as tensors or arrays; a dict or a tuple of several inputs; a Dataset or
+            DataLoader of any of those; a list of texts; a file; or the two files of parallel text.
             `holdout=`, `train=` and `test=` take the same.
-        budget: The loss that you accept, as in `perplexity:5%`. Without it or a `target=`, `accuracy:1pt`.
+        budget: The loss that you accept, as in `perplexity:5%` or, with no labels, `agreement:1pt`.
+            Without it or a `target=`, `accuracy:1pt`.
         score: Your own metric, for a budget such as `score:2%`. It is called as `score(outputs, y)` on a whole
-            split, and returns one number, or one per row.
+            split, and returns one number, or one per row. Under `task="outputs"` it gets all that `forward` returns.
         higher_is_better: The direction of `score`; required with it.
         progress: Whether to show progress on standard error. By default, if that is a terminal.
         **options: Any other field of `JobSpec`.
@@ -88,12 +94,17 @@ def prune(
     if not has_goal:
         budget = "accuracy:1pt"
     own_score = OwnScore(score, bool(higher_is_better)) if score is not None else None
-    inputs = _inputs(model, {"data": data, "budget": budget, **options}, own_score)
+    values = {"data": data, "budget": budget, **options}
     artifacts = Path(tempfile.mkdtemp(prefix="evoprune-result-"))
     try:
-        finished = _run(inputs, artifacts, started, sys.stderr.isatty() if progress is None else progress)
+        with tempfile.TemporaryDirectory(prefix="evoprune-inputs-") as scratch:
+            inputs = _inputs(model, values, own_score, Path(scratch))
+            finished = _run(inputs, artifacts, started, sys.stderr.isatty() if progress is None else progress)
         with isolated():
-            pruned = Packed().load(finished.dense, artifacts)
+            if isinstance(model, nn.Module) and is_sentence_transformer(model):
+                pruned = load_pruned(copy.deepcopy(model), artifacts / PACKED).eval()
+            else:
+                pruned = Packed().load(finished.dense, artifacts)
             if isinstance(model, nn.Module):
                 pruned.to(next(model.parameters()).device)
     except BaseException:
@@ -102,22 +113,24 @@ def prune(
     return Result(pruned, finished.report, artifacts)
 
 
-def _inputs(model: nn.Module | str, values: dict[str, Any], own_score: OwnScore | None) -> Inputs:
+def _inputs(model: nn.Module | str, values: dict[str, Any], own_score: OwnScore | None, scratch: Path) -> Inputs:
+    """Texts and a model of sentence-transformers are saved in `scratch`, to be read as their files would be."""
     if not isinstance(model, nn.Module | str):
         raise SpecError(f"model: a {type(model).__name__} is no model. Give a torch.nn.Module or FILE.py:callable.")
     live = {field: values.get(field) for field in DATA_FIELDS}
-    live = {field: value for field, value in live.items() if value is not None and not _names_files(value)}
+    live = {field: value for field, value in live.items() if value is not None and not names_files(value)}
+    tables = {field: path for field, value in live.items() if (path := as_table(value, scratch / f"{field}.jsonl"))}
+    live = {field: value for field, value in live.items() if field not in tables}
     name = model if isinstance(model, str) else type(model).__name__
-    spec = JobSpec(model=name, **values | dict.fromkeys(live, _IN_MEMORY))
+    if is_sentence_transformer(model):
+        with quiet_transformers():
+            model.save(str(scratch / name), create_model_card=False)  # type: ignore[operator, union-attr]
+        model = name = str(scratch / name)
+    spec = JobSpec(model=name, **values | dict.fromkeys(live, _IN_MEMORY) | tables)
     with isolated():
         torch.default_generator.manual_seed(spec.seed)  # A loader may shuffle.
-        arrays = {field: read_examples(value, field) for field, value in live.items()}
+        arrays = {field: collect(value, field) for field, value in live.items()}
     return Inputs(spec, None if isinstance(model, str) else model, arrays, own_score)
-
-
-def _names_files(value: Any) -> bool:
-    many = value if isinstance(value, list | tuple) and value else [value]
-    return all(isinstance(each, str | os.PathLike) for each in many)
 
 
 def _run(inputs: Inputs, artifacts: Path, started: float, visible: bool) -> Finished:

@@ -21,11 +21,13 @@ from evoprune.pruning.search.space import Space
 from evoprune.pruning.training.checkpoints import build
 from evoprune.service import library
 
+_SCRATCH = tempfile.TemporaryDirectory()
+
 
 def inputs_of(model, data, budget=None, **options):
     """From the arguments of `evoprune.prune`. With no goal, it is a target of 2x."""
     goal = {"budget": budget} if budget or options.keys() & {"target", "rates"} else {"target": "2x"}
-    return library._inputs(model, {"data": data, **goal, **options}, None)
+    return library._inputs(model, {"data": data, **goal, **options}, None, Path(tempfile.mkdtemp(dir=_SCRATCH.name)))
 
 
 def prepare(model, data, budget=None, device="cpu", **options):

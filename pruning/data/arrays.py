@@ -1,5 +1,6 @@
-"""Examples from .npz and .safetensors files, tensors, Datasets and DataLoaders."""
+"""Examples from .npz, .npy and .safetensors files, tensors, Datasets and DataLoaders."""
 
+import inspect
 import os
 import shutil
 import struct
@@ -7,54 +8,82 @@ import tempfile
 import zipfile
 import zlib
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from evoprune.pruning.data.examples import MASK, PADDING, Examples, NamedInputCollator
 from evoprune.pruning.models.checkpoints import is_safetensors, read_safetensors
+from evoprune.pruning.models.outputs import POSITIONAL
 from evoprune.pruning.spec.errors import SpecError, describe, listing
 from evoprune.pruning.spec.files import existing_file, starts_with
 
 MAPPED_FROM_BYTES = 256 << 20  # From this size up an array stays on disk, and is converted batch by batch.
 _ZIP = (b"PK\x03", b"PK\x05")  # with entries, and empty
+_NPY = b"\x93NUMPY"
 _TARGETS = ("y", "labels", "label", "targets", "target")
 _KNOWN_INPUTS = {"input_ids", "pixel_values"}
 _HOW_TO_SAVE = "Save it with numpy.savez(path, x=inputs, y=targets)."
 
 
 def holds_arrays(path: Path) -> bool:
-    return is_safetensors(path) or starts_with(path, *_ZIP)
+    return is_safetensors(path) or starts_with(path, _NPY, *_ZIP)
 
 
-def read_examples(value: Any, field: str) -> Examples:
-    """Read a path, an (x, y) pair, a map of arrays, a Dataset or a loader. Only `train` may lack y."""
+@dataclass(frozen=True)
+class Parameters:
+    """Of a model's `forward`: those that have names."""
+
+    names: tuple[str, ...] = ()
+    required: int = 1  # the first so many
+
+    @classmethod
+    def of(cls, model: nn.Module) -> "Parameters":
+        try:
+            found = inspect.signature(model.forward).parameters.values()
+        except (TypeError, ValueError):  # as for scripted code
+            return cls()
+        named = [each for each in found if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
+        return cls(tuple(each.name for each in named), sum(each.default is each.empty for each in named))
+
+
+def read_examples(value: Any, field: str, parameters: Parameters = Parameters()) -> Examples:
+    """Read a path, an (x, y) pair, a map or a tuple of arrays, a Dataset or a loader."""
     if isinstance(value, Examples):
         return value
     from_file = isinstance(value, str | os.PathLike)
     source = f"{field} '{value}'" if from_file else field
-    arrays = _read_file(existing_file(value, field), field) if from_file else _collect(value, field)
+    arrays = _read_file(existing_file(value, field), field, parameters) if from_file else collect(value, field)
+    arrays = _by_parameter(arrays, parameters)
     present = {_key(name) for name in arrays}
     target = next((name for name in _TARGETS if name in present), None)
     others = [name for name in arrays if _key(name) != target]
     x: Tensor | dict[str, Tensor] | None = None
-    if "x" in present:
+    taken = [name for name in others if name in parameters.names]
+    if len(taken) > 1 and ("x" in taken or "x" not in present) and len(taken) >= parameters.required:
+        x = {name: _tensor(arrays, _key(name), source) for name in (taken if "x" in present else others)}
+    elif "x" in present:
         x = _tensor(arrays, "x", source)
         if MASK in present:
             x = {"input_ids": x, MASK: _tensor(arrays, MASK, source)}
+    elif from_file and len(arrays) == len(others) == 1 and not _KNOWN_INPUTS.intersection(others):
+        x = _tensor(arrays, _key(others[0]), source)
     # In a file, `images` and `labels` are likelier to be a misnamed x and y than keywords of `forward`.
-    elif others and (not from_file or _KNOWN_INPUTS.intersection(others) or (target == "y" and len(others) > 1)):
+    elif others and (
+        not from_file or _KNOWN_INPUTS.intersection(others) or (target in ("y", None) and len(others) > 1)
+    ):
         x = {name: _tensor(arrays, _key(name), source) for name in others}
     if x is None:
         found = listing(list(arrays)) or "none"
-        raise SpecError(f"{source} needs arrays named x (inputs) and y (targets), but has {found}. {_HOW_TO_SAVE}")
-    if target is None and field != "train":
-        raise SpecError(f"{source} has {listing(others)}, but no targets. Add them as y.")
+        raise SpecError(
+            f"{source} needs arrays named x (inputs) and y (targets, if any), but has {found}. {_HOW_TO_SAVE}"
+        )
     named = dict(x) if isinstance(x, dict) else {"x": x}
     y = None
     if target is not None:
@@ -66,6 +95,24 @@ def read_examples(value: Any, field: str) -> Examples:
                 f"{list(second.shape)}. Pair them."
             )
     return Examples(x, y, source) if isinstance(x, Tensor) else NamedInputCollator(x).examples(y, source)
+
+
+def _by_parameter(arrays: Mapping[str, Any], parameters: Parameters) -> Mapping[str, Any]:
+    """Arrays that came in order get the names of the parameters that they go to. One more than needed is y."""
+    if list(arrays) == ["x", "y"] and parameters.required == 2:
+        arrays = {f"{POSITIONAL}{index}": each for index, each in enumerate(arrays.values())}
+    ordered = [each for name, each in arrays.items() if name.startswith(POSITIONAL)]
+    if not ordered or not parameters.names:
+        return arrays
+    y = {"y": arrays["y"]} if "y" in arrays else {}
+    if not y and len(ordered) == len(parameters.names) + 1:
+        y = {"y": ordered.pop()}
+    if len(parameters.names) == 1 and len({tuple(each.shape[1:]) for each in ordered}) == 1 and not y:
+        return {"x": torch.cat([torch.as_tensor(each) for each in ordered])}  # They are batches.
+    names = parameters.names[: len(ordered)]
+    if len(names) < len(ordered) or set(names) & set(_TARGETS):
+        names = tuple(f"{POSITIONAL}{index}" for index in range(len(ordered)))
+    return dict(zip(names, ordered, strict=True)) | y
 
 
 def _key(name: str) -> str:
@@ -98,14 +145,16 @@ def _tensor(arrays: Mapping[str, Any], key: str, source: str) -> Tensor:
     return tensor.long() if tensor.dtype in (torch.uint16, torch.uint32, torch.uint64) else tensor
 
 
-def _read_file(path: Path, field: str) -> Mapping[str, Any]:
+def _read_file(path: Path, field: str, parameters: Parameters) -> Mapping[str, Any]:
     if is_safetensors(path):
         return read_safetensors(path, field)
     source = f"{field}: '{path}'"
-    if not starts_with(path, *_ZIP):
+    if not starts_with(path, _NPY, *_ZIP):
         raise SpecError(f"{source} is neither an .npz nor a .safetensors file, or is cut off. {_HOW_TO_SAVE}")
     try:
-        return _read_npz(path, source)
+        if starts_with(path, _NPY):
+            return {"x": np.load(path, mmap_mode="c" if path.stat().st_size >= MAPPED_FROM_BYTES else None)}
+        return _read_npz(path, source, parameters)
     except SpecError:
         raise
     except (zipfile.BadZipFile, zlib.error, EOFError, OSError, ValueError, NotImplementedError) as error:
@@ -114,7 +163,7 @@ def _read_file(path: Path, field: str) -> Mapping[str, Any]:
         raise SpecError(f"{source} is cut off or damaged ({error}). Write or copy it again.") from None
 
 
-def _read_npz(path: Path, source: str) -> Mapping[str, Any]:
+def _read_npz(path: Path, source: str, parameters: Parameters) -> Mapping[str, Any]:
     with path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
         if any(name.endswith("/data.pkl") for name in archive.files):
             raise SpecError(f"{source} is a torch file. {_HOW_TO_SAVE}")
@@ -123,7 +172,8 @@ def _read_npz(path: Path, source: str) -> Mapping[str, Any]:
         has_x = "x" in map(_key, archive.files)
         arrays: dict[str, Any] = dict.fromkeys(archive.files)
         for name, entry in zip(archive.files, archive.zip.infolist(), strict=True):
-            if not has_x or _key(name) in ("x", MASK, *_TARGETS):  # Beside x there may be extras, even pickled ones.
+            # Beside x there may be extras, even pickled ones.
+            if not has_x or _key(name) in ("x", MASK, *_TARGETS) or name in parameters.names:
                 large = entry.file_size >= MAPPED_FROM_BYTES
                 arrays[name] = _map_entry(path, archive.zip, entry) if large else archive[name]
         return arrays
@@ -153,9 +203,12 @@ def _map_npy(file: IO[bytes]) -> np.ndarray:
     return np.memmap(file, dtype, "c", file.tell(), shape, "F" if fortran_order else "C")
 
 
-def _by_name(batch: Any) -> dict[str, Any]:
-    """The arrays of x, (x,), (x, y), a map or (a map, y). Empty for anything else."""
+def _by_name(batch: Any, sequence: Any = tuple | list) -> dict[str, Any]:
+    """The arrays of x, (x,), (x, y), a map, (a map, y) or ((a, b), y). Empty for anything else."""
     x, *y = batch if isinstance(batch, tuple | list) and 1 <= len(batch) <= 2 else [batch]
+    is_several = isinstance(x, sequence) and all(isinstance(each, Tensor | np.ndarray) for each in (*x, *y))
+    if is_several and isinstance(batch, sequence) and len(x) > 1 and len({each.shape[:1] for each in x}) == 1:
+        return {f"{POSITIONAL}{index}": each for index, each in enumerate(x)} | dict(zip("y", y, strict=False))
     if isinstance(x, Tensor | np.ndarray):
         return dict(zip("xy", [x, *y], strict=False))
     if isinstance(batch, Mapping):
@@ -165,9 +218,9 @@ def _by_name(batch: Any) -> dict[str, Any]:
     return {}
 
 
-def _collect(value: Any, field: str) -> Mapping[str, Any]:
+def collect(value: Any, field: str) -> Mapping[str, Any]:
     """One batch as it is, or all batches of a Dataset or a loader joined."""
-    whole = _by_name(value)
+    whole = _by_name(value, sequence=tuple)  # A list is one of batches.
     if whole:
         return whole
     loader = DataLoader(value, batch_size=256) if isinstance(value, Dataset) else value

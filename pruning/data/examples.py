@@ -17,6 +17,9 @@ from evoprune.pruning.spec.errors import SpecError
 
 PADDING = -100  # PyTorch's ignore_index
 MASK = "attention_mask"
+# A batch's `extras`. GROUP is [rows]: rows with one number, such as a query's passages, are split and scored together.
+GROUP = "group"
+WORD_TOKEN, WORD_START = "word token", "word start"  # [rows, time]: whether it is part of a word, and the first part
 Rows = Tensor | slice
 _CPU_CACHE_BYTES, _GPU_CACHE_BYTES = 128 << 20, 2 << 30  # of each split's batches
 
@@ -27,6 +30,7 @@ LEAST_ROWS = 2
 class Batch:
     x: ModelInput
     y: Tensor | None
+    extras: dict[str, Tensor] = field(default_factory=dict)  # what a task must know of the rows, and the model not
 
     @property
     def targets(self) -> Tensor:
@@ -34,7 +38,8 @@ class Batch:
         return self.y
 
     def to(self, device: torch.device) -> "Batch":
-        return Batch(self.x.to(device), None if self.y is None else self.y.to(device))
+        extras = {name: each.to(device) for name, each in self.extras.items()}
+        return Batch(self.x.to(device), None if self.y is None else self.y.to(device), extras)
 
 
 @dataclass(frozen=True)
@@ -64,7 +69,7 @@ class Collator:
 @dataclass(frozen=True)
 class Examples:
     x: Tensor  # [rows, ...]
-    y: Tensor | None  # [rows, ...]; calibration needs none
+    y: Tensor | None  # [rows, ...]
     source: str  # how messages name it, as in "data 'valid.npz'"
     given: Tensor | None = None  # `y` as the user gave it, for their own scoring function
     collator: Collator = field(default_factory=Collator)
@@ -78,6 +83,24 @@ class Examples:
     def targets(self) -> Tensor:
         assert self.y is not None, f"{self.source} has no targets"
         return self.y
+
+    @property
+    def groups(self) -> list[int] | None:
+        extras = self.collator.extras if isinstance(self.collator, NamedInputCollator) else {}
+        return extras[GROUP][self.x].tolist() if GROUP in extras else None
+
+    @property
+    def units(self) -> int:
+        """How many independent examples these are."""
+        groups = self.groups
+        return len(self) if groups is None else len(set(groups))
+
+    def joined(self, other: "Examples") -> "Examples":
+        """With other rows of the same file."""
+        pairs = (self.y, other.y), (self.given, other.given)
+        y, given = (None if first is None or second is None else torch.cat([first, second]) for first, second in pairs)
+        references = self.references + other.references
+        return replace(self, x=torch.cat([self.x, other.x]), y=y, given=given, references=references)
 
     def take(self, rows: Sequence[int]) -> "Examples":
         index = torch.tensor(rows, dtype=torch.long)
@@ -163,6 +186,7 @@ class NamedInputCollator(Collator):
     arrays: dict[str, Tensor]
     as_keywords: bool = True  # or else as one dict
     lengths: Tensor | None = None
+    extras: dict[str, Tensor] = field(default_factory=dict)
 
     def examples(self, y: Tensor | None, source: str) -> Examples:
         return Examples(torch.arange(len(next(iter(self.arrays.values())))), y, source, collator=self)
@@ -197,17 +221,27 @@ class NamedInputCollator(Collator):
     def batch(self, examples: Examples, rows: Rows) -> Batch:
         index, y = examples.x[rows], super().batch(examples, rows).y
         arrays = {name: array[index] for name, array in self.arrays.items()}
+        extras = {name: array[index] for name, array in self.extras.items()}
         if self.lengths is not None:
             length = int(self.lengths[index].max())
+            extras |= {name: each[:, :length] for name, each in extras.items() if each.dim() > 1}
             arrays |= {name: each[:, :length].contiguous() for name, each in arrays.items() if self._by_token(each)}
             if y is not None and y.dim() == 2 and self._by_token(y):
                 y = y[:, :length]
-        return Batch(Named(arrays, self.as_keywords), y)
+        return Batch(Named(arrays, self.as_keywords), y, extras)
 
     def identity(self, examples: Examples, row: int) -> bytes:
+        if GROUP in self.extras:
+            return row_bytes(self.extras[GROUP][examples.x[row]])
         x = self.batch(examples, slice(row, row + 1)).x
         assert isinstance(x, Named)
         return b"".join(row_bytes(array) for _, array in sorted(x.arrays.items()))
+
+
+def group_numbers(texts: Sequence[str]) -> Tensor:
+    """Equal for equal texts in any file, and small enough to be exact as a float64."""
+    digests = (hashlib.blake2b(text.encode(), digest_size=6).digest() for text in texts)
+    return torch.tensor([int.from_bytes(each) for each in digests])
 
 
 def fingerprints(examples: Examples, rows: list[int] | None = None) -> Iterator[bytes]:
@@ -250,6 +284,11 @@ def hold_out(examples: Examples, strata: list[int] | None, search_share: float, 
 def draw(examples: Examples, count: int, avoid: set[bytes], seed: int) -> tuple[list[int], int]:
     """Up to `count` rows in seeded order whose inputs are not in `avoid`, and how many were passed over."""
     order = np.random.default_rng([seed, 1]).permutation(len(examples)).tolist()
+    if (groups := examples.groups) is not None:  # Group by group, so that the rest is whole groups too.
+        places = {
+            group: place for place, group in enumerate(np.random.default_rng([seed, 1]).permutation(np.unique(groups)))
+        }
+        order.sort(key=lambda row: places[groups[row]])
     allowed = (row for row, digest in zip(order, fingerprints(examples, order), strict=True) if digest not in avoid)
     rows = list(islice(allowed, count))
     looked_at = order.index(rows[-1]) + 1 if len(rows) == count else len(order)

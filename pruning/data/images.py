@@ -1,4 +1,4 @@
-"""Image folders: one sub-folder per class. Images are decoded batch by batch."""
+"""Image folders: flat, or with one sub-folder per class. Images are decoded batch by batch."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -58,7 +58,7 @@ class ImageCollator(Collator):
 
     def batch(self, examples: Examples, rows: Rows) -> Batch:
         files = (self.names[index] for index in examples.x[rows].tolist())
-        x = torch.stack([_decoded(self.folder, name, self.transform, examples.source) for name in files])
+        x = torch.stack([decoded(self.folder, name, self.transform, examples.source) for name in files])
         return replace(super().batch(examples, rows), x=x.flatten(1) if self.flat else x)
 
     def check(self, examples: Examples) -> None:
@@ -66,17 +66,22 @@ class ImageCollator(Collator):
         # Ours also checks the size. A model's own takes any size, and is slow.
         use = self.transform if isinstance(self.transform, DefaultTransform) else Image.Image.tobytes
         for index in examples.x.tolist():
-            _decoded(self.folder, self.names[index], use, examples.source)
+            decoded(self.folder, self.names[index], use, examples.source)
 
     def identity(self, examples: Examples, row: int) -> bytes:
         return (self.folder / self.names[int(examples.x[row])]).read_bytes()
 
 
+def image_names(folder: Path, source: str) -> list[str]:
+    names = [path.relative_to(folder).as_posix() for path in files_under(folder) if path.suffix.lower() in _SUFFIXES]
+    if not names:
+        raise SpecError(f"{source} is a folder with no images. Give one with images, or a sub-folder for each class.")
+    return names
+
+
 def list_images(folder: Path, source: str) -> tuple[list[str], list[str] | None, set[str]]:
     """The images, each one's class (None if none lies in a sub-folder), and all classes, empty ones too."""
-    names = [path.relative_to(folder) for path in files_under(folder) if path.suffix.lower() in _SUFFIXES]
-    if not names:
-        raise SpecError(f"{source} is a folder with no images. Give one with a sub-folder of images for each class.")
+    names = [Path(name) for name in image_names(folder, source)]
     classes = {each.name for each in folder.iterdir() if each.is_dir() and not is_hidden((each.name,))}
     if {each.lower() for each in classes} <= {"train", "val", "valid", "validation", "test"} and classes:
         raise SpecError(f"{source} holds the splits {listing(sorted(classes))}, not classes. Give one of them.")
@@ -89,7 +94,7 @@ def choose_transform(spec: JobSpec, model: nn.Module, own: Transform | None, fir
         return own
     if own is not None and not (spec.image_size and spec.mean and spec.std):
         raise SpecError("image_size, mean and std replace the model's own preprocessing. Give all three, or none.")
-    mode, (width, height) = _decoded(first.parent, first.name, attrgetter("mode", "size"), source)
+    mode, (width, height) = decoded(first.parent, first.name, attrgetter("mode", "size"), source)
     channels = next((each.in_channels for each in model.modules() if isinstance(each, nn.Conv2d)), None)
     channels = channels or (1 if mode in ("1", "L", "LA", "I", "I;16") else 3)
     if channels not in (1, 3, 4):
@@ -102,7 +107,7 @@ def choose_transform(spec: JobSpec, model: nn.Module, own: Transform | None, fir
     return DefaultTransform({1: "L", 3: "RGB", 4: "RGBA"}[channels], size, bool(spec.image_size), spec.mean, spec.std)
 
 
-def _decoded(folder: Path, name: str, use: Callable[[Image.Image], T], source: str) -> T:
+def decoded(folder: Path, name: str, use: Callable[[Image.Image], T], source: str) -> T:
     formats = [each for each in _FORMATS if each in Image.registered_extensions().values()]
     try:
         with Image.open(folder / name, formats=formats) as image:

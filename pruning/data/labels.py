@@ -2,12 +2,14 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
+from evoprune.pruning.data.columns import list_in
 from evoprune.pruning.data.tables import number
 from evoprune.pruning.spec.errors import SpecError, listing, suggest
 
@@ -33,6 +35,17 @@ class ClassMap:
         outputs = {label: self._output(label, source) for label in dict.fromkeys(labels)}
         return torch.tensor([outputs[label] for label in labels])
 
+    def encode_sets(self, cells: list[str], source: str) -> Tensor:
+        """[rows, classes] of 0 and 1. A cell has the names or a flag for each, as a list or parted by , ; or |."""
+        sets = [label_set(cell, self.names) for cell in cells]
+        flags = [[_integer(label) for label in labels] for labels in sets]
+        if all(len(each) == len(self.names) and set(each) <= {0, 1} for each in flags):
+            return torch.tensor(flags)
+        y = torch.zeros(len(cells), len(self.names), dtype=torch.long)
+        rows = [row for row, labels in enumerate(sets) for _ in labels]
+        y[rows, self.encode([label for labels in sets for label in labels], source).long()] = 1
+        return y
+
     def _output(self, label: str, source: str) -> int:
         exact, plain, synonyms = self._outputs
         for matches in (exact[label], plain[_plain(label)], synonyms[_plain(label)]):
@@ -45,6 +58,11 @@ class ClassMap:
             f"{source}: the label '{label}' is none of the model's {len(self.names)} classes ({listing(self.names)})."
             f"{suggest(label, self.names)} Rename it, or give the names in the order of the outputs as classes."
         )
+
+
+def label_set(cell: str, names: Collection[str] = ()) -> list[str]:
+    listed = [cell] if cell in names else list_in(cell)
+    return [each.strip() for each in (re.split("[,;|]", cell) if listed is None else listed) if each.strip()]
 
 
 def class_map(given: list[str], own: list[str] | None, labels: set[str], count: int, folders: bool) -> ClassMap:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from evoprune.pruning.data.arrays import MAPPED_FROM_BYTES
 from evoprune.pruning.data.examples import MASK, Collator, Examples, MemmapCollator, NamedInputCollator
 from evoprune.pruning.data.images import ImageCollator
-from evoprune.pruning.models.outputs import forward
+from evoprune.pruning.models.outputs import ModelInput, call, forward, named_outputs
 from evoprune.pruning.spec.errors import SpecError, describe
 
 _AS_GIVEN, _CHANNEL_ADDED = "as given", "with a channel axis added"
@@ -27,7 +27,9 @@ class _OutputShapeError(ValueError):
     pass
 
 
-def adapt_inputs(model: nn.Module, examples: Examples, hugging_face: bool, notes: list[str]) -> tuple[Examples, Tensor]:
+def adapt_inputs(
+    model: nn.Module, examples: Examples, hugging_face: bool, notes: list[str], keeps_padding: bool = False
+) -> tuple[Examples, Tensor]:
     """The examples in a form that runs through the model, and its output for a few rows.
 
     The output is only for its shape, so held-out data may pass through here.
@@ -55,13 +57,17 @@ def adapt_inputs(model: nn.Module, examples: Examples, hugging_face: bool, notes
     else:
         raised = " or ".join(dict.fromkeys(errors))
         raise SpecError(f"{examples.source}: on its first row the model raised {raised}. {advice}.")
-    candidate = _without_padding(model, candidate, hugging_face)
+    candidate = candidate if keeps_padding else _without_padding(model, candidate, hugging_face)
     return candidate, _first_outputs(model, candidate)
 
 
 def _first_outputs(model: nn.Module, examples: Examples) -> Tensor:
-    """For the first row twice over, since a single one would trip models that squeeze."""
-    return forward(model, examples.collator.batch(examples, torch.zeros(2, dtype=torch.long)).x)
+    return forward(model, _first_rows(examples))
+
+
+def _first_rows(examples: Examples) -> ModelInput:
+    """The first row twice over, since a single one would trip models that squeeze."""
+    return examples.collator.batch(examples, torch.zeros(2, dtype=torch.long)).x
 
 
 def _with_attention_mask(model: nn.Module, examples: Examples) -> Examples:
@@ -82,8 +88,12 @@ def _without_padding(model: nn.Module, examples: Examples, honours_mask: bool) -
         return unpadded
     shortest = [int((collator.arrays[MASK] != 0).sum(1).argmin())]
     try:
-        outputs = [_first_outputs(model, each.take(shortest)) for each in (unpadded, examples)]
-        torch.testing.assert_close(*outputs, atol=1e-3, rtol=1e-2)
+        short, long = (named_outputs(call(model, _first_rows(each.take(shortest)))) for each in (unpadded, examples))
+        for name, output in short.items():
+            whole = long[name]
+            if examples.y is None and output.dim() > 1:  # No labels rely on the length of an output.
+                whole = whole[:, : output.shape[1]]
+            torch.testing.assert_close(output, whole, atol=1e-3, rtol=1e-2)
     except (AssertionError, RuntimeError, ValueError, IndexError):
         return examples
     return unpadded
@@ -163,6 +173,15 @@ def _dtypes(model: nn.Module, x: Tensor) -> list[torch.dtype]:
     if not x.is_floating_point():
         return list(dict.fromkeys([torch.long, real, x.dtype]))
     return [real, torch.long] if embedding_sizes(model) and torch.equal(x, x.round()) else [real]
+
+
+def takes_columns(model: nn.Module, count: int) -> bool:
+    """Whether it runs on a table of so many numbers in each row."""
+    try:
+        _find_layout(model, Examples(torch.zeros(5, count), None, ""))
+    except SpecError:
+        return False
+    return True
 
 
 def embedding_sizes(model: nn.Module) -> list[int]:

@@ -1,7 +1,4 @@
-"""CSV, TSV, JSON and Parquet files as columns of text, and which of those hold the labels, the text and the features.
-
-Files are streamed, and a long one is sampled. A column is inferred only if no other fits.
-"""
+"""CSV, TSV, JSON, Parquet and lines of text, as columns of text. Files are streamed, and a long one is sampled."""
 
 import csv
 import json
@@ -16,10 +13,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor
-
-from evoprune.pruning.spec.errors import SpecError, describe, listing, require, suggest
+from evoprune.pruning.spec.errors import SpecError, describe, require
 from evoprune.pruning.spec.files import starts_with, text_lines
 
 MOST_ROWS = 200_000  # Twice the most that a job scores by default, and few enough to hold as Python strings.
@@ -32,16 +26,18 @@ TEXT_PAIR_NAMES = (
     ("text1", "text2"),
     ("texta", "textb"),
     ("source", "target"),
+    ("query", "passage"),
+    ("query", "document"),
 )
-_KNOWN_NAMES = {*LABEL_NAMES, "text", "sentence", *(name for pair in TEXT_PAIR_NAMES for name in pair)}
+_TEXT_NAMES = ("text", "texts", "sentence", "sentences", "query", "document", "passage", "question")
+_KNOWN_NAMES = {*LABEL_NAMES, *_TEXT_NAMES, *(name for pair in TEXT_PAIR_NAMES for name in pair)}
 _SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet")
 _PARQUET = b"PAR1"
 _SEPARATORS = "\t;,|"  # A tie goes to the first: commas are the likelier to be part of the text or of a number.
+_NO_SEPARATOR = "\x1f"
 _SNIFFED_ROWS = 300
 
 Row = tuple[int, list[str]]  # the line on which it ends, and its cells
-
-_INDEX_NAMES = ("", "id", "idx", "index", "unnamed0", "row")
 
 
 @dataclass(frozen=True)
@@ -84,6 +80,30 @@ def is_surely_table(path: Path, source: str, encoding: str) -> bool:
     return _first_characters(path, source, encoding).startswith('{"')
 
 
+def looks_like_table(path: Path, source: str, encoding: str, separators: str = _SEPARATORS) -> bool:
+    """For a file that might be a text on each line: whether a header or one of those separators says otherwise."""
+    if is_surely_table(path, source, encoding):
+        return True
+    file = _CsvFile(path, source, encoding)
+    top = [line for line in islice(text_lines(path, source, encoding), 20) if line.strip()][:5]
+    headers = ([plain_name(cell.strip('"\n')) for cell in re.split(f"[{_SEPARATORS}]", line)] for line in top)
+    if any(len(cells) > 1 and len(_KNOWN_NAMES.intersection(cells)) >= min(len(cells) / 2, 2) for cells in headers):
+        return True
+    return any(file.fit(each, quoted=each != "\t")[0] > 0.95 for each in separators)
+
+
+def read_text_lines(path: Path, source: str, encoding: str, seed: int, notes: list[str]) -> Table:
+    """A text on each line, as a table with the one column `text`."""
+    lines = enumerate(text_lines(path, source, encoding), 1)
+    rows = _skip_titles((line, [text.strip()]) for line, text in lines if text.strip())
+    kept, count = _reservoir_sample((row for row in rows if plain_name(row[1][0]) not in _TEXT_NAMES), seed)
+    if not kept:
+        raise SpecError(f"{source} holds no text. Give one text on each line.")
+    if count > len(kept):
+        notes.append(f"{source} has {count:,} lines, of which {len(kept):,} were drawn.")
+    return Table({"text": [cells[0] for _, cells in kept]}, [line for line, _ in kept], source)
+
+
 def read_table(path: Path, source: str, encoding: str, seed: int, notes: list[str]) -> Table:
     if starts_with(path, _PARQUET):
         rows = _rows_of_records(_parquet_records(path, source), source)
@@ -113,7 +133,7 @@ def read_table(path: Path, source: str, encoding: str, seed: int, notes: list[st
 def _is_json(path: Path, source: str, encoding: str) -> bool:
     if path.suffix.lower() in (".jsonl", ".ndjson"):  # With a stray first line it would pass for a one-column CSV.
         return True
-    return _first_characters(path, source, encoding).startswith(("{", "[{", "[\n", "[ "))
+    return _first_characters(path, source, encoding).startswith(("{", "[{", "[\n", "[ ", '["'))
 
 
 def _first_characters(path: Path, source: str, encoding: str) -> str:
@@ -124,6 +144,8 @@ def _is_header(cells: list[str], rows: list[Row]) -> bool:
     """A label recurs in its column and a name does not. Nor are names all numbers, unless pandas counted them."""
     if any(plain_name(cell) in _KNOWN_NAMES for cell in cells):
         return True
+    if len(cells) == 1:
+        return " " not in cells[0] and number(cells[0]) is None
     whole = [cell for cell in cells if cell.isdecimal()]
     if len(whole) > 2 and whole == [str(index) for index in range(len(whole))]:
         return True
@@ -177,9 +199,12 @@ class _CsvFile:
         """The header and then the rows, all of one width."""
         csv.field_size_limit(max(csv.field_size_limit(), 1 << 26))  # A cell may hold a whole document.
         quoted = {separator: separator != "\t" or self._tabs_are_quoted() for separator in _SEPARATORS}
-        fits = {separator: self._fit(separator, quoted[separator]) for separator in _SEPARATORS}
+        fits = {separator: self.fit(separator, quoted[separator]) for separator in _SEPARATORS}
         separator = max(fits, key=lambda each: fits[each][0])
-        _, width = fits[separator]
+        share, width = fits[separator]
+        if width == 1 or self._has_one_column(separator, share, width):
+            yield from self._one_column()
+            return
         header: list[str] = []
         for line, cells in self._parse(separator, quoted[separator]):
             if not header:
@@ -194,6 +219,23 @@ class _CsvFile:
                 )
             elif cells[:width] != header:  # Joined files repeat it.
                 yield line, (cells + [""] * width)[:width]
+
+    def _has_one_column(self, separator: str, share: float, width: int) -> bool:
+        """Texts hold commas too, but not equally many, and their header has none."""
+        lines = (line.strip() for line in text_lines(self.path, self.source, self.encoding))
+        top = list(islice(filter(None, lines), 5))
+        has_header = any(
+            _KNOWN_NAMES.intersection(map(plain_name, line.split(separator))) for line in top if separator in line
+        )
+        is_named = any(plain_name(line.strip('"')) in _TEXT_NAMES for line in top)
+        return not has_header and (is_named or (share < 0.5 and top[0].count(separator) != width - 1))
+
+    def _one_column(self) -> Iterator[Row]:
+        """Quoted as CSV is, if that reading works."""
+        try:
+            return iter(list(self._parse(_NO_SEPARATOR, quoted=True)))
+        except _UnclosedQuoteError:
+            return self._parse(_NO_SEPARATOR, quoted=False)
 
     def _parse(self, separator: str, quoted: bool) -> Iterator[Row]:
         lines = text_lines(self.path, self.source, self.encoding, newline="")
@@ -211,7 +253,7 @@ class _CsvFile:
                 f'{self.source}: near line {line + 1} a quote is not closed. Write a quote in text as "".'
             ) from None
 
-    def _fit(self, separator: str, quoted: bool) -> tuple[float, int]:
+    def fit(self, separator: str, quoted: bool) -> tuple[float, int]:
         """The share of the first rows to which this separator gives one width, and that width less empty columns."""
         rows: list[list[str]] = []
         with suppress(_UnclosedQuoteError):
@@ -237,6 +279,7 @@ def _rows_of_records(records: Iterator[tuple[int, Any]], source: str) -> Iterato
     header: list[str] = []
     yield 0, header
     for line, record in records:
+        record = {"text": record} if isinstance(record, str) else record
         if not isinstance(record, dict):
             raise SpecError(
                 f'{source}: record {line} is no object. Give one such as {{"text": "...", "label": 1}} a line.'
@@ -287,87 +330,3 @@ def _parquet_records(path: Path, source: str) -> Iterator[tuple[int, Any]]:
             yield from enumerate((record for batch in batches for record in batch.to_pylist()), 1)
     except (OSError, ValueError, NotImplementedError) as error:
         raise SpecError(f"{source} is cut off or damaged ({describe(error)}). Write or copy it again.") from None
-
-
-def find_column(table: Table, name: str, field: str) -> str:
-    """The column of that name, ignoring case and punctuation unless one matches exactly."""
-    if name in table.columns:
-        return name
-    found = [each for each in table.columns if plain_name(each) == plain_name(name)]
-    if len(found) != 1:
-        raise SpecError(
-            f"{field}: {table.source} has no one column '{name}'.{suggest(name, table.columns)} "
-            f"It has {listing(list(table.columns), 12)}."
-        )
-    return found[0]
-
-
-def label_column(table: Table, given: str | None, texts: list[str]) -> str:
-    if given:
-        return find_column(table, given, "label_column")
-    free = [name for name in table.columns if name not in texts and plain_name(name) not in _INDEX_NAMES]
-    well_known = [name for name in free if plain_name(name) in LABEL_NAMES]
-    few_values = [name for name in free if 1 < len(set(table.columns[name])) <= max(2, len(table.lines) // 3)]
-    return _only(table, well_known or few_values or free, "the labels. Name their column with label_column.")
-
-
-def text_columns(table: Table, given: list[str], label: str | None) -> list[str]:
-    if given:
-        return [find_column(table, name, "text_column") for name in given]
-    free = [name for name in table.columns if plain_name(name) not in (*_INDEX_NAMES, plain_name(label or ""))]
-    for pair in TEXT_PAIR_NAMES:
-        found = [name for wanted in pair for name in free if plain_name(name) == wanted]
-        # `source` and `target` may also be where a text came from, and its label.
-        if tuple(map(plain_name, found)) == pair and all(_starts_with_sentences(table.columns[name]) for name in found):
-            return found
-    varied = [name for name in free if _is_varied_text(table.columns[name])]
-    spaced = [name for name in varied if sum(" " in value for value in table.columns[name]) > len(table.lines) / 2]
-    return [_only(table, spaced or varied, "the text. Name its column, or the two of a pair, with text_column.")]
-
-
-def feature_columns(table: Table, label: str | None) -> list[str]:
-    """All but the labels and an index."""
-    names = [name for name in table.columns if name != label and plain_name(name) not in _INDEX_NAMES]
-    if not names:
-        raise SpecError(f"{table.source} has only the column '{label}'. Check its separator, and add the inputs.")
-    return names
-
-
-def features(table: Table, names: list[str]) -> Tensor:
-    """[rows, columns]"""
-    columns = [_numbers(table, find_column(table, name, "data")) for name in names]
-    return torch.tensor(columns, dtype=torch.float64).T.contiguous()
-
-
-def _only(table: Table, candidates: list[str], role_and_advice: str) -> str:
-    if len(candidates) != 1:
-        names = listing(candidates) or f"none of {listing(list(table.columns))}"
-        raise SpecError(f"{table.source}: {names} could be {role_and_advice}")
-    return candidates[0]
-
-
-def _numbers(table: Table, name: str) -> list[float | None]:
-    cells = table.columns[name]
-    values = [number(cell) for cell in cells]
-    if None in values:
-        row = values.index(None)
-        raise SpecError(
-            f"{table.source}: '{name}' is '{cells[row][:40]}' in line {table.lines[row]}, which is no number. "
-            "A model without a tokenizer takes only columns of plain numbers, and the labels."
-        )
-    with_commas = [cell for cell in cells if "," in cell]
-    if with_commas and all(re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", cell) for cell in with_commas):
-        raise SpecError(
-            f"{table.source}: in '{name}', the comma of '{with_commas[0]}' may mark thousands or decimals. "
-            "Save the numbers with a decimal point and no thousands separator."
-        )
-    return values
-
-
-def _starts_with_sentences(values: list[str]) -> bool:
-    return number(values[0]) is None and any(" " in value for value in values[:50])
-
-
-def _is_varied_text(values: list[str]) -> bool:
-    """More different values than a column of labels is likely to have, and no numbers."""
-    return len({value for value in values if value and number(value) is None}) > min(len(values) / 3, 200)

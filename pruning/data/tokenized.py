@@ -19,26 +19,40 @@ DEFAULT_WINDOW = 512  # however many positions the model has: the cost of a wind
 _NGRAM_TOKENS = 24  # So many equal tokens in a row are taken for copied text.
 
 
-def window_for(spec: JobSpec, config: Any, tokenizer: Any) -> int:
+def window_for(spec: JobSpec, config: Any, tokenizer: Any, usual: int = DEFAULT_WINDOW) -> int:
     positions = getattr(config, "max_position_embeddings", None) or 0
     if any(name in config.model_type for name in ("roberta", "camembert", "mpnet")):
         positions -= 2  # Their position ids start at 2.
     most = min(limit for limit in (positions, tokenizer.model_max_length) if limit > 0)
     if spec.window and not 2 <= spec.window <= most:
         raise SpecError(f"window: is {spec.window}, but the model takes 2 to {most} tokens. Give one within that.")
-    return spec.window or min(most, DEFAULT_WINDOW)
+    return spec.window or min(most, usual)
 
 
 def classified_texts(tokenizer: Any, columns: list[list[str]], window: int, source: str, notes: list[str]) -> Examples:
+    return as_examples(encoded_texts(tokenizer, columns, window, source, notes), source, {})
+
+
+def encoded_texts(
+    tokenizer: Any, columns: list[list[Any]], window: int, source: str, notes: list[str], **options: Any
+) -> Any:
+    """One column of texts or two, each row cut to the window."""
+    if not columns[0]:
+        raise SpecError(f"{source} holds no text. Check the file.")
     with quiet_transformers():
-        encoded = dict(tokenizer(*columns, truncation=True, max_length=window, return_attention_mask=True))
+        encoded = tokenizer(*columns, truncation=True, max_length=window, return_attention_mask=True, **options)
     lengths = [len(ids) for ids in encoded[MASK]]
     if not min(lengths):
         raise SpecError(f"{source}: the text '{columns[0][lengths.index(0)][:40]}' has no tokens. Remove its row.")
     if window in lengths:
         notes.append(f"{source}: {lengths.count(window):,} texts were cut to {window} tokens.")
+    return encoded
+
+
+def as_examples(encoded: Any, source: str, extras: dict[str, Tensor]) -> Examples:
     arrays = {name: padded(rows).clamp(min=0) for name, rows in encoded.items()}
-    return NamedInputCollator(arrays, lengths=torch.tensor(lengths)).examples(None, source)
+    lengths = torch.tensor([len(ids) for ids in encoded[MASK]])
+    return NamedInputCollator(arrays, lengths=lengths, extras=extras).examples(None, source)
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from evoprune.pruning.data.examples import MASK
 from evoprune.pruning.export.artifacts import ONNX
 from evoprune.pruning.export.base import CompressedModel, Format, NotExportableError
 from evoprune.pruning.export.onnx_graph import tune
@@ -87,6 +88,12 @@ class Onnx(Format):
 
     def _check(self, module: nn.Module, exported: nn.Module, x: ModelInput, open_axes: int) -> None:
         _compare(forward_all(module, x, self.others), forward_all(exported, x, self.others))
+        if isinstance(x, Named) and MASK in x.arrays and x.arrays[MASK].shape[1:] > (1,):
+            # A job's batches have no padding, but those of a server do.
+            mask = x.arrays[MASK].clone()
+            mask[0, mask.shape[1] // 2 :] = 0
+            padded = replace(x, arrays=x.arrays | {MASK: mask})
+            _compare(forward_all(module, padded, self.others), forward_all(exported, padded, self.others))
         for other in _other_lengths(x, open_axes):
             try:
                 expected = forward_all(module, other, self.others)

@@ -85,7 +85,7 @@ def check_reads_back(state: State, path: Path) -> None:
 
 def load_file_into(dense: DenseModel, path: Path) -> nn.Module:
     """A new model, filled by load.py."""
-    model = standalone.load_pruned(dense.source.build().cpu(), path)
+    model = dense.pooled(standalone.load_pruned(dense.source.build().cpu(), path))
     tie(model, dense.tied)
     model.eval()
     return model

@@ -3,7 +3,6 @@
 import math
 from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,13 +14,14 @@ from evoprune.pruning.runtime.scoring import score
 from evoprune.pruning.runtime.workload import Split, Workload
 from evoprune.pruning.spec.errors import SpecError
 from evoprune.pruning.spec.job import JobSpec
-from evoprune.pruning.spec.quantities import BLEU, OWN_SCORE
+from evoprune.pruning.spec.metrics import AGREEMENT, ENTITY_AGREEMENT, KL, MASK_AGREEMENT, OWN_SCORE, USUAL_ANSWER
 from evoprune.pruning.tasks.budgets import ESTIMATE, BudgetCheck, tightest_budget
 from evoprune.pruning.tasks.scores import Scores
 
 # A loss of accuracy comes with about this many times as many changed predictions, on the benchmark's classifiers.
 # So under about this many times the tightest budget, the bound's margin takes more than half of a budget.
 _ROOMY = 10
+_RARE = 4  # Answers that are within this many budgets of agreement can lose a quarter of their kind.
 
 
 def score_baseline(spec: JobSpec, workload: Workload, pool: Pool[Member]) -> tuple[Scores, Scores]:
@@ -34,7 +34,9 @@ def score_baseline(spec: JobSpec, workload: Workload, pool: Pool[Member]) -> tup
             raise SpecError(
                 f"The dense model's {name} on {examples.source} is NaN or infinite. Check the data and the weights."
             )
-    if guessing and _judged_by_labels(spec, workload) and not _ranks_well(spec, workload, search):
+    if guessing and spec.is_label_free:
+        pool.warnings.append(f"The dense model scores near chance on {examples.source}: {guessing}. Check the labels.")
+    elif guessing and _judged_by_labels(spec, workload) and not _ranks_well(spec, workload, search):
         causes = "that x is scaled as in training, and that y is numbered as then"
         if isinstance(examples.collator, TextCollator | Seq2SeqCollator):
             causes = "that the vocabulary is in the order of training, and that the text is tokenised as then"
@@ -52,7 +54,7 @@ def resolving_confidence(spec: JobSpec) -> float:
 
 def budget_warnings(spec: JobSpec, workload: Workload, dense: Scores) -> list[str]:
     """For budgets that are tighter than the held-out data can confirm, or so wide that they protect nothing."""
-    rows, warnings = len(workload.splits["holdout"]), []
+    rows, warnings = workload.splits["holdout"].units, []
     holds_a_bound = spec.confidence > ESTIMATE
     for budget in spec.budgets:
         tightest = tightest_budget(budget, workload.metrics[budget.metric], dense, rows, resolving_confidence(spec))
@@ -78,18 +80,32 @@ def budget_warnings(spec: JobSpec, workload: Workload, dense: Scores) -> list[st
                 f"{rows} held-out examples cannot confirm that {limit.metric} is under {tightest.amount:.0%}, so no "
                 "candidate can pass. Give more data, raise max_output_error, or name the output in ignore_outputs."
             )
-    by_task = spec.budgets and all(budget.metric != OWN_SCORE for budget in spec.budgets)
-    if by_task and BudgetCheck(spec.budgets, workload.metrics, dense).spent(_constant_answer(workload)) <= 1:
+    constant = _constant_answer(workload) if spec.budgets and spec.labelled_budgets == spec.budgets else None
+    if constant and BudgetCheck(spec.budgets, workload.metrics, dense).spent(constant) <= 1:
         warnings.append(
             f"Always giving the same answer would meet {' and '.join(spec.budget)}, so the result may be useless. "
             "Tighten the budget; where some classes are rare, add one such as loss:5%."
         )
-    return warnings
+    return warnings + _rare_answers(spec, workload, dense)
+
+
+def _rare_answers(spec: JobSpec, workload: Workload, dense: Scores) -> list[str]:
+    """Agreement is over all answers, so it hardly guards those that are rare, as a tagger's entities are."""
+    if [budget.metric for budget in spec.budgets] != [AGREEMENT] or USUAL_ANSWER not in dense.sums:
+        return []
+    rare = 1 - dense.mean(USUAL_ANSWER)
+    if rare > _RARE * spec.budgets[0].allowed(1.0):
+        return []
+    other = next(each for each in (*workload.metric_names, KL) if each in (ENTITY_AGREEMENT, MASK_AGREEMENT, KL))
+    return [
+        f"Only {rare:.1%} of the dense model's answers differ from its commonest one, and {spec.budget[0]} lets many "
+        f"of those change. Tighten the budget, or add one on {other}."
+    ]
 
 
 def broken_holdout(spec: JobSpec, workload: Workload, pool: Pool[Member]) -> list[str]:
     """A warning if the user's own held-out data could confirm anything. Ask only once the ladder has been tested."""
-    if not spec.holdout or not _judged_by_labels(spec, workload):
+    if not spec.holdout or spec.is_label_free or not _judged_by_labels(spec, workload):
         return []
     _, guessing = pool.run([partial(_examine, "holdout", False)])[0]
     source = workload.splits["holdout"].source
@@ -99,33 +115,37 @@ def broken_holdout(spec: JobSpec, workload: Workload, pool: Pool[Member]) -> lis
 def trusts_training_labels(workload: Workload, pool: Pool[Member]) -> tuple[bool, list[str]]:
     """Whether retraining should use the labels of `train`, and a warning if it has some that look wrong."""
     train = workload.splits["train"]
-    if train.y is None or not workload.task.metrics:
+    if train.y is None or not workload.task.learns_from_labels:
         return False, []
     _, guessing = pool.run([partial(_examine, "calibration", False)])[0]
     warning = f"The dense model scores near chance on {train.source}: {guessing}. Its labels were not trained on."
     return not guessing, [warning] if guessing else []
 
 
-def _examine(split: Split, metrics: bool, replica: Replica) -> tuple[Scores, str | None]:
+def _examine(split: Split, decode: bool, replica: Replica) -> tuple[Scores, str | None]:
     """The dense model's scores and, if they are about what guessing would give, words for that."""
     predictions: list[Tensor] = []
-    scores = score(replica.teacher, replica.teacher, split, metrics=metrics, decode=metrics, predictions=predictions)
-    y = torch.cat([batch.targets.flatten() for batch in replica.data.batches(split)])
-    return scores, replica.workload.task.near_chance(torch.cat(predictions), y)
+    scores = score(replica.teacher, replica.teacher, split, decode=decode, predictions=predictions)
+    if replica.workload.splits[split].y is None:
+        return scores, None
+    predicted = y = torch.cat(predictions)
+    if len(predicted):
+        y = torch.cat([batch.targets.flatten() for batch in replica.data.batches(split)])
+    return scores, replica.workload.task.near_chance(scores, predicted, y)
 
 
 def _judged_by_labels(spec: JobSpec, workload: Workload) -> bool:
     return workload.own_score is None or any(budget.metric != OWN_SCORE for budget in spec.budgets)
 
 
-def _constant_answer(workload: Workload) -> Scores:
-    y, task = workload.splits["search"].targets, workload.task
-    sums = {key: value.double().numpy() for key, value in task.observe_constant(y).items()} | {BLEU: np.zeros(len(y))}
-    return Scores(sums | task.derive(sums), task.counts(y).double().numpy())
+def _constant_answer(workload: Workload) -> Scores | None:
+    y = workload.splits["search"].y
+    return None if y is None else workload.task.observe_constant(y)
 
 
 def _ranks_well(spec: JobSpec, workload: Workload, dense: Scores) -> bool:
     """A model for rare events may never predict one and still beat the base rate's loss, which a job can protect."""
     if {budget.metric for budget in spec.budgets}.isdisjoint({"loss", "perplexity", "mse", OWN_SCORE}) and spec.budgets:
         return False
-    return dense.mean("loss") < 0.98 * _constant_answer(workload).mean("loss")
+    constant = _constant_answer(workload)
+    return constant is not None and dense.mean("loss") < 0.98 * constant.mean("loss")

@@ -42,7 +42,7 @@ def deliver_weights(
     workload = job.workload
     model = compressed_model(workload.dense, job.compression, load_file(chosen.checkpoint.path) if chosen else {})
     Packed().write(model, folder)
-    test: list[Split] = ["test"] if "test" in workload.splits else []  # It is first scored here.
+    test = workload.reported_splits  # They are first scored here.
     splits: list[Split] = [*test, "search", "holdout"]
     calls = [partial(score_dense, split) for split in test]
     scores = pool.run([*calls, *(partial(score_file, Packed(), folder, split) for split in splits)])

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -10,7 +11,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from evoprune.pruning.data.arrays import read_examples
+from evoprune.pruning.data.arrays import Parameters, read_examples
 from evoprune.pruning.data.examples import NamedInputCollator
 from evoprune.pruning.models.tensors import as_bytes
 from evoprune.pruning.search.given import GivenRates
@@ -18,8 +19,9 @@ from evoprune.pruning.spec.coercion import read_rates
 from evoprune.pruning.spec.errors import SpecError
 from evoprune.pruning.spec.files import InputLimits, Unpacker, existing_path, files_under, sha256_of
 from evoprune.pruning.spec.job import JobSpec
+from evoprune.pruning.spec.metrics import F1, MACRO_F1
 from evoprune.pruning.spec.references import parse_model
-from evoprune.pruning.tasks.scores import OwnScore
+from evoprune.pruning.tasks.own_score import OwnScore
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ class Inputs:
         """The SHA-256 of each input, by field: of its file, or of a live object's tensors."""
         hashes = {} if self.model is None else {"model": _hash_tensors(self.model.state_dict().values())}
         for name, value in self.data.items():
-            examples = read_examples(value, name)
+            examples = read_examples(value, name, Parameters.of(self.model) if self.model is not None else Parameters())
             x = examples.collator.arrays.values() if isinstance(examples.collator, NamedInputCollator) else [examples.x]
             hashes[name] = _hash_tensors([*x, examples.y])
         for name, text in self.spec.files(model=self.model is None).items():
@@ -69,6 +71,8 @@ class Inputs:
         """
         files = {name.partition(".")[0] for name in self.hashes}
         settings = self.spec.model_dump(exclude={"name", "workers", *files}, exclude_defaults=True, exclude_unset=True)
+        if self.spec.budget:  # Both spellings are one job.
+            settings["budget"] = [re.sub(f"^{F1}:", f"{MACRO_F1}:", each) for each in self.spec.budget]
         reference = None if self.model else parse_model(self.spec.model)
         model = self.spec.model
         if reference and (reference.is_path or reference.kind in ("builtin", "hf")):

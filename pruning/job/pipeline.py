@@ -105,6 +105,7 @@ class Job:
         resuming = ", to resume from a snapshot" if self._snapshots.resumed else ""
         self._begin("check", f"Loading the model and the data{resuming}")
         self.prepared = prepare_job(self._inputs, self._hardware, saved)
+        spec = self.spec = self.prepared.spec
         workload, compression = self.prepared.workload, self.prepared.compression
         saved.plan, saved.revision = asdict(workload.plan), workload.dense.revision
         self._journal.warn([*self.prepared.warnings, *([REPEATED_SEARCH] if self._snapshots.migrated else [])])
@@ -116,7 +117,7 @@ class Job:
         self._journal.warn(baseline.budget_warnings(spec, workload, self.dense_search))
         self._check = None
         if spec.budget:
-            rows = len(workload.splits["holdout"])
+            rows = workload.splits["holdout"].units
             check = BudgetCheck(workload.budgets, workload.metrics, self.dense_search, spec.confidence, rows)
             self._check = replace(check.without_decoding(), dense=validation)
         if spec.runtime == "onnx":

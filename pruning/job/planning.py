@@ -12,6 +12,7 @@ from evoprune.pruning.models.weights import Weight
 from evoprune.pruning.runtime.plan import Plan
 from evoprune.pruning.runtime.snapshots import Hardware
 from evoprune.pruning.spec.job import JobSpec
+from evoprune.pruning.spec.metrics import COSINE, KL, OUTPUT_ERROR
 from evoprune.pruning.spec.quantities import EFFORTS
 from evoprune.pruning.tasks.budgets import ESTIMATE
 
@@ -27,6 +28,7 @@ _SEARCH_MACS = 2e12  # this and the following: of a round
 _MOST_RECOVERY_STEPS, _MOST_RECOVERY_ROWS = 1600, 100_000
 _SMALL_BATCH_MACS = 4e8
 _SPARSE_RATE = 0.6  # of the rate for narrow models; chosen on LeNet-300 and ResNet-14
+_ROWS_FOR_A_DISTANCE, _MOST_GROUP_FACTOR = 2400, 2
 _MB = 1 << 20
 
 
@@ -39,6 +41,7 @@ class ModelCost:
     outputs: int  # numbers
     model_bytes: int
     hardware: Hardware
+    rows_per_unit: float = 1.0  # such as the passages of a query, which count as one example in a bound
 
     @property
     def speed(self) -> int:
@@ -54,10 +57,24 @@ class ModelCost:
         return max(least, min(most, int(macs * self.speed / max(self.macs, 1))))
 
 
-def search_share(spec: JobSpec) -> float:
+def search_share(spec: JobSpec, has_labels: bool = True) -> float:
     """A bound is tighter the more rows are held out. Where `train` serves for calibration, the search needs few."""
+    if not spec.train and not _counts_answers(spec) and (spec.is_label_free or not has_labels):
+        return 0.8  # Most of that is distilled on.
     needs_few = spec.train and not spec.epochs and spec.search != "classic"
     return 0.25 if needs_few and spec.budget and spec.confidence > ESTIMATE and not spec.holdout else 0.5
+
+
+def _counts_answers(spec: JobSpec) -> bool:
+    """A share of right answers needs thousands of rows, where a mean distance is known from hundreds."""
+    return any(each.metric not in (COSINE, KL, OUTPUT_ERROR) for each in spec.budgets)
+
+
+def max_examples(spec: JobSpec, cost: ModelCost, has_labels: bool = True) -> int:
+    most = 2 * cost.rows(1e12, max(16, 256 // cost.positions), 50_000)
+    if (spec.is_label_free or not has_labels) and not _counts_answers(spec):
+        most = min(most, _ROWS_FOR_A_DISTANCE)
+    return spec.max_examples or math.ceil(most * min(cost.rows_per_unit, _MOST_GROUP_FACTOR))
 
 
 def make_plan(spec: JobSpec, compression: Compression, cost: ModelCost, train_rows: int) -> Plan:
@@ -143,7 +160,7 @@ def _standard_plan(spec: JobSpec, compression: Compression, cost: ModelCost, tra
     unrefitted = [] if narrows else [each for each in compression.weights if each.refit_macs >= search_refit_macs]
     return Plan(
         search_share=search_share(spec),
-        max_examples=spec.max_examples or 2 * cost.rows(1e12, max(16, 256 // positions), 50_000),
+        max_examples=max_examples(spec, cost),
         calibration_rows=statistics_rows,
         statistics_rows=statistics_rows,
         probe_rows=min(cost.rows(3e9, max(16, 128 // positions), 2048), 4 * cost.fitting_rows),

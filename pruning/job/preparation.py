@@ -1,5 +1,6 @@
 """From a job's inputs to a workload: load, check, split. Of the held-out and test data, only the form is looked at."""
 
+from collections import Counter
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
@@ -12,29 +13,29 @@ from evoprune.pruning.data.examples import Examples, draw
 from evoprune.pruning.data.mixing import takes_mixed_inputs
 from evoprune.pruning.export.onnx_session import ONNX_MODULES, onnx_module
 from evoprune.pruning.job.inputs import Inputs
-from evoprune.pruning.job.planning import ModelCost, make_plan, search_share
-from evoprune.pruning.job.splits import assign_rows, split_data
+from evoprune.pruning.job.outputs import fit_outputs
+from evoprune.pruning.job.planning import ModelCost, make_plan, max_examples, search_share
+from evoprune.pruning.job.splits import assign_rows, split_data, with_training_rows
 from evoprune.pruning.models.inspection import Inspection, check_behaviour, inspect_model, takes_channels_last
 from evoprune.pruning.models.loading import load_model
-from evoprune.pruning.models.outputs import find_other_outputs, forward_all
 from evoprune.pruning.models.precision import has_bfloat16
 from evoprune.pruning.models.pretrained.base import Pretrained
-from evoprune.pruning.models.weights import matches
 from evoprune.pruning.report.outcome import ModelFacts
 from evoprune.pruning.runtime.plan import Plan
 from evoprune.pruning.runtime.snapshots import Hardware, Snapshot
-from evoprune.pruning.runtime.workload import Workload
+from evoprune.pruning.runtime.workload import Split, Workload
 from evoprune.pruning.search.space import Space
-from evoprune.pruning.spec.errors import SpecError, describe, listing, suggest
+from evoprune.pruning.spec.errors import SpecError, describe
 from evoprune.pruning.spec.job import LEAST_POPULATION, JobSpec
-from evoprune.pruning.spec.quantities import OWN_SCORE
+from evoprune.pruning.spec.metrics import OWN_SCORE, RECALL, depth, family
+from evoprune.pruning.tasks.base import Task
 from evoprune.pruning.tasks.datasets import load_datasets
-from evoprune.pruning.tasks.divergences import ModelDivergence
-from evoprune.pruning.tasks.kinds import Task
+from evoprune.pruning.tasks.inference import metric_names, with_own_f1
 from evoprune.pruning.training.retraining import trained_vectors
 
 _INSPECTION_ROWS, _INSPECTION_BATCH_SIZE, _INSPECTION_MACS = 32, 8, 3e10
 _SAMPLE_ROWS, _SAMPLE_MACS = 2048, 1e10  # for what a few rows do not show, such as a branch that is rarely taken
+_SCORED: tuple[Split, ...] = "search", "holdout", "test"
 
 
 @dataclass(frozen=True)
@@ -70,13 +71,23 @@ def prepare_job(inputs: Inputs, hardware: Hardware, earlier: Snapshot | None = N
     inputs.limits.check_model(sum(dense.state[names[0]].nbytes for names in dense.tied))
     model = dense.build(own=set())
     datasets = load_datasets(inputs, model, pretrained, warnings)
-    share = earlier.plan.get("search_share", search_share(spec))
-    divided = split_data(datasets.examples, datasets.task, share, spec.seed, warnings)
+    spec, sets, has_labels = (
+        with_own_f1(spec, datasets.task),
+        datasets.examples,
+        datasets.examples["data"].y is not None,
+    )
+    share = earlier.plan.get("search_share", search_share(spec, has_labels))
+    divided = split_data(sets, datasets.task, share, spec.seed, warnings)
 
     sample = divided.search.take(draw(divided.search, _SAMPLE_ROWS, set(), spec.seed)[0])
     inspection = _inspect(model, sample, pretrained.keywords, warnings)
     task = datasets.task.tuned(inspection.outputs)
-    if spec.model == "builtin:mlp" and "final_activation" not in spec.model_args and task.name == "regression":
+    if (
+        spec.model == "builtin:mlp"
+        and "final_activation" not in spec.model_args
+        and task.name == "regression"
+        and has_labels
+    ):
         warnings += _final_relu(inspection.outputs, divided.search.targets)
     inspected = InspectedModel(spec, dense, model, inspection, pretrained.spared(model), sample, warnings)
     compression = Compression.plan(inspected, spec.structures)
@@ -84,29 +95,36 @@ def prepare_job(inputs: Inputs, hardware: Hardware, earlier: Snapshot | None = N
     macs, prunable = sum(inspection.macs.values()), sum(weight.size for weight in compression.weights)
     cost = ModelCost(
         macs=max(macs, prunable / 8),  # Looking up embeddings takes time too.
-        positions=task.positions(divided.search.targets),
+        positions=task.positions(divided.search),
         outputs=inspection.outputs[0].numel(),
         model_bytes=sum(parameter.nbytes for parameter in model.parameters()),
         hardware=hardware,
+        rows_per_unit=len(divided.search) / divided.search.units,
     )
-    plan = make_plan(spec, compression, cost, len(datasets.examples.get("train", ())))
-    plan = replace(
-        plan, channels_last=not hardware.gpu and takes_channels_last(model, sample.take([0, 1]).inputs(2)[0])
-    )
+    most = earlier.plan.get("max_examples", max_examples(spec, cost, has_labels))
+    if "train" not in sets and (spec.is_label_free or not has_labels):
+        sets, divided = with_training_rows(sets, divided, task, most, spec.seed)
+    channels_last = not hardware.gpu and takes_channels_last(model, sample.take([0, 1]).inputs(2)[0])
+    plan = make_plan(spec, compression, cost, len(sets.get("train", ())))
+    plan = replace(plan, search_share=share, max_examples=most, channels_last=channels_last)
     trial_rows = sample.take(range(min(len(sample), cost.rows(_SAMPLE_MACS, 16, 256))))
     if plan.later_mixed_share and not takes_mixed_inputs(model, trial_rows.inputs(_INSPECTION_ROWS)):
         plan = replace(plan, mixed_share=0.0, later_mixed_share=0.0)
     plan = replace(plan, **{each.name: earlier.plan[each.name] for each in fields(Plan) if each.name in earlier.plan})
     trains_vectors = spec.epochs or compression.changes_shapes or compression.quantization
+    fitting_rows = sample.take(range(min(len(sample), cost.rows(_SAMPLE_MACS, 4, 512))))
+    task, divergence = fit_outputs(spec, model, task, list(fitting_rows.batches(_INSPECTION_ROWS)))
+    splits = assign_rows(sets, divided, task, plan, spec, warnings)
+    _check_depths(spec, task, splits["search"])
+    labelled = [splits[name].y is not None for name in _SCORED if name in splits]
     workload = Workload(
         dense=dense,
         task=task,
-        divergence=_divergence(
-            spec, model, task, sample.take(range(min(len(sample), cost.rows(_SAMPLE_MACS, 4, 512))))
-        ),
+        divergence=divergence,
+        metric_names=metric_names(spec, task, labelled),
         own_score=inputs.own_score,
         user_budgets=spec.budgets,
-        splits=assign_rows(datasets.examples, divided, task, plan, spec, warnings),
+        splits=splits,
         vectors=trained_vectors(model, dense, compression.weights, spec.exclude) if trains_vectors else [],
         plan=plan,
         seed=spec.seed,
@@ -164,20 +182,17 @@ def _inspect(model: nn.Module, sample: Examples, well_behaved: bool, warnings: l
     return inspection
 
 
-def _divergence(spec: JobSpec, model: nn.Module, task: Task, sample: Examples) -> ModelDivergence:
-    """Over every output that the user has not said to ignore."""
-    batches = sample.inputs(_INSPECTION_ROWS)
-    found = find_other_outputs(model, batches[0])
-    for glob in spec.ignore_outputs:
-        if not matches(list(found), [glob]):
-            known = f"Beside its main output it has {listing(list(found))}." if found else "It has only one. Drop this."
-            raise SpecError(f"ignore_outputs: the model has no output '{glob}'.{suggest(glob, found)} {known}")
-    others = {name: axis for name, axis in found.items() if not matches([name], spec.ignore_outputs)}
-    samples = [forward_all(model, x, others) for x in batches] if others else []
-    for name, outputs in zip(others, list(zip(*samples, strict=True))[1:], strict=True):
-        if any(output.isnan().any() for output in outputs):
-            raise SpecError(f"The dense model's output '{name}' is NaN. Mend it, or name it in ignore_outputs.")
-    return ModelDivergence.fitted(task.divergence, others, samples, spec.output_error_limit)
+def _check_depths(spec: JobSpec, task: Task, search: Examples) -> None:
+    """Among K or fewer, any model finds the best K."""
+    groups = search.groups
+    most = len(search) - 1 if groups is None else max(Counter(groups).values())
+    for budget in spec.budgets:
+        if family(budget.metric) == RECALL and depth(budget.metric) >= most:
+            among = "other examples in the search data" if groups is None else "passages for a query"
+            raise SpecError(
+                f"budget: any model would meet {budget}, since there are only {most} {among}. Give a smaller number "
+                f"after the @, more data, or {task.suggested[1]}."
+            )
 
 
 def _final_relu(outputs: Tensor, y: Tensor) -> list[str]:

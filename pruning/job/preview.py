@@ -17,8 +17,10 @@ from evoprune.pruning.runtime.pool import InProcessPool, isolated
 from evoprune.pruning.runtime.scoring import score
 from evoprune.pruning.search.narrowing_round import Pass
 from evoprune.pruning.spec.job import LEAST_POPULATION
-from evoprune.pruning.spec.quantities import EFFORTS, METRICS, Budget, parse_duration
+from evoprune.pruning.spec.metrics import is_metric
+from evoprune.pruning.spec.quantities import EFFORTS, Budget, parse_duration
 from evoprune.pruning.tasks.budgets import tightest_budget
+from evoprune.pruning.tasks.inference import suggested_budget
 
 PREVIEW_FORMAT = 1
 _SCORED_MACS = 1e11
@@ -28,8 +30,8 @@ _IDLE_BYTES = 600e6  # of a process that has imported torch
 def preview_job(inputs: Inputs, devices: list[str]) -> dict[str, Any]:
     """Raises SpecError for all that would stop the job before its search. Only search data is scored."""
     with isolated(), tempfile.TemporaryDirectory(prefix="evoprune-") as scratch:
-        spec, job = inputs.spec, prepare_job(inputs, hardware_of(inputs.spec, devices, len(devices)))
-        splits, compression = job.workload.splits, job.compression
+        job = prepare_job(inputs, hardware_of(inputs.spec, devices, len(devices)))
+        spec, splits, compression = job.spec, job.workload.splits, job.compression
         sample, _ = capped(splits["search"], job.cost.rows(_SCORED_MACS, 4, 10_000), job.workload.task, spec.seed)
         workload = replace(job.workload, splits={name: each for name, each in splits.items() if name != "validation"})
         workload.splits["search"] = sample
@@ -40,11 +42,15 @@ def preview_job(inputs: Inputs, devices: list[str]) -> dict[str, Any]:
         pool.run([lambda member: score(member.teacher, member.teacher, "probe")])
         seconds_per_row = (time.perf_counter() - began) / len(splits["probe"])
 
-    values, tightest = {name: value for name, value in workload.values(dense).items() if name in METRICS}, []
+    values, tightest = {name: value for name, value in workload.values(dense).items() if is_metric(name)}, []
     for name in values:
         metric = workload.metrics[name]
+        if metric.label_free and metric.spread is None:  # A distance has no least step.
+            continue
         budget = Budget(name, 1, "pt" if metric.point == 0.01 or metric.stand_in else "%")
-        tightest.append(str(tightest_budget(budget, metric, dense, len(splits["holdout"]), resolving_confidence(spec))))
+        tightest.append(
+            str(tightest_budget(budget, metric, dense, splits["holdout"].units, resolving_confidence(spec)))
+        )
     classes = job.facts.classes
     examples = {"guide" if name == "validation" else name: len(each) for name, each in splits.items()}
     preview = {
@@ -59,6 +65,7 @@ def preview_job(inputs: Inputs, devices: list[str]) -> dict[str, Any]:
         "prunable_parameters": sum(weight.size for weight in compression.weights),
         "skipped": [{"name": name, "reason": reason} for name, reason in compression.skipped.items()],
         "tightest_budgets": tightest,
+        "suggested_budget": suggested_budget(workload.task, splits["search"].y is not None),
         "estimate": {
             "seconds": round(_seconds(job, seconds_per_row, len(devices))),
             "bytes_per_process": round(_bytes(job)),

@@ -20,9 +20,10 @@ from evoprune.pruning.runtime.plan import Plan
 from evoprune.pruning.runtime.workload import Split
 from evoprune.pruning.spec.errors import SpecError
 from evoprune.pruning.spec.job import JobSpec
-from evoprune.pruning.tasks.kinds import Task
+from evoprune.pruning.tasks.base import Task
 
 _VALIDATION_SHARE, _LEAST_VALIDATION_ROWS = 0.3, 8  # of the search data, which calibration must leave unseen
+_SCORED_SEARCH_SHARE, _LEAST_SEARCH_ROWS, _ENOUGH_SEARCH_ROWS = 0.25, 32, 400
 _FLATTERED = "The search data also occurs in train, so it flatters each round. Give training data apart from data."
 
 
@@ -37,7 +38,7 @@ def split_data(sets: dict[str, Examples], task: Task, share: float, seed: int, w
     """The search gets that share of `data`, or all of it if the user has given held-out data."""
     data = sets["data"]
     if "holdout" not in sets:
-        search, holdout = hold_out(data, task.strata(data.targets), share, seed)
+        search, holdout = hold_out(data, task.strata(data), share, seed)
         return DividedData(search, holdout, set() if data.running else set(fingerprints(holdout)))
     holdout = sets["holdout"]
     if isinstance(data.collator, TextCollator):
@@ -51,6 +52,26 @@ def split_data(sets: dict[str, Examples], task: Task, share: float, seed: int, w
     if len(rows) < len(data):
         warnings.append(f"{len(data) - len(rows)} rows of data also occur in holdout, and were left out of the search.")
     return DividedData(data.take(rows), holdout, held)
+
+
+def with_training_rows(
+    sets: dict[str, Examples], divided: DividedData, task: Task, max_examples: int, seed: int
+) -> tuple[dict[str, Examples], DividedData]:
+    """For a job that needs no labels and has no `train`. Scoring needs few rows, and all others serve to distil on."""
+    rows = len(divided.search)
+    most_search = min(int(_SCORED_SEARCH_SHARE * max_examples), max(rows // 4, min(rows // 2, _ENOUGH_SEARCH_ROWS)))
+    if most_search < _LEAST_SEARCH_ROWS or sets["data"].running:
+        return sets, divided
+    search, train = capped(divided.search, most_search, task, seed)
+    holdout = divided.holdout
+    if "holdout" not in sets:
+        holdout, spare = capped(holdout, int((1 - _SCORED_SEARCH_SHARE) * max_examples), task, seed)
+        train = train.joined(spare)
+    if search.units < _LEAST_SEARCH_ROWS // 2 or not len(train):
+        return sets, divided
+    held = set(fingerprints(holdout))
+    train = train.take([row for row, mark in enumerate(fingerprints(train)) if mark not in held])
+    return sets | {"holdout": holdout, "train": train}, DividedData(search, holdout, held)
 
 
 def assign_rows(
@@ -74,6 +95,8 @@ def assign_rows(
         test, _ = capped(sets["test"], plan.max_examples, task, spec.seed)
         warnings += overlap_warnings(test, splits)
         splits["test"] = test
+    if "other_text" in sets:
+        splits["other_text"] = sets["other_text"]
     for split in (
         "calibration",
         "search",
@@ -86,11 +109,15 @@ def assign_rows(
 
 
 def capped(examples: Examples, most: int, task: Task, seed: int) -> tuple[Examples, Examples]:
-    """At most so many rows, and the others. Text keeps its beginning, and classes keep their shares."""
+    """At most so many rows, and the others. Text keeps its beginning, classes their shares, and groups stay whole."""
     if len(examples) <= most:
         return examples, examples.take([])
     order = list(range(len(examples)))
-    if (strata := task.strata(examples.targets)) is not None:
+    if (groups := examples.groups) is not None:
+        order = draw(examples, len(examples), set(), seed)[0]
+        while most < len(order) and groups[order[most]] == groups[order[most - 1]]:
+            most += 1
+    elif (strata := task.strata(examples)) is not None:
         shuffled = sorted(np.random.default_rng([seed, 2]).permutation(order).tolist(), key=strata.__getitem__)
         chosen = {shuffled[(2 * place + 1) * len(order) // (2 * most)] for place in range(most)}
         order.sort(key=lambda row: row not in chosen)

@@ -26,10 +26,12 @@ from evoprune.pruning.models.pretrained.huggingface import (
     HuggingFace,
     HuggingFaceModel,
     is_hugging_face,
-    open_folder,
     quiet_transformers,
     with_keys_in_memory,
 )
+from evoprune.pruning.models.pretrained.opening import open_folder, wants_embeddings, with_pooling
+from evoprune.pruning.models.pretrained.pooling import Pooling
+from evoprune.pruning.models.pretrained.sentence_embedders import SentenceEmbedder
 from evoprune.pruning.models.pretrained.vision import VisionModel
 from evoprune.pruning.models.tensors import overlapping_names, tie, tied_names
 from evoprune.pruning.spec.errors import SpecError, describe, listing, suggest
@@ -192,6 +194,10 @@ class DenseModel:
     checkpoint: dict[str, Any]  # how the checkpoint's keys were read, for the report
     by_keywords: bool  # whether it is a Hugging Face model
     revision: str | None = None  # the hub's commit that it was loaded from
+    pooling: Pooling | None = None  # which makes an embedder of what the source builds
+
+    def pooled(self, model: nn.Module) -> nn.Module:
+        return self.pooling.attach(model) if self.pooling else model
 
     def build(self, own: set[str] | None = None) -> nn.Module:
         """A fresh copy for scoring: in eval mode, without gradients.
@@ -199,7 +205,7 @@ class DenseModel:
         `own` promises that only those parameters will be written to. A Hugging Face model then shares the others with
         `state`, to save memory. A user's `forward` might write to any parameter, so other models never share.
         """
-        model = self.source.build().cpu()
+        model = self.pooled(self.source.build()).cpu()
         tie(model, self.tied)
         if own is not None and self.by_keywords:
             for name, parameter in model.named_parameters():
@@ -226,7 +232,7 @@ def load_model(
     if live is None:
         source, original, pretrained = _open(spec, sets, locate, revision)
     else:
-        source, original, pretrained = LiveModel(live), live, _pretrained_of(live)
+        source, original, pretrained = LiveModel(live), live, _pretrained_of(live, spec)
     lazy = [name for name, each in original.named_parameters() if nn.parameter.is_lazy(each) or each.is_meta]
     if lazy:
         raise SpecError(f"model: {listing(lazy)} have no values yet. Run the model once before you hand it over.")
@@ -251,7 +257,8 @@ def load_model(
     broken = [name for name, _ in model.named_parameters() if name in state and not state[name].isfinite().all()]
     if broken:
         raise SpecError(f"weights: {listing(broken)} hold NaN or infinite values. Use an earlier checkpoint.")
-    dense = DenseModel(source, state, tied, overlapping, checkpoint, pretrained.keywords, pretrained.revision)
+    pooling = pretrained.pooling if isinstance(pretrained, HuggingFace) else None
+    dense = DenseModel(source, state, tied, overlapping, checkpoint, pretrained.keywords, pretrained.revision, pooling)
     return dense, pretrained
 
 
@@ -271,11 +278,12 @@ def _open(
                 folder = download(reference.name, revision or reference.revision)
         else:
             folder = locate(reference.location, "model")
-        model = open_folder(folder, spec.model, spec.task, spec.model_args, needs_weights=not sets)
-        pretrained = HuggingFace.of(model, folder, folder.name if reference.kind == "hf" else None)
-        return HuggingFaceModel(type(model), pretrained.config, pretrained.generation_config), model, pretrained
+        model, opened = open_folder(folder, spec, needs_weights=not sets)
+        opened = replace(opened, revision=folder.name if reference.kind == "hf" else None)
+        return HuggingFaceModel(type(model), opened.config, opened.generation_config), model, opened
     if reference.kind in ("timm", "torchvision"):
-        named = VisionModel(reference.kind, reference.name, spec.model_args)
+        headless = {"num_classes": 0} if (reference.kind, spec.task) == ("timm", "embedding") else {}
+        named = VisionModel(reference.kind, reference.name, headless | spec.model_args)
         model = named.build(pretrained=not sets)
         return named, model, named.preprocessing_and_labels(model, pretrained=not sets)
     if reference.kind == "builtin":
@@ -295,12 +303,16 @@ def _open(
     code = CodeModel(reference, spec.model_args, spec.seed, file, project)
     model = code.build()
     # If two of its models share memory, pruning one would prune the dense model too.
-    return replace(code, shared=_share_memory(model, code.build())), model, _pretrained_of(model)
+    return replace(code, shared=_share_memory(model, code.build())), model, _pretrained_of(model, spec)
 
 
-def _pretrained_of(model: nn.Module) -> Pretrained:
+def _pretrained_of(model: nn.Module, spec: JobSpec) -> Pretrained:
     """A Hugging Face model that was loaded elsewhere still says where from."""
     if not is_hugging_face(model):
         return Pretrained()
     commit = getattr(model.config, "_commit_hash", None)
-    return HuggingFace.of(model, cached_folder(str(model.name_or_path), commit), commit)
+    folder = cached_folder(str(model.name_or_path), commit)
+    pretrained = HuggingFace.of(model, folder, commit)
+    if model.base_model is not model or pretrained.stock_class is None or not wants_embeddings(spec, True):
+        return pretrained
+    return with_pooling(model, pretrained, folder and SentenceEmbedder.read(folder, spec.model))

@@ -49,7 +49,7 @@ class Tokens:
 
 @dataclass(frozen=True)
 class Named:
-    """A batch of several inputs, which `forward` takes as keywords or as one dict."""
+    """A batch of several inputs, which `forward` takes as keywords, as one dict, or in order if they are numbered."""
 
     arrays: dict[str, Tensor]
     as_keywords: bool
@@ -67,6 +67,15 @@ class Named:
 ModelInput = Tensor | Tokens | Named
 Outputs = tuple[Tensor, ...]  # the main output, which the labels score, and then the others
 OtherOutputs = Mapping[str, int | None]  # by name, as in `named_outputs`: the axis of the rows, if it has one
+POSITIONAL = "#"  # begins the name of an input that is passed by its place, as in `#0`
+
+
+class WithOtherMain(dict[str, int | None]):
+    """The other outputs of a model whose first output does not count. `main` names the one that takes its place."""
+
+    def __init__(self, others: OtherOutputs, main: str) -> None:
+        super().__init__(others)
+        self.main = main
 
 
 def tensor_at(model: nn.Module, name: str) -> Tensor:
@@ -80,6 +89,8 @@ def arguments_for(model: nn.Module, x: ModelInput) -> tuple[tuple[Any, ...], dic
         return (_copy_for(model, x),), {}
     if isinstance(x, Named):
         arrays = {name: _copy_for(model, each) for name, each in x.arrays.items()}
+        if all(name.startswith(POSITIONAL) for name in arrays):
+            return tuple(arrays.values()), {}
         return ((), arrays) if x.as_keywords else ((arrays,), {})
     if x.convention.names:
         return (), dict(zip(x.convention.names, x.ids, strict=True), use_cache=False)
@@ -104,7 +115,8 @@ def forward(model: nn.Module, x: ModelInput) -> Tensor:
 def forward_all(model: nn.Module, x: ModelInput, others: OtherOutputs) -> Outputs:
     """The main output and then the `others`, each with the batch's rows along its first axis."""
     returned = call(model, x)
-    outputs, named = [_by_row(main_output(returned), x)], named_outputs(returned) if others else {}
+    main = named_outputs(returned)[others.main] if isinstance(others, WithOtherMain) else main_output(returned)
+    outputs, named = [_by_row(main, x)], named_outputs(returned) if others else {}
     for name, axis in others.items():
         output = _at_least_fp32(named[name]) if named[name].is_floating_point() else named[name]
         # It may have been squeezed for a batch of one, or have matched the trial batches' sizes by chance.
@@ -174,16 +186,26 @@ def concatenated(parts: Iterable[Outputs]) -> Outputs:
 
 
 def find_other_outputs(model: nn.Module, x: ModelInput) -> dict[str, int | None]:
-    """The outputs beside the main one that a user could rely on. The axis that grows with the batch holds the rows."""
+    """The outputs beside the main one that a user could rely on."""
     two = _other_outputs(model, x[torch.arange(2) % len(x)])
     if type(model).__module__.startswith("transformers."):
         two = {name: output for name, output in two.items() if _TRANSFORMER_ANSWERS.fullmatch(name)}
-    three = _other_outputs(model, x[torch.arange(3) % len(x)]) if two else {}
+    return row_axes(two, _other_outputs(model, x[torch.arange(3) % len(x)]) if two else {})
+
+
+def row_axes(two: Mapping[str, Tensor], three: Mapping[str, Tensor]) -> dict[str, int | None]:
+    """From the outputs for two rows and for three. The axis that grows with the batch holds the rows."""
     axes = {}
     for name in (name for name in two if name in three):
         sizes = list(zip(two[name].shape, three[name].shape, strict=False))
         axes[name] = sizes.index((2, 3)) if (2, 3) in sizes else None
     return axes
+
+
+def main_output_name(returned: Any) -> str:
+    """Empty where the model returns just one tensor."""
+    main = main_output(returned)
+    return next(name for name, tensor in named_outputs(returned).items() if tensor is main)
 
 
 def _other_outputs(model: nn.Module, x: ModelInput) -> dict[str, Tensor]:
@@ -209,16 +231,20 @@ def _other_outputs(model: nn.Module, x: ModelInput) -> dict[str, Tensor]:
 
 
 def main_output(output: Any) -> Tensor:
-    """The tensor itself, `logits`, or the first of several."""
+    """The tensor itself, `logits`, or the first of several that is more than a single number, as a loss is."""
+
+    def first(parts: list[Any]) -> Any:
+        return next((part for part in parts if any(each.dim() for each in named_outputs(part).values())), parts[0])
+
     while not isinstance(output, Tensor):
         if isinstance(output, Mapping) and output:
-            output = output.get("logits", next(iter(output.values())))
+            output = output["logits"] if "logits" in output else first(list(output.values()))
         elif isinstance(output, tuple | list) and output:
-            output = output[0]
+            output = first(list(output))
         elif hasattr(output, "logits"):
             output = output.logits
         elif is_dataclass(output) and fields(output):
-            output = getattr(output, fields(output)[0].name)
+            output = first([getattr(output, each.name) for each in fields(output)])
         else:
             raise TypeError(f"forward returned a {type(output).__name__}, not a tensor or a tuple or dict of tensors")
     return output

@@ -34,6 +34,10 @@ def load_pruned(model: Model, path: str | os.PathLike[str]) -> Model:
     with no weights, and compute nothing. Make an optimiser only afterwards.
     """
     state, header = read_state(path), read_header(path)
+    if type(model).__module__.startswith("sentence_transformers.") and state.keys() != model.state_dict().keys():
+        # The file holds the transformer within it. The pooling and what follows never change.
+        load_pruned(next(each for each in model[0].modules() if hasattr(each, "save_pretrained")), path)  # type: ignore[index]
+        return model
     if header.get("renumbered"):
         raise ValueError(
             f"{path} has its layers numbered anew. Open its folder with from_pretrained, or load packed.safetensors."

@@ -98,6 +98,7 @@ def _about_the_rule(report: Report) -> list[str]:
 
 def _loading(report: Report) -> str:
     spec, kind = report["spec"], report.get("transformers_class")
+    embeds_text = spec["task"] == "embedding" and bool(spec["window"])
     if is_served_as_onnx(report):
         session = f'session = onnxruntime.InferenceSession("{ONNX}")'
         return f"import onnxruntime\n\n{session}\noutputs = session.run(None, inputs)  # numpy arrays by their names"
@@ -107,6 +108,10 @@ def _loading(report: Report) -> str:
         report.get("opens_narrow", spec["uniform_widths"])
         or size["pruned"]["parameters"] == size["dense"]["parameters"]
     )
+    if embeds_text:
+        opening = "from sentence_transformers import SentenceTransformer\n\nmodel = SentenceTransformer"
+        dense = f"{loader}\n{opening}(...)  # your dense model\n{load}"
+        return f'{opening}("model")' if kind and narrow else dense
     if kind and narrow:
         return f'from transformers import {kind}\n\nmodel = {kind}.from_pretrained("model")'
     # Where blocks were removed, the config in model/ may have fewer layers than load.py needs to find.

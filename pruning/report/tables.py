@@ -20,9 +20,10 @@ from evoprune.pruning.report.wording import (
     times,
 )
 from evoprune.pruning.spec.errors import listing
-from evoprune.pruning.spec.quantities import BLEU, METRICS, parse_budget
+from evoprune.pruning.spec.metrics import BLEU, COSINE, RECALL, family, is_metric, metric_named
+from evoprune.pruning.spec.quantities import parse_budget
 
-_SPLITS = {"holdout": "held out", "search": "search data", "test": "test"}
+_SPLITS = {"holdout": "held out", "search": "search data", "test": "test", "other_text": "general text"}
 
 
 @dataclass(frozen=True)
@@ -85,10 +86,14 @@ def comparison(report: Report) -> Table:
     before, after = (milliseconds(latency[key]) for key in ("dense_ms", "pruned_ms"))
     rows.append([f"latency, batch of {latency['batch_size']}", before, "", after, speed(latency)])
     budgeted = [each.partition(":")[0] for each in report["spec"]["budget"]]
-    also_shown = [name for name in scored if name == BLEU or name not in METRICS]  # The others are further outputs.
+    also_shown = [name for name in scored if family(name) in (BLEU, COSINE, RECALL) or not is_metric(name)]
+    if _is_label_free(report):  # What that costs by any labels that the job was given
+        also_shown += [name for each in report["metrics"].values() for name in _labelled(each["dense"])[:1]]
     for metric in dict.fromkeys([measure_of(report).metric, *budgeted, *also_shown]):
         for split, label in _SPLITS.items():
-            if split in report["metrics"] and (metric in METRICS or split == "holdout"):
+            if metric in report["metrics"].get(split, {}).get("dense", ()) and (
+                is_metric(metric) or split == "holdout"
+            ):
                 values = [report["metrics"][split][side][metric] for side in ("dense", "pruned")]
                 before, after = (shown_value(metric, each) for each in values)
                 beside = shown_value(metric, rule[split][metric]) if rule and metric in rule.get(split, ()) else ""
@@ -110,6 +115,14 @@ def comparison(report: Report) -> Table:
     if not rule:
         columns, *rows = (row[:2] + row[3:] for row in (columns, *rows))
     return Table("Before and after", columns, rows)
+
+
+def _is_label_free(report: Report) -> bool:
+    return metric_named(measure_of(report).metric).label_free
+
+
+def _labelled(scores: Report) -> list[str]:
+    return [name for name in scores if is_metric(name) and not metric_named(name).label_free]
 
 
 def recovery(report: Report) -> Table:

@@ -2,7 +2,19 @@
 
 from typing import Any
 
-from evoprune.pruning.spec.quantities import BLEU, METRICS, Budget, parse_budget
+from evoprune.pruning.spec.metrics import (
+    AGREEMENT,
+    BLEU,
+    COSINE,
+    KL,
+    OUTPUT_ERROR,
+    RECALL,
+    depth,
+    family,
+    is_metric,
+    metric_named,
+)
+from evoprune.pruning.spec.quantities import Budget, parse_budget
 
 Report = dict[str, Any]
 GAINS = {
@@ -12,6 +24,13 @@ GAINS = {
     "bytes": "smaller file",
 }
 _RULES = {"lamp": "LAMP", "erk": "ERK", "global": "global magnitude"}
+_LIKENESS = {
+    AGREEMENT: "{:.1%} of the answers unchanged",
+    COSINE: "a mean cosine of {:.3f}",
+    KL: "a KL divergence of {:.2g}",
+    OUTPUT_ERROR: "an output error of {:.1%}",
+}
+_UNITS = {"ranking": "queries", "question-answering": "passages"}  # what a row of the scores is
 
 
 def headline(report: Report) -> str:
@@ -23,11 +42,22 @@ def headline(report: Report) -> str:
     loss, higher = lost(report, "holdout", holdout["pruned"]), _higher_is_better(report, measure.metric)
     if loss is None:
         price = f"with {measure.metric} not measurable"
+    elif measure.metric in _LIKENESS or family(measure.metric) == RECALL:
+        shown = [measure.metric, *(name for name in holdout["pruned"] if report["spec"]["task"] == "embedding")]
+        price = f"with {' and '.join(_likeness(name, holdout['pruned'][name]) for name in [*dict.fromkeys(shown)][:2])}"
     elif loss <= 0:
         price = f"with no loss of {measure.metric}" if higher else f"with no rise in {measure.metric}"
     else:
         price = f"for {amount(loss, measure)} {'of' if higher else 'more'} {measure.metric}"
-    return f"{gain(report)} {price} on {holdout['examples']:,} held-out examples"
+    return (
+        f"{gain(report)} {price} on {holdout['examples']:,} held-out {_UNITS.get(report['spec']['task'], 'examples')}"
+    )
+
+
+def _likeness(metric: str, value: float) -> str:
+    if family(metric) == RECALL:
+        return f"{value:.0%} of the top {depth(metric)} kept"
+    return _LIKENESS.get(metric, f"{metric} at {{:.3g}}").format(value)
 
 
 def gain(report: Report) -> str:
@@ -95,6 +125,8 @@ def measure_for(budgets: list[str], metrics: list[str]) -> Budget:
     if budgets:
         return parse_budget(budgets[0])
     metric = next((each for each in (BLEU, "perplexity") if each in metrics), metrics[0])
+    if metric in (COSINE, KL, OUTPUT_ERROR):
+        return Budget(metric, 0.0, "%" if metric == OUTPUT_ERROR else "abs")
     return Budget(metric, 0.0, "pt" if _is_share(metric) or metric == BLEU else "%")
 
 
@@ -127,12 +159,12 @@ def _higher_is_better(report: Report, name: str) -> bool:
     """The sign of a reported loss tells, also for a score of the user's own."""
     holdout = report["metrics"]["holdout"]
     if not (estimate := holdout["lost"][name]["estimate"]) or holdout["pruned"][name] is None:
-        return name in METRICS and METRICS[name].higher_is_better
+        return is_metric(name) and metric_named(name).higher_is_better
     return estimate * (holdout["dense"][name] - holdout["pruned"][name]) > 0
 
 
 def _is_share(metric: str) -> bool:
-    return metric not in METRICS or METRICS[metric].point == 0.01  # A further output's error is one too.
+    return not is_metric(metric) or metric_named(metric).point == 0.01  # A further output's error is one too.
 
 
 def shown_value(metric: str, value: float | None) -> str:
@@ -140,7 +172,7 @@ def shown_value(metric: str, value: float | None) -> str:
 
 
 def shown_loss(metric: str, value: float | None) -> str:
-    if value is not None and metric in METRICS and _is_share(metric):
+    if value is not None and is_metric(metric) and _is_share(metric) and metric != OUTPUT_ERROR:
         return f"{100 * value:.2f} points"
     return shown_value(metric, value)
 
@@ -148,8 +180,10 @@ def shown_loss(metric: str, value: float | None) -> str:
 def change(metric: str, dense: float | None, pruned: float | None) -> str:
     if dense is None or pruned is None:
         return "not measurable"
-    if metric not in METRICS:
+    if not is_metric(metric):
         return ""
+    if metric in (COSINE, KL, OUTPUT_ERROR):
+        return f"{pruned - dense:+.2%}" if metric == OUTPUT_ERROR else f"{pruned - dense:+.3g}"
     if _is_share(metric) or metric == BLEU:
         return f"{(pruned - dense) * (100 if _is_share(metric) else 1):+.2f} points"
     return f"{(pruned - dense) / abs(dense):+.1%}" if dense else f"{pruned:+.3g}"

@@ -15,7 +15,7 @@ from evoprune.pruning.report.page import write_page
 from evoprune.pruning.runtime.events import plain
 from evoprune.pruning.runtime.workload import Split
 from evoprune.pruning.search.rounds import Round
-from evoprune.pruning.spec.quantities import LABEL, PREDICTION
+from evoprune.pruning.spec.metrics import COSINE, LABEL, PREDICTION
 from evoprune.pruning.tasks.budgets import ESTIMATE, BudgetCheck, Loss
 from evoprune.pruning.tasks.scores import class_counts, class_figures
 from evoprune.pruning.training.checkpoints import Checkpoint
@@ -75,7 +75,7 @@ def _report(outcome: Outcome, folder: Path) -> Json:
         "seconds": outcome.clock.elapsed(),
         "time_limit_reached": outcome.clock.intervened,
         "warnings": outcome.warnings,
-        "notes": [*_notes(outcome), *_limiting_outputs(outcome, check)],
+        "notes": [*_notes(outcome), *_limiting_outputs(outcome, check), *_other_domains(outcome)],
         "checkpoint": workload.dense.checkpoint,
         "revision": workload.dense.revision,
         "transformers_class": outcome.facts.transformers_class if delivery.opens_with_transformers else None,
@@ -132,7 +132,7 @@ def _metrics(outcome: Outcome, split: Split) -> Json:
 def _classes(outcome: Outcome) -> list[Json]:
     """On the held-out data."""
     classes, counts = outcome.facts.classes, {}
-    if classes is None:
+    if classes is None or LABEL not in outcome.delivery.dense["holdout"].sums:
         return []
     for side, scores in (("dense", outcome.delivery.dense), ("pruned", outcome.delivery.pruned)):
         y, predicted = (scores["holdout"].sums[key].astype(int) for key in (LABEL, PREDICTION))
@@ -349,6 +349,18 @@ def _notes(outcome: Outcome) -> list[str]:
             "The time limit cut the work short: more time may prune further, and the same seed may give another answer."
         )
     return notes
+
+
+def _other_domains(outcome: Outcome) -> list[str]:
+    """A model that was distilled on one kind of input keeps the others less well."""
+    workload, scores = outcome.workload, outcome.delivery.pruned
+    if not (workload.compares and outcome.selection.chosen):
+        return []
+    advice = "Put every kind that you serve into data, and give another as test to measure it."
+    if "other_text" not in scores:
+        return [f"The figures are for inputs like those in data, and other kinds may lose much more. {advice}"]
+    own, other = (scores[split].value(workload.metrics[COSINE]) for split in ("holdout", "other_text"))
+    return [f"The mean cosine is {own:.3f} on text like that in data, and {other:.3f} on general English. {advice}"]
 
 
 def _limiting_outputs(outcome: Outcome, check: BudgetCheck) -> list[str]:

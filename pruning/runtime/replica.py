@@ -42,7 +42,7 @@ class DeviceData:
         if split not in self._batches:
             plan = self.workload.plan
             batch_size = plan.gradient_batch_size if split == "calibration" else plan.batch_size
-            if split in ("holdout", "test"):
+            if split in ("holdout", *self.workload.reported_splits):
                 batch_size = plan.held_out_batch_size
             self._batches[split] = self.workload.splits[split].batches(batch_size, self.worker.device)
         return self._batches[split]
@@ -125,8 +125,10 @@ class Runner:
 class Teacher(Runner):
     """The dense model. What it gives for a split's first batches is kept, as far as there is room."""
 
-    def __init__(self, model: nn.Module, data: DeviceData) -> None:
+    def __init__(self, model: nn.Module, data: DeviceData, dense: nn.Module | None = None) -> None:
+        """`dense` is the module itself, where `model` is a file that was exported from it."""
         super().__init__(model, data)
+        self.dense = model if dense is None else dense
         self._cached: dict[Hashable, list[Any]] = {}
         self._cached_bytes = 0
         self._remembered: dict[Hashable, Any] = {}

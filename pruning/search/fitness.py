@@ -27,11 +27,12 @@ def recoverable_divergence(replica: Replica) -> float:
     has_statistics = min(len(batch.x) for batch in batches) >= LEAST_BATCH_NORM_ROWS
     statistics = batch_statistics(student.model) if has_statistics else nullcontext()
     with statistics, in_bfloat16(replica.worker.device, workload.plan.search_in_bfloat16):
-        if workload.task.mask(batches[0].y) is not None:  # Scores for each token are too many to hold, let alone map.
+        if workload.task.mask(batches[0]) is not None:  # Scores for each token are too many to hold, let alone map.
             return probe_divergence(replica)
         outputs = list(student.outputs("probe"))
     dense = list(replica.teacher.cached_outputs("probe"))
-    if len({each[0].shape[1:] for each in (*dense, *outputs)}) > 1:
+    has_positions = isinstance(divergence.main, KlDivergence) and divergence.main.by_position(dense[0][0]).shape[1] > 1
+    if has_positions or len({each[0].shape[1:] for each in (*dense, *outputs)}) > 1:
         return probe_divergence(replica)
 
     main, wanted = (torch.cat([each[0].reshape(len(each[0]), -1) for each in side]) for side in (outputs, dense))
@@ -41,10 +42,10 @@ def recoverable_divergence(replica: Replica) -> float:
         total = _softened_kl(*(divergence.main.log_probabilities(each)[:, 0] for each in (main, wanted)))
     else:
         total = divergence.main.per_row(_mapped(main, wanted), (wanted,), None).mean()
-    for index, other in enumerate(divergence.others, 1):
-        pairs = zip(outputs, dense, strict=True)
-        errors = [other.per_row(own[index], other.target(its[index]), None) for own, its in pairs]
-        total = total + divergence.other_weight * torch.cat(errors).mean()
+    if divergence.further:
+        parts = zip(outputs, dense, batches, strict=True)
+        errors = [divergence.further_errors(own, divergence.target(its), batch.x) for own, its, batch in parts]
+        total = total + divergence.weighted([torch.cat(each).mean() for each in zip(*errors, strict=True)])
     return float(total.nan_to_num(torch.inf, torch.inf))
 
 

@@ -12,6 +12,7 @@ from typing_extensions import TypedDict
 from evoprune.pruning.spec import coercion
 from evoprune.pruning.spec.errors import SpecError, suggest
 from evoprune.pruning.spec.files import codec_name
+from evoprune.pruning.spec.metrics import OWN_SCORE, metric_named
 from evoprune.pruning.spec.quantities import (
     FLOAT_BITS,
     Budget,
@@ -48,6 +49,19 @@ Rate = Annotated[float, Field(ge=0, lt=1)]
 GivenRate = Annotated[float, Field(ge=0, le=1)]  # A block that is removed has the rate 1.
 Files = Text | list[Text]
 Effort = Literal["quick", "normal", "thorough", "max"]
+TaskName = Literal[
+    "classification",
+    "regression",
+    "language-model",
+    "seq2seq",
+    "embedding",
+    "ranking",
+    "multi-label",
+    "token-classification",
+    "question-answering",
+    "segmentation",
+    "outputs",
+]
 
 
 class Lineage(TypedDict):
@@ -71,7 +85,7 @@ class JobSpec(BaseModel):
     model_args: dict[str, Any] = Field({}, description="The callable's keyword arguments, as a JSON object.")
     weights: Text | None = Field(None, description="A safetensors file, a folder of shards, or a torch checkpoint.")
     data: Files = Field(
-        description="Validation data: arrays, a table, an image folder, text, or two parallel text files."
+        description="Inputs, with or without labels: arrays, a table, an image folder, text, or two parallel files."
     )
     holdout: Files | None = Field(None, description="Your own held-out data. Default: a part of data.")
     train: Files | None = Field(None, description="Data for calibration and retraining; needs no y.")
@@ -89,7 +103,7 @@ class JobSpec(BaseModel):
         description="Tokens in a window, or the most of one text. Default: by model.",
     )
     prefix: str | None = Field(
-        None, max_length=4096, description="Put before each source of parallel text, as T5 needs."
+        None, max_length=4096, description="Put before each text of an embedder, or each source of parallel text."
     )
     text_column: list[Text] = Field(
         [], max_length=2, description="A table's one or two text columns. Default: inferred."
@@ -106,10 +120,10 @@ class JobSpec(BaseModel):
     max_examples: int | None = Field(
         None, ge=4, description="The most rows of data, holdout or test that are scored. Default: by the model's cost."
     )
-    task: Literal["classification", "regression", "language-model", "seq2seq"] | None = Field(
-        None, description="classification, regression, language-model or seq2seq. Default: inferred."
+    task: TaskName | None = Field(None, description="What the outputs mean; outputs fits any model. Default: inferred.")
+    budget: list[Text] = Field(
+        [], description="The loss you accept, as accuracy:1pt or, with no labels, agreement:1pt or cosine:0.02abs."
     )
-    budget: list[Text] = Field([], description="The loss you accept, as accuracy:1pt or perplexity:5%. All must hold.")
     target: Text | None = Field(
         None,
         description="Instead of a budget: cut the cost by 50% or 10x, or reach a time or size, as 5ms or 200kB.",
@@ -127,9 +141,10 @@ class JobSpec(BaseModel):
         description="How sure you must be that the true loss is within budget. 0.5 asks for the plain estimate.",
     )
     max_output_error: Text = Field(
-        "10%", description="For outputs beside the one that the labels score: the RMS error over their spread."
+        "10%", description="For outputs beside the one that the budget scores: the RMS error over their spread."
     )
-    ignore_outputs: list[Text] = Field([], description="Such outputs that do not matter, by name, index or glob.")
+    outputs: list[Text] = Field([], description="The outputs that count, by name, index or glob. Default: all.")
+    ignore_outputs: list[Text] = Field([], description="Outputs that do not matter, by name, index or glob.")
     structure: Text | list[Text] = Field(
         "weights",
         description="What is removed: weights, channels, blocks, a pattern such as 2:4, or a list, as blocks,channels. "
@@ -236,7 +251,9 @@ class JobSpec(BaseModel):
     _words = _coerce(coercion.word, "task", "minimize", "method", "search", "optimizer", "effort")
     _paths = _coerce(coercion.one_or_two_paths, *PAIRED_FIELDS)
     _lists = _coerce(coercion.one_or_many, "budget", "include", "exclude")
-    _commas = _coerce(coercion.listed, "text_column", "classes", "ignore_outputs", "image_size", "mean", "std")
+    _commas = _coerce(
+        coercion.listed, "text_column", "classes", "outputs", "ignore_outputs", "image_size", "mean", "std"
+    )
     _maps = _coerce(coercion.json_text, "model_args", "initial_rate", "trunk")
     _structure = _coerce(coercion.structure, "structure")
     _bits = _coerce(coercion.bits, "bits")
@@ -318,6 +335,16 @@ class JobSpec(BaseModel):
     @property
     def budgets(self) -> list[Budget]:
         return [parse_budget(text) for text in self.budget]
+
+    @property
+    def labelled_budgets(self) -> list[Budget]:
+        """Those that need labels. A score of the user's own may do without."""
+        return [each for each in self.budgets if each.metric != OWN_SCORE and not metric_named(each.metric).label_free]
+
+    @property
+    def is_label_free(self) -> bool:
+        """Whether it has budgets, and all of them compare with the dense model's outputs."""
+        return bool(self.budget) and all(metric_named(each.metric).label_free for each in self.budgets)
 
     @property
     def rate_bounds(self) -> tuple[float, float]:
@@ -451,5 +478,3 @@ def check_files(spec: JobSpec) -> None:
                 f"{field}: has {count} and data has {sides} files. Parallel text has two for each, the source and "
                 "then the target, and other data one."
             )
-    if spec.prefix and sides != 2:
-        raise SpecError("prefix: applies to parallel text. Give data as two files, or drop it.")

@@ -1,11 +1,11 @@
-"""Metrics, and budgets, targets and durations as people write them. Case and spaces do not matter."""
+"""Budgets, targets and durations as people write them. Case and spaces do not matter."""
 
 import math
 import re
 from dataclasses import dataclass
-from typing import Literal
 
 from evoprune.pruning.spec.errors import SpecError, suggest
+from evoprune.pruning.spec.metrics import KL, METRICS, OUTPUT_ERROR, metric_named, spelled
 
 _AMOUNT = re.compile(r"([+-]?(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?)([a-z%]*)")
 _BUDGET_UNITS = {"%": "%", "percent": "%", "abs": "abs"} | dict.fromkeys(("pt", "pts", "point", "points", "pp"), "pt")
@@ -26,62 +26,6 @@ EFFORTS = {"quick": 0.2, "normal": 1.0, "thorough": 5.0, "max": math.inf}  # the
 
 
 @dataclass(frozen=True)
-class Metric:
-    """A function of the mean of one observation that a task makes."""
-
-    name: str
-    observation: str
-    higher_is_better: bool = False
-    point: float | None = 1.0  # What `1pt` is worth; None where only the user knows the scale.
-    transform: Literal["exp", "sqrt"] | None = None  # from the mean to the metric
-    spread: float | None = None  # The most that one target can change, where that is known.
-    stand_in: str | None = None  # For a metric that needs decoding: the cheap one that the search goes by.
-
-    def from_mean(self, mean: float) -> float:
-        if self.transform == "exp":
-            return math.exp(min(mean, 700.0))  # Any more would overflow.
-        return math.sqrt(max(mean, 0.0)) if self.transform == "sqrt" else mean
-
-
-OWN_SCORE, BLEU = "score", "bleu"
-MACRO_F1, TOP_5, WORST_RECALL = "macro-f1", "top-5", "worst-class-recall"
-LABEL, PREDICTION = "label", "prediction"  # observations of classification
-METRICS = {
-    metric.name: metric
-    for metric in (
-        Metric("accuracy", "correct", higher_is_better=True, point=0.01, spread=1.0),
-        Metric(MACRO_F1, MACRO_F1, higher_is_better=True, point=0.01, spread=1.0),
-        Metric(TOP_5, TOP_5, higher_is_better=True, point=0.01, spread=1.0),
-        Metric(WORST_RECALL, WORST_RECALL, higher_is_better=True, point=0.01),
-        Metric("loss", "loss"),
-        Metric("perplexity", "loss", transform="exp"),
-        Metric("mse", "loss"),
-        Metric(BLEU, BLEU, higher_is_better=True, stand_in="accuracy"),
-        Metric(OWN_SCORE, OWN_SCORE, higher_is_better=True, point=None),
-    )
-}
-ALIASES = {
-    "acc": "accuracy",
-    "ppl": "perplexity",
-    "meansquarederror": "mse",
-    "crossentropy": "loss",
-    "tokenaccuracy": "accuracy",
-    "sacrebleu": BLEU,
-    "top1": "accuracy",
-    **dict.fromkeys(("macrof1", "f1", "f1macro"), MACRO_F1),
-    **dict.fromkeys(("top5", "top5accuracy"), TOP_5),
-    **dict.fromkeys(("worstclassrecall", "worstrecall", "minrecall"), WORST_RECALL),
-}
-
-
-def output_error(output: str, whole_numbers: bool = False) -> Metric:
-    """For an output that no label scores: its root mean square error over the dense output's standard deviation."""
-    name = f"output-error[{output}]"
-    # Whole numbers either differ or do not, so a sample in which none differs must still leave the bound a width.
-    return Metric(name, name, transform="sqrt", spread=1.0 if whole_numbers else None)
-
-
-@dataclass(frozen=True)
 class Budget:
     metric: str
     amount: float
@@ -92,9 +36,9 @@ class Budget:
 
     def allowed(self, dense: float) -> float:
         """How much of the metric, in its own units, may be lost from the dense model's value."""
-        if self.unit == "%":
-            return abs(dense) * self.amount / 100
-        return self.amount * ((METRICS[self.metric].point or 1.0) if self.unit == "pt" else 1.0)
+        if self.unit == "%":  # An output's error is a share already.
+            return self.amount / 100 if self.metric == OUTPUT_ERROR else abs(dense) * self.amount / 100
+        return self.amount * ((metric_named(self.metric).point or 1.0) if self.unit == "pt" else 1.0)
 
     def in_unit(self, lost: float, dense: float) -> float:
         """A loss in the metric's own units, as an amount of this budget's unit. A share of nothing is 0."""
@@ -116,12 +60,13 @@ def parse_budget(text: str) -> Budget:
     parsed = _amount(rest)
     if not word or parsed is None:
         raise SpecError(f"'{text}' needs a metric, an amount and a unit, as in accuracy:1pt or perplexity:5%.")
-    word = re.sub(r"[-_]", "", word)
-    metric = ALIASES.get(word, word)
-    if metric not in METRICS:
+    metric = spelled(word)
+    if metric is None:
         raise SpecError(f"'{text}' names an unknown metric.{suggest(word, METRICS)} Known: {', '.join(METRICS)}.")
     amount, unit = parsed
-    absolute = "pt" if METRICS[metric].point else "abs"
+    absolute = "pt" if metric_named(metric).point else "abs"
+    if metric == KL and unit != "abs":
+        raise SpecError(f"'{text}' needs the unit abs, as in kl:0.05abs: the dense model's own KL divergence is 0.")
     if unit not in _BUDGET_UNITS or (_BUDGET_UNITS[unit] == "pt" and absolute == "abs"):
         raise SpecError(
             f"'{text}' needs a unit: write {metric}:{amount:g}{absolute} for an absolute loss, "

@@ -8,7 +8,8 @@ from typing import Self
 import numpy as np
 from scipy.special import stdtrit
 
-from evoprune.pruning.spec.quantities import Budget, Metric
+from evoprune.pruning.spec.metrics import Metric
+from evoprune.pruning.spec.quantities import Budget
 from evoprune.pruning.tasks.scores import Scores
 
 ESTIMATE = 0.5  # the confidence at which the bound is the estimate itself
@@ -35,7 +36,10 @@ class Loss:
         worsening = float(worse.sum() / counts.sum())
         # A ratio estimator over whole rows, since the tokens of one window are not independent.
         deviation = float((worse - worsening * counts).std(ddof=1) / counts.mean()) if rows > 1 else 0.0
-        if metric.spread is None:
+        if metric.spread is None and metric.label_free:
+            # No row can gain, and a few may lose much. For a loss of 0 or 1 this gives 1, as for accuracy.
+            spread = float(np.square(worse).sum() / max(np.abs(worse).sum(), 1e-300) / counts.mean())
+        elif metric.spread is None:
             spread = float((before - dense_mean * counts).std() / counts.mean())
         else:
             spread = metric.spread / math.sqrt(counts.mean())

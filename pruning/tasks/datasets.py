@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from evoprune.pruning.data.arrays import holds_arrays
-from evoprune.pruning.data.examples import LEAST_ROWS, PADDING, Examples, NamedInputCollator
-from evoprune.pruning.data.labels import ClassMap, class_map
+from evoprune.pruning.data.examples import LEAST_ROWS, PADDING, WORD_START, Examples, NamedInputCollator
+from evoprune.pruning.data.labels import ClassMap, class_map, label_set
+from evoprune.pruning.data.questions import QuestionCollator
 from evoprune.pruning.data.reader import DataInputs, RawDataset, Reader
 from evoprune.pruning.data.shapes import adapt_inputs, embedding_sizes
 from evoprune.pruning.data.tables import is_surely_table, number
@@ -17,28 +18,23 @@ from evoprune.pruning.data.words import DEFAULT_WINDOW, read_text
 from evoprune.pruning.models.pretrained.base import Pretrained
 from evoprune.pruning.spec.errors import SpecError
 from evoprune.pruning.spec.job import DATA_FIELDS, JobSpec
-from evoprune.pruning.spec.quantities import OWN_SCORE
-from evoprune.pruning.tasks.kinds import (
-    TASKS,
-    Classification,
-    LanguageModel,
-    Opaque,
-    Regression,
-    Task,
-    Translation,
-    is_whole,
-)
+from evoprune.pruning.tasks.any_outputs import AnyOutputs, Embedding
+from evoprune.pruning.tasks.base import Task
+from evoprune.pruning.tasks.inference import by_budgets, candidates, fitting_tasks, text_task, without_labels
+from evoprune.pruning.tasks.kinds import Classification
+from evoprune.pruning.tasks.tagging import TokenClassification
 
 # A setting that the job's data makes no use of is refused: ignoring it would hide a mistake.
 _APPLIES_TO = {
     "vocabulary": "text for a model with no tokenizer of its own",
     "window": "plain text, or text for a tokenizer",
-    "prefix": "parallel text for a Hugging Face model",
+    "prefix": "an embedder's texts, or parallel text for a Hugging Face model",
     "text_column": "tables for a model with a tokenizer",
     "label_column": "tables",
-    "classes": "classification",
+    "classes": "classification and tagging",
     **dict.fromkeys(("image_size", "mean", "std"), "image folders"),
 }
+_HAS_CLASSES = ("multi-label", "token-classification", "segmentation")
 
 
 @dataclass(frozen=True)
@@ -65,8 +61,10 @@ def load_datasets(inputs: DataInputs, model: nn.Module, pretrained: Pretrained, 
             examples = {name: each.examples for name, each in raw.items()}
             sets = Datasets(_text_task(inputs, model, examples), examples, reader.settled)
         else:
-            sets = _labelled_datasets(inputs, model, pretrained, raw, notes)
+            sets = _adapted_datasets(inputs, model, pretrained, reader.task, raw, notes)
+            general = reader.general_text()
             sets = replace(sets, settled=sets.settled | reader.settled)
+            sets.examples.update({"other_text": general} if general else {})
     for name, use in _APPLIES_TO.items():
         if getattr(spec, name) and name not in sets.settled:
             raise SpecError(f"{name}: applies to {use}, which this job does not have. Drop it, or check data.")
@@ -97,38 +95,116 @@ def _text_task(inputs: DataInputs, model: nn.Module, sets: dict[str, Examples]) 
     return text_task(inputs.spec, sample.shape[2], parallel=bool(data.references))
 
 
-def _labelled_datasets(
-    inputs: DataInputs, model: nn.Module, pretrained: Pretrained, raw: dict[str, RawDataset], notes: list[str]
+def _adapted_datasets(
+    inputs: DataInputs,
+    model: nn.Module,
+    pretrained: Pretrained,
+    told: str | None,
+    raw: dict[str, RawDataset],
+    notes: list[str],
 ) -> Datasets:
-    spec = inputs.spec.model_copy(update={"task": inputs.spec.task or pretrained.task})
-    if "train" in raw and not spec.epochs:  # Only retraining uses its labels, so odd ones should not stop the job.
-        raw["train"] = RawDataset(replace(raw["train"].examples, y=None), None, raw["train"].folders)
-    sets, samples = {}, {}
+    """`told` is the task that the spec, the model or the kind of file names."""
+    spec, told = inputs.spec, _as_the_data_allows(inputs.spec, told, raw["data"].examples)
+    if told == "regression" and not spec.is_label_free:
+        spec = spec.model_copy(update={"task": told})
+    takes_no_labels = issubclass(next(iter(candidates(spec, told, _has_labels(raw["data"]))), Task), AnyOutputs)
+    is_uneven = len({_has_labels(raw[name]) for name in ("data", "holdout") if name in raw}) > 1
+    for name in raw:
+        # Only retraining uses the labels of train, so odd ones should not stop the job.
+        is_unused = (name == "train" and not spec.epochs) or (
+            is_uneven and not spec.labelled_budgets and name != "test"
+        )
+        if is_unused or takes_no_labels:
+            raw[name] = _unlabelled(raw[name], keeps_given=takes_no_labels and bool(inputs.own_score))
+    samples = {}
     for name, each in raw.items():
-        sets[name], samples[name] = adapt_inputs(model, each.examples, pretrained.keywords, notes)
-    classes = _classes(spec, pretrained, raw, samples["data"][0].numel())
+        keeps_padding = bool(inputs.own_score) and takes_no_labels and not pretrained.keywords
+        examples, samples[name] = adapt_inputs(model, each.examples, pretrained.keywords, notes, keeps_padding)
+        raw[name] = replace(each, examples=examples)
+    try:
+        return _with_task(inputs, spec, pretrained, told, raw, samples, notes)
+    except SpecError as error:
+        if not spec.is_label_free or not any(map(_has_labels, raw.values())):
+            raise
+        found = _with_task(inputs, spec, pretrained, told, {n: _unlabelled(e) for n, e in raw.items()}, samples, notes)
+        notes.append(f"The labels are left out, since the budget needs none and they do not fit. {error}")
+        return found
+
+
+def _as_the_data_allows(spec: JobSpec, told: str | None, data: Examples) -> str | None:
+    """Two tasks need more than arrays can say."""
+    if told == "ranking" and data.groups is None:
+        raise SpecError("task: ranking takes a Hugging Face model and a table of queries and passages. Give outputs.")
+    if told == "question-answering" and not isinstance(data.collator, QuestionCollator):
+        if spec.task:
+            raise SpecError(f"task: {told} takes a Hugging Face model for it, and SQuAD's JSON. Give task: outputs.")
+        return None
+    return told
+
+
+def _has_labels(raw: RawDataset) -> bool:
+    return raw.labels is not None or raw.examples.y is not None
+
+
+def _unlabelled(raw: RawDataset, keeps_given: bool = False) -> RawDataset:
+    """With `keeps_given`, the user's own score still gets them: names as their places in alphabetical order."""
+    given = raw.examples.y
+    if keeps_given and raw.labels and len(raw.labels) == len(raw.examples):
+        numbers, names = [number(each) for each in raw.labels], sorted({*raw.labels, *raw.folders})
+        given = torch.tensor([names.index(each) for each in raw.labels] if None in numbers else numbers)
+    return RawDataset(replace(raw.examples, y=None, given=given if keeps_given else None), None, raw.folders)
+
+
+def _with_task(
+    inputs: DataInputs,
+    spec: JobSpec,
+    pretrained: Pretrained,
+    told: str | None,
+    raw: dict[str, RawDataset],
+    samples: dict[str, Tensor],
+    notes: list[str],
+) -> Datasets:
+    sample, sets = samples["data"], {}
+    classes = _classes(spec, pretrained, told, raw, sample)
     for name, each in raw.items():
-        sets[name] = _with_labels(sets[name], each.labels, classes)
-        if pretrained.keywords and samples["data"].dim() == 3:
+        sets[name] = _with_labels(each.examples, each.labels, classes, told)
+        if pretrained.keywords and sample.dim() == 3 and told != "token-classification":
             sets[name] = _with_next_tokens(sets[name])
     if classes and classes.numbers and _may_count_from_one(raw["data"].labels or [], classes):
         notes.append("The labels are numbers and 0 is not among them. They were taken to count from 0 all the same.")
-    task = infer_task(spec, samples["data"], _first_targets(sets["data"]), sets["data"].source)
+    y = _first_targets(sets["data"])
+    fitting = [_settled(task, spec, pretrained) for task in fitting_tasks(spec, told, sample, y, sets["data"].source)]
+    for name in ("data", "holdout", "test") if spec.labelled_budgets else ():
+        if name in sets and sets[name].y is None:
+            raise without_labels(spec, fitting[0], sets[name].source)
+    task = by_budgets(spec, fitting, y)
     for name, examples in sets.items():
-        if examples.y is not None:
+        if len(examples) < LEAST_ROWS and (name != "train" or examples.y is not None):
+            raise SpecError(f"{examples.source} has only one example. Give more; a few thousand are best.")
+        if examples.y is not None and isinstance(task, AnyOutputs):
+            sets[name] = _unlabelled(RawDataset(examples), keeps_given=bool(inputs.own_score)).examples
+        elif examples.y is not None:
             _check_targets(examples, samples[name], task)
             given = examples.y if inputs.own_score else None
             sets[name] = replace(examples, y=task.targets(examples.y, examples.source), given=given)
     if type(task) is not Classification:
-        return Datasets(task, sets)
+        return Datasets(task, sets, {"classes": spec.classes} if task.name in _HAS_CLASSES else {})
     # Arrays hold output numbers already, but the report still names the classes.
     classes = classes or class_map(spec.classes, pretrained.label_names(), {"0"}, task.classes, folders=False)
     return Datasets(task, sets, {"classes": spec.classes}, classes)
 
 
+def _settled(task: Task, spec: JobSpec, pretrained: Pretrained) -> Task:
+    """With what only the spec and the model's folder know."""
+    if isinstance(task, TokenClassification):
+        names = class_map(spec.classes, pretrained.label_names(), {"0"}, task.classes, folders=False).names
+        return replace(task, tags=tuple(names))
+    if isinstance(task, Embedding) and pretrained.embedder:
+        return replace(task, similarity=pretrained.embedder.similarity)
+    return task
+
+
 def _check_targets(examples: Examples, sample: Tensor, task: Task) -> None:
-    if len(examples) < LEAST_ROWS:
-        raise SpecError(f"{examples.source} has only one example. Give more; a few thousand are best.")
     if task.recognise(sample, _first_targets(examples), asked=True) is None:
         raise SpecError(
             f"{examples.source}: y is {list(examples.targets.shape)}, which does not fit {task.name} with outputs of "
@@ -153,18 +229,31 @@ def _with_next_tokens(examples: Examples) -> Examples:
     return replace(examples, y=nn.functional.pad(y, (-1, 1), value=PADDING))
 
 
-def _first_targets(examples: Examples) -> Tensor:
+def _first_targets(examples: Examples) -> Tensor | None:
     """`y`, or where padding is cut from batches, as much of it as the first row's outputs cover."""
-    y, first = examples.targets, examples.collator.batch(examples, slice(0, 1)).targets
+    if examples.y is None:
+        return None
+    y, first = examples.y, examples.collator.batch(examples, slice(0, 1)).targets
     return y[:, : first.shape[1]] if y.dim() == 2 else y
 
 
-def _classes(spec: JobSpec, pretrained: Pretrained, raw: dict[str, RawDataset], width: int) -> ClassMap | None:
+def _classes(
+    spec: JobSpec, pretrained: Pretrained, told: str | None, raw: dict[str, RawDataset], sample: Tensor
+) -> ClassMap | None:
     """None where no file has labels to map, or they are a regression's numbers. `test` must not steer the job."""
     known = [each for name, each in raw.items() if name != "test"]
     labels = {label for each in known for label in (*(each.labels or ()), *each.folders)}
-    if not any(each.labels for each in raw.values()) or spec.task == "regression":
+    if not any(each.labels for each in raw.values()) or told in ("regression", "ranking"):
         return None
+    width = sample.shape[-1] if told == "token-classification" else sample[0].numel()
+    if told == "multi-label":
+        labels = {label for cell in labels for label in label_set(cell)}
+    if (
+        told == "token-classification"
+        and not (spec.classes or pretrained.label_names())
+        and None in map(number, labels)
+    ):
+        raise SpecError("classes: the model has no names for its tags. Give them, in the order of its outputs.")
     numbers = {number(label) for label in labels}
     if width == 1 and None not in numbers and not numbers <= {0, 1} and not spec.classes:
         return None
@@ -172,58 +261,18 @@ def _classes(spec: JobSpec, pretrained: Pretrained, raw: dict[str, RawDataset], 
     return class_map(spec.classes, pretrained.label_names(), labels, max(width, 2), folders)
 
 
-def _with_labels(examples: Examples, labels: list[str] | None, classes: ClassMap | None) -> Examples:
+def _with_labels(examples: Examples, labels: list[str] | None, classes: ClassMap | None, told: str | None) -> Examples:
     if labels is None:
         return examples
     if classes is not None:
-        return replace(examples, y=classes.encode(labels, examples.source))
+        y = (classes.encode_sets if told == "multi-label" else classes.encode)(labels, examples.source)
+        if isinstance(examples.collator, NamedInputCollator) and WORD_START in examples.collator.extras:
+            starts = examples.collator.extras[WORD_START]
+            y = torch.full(starts.shape, PADDING).masked_scatter(starts, y)
+        return replace(examples, y=y)
     values = [number(label) for label in labels]
     if None in values:
         raise SpecError(
             f"{examples.source}: the label '{labels[values.index(None)]}' is no number, as regression needs."
         )
     return replace(examples, y=torch.tensor(values))
-
-
-def infer_task(spec: JobSpec, outputs: Tensor, y: Tensor, source: str) -> Task:
-    """The task that the model's outputs (for a few rows) and all of `y` fit. The budget's metrics settle a tie."""
-    kinds = [kind for kind in TASKS if spec.task in (None, kind.name)]
-    fitting = [task for kind in kinds if (task := kind.recognise(outputs, y, asked=spec.task is not None))]
-    wanted = {budget.metric for budget in spec.budgets}
-    if not fitting and wanted == {OWN_SCORE}:
-        return Opaque()
-    if not fitting:
-        shape = ", ".join(["n", *map(str, outputs.shape[1:])])
-        raise SpecError(
-            f"{source}: y is {list(y.shape)} ({str(y.dtype).removeprefix('torch.')}) and the model's output is "
-            f"[{shape}], which does not fit {spec.task or 'any task'}. Classes are whole numbers "
-            "[n] against [n, classes], next tokens are [n, time] against [n, time, vocabulary], and regression "
-            "targets have the output's shape."
-        )
-    for task in fitting:
-        if wanted - {OWN_SCORE} <= set(task.metrics):
-            return task
-    task = fitting[0]
-    labels = ""
-    if isinstance(task, Regression) and is_whole(y):
-        labels = (
-            f" For classification, y must be one label per row, counted from 0; it is {list(y.shape)} and runs from "
-            f"{int(y.min())} to {int(y.max())}."
-        )
-    raise _wrong_metrics(wanted, task, labels)
-
-
-def text_task(spec: JobSpec, vocabulary_size: int, parallel: bool) -> Task:
-    task = (Translation if parallel else LanguageModel)(vocabulary_size)
-    if spec.task not in (None, task.name):
-        raise SpecError(f"task: plain text is for {task.name}, not {spec.task}. Drop task, or give arrays.")
-    if not (wanted := {budget.metric for budget in spec.budgets}) <= set(task.metrics):
-        raise _wrong_metrics(wanted, task)
-    return task
-
-
-def _wrong_metrics(wanted: set[str], task: Task, hint: str = "") -> SpecError:
-    return SpecError(
-        f"budget: {', '.join(sorted(wanted - {OWN_SCORE, *task.metrics}))} does not apply to {task.name}. "
-        f"Give a budget on {' or '.join(task.metrics)}, as in {task.metrics[0]}:5%.{hint}"
-    )

@@ -1,23 +1,21 @@
 """Distances from the dense model's outputs. They need no labels, so the search and distillation can use any inputs.
 
-A `mask` is [rows, positions] and false at padding; None means that every position counts.
+A `mask` is [rows, positions] and false at padding; None means that every position counts, and that a row's
+distance is the mean over them.
 """
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from evoprune.pruning.models.outputs import OtherOutputs, Outputs
-
 Target = tuple[Tensor, ...]  # a dense output, prepared once for all the candidates that are compared with it
 
 # On a CPU, fresh memory for a whole vocabulary's scores costs more than the arithmetic, so they go in pieces this big.
 _PIECE_NUMBERS = 1 << 21
-# About the KL divergence at which the benchmark's classifiers have lost a point of accuracy.
-_NATS_AT_THE_LIMIT = 0.05
 
 
 class Divergence(ABC):
@@ -32,7 +30,8 @@ class Divergence(ABC):
 
     def loss(self, output: Tensor, dense: Tensor, mask: Tensor | None, temperature: float) -> Tensor:
         """The scalar that distillation minimises."""
-        return self.per_row(output, self.target(dense), mask).mean()
+        rows = self.per_row(output, self.target(dense), mask)
+        return rows.mean() if mask is None else rows.sum() / mask.sum().clamp(min=1)
 
     @abstractmethod
     def fisher_sample(self, output: Tensor, generator: torch.Generator) -> Tensor:
@@ -43,12 +42,18 @@ class Divergence(ABC):
 class KlDivergence(Divergence):
     """Over `width` classes, given as logits, log-probabilities or probabilities. A width of 1 stands for two."""
 
-    width: int
+    width: int | None  # None where it differs between batches
     probabilities: bool = False
+    class_axis: int = -1
+
+    def by_position(self, output: Tensor) -> Tensor:
+        """[rows, positions, width]"""
+        output = output if self.width == 1 else output.movedim(self.class_axis, -1)
+        return output.reshape(len(output), -1, self.width or output.shape[-1])
 
     def logits(self, output: Tensor) -> Tensor:
         """[rows, positions, classes]"""
-        output = output.reshape(len(output), -1, self.width)
+        output = self.by_position(output)
         if self.width == 1:
             first_class = 1 - output if self.probabilities else torch.zeros_like(output)
             output = torch.cat([first_class, output], -1)
@@ -69,8 +74,7 @@ class KlDivergence(Divergence):
         positions = max(1, _PIECE_NUMBERS // logits[:, 0].numel()) if logits.is_cpu else logits.shape[1]
         pieces = zip(logits.split(positions, 1), probabilities.split(positions, 1), strict=True)
         expected_log = torch.cat([_log_softmax(piece).mul_(wanted).sum(-1) for piece, wanted in pieces], 1)
-        nats = negative_entropy - expected_log
-        return (nats if mask is None else nats.where(mask, 0)).sum(1)
+        return over_positions(negative_entropy - expected_log, mask)
 
     def loss(self, output: Tensor, dense: Tensor, mask: Tensor | None, temperature: float) -> Tensor:
         """It has the gradient of the temperature times the mean KL between the softened classes, but not its value.
@@ -96,6 +100,7 @@ class SquaredError(Divergence):
     """Half the mean squared error over the dense output's variance: the KL divergence between two such Gaussians."""
 
     variance: float = 1.0
+    time_axis: int = 1  # along which a mask applies
 
     def per_row(self, output: Tensor, target: Target, mask: Tensor | None) -> Tensor:
         (dense,) = target
@@ -104,15 +109,18 @@ class SquaredError(Divergence):
         if not dense.numel():
             return dense.new_zeros(len(dense))
         error = (output - dense).where(output != dense, 0)  # Equal infinities, as in a mask, are no error.
-        return error.reshape(len(error), -1).square().mean(1) / (2 * self.variance)
+        return _masked(error, mask, self.time_axis, Tensor.square) / (2 * self.variance)
 
     def fisher_sample(self, output: Tensor, generator: torch.Generator) -> Tensor:
         scale = (self.variance * max(output[0].numel(), 1)) ** -0.5
         return (output * _random_signs(output, generator)).sum() * scale
 
 
+@dataclass(frozen=True)
 class Disagreement(Divergence):
     """For whole numbers, such as predicted classes: half the share that differ, as if each had an error of 1."""
+
+    time_axis: int = 1
 
     def per_row(self, output: Tensor, target: Target, mask: Tensor | None) -> Tensor:
         (dense,) = target
@@ -120,55 +128,23 @@ class Disagreement(Divergence):
             return torch.full((len(dense),), torch.inf, device=dense.device)
         if not dense.numel():
             return torch.zeros(len(dense), device=dense.device)
-        return (output != dense).reshape(len(dense), -1).float().mean(1) / 2
+        return _masked(output != dense, mask, self.time_axis, Tensor.float) / 2
 
     def fisher_sample(self, output: Tensor, generator: torch.Generator) -> Tensor:
         return torch.zeros((), device=output.device)
 
 
-@dataclass(frozen=True)
-class ModelDivergence:
-    """Over all of a model's outputs: the main one by its task's divergence, and each other one by its error."""
+def over_positions(values: Tensor, mask: Tensor | None) -> Tensor:
+    """[rows] from [rows, positions]: the sum over the mask, or without one the mean."""
+    return values.mean(1) if mask is None else values.where(mask, 0).sum(1)
 
-    main: Divergence
-    axes: OtherOutputs = field(default_factory=dict)
-    others: tuple[Divergence, ...] = ()
-    max_error: float = 0.1  # of each other output, relative to its standard deviation
 
-    @classmethod
-    def fitted(
-        cls, main: Divergence, axes: OtherOutputs, samples: list[Outputs], max_error: float
-    ) -> "ModelDivergence":
-        """`samples` are the dense model's outputs for a few batches."""
-        others: list[Divergence] = []
-        for batches in list(zip(*samples, strict=True))[1:]:
-            others.append(SquaredError(_variance(batches)) if batches[0].is_floating_point() else Disagreement())
-        return cls(main, axes, tuple(others), max_error)
-
-    @property
-    def other_weight(self) -> float:
-        """So that an output at its limit counts in the search as much as the main one at a typical budget."""
-        return _NATS_AT_THE_LIMIT / (self.max_error**2 / 2)
-
-    def target(self, dense: Outputs) -> list[Target]:
-        return [divergence.target(output) for divergence, output in zip((self.main, *self.others), dense, strict=True)]
-
-    def per_row(self, outputs: Outputs, targets: list[Target], mask: Tensor | None) -> list[Tensor]:
-        """[rows] for each output."""
-        parts = zip((self.main, *self.others), outputs, targets, strict=True)
-        return [divergence.per_row(output, target, mask) for divergence, output, target in parts]
-
-    def loss(self, outputs: Outputs, dense: Outputs, mask: Tensor | None, temperature: float) -> Tensor:
-        total = self.main.loss(outputs[0], dense[0], mask, temperature)
-        for divergence, output, wanted in zip(self.others, outputs[1:], dense[1:], strict=True):
-            total = total + self.other_weight * divergence.loss(output, wanted, mask, temperature)
-        return total
-
-    def fisher_sample(self, outputs: Outputs, generator: torch.Generator) -> Tensor:
-        total = self.main.fisher_sample(outputs[0], generator)
-        for divergence, output in zip(self.others, outputs[1:], strict=True):
-            total = total + self.other_weight**0.5 * divergence.fisher_sample(output, generator)
-        return total
+def _masked(errors: Tensor, mask: Tensor | None, time_axis: int, size: Callable[[Tensor], Tensor]) -> Tensor:
+    if mask is None:
+        return size(errors.reshape(len(errors), -1)).mean(1)
+    errors = errors.movedim(time_axis, 1).reshape(*mask.shape, -1)
+    # Before `size`, so that what a model leaves at padding, even NaN, reaches no gradient.
+    return size(errors.masked_fill(~mask.unsqueeze(2), 0)).mean(2).sum(1)
 
 
 class _WithGradient(torch.autograd.Function):
@@ -190,14 +166,3 @@ def _log_softmax(logits: Tensor) -> Tensor:
 
 def _random_signs(like: Tensor, generator: torch.Generator) -> Tensor:
     return torch.empty_like(like, memory_format=torch.contiguous_format).bernoulli_(0.5, generator=generator) * 2 - 1
-
-
-def _variance(batches: tuple[Tensor, ...]) -> float:
-    """Of a typical element, from row to row. An output that hardly varies is measured against its size instead."""
-    if len({batch.shape[1:] for batch in batches}) == 1:
-        values = torch.cat([batch.reshape(len(batch), -1) for batch in batches])
-    else:  # Sequences differ in length.
-        values = torch.cat([batch.reshape(-1, 1) for batch in batches])
-    values = values.nan_to_num(0, 0, 0).double()
-    variance = float(values.var(0).mean()) if len(values) > 1 else 0.0
-    return max(variance, 1e-6 * float(values.square().mean())) or 1.0

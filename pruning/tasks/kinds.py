@@ -1,7 +1,7 @@
-"""What a model's main output means, and so how labels score it. A new task is a subclass and an entry in TASKS."""
+"""Classification, next tokens and regression."""
 
 import math
-from abc import ABC, abstractmethod
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
@@ -9,85 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from evoprune.pruning.data.examples import PADDING
+from evoprune.pruning.data.examples import PADDING, Batch, Examples
+from evoprune.pruning.models.outputs import Outputs
 from evoprune.pruning.spec.errors import SpecError
-from evoprune.pruning.spec.quantities import BLEU, LABEL, MACRO_F1, PREDICTION, TOP_5, WORST_RECALL
-from evoprune.pruning.tasks.divergences import Divergence, KlDivergence, SquaredError
-from evoprune.pruning.tasks.scores import Array, observe_classes
-
-
-class Task(ABC):
-    name: ClassVar[str]
-    metrics: ClassVar[tuple[str, ...]]
-    temperature: ClassVar[float] = 1.0  # of distillation
-
-    @classmethod
-    @abstractmethod
-    def recognise(cls, outputs: Tensor, y: Tensor, asked: bool) -> Self | None:
-        """The task, if the outputs for a few rows and all of `y` fit it. `asked` admits readings that are ambiguous."""
-
-    @abstractmethod
-    def tuned(self, outputs: Tensor) -> Self:
-        """The task with what it needs to know about the dense outputs, learnt from rows of the search data."""
-
-    @property
-    @abstractmethod
-    def divergence(self) -> Divergence:
-        """What the search and distillation minimise in place of the metrics, which are noisy and need labels."""
-
-    @abstractmethod
-    def targets(self, y: Tensor, source: str) -> Tensor:
-        """`y` in the form that `observe` takes. Raises SpecError where it cannot be right."""
-
-    @abstractmethod
-    def observe(self, outputs: Tensor, y: Tensor) -> dict[str, Tensor]:
-        """[rows] for each observation that the task's metrics need, summed over the row's targets."""
-
-    @abstractmethod
-    def observe_constant(self, y: Tensor) -> dict[str, Tensor]:
-        """The same for the best answer that ignores the input."""
-
-    @abstractmethod
-    def label_loss(self, outputs: Tensor, y: Tensor) -> Tensor:
-        """The scalar that training on labels minimises, in the units of the divergence."""
-
-    @abstractmethod
-    def predict(self, outputs: Tensor) -> Tensor: ...
-
-    @abstractmethod
-    def near_chance(self, predictions: Tensor, y: Tensor) -> str | None:
-        """How the predictions score, if that is about what guessing would. Both are flattened."""
-
-    def mask(self, y: Tensor | None) -> Tensor | None:
-        """[rows, positions]: false at padding, for a task that has any."""
-        return None
-
-    def counts(self, y: Tensor) -> Tensor:
-        """[rows]: how many targets each row has."""
-        mask = self.mask(y)
-        return torch.ones(len(y), device=y.device) if mask is None else mask.sum(1)
-
-    def derive(self, sums: dict[str, Array]) -> dict[str, Array]:
-        """The observations that need those of all rows."""
-        return {}
-
-    def positions(self, y: Tensor) -> int:
-        """How many predictions the model makes for one row."""
-        return 1
-
-    def strata(self, y: Tensor) -> list[int] | None:
-        """What each split should hold equal shares of; None to keep the rows in order."""
-        return [0] * len(y)
-
-
-def is_whole(y: Tensor) -> bool:
-    return not y.is_floating_point() or torch.equal(y, y.round())
-
-
-def _are_probabilities(outputs: Tensor) -> bool:
-    """Whether the model ends in a softmax or, with one output, in a sigmoid."""
-    inside = bool(((outputs >= 0) & (outputs <= 1)).all())
-    return inside and (outputs.shape[-1] == 1 or bool(((outputs.sum(-1) - 1).abs() < 0.01).all()))
+from evoprune.pruning.spec.metrics import AGREEMENT, BLEU, KL, LABEL, MACRO_F1, PREDICTION, TOP_5, WORST_RECALL
+from evoprune.pruning.tasks.base import Observations, Task, are_probabilities, is_whole
+from evoprune.pruning.tasks.divergences import KlDivergence, SquaredError
+from evoprune.pruning.tasks.scores import Scores, observe_classes
 
 
 def _is_one_hot(y: Tensor, classes: int) -> bool:
@@ -100,23 +28,27 @@ class Classification(Task):
 
     name = "classification"
     metrics: ClassVar[tuple[str, ...]] = ("accuracy", "loss", MACRO_F1, TOP_5, WORST_RECALL)
-
+    comparisons: ClassVar[tuple[str, ...]] = (AGREEMENT, KL)
+    suggested = ("accuracy:1pt", "agreement:1pt")
+    f1: ClassVar[str | None] = MACRO_F1
     temperature: ClassVar[float] = 2.0  # Softened classes teach more in few steps (Hinton and others, 2015).
 
     width: int
     probabilities: bool = False
 
     @classmethod
-    def recognise(cls, outputs: Tensor, y: Tensor, asked: bool) -> Self | None:
+    def recognise(cls, outputs: Tensor, y: Tensor | None, asked: bool) -> Self | None:
         if sum(size > 1 for size in outputs.shape[1:]) > 1:
             return None
         outputs = outputs.reshape(len(outputs), -1)
         width = outputs.shape[1]
+        if y is None:
+            return cls(width)
         labels = y.numel() == len(y) and (asked or (is_whole(y) and (width > 1 or bool(((y == 0) | (y == 1)).all()))))
         return cls(width) if labels or _is_one_hot(y, width) else None
 
     def tuned(self, outputs: Tensor) -> Self:
-        return replace(self, probabilities=_are_probabilities(outputs.reshape(-1, self.width)))
+        return replace(self, probabilities=are_probabilities(outputs.reshape(-1, self.width)))
 
     @property
     def classes(self) -> int:
@@ -143,8 +75,8 @@ class Classification(Task):
     def divergence(self) -> KlDivergence:
         return KlDivergence(self.width, self.probabilities)
 
-    def observe(self, outputs: Tensor, y: Tensor) -> dict[str, Tensor]:
-        logs, y = self.divergence.log_probabilities(outputs), y.reshape(len(y), -1)
+    def observe(self, outputs: Outputs, batch: Batch) -> Observations:
+        logs, y = self.divergence.log_probabilities(outputs[0]), batch.targets.reshape(len(batch.x), -1)
         chosen = logs.gather(-1, y.clamp(min=0).unsqueeze(-1)).squeeze(-1)
         predicted = logs.argmax(-1)
         sums = {"correct": ((predicted == y) & ~chosen.isnan()).sum(1), "loss": -chosen.where(y != PADDING, 0).sum(1)}
@@ -155,12 +87,16 @@ class Classification(Task):
             sums |= {TOP_5: (ahead < 5) & ~chosen[:, 0].isnan(), LABEL: y[:, 0], PREDICTION: predicted[:, 0]}
         return sums
 
-    def derive(self, sums: dict[str, Array]) -> dict[str, Array]:
-        if LABEL not in sums:
-            return {}
-        return observe_classes(sums[LABEL].astype(np.int64), sums[PREDICTION].astype(np.int64), self.classes)
+    def finish(self, scores: Scores, examples: Examples, metrics: Collection[str]) -> Scores:
+        return self._with_classes(scores)
 
-    def observe_constant(self, y: Tensor) -> dict[str, Tensor]:
+    def _with_classes(self, scores: Scores) -> Scores:
+        if LABEL not in scores.sums:
+            return scores
+        y, predicted = (scores.sums[key].astype(np.int64) for key in (LABEL, PREDICTION))
+        return Scores(scores.sums | observe_classes(y, predicted, self.classes), scores.counts)
+
+    def observe_constant(self, y: Tensor) -> Scores | None:
         y = y.reshape(len(y), -1)
         shares = y[y != PADDING].bincount() / (y != PADDING).sum()
         sums = {
@@ -170,7 +106,8 @@ class Classification(Task):
         if TOP_5 in self.metrics:
             common = shares.argsort(descending=True)[:5]
             sums |= {TOP_5: torch.isin(y[:, 0], common), LABEL: y[:, 0], PREDICTION: common[0].expand(len(y))}
-        return sums
+        arrays = {name: each.double().numpy() for name, each in sums.items()} | {BLEU: np.zeros(len(y))}
+        return self._with_classes(Scores(arrays, (y != PADDING).sum(1).double().numpy()))
 
     def label_loss(self, outputs: Tensor, y: Tensor) -> Tensor:
         return nn.functional.cross_entropy(self.divergence.logits(outputs).flatten(0, 1), y.flatten())
@@ -178,7 +115,7 @@ class Classification(Task):
     def predict(self, outputs: Tensor) -> Tensor:
         return self.divergence.log_probabilities(outputs).argmax(-1)
 
-    def near_chance(self, predictions: Tensor, y: Tensor) -> str | None:
+    def near_chance(self, scores: Scores, predictions: Tensor, y: Tensor) -> str | None:
         real = y.flatten() != PADDING
         predictions, y = predictions.flatten()[real], y.flatten()[real]
         accuracy = float((predictions == y).double().mean())
@@ -192,8 +129,8 @@ class Classification(Task):
             return f"an accuracy of {accuracy:.1%} where guessing gives {chance:.1%}"
         return None
 
-    def strata(self, y: Tensor) -> list[int] | None:
-        return y.tolist()
+    def strata(self, examples: Examples) -> list[int] | None:
+        return super().strata(examples) if examples.y is None else examples.y.tolist()
 
 
 class LanguageModel(Classification):
@@ -201,13 +138,15 @@ class LanguageModel(Classification):
 
     name = "language-model"
     metrics: ClassVar[tuple[str, ...]] = ("accuracy", "loss", "perplexity")
+    suggested = ("perplexity:5%", "kl:0.05abs")
+    f1: ClassVar[str | None] = None
     temperature = 1.0
 
     @classmethod
-    def recognise(cls, outputs: Tensor, y: Tensor, asked: bool) -> Self | None:
-        fits = (
-            outputs.dim() == 3 and outputs.shape[2] > 1 and y.shape[1:] in (outputs.shape[1:2], (outputs.shape[1], 1))
-        )
+    def recognise(cls, outputs: Tensor, y: Tensor | None, asked: bool) -> Self | None:
+        if y is None or outputs.dim() != 3:
+            return None
+        fits = outputs.shape[2] > 1 and y.shape[1:] in (outputs.shape[1:2], (outputs.shape[1], 1))
         return cls(outputs.shape[2]) if fits and (asked or is_whole(y)) else None
 
     def targets(self, y: Tensor, source: str) -> Tensor:
@@ -217,13 +156,13 @@ class LanguageModel(Classification):
             raise SpecError(f"{source}: every target is {PADDING}, which marks padding. Give the next tokens as y.")
         return self._labels(y, source, padding)
 
-    def mask(self, y: Tensor | None) -> Tensor | None:
-        return None if y is None else y != PADDING
+    def mask(self, batch: Batch) -> Tensor | None:
+        return None if batch.y is None else batch.y != PADDING
 
-    def positions(self, y: Tensor) -> int:
-        return y.shape[1]
+    def positions(self, examples: Examples) -> int:
+        return examples.targets.shape[1]
 
-    def strata(self, y: Tensor) -> list[int] | None:
+    def strata(self, examples: Examples) -> list[int] | None:
         return None
 
 
@@ -232,12 +171,13 @@ class Translation(LanguageModel):
 
     name = "seq2seq"
     metrics = (BLEU, *LanguageModel.metrics)
+    suggested = ("bleu:1pt", "kl:0.05abs")
 
-    def positions(self, y: Tensor) -> int:
-        return round(float(self.counts(y).double().mean()))
+    def positions(self, examples: Examples) -> int:
+        return round(float((examples.targets != PADDING).sum(1).double().mean()))
 
-    def strata(self, y: Tensor) -> list[int] | None:
-        return self.counts(y).tolist()
+    def strata(self, examples: Examples) -> list[int] | None:
+        return (examples.targets != PADDING).sum(1).tolist()
 
 
 def _long_axes(tensor: Tensor) -> list[int]:
@@ -250,13 +190,14 @@ class Regression(Task):
 
     name = "regression"
     metrics: ClassVar[tuple[str, ...]] = ("mse", "loss")
+    suggested = ("mse:5%", "output-error:5%")
 
     variance: float = 1.0  # of the dense outputs, which makes the divergence free of units
     width: int = 1
 
     @classmethod
-    def recognise(cls, outputs: Tensor, y: Tensor, asked: bool) -> Self | None:
-        return cls() if _long_axes(outputs) == _long_axes(y) else None
+    def recognise(cls, outputs: Tensor, y: Tensor | None, asked: bool) -> Self | None:
+        return cls() if (asked if y is None else _long_axes(outputs) == _long_axes(y)) else None
 
     def tuned(self, outputs: Tensor) -> Self:
         return type(self)(float(outputs.var(0).mean()) or 1.0, outputs[0].numel())
@@ -268,23 +209,24 @@ class Regression(Task):
     def divergence(self) -> SquaredError:
         return SquaredError(self.variance)
 
-    def observe(self, outputs: Tensor, y: Tensor) -> dict[str, Tensor]:
-        return {"loss": (self.predict(outputs) - y).square().mean(1)}
+    def observe(self, outputs: Outputs, batch: Batch) -> Observations:
+        return {"loss": (self.predict(outputs[0]) - batch.targets).square().mean(1)}
 
-    def observe_constant(self, y: Tensor) -> dict[str, Tensor]:
-        return self.observe(y.double().mean(0).expand_as(y), y)
+    def observe_constant(self, y: Tensor) -> Scores | None:
+        return Scores({"loss": (y.double().mean(0) - y).square().mean(1).numpy()}, np.ones(len(y)))
 
     def label_loss(self, outputs: Tensor, y: Tensor) -> Tensor:
-        return self.observe(outputs, y.to(outputs.dtype))["loss"].mean() / (2 * self.variance)
+        return (self.predict(outputs) - y.to(outputs.dtype)).square().mean(1).mean() / (2 * self.variance)
 
     def predict(self, outputs: Tensor) -> Tensor:
         return outputs.reshape(len(outputs), -1)
 
-    def near_chance(self, predictions: Tensor, y: Tensor) -> str | None:
+    def near_chance(self, scores: Scores, predictions: Tensor, y: Tensor) -> str | None:
         predictions, y = predictions.view(-1, self.width), y.view(-1, self.width)
         error, guess = float((predictions - y).square().mean()), float(y.var(0, correction=0).mean())
         if error >= 0.98 * guess:
-            return f"a mean squared error of {error:.4g} where always answering the mean gives {guess:.4g}"
+            hint = " (for several labels a row, give task: multi-label)" if ((y == 0) | (y == 1)).all() else ""
+            return f"a mean squared error of {error:.4g} where always answering the mean gives {guess:.4g}{hint}"
         return None
 
 
@@ -293,19 +235,20 @@ class Opaque(Regression):
 
     name = "own-score"
     metrics = ()
+    learns_from_labels = False
 
     @classmethod
-    def recognise(cls, outputs: Tensor, y: Tensor, asked: bool) -> Self | None:
+    def recognise(cls, outputs: Tensor, y: Tensor | None, asked: bool) -> Self | None:
         return cls()
 
     def targets(self, y: Tensor, source: str) -> Tensor:
         return y
 
-    def observe(self, outputs: Tensor, y: Tensor) -> dict[str, Tensor]:
+    def observe(self, outputs: Outputs, batch: Batch) -> Observations:
         return {}
 
-    def near_chance(self, predictions: Tensor, y: Tensor) -> str | None:
+    def observe_constant(self, y: Tensor) -> Scores | None:
         return None
 
-
-TASKS: tuple[type[Task], ...] = (Classification, LanguageModel, Regression)
+    def near_chance(self, scores: Scores, predictions: Tensor, y: Tensor) -> str | None:
+        return None

@@ -1,32 +1,27 @@
 """What a model was observed to do on a split, row by row.
 
 Confidence bounds need one number for each row, whose mean is the metric and whose spread gives its standard error.
-Macro-F1, the worst recall, BLEU and a user's own score are no means over rows, so they get jackknife pseudo-values.
+F1, IoU, the worst recall, BLEU and a user's own score are no means over rows, so they get jackknife pseudo-values.
 """
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
-from evoprune.pruning.spec.errors import SpecError, describe
-from evoprune.pruning.spec.quantities import MACRO_F1, METRICS, OWN_SCORE, WORST_RECALL, Metric
+from evoprune.pruning.spec.metrics import MACRO_F1, WORST_RECALL, Metric
 
 Array = NDArray[np.float64]
 Labels = NDArray[np.int64]
 DIVERGENCE = "divergence"
-_OWN_SCORE_BLOCKS = 32  # Each costs a call of the user's function.
 _BLEU_ORDER = 4
 
 
 @dataclass(frozen=True)
 class Scores:
-    """One model's observations on one split. A row is an example, a sentence or a whole window of text."""
+    """One model's observations on one split. A row is an example, a window of text, a query or a passage."""
 
     sums: dict[str, Array]  # [rows]: each observation summed over the row's targets
     counts: Array  # [rows]: how many targets the row has
@@ -44,9 +39,40 @@ class Scores:
         return max(mean, 0.0) if math.isfinite(mean) else math.inf
 
 
-def _pseudo_values(whole: float, left_out: Array, scale: float) -> Array:
+def pseudo_values(whole: float, left_out: Array, scale: float) -> Array:
     """`left_out` has, for each row, the metric without that row."""
     return whole - scale * (left_out - left_out.mean())
+
+
+def weighted(observations: Array, counts: Array) -> Array:
+    """Scores are weighted by each row's targets. These sums have the observations' own mean and spread all the same."""
+    mean = np.mean(observations)
+    return mean * counts + (observations - mean) * counts.mean()
+
+
+def jackknifed(scores: Scores, metrics: Mapping[str, Callable[[Array], Array]]) -> Scores:
+    """For those observations that are counts, [rows, ...]. Each function takes their totals, with any axes ahead."""
+    sums = dict(scores.sums)
+    for name in metrics.keys() & sums.keys():
+        total = sums[name].sum(0)
+        values = pseudo_values(float(metrics[name](total)), metrics[name](total - sums[name]), len(scores.counts) - 1)
+        sums[name] = weighted(values, scores.counts)
+    return Scores(sums, scores.counts)
+
+
+def f1_of_counts(counts: Array) -> Array:
+    """Of [..., 3]: how many are true, found, and both. Finding none where there are none is right."""
+    total = counts[..., 0] + counts[..., 1]
+    return np.where(total == 0, 1.0, 2 * counts[..., 2] / np.maximum(total, 1))
+
+
+def ratio_of_counts(counts: Array) -> Array:
+    return counts[..., 0] / np.maximum(counts[..., 1], 1)
+
+
+def rows_by_group(groups: Array) -> list[Labels]:
+    order = groups.argsort(kind="stable")
+    return np.split(order, np.flatnonzero(np.diff(groups[order])) + 1)
 
 
 def class_counts(y: Labels, predicted: Labels, classes: int) -> Array:
@@ -67,7 +93,7 @@ def observe_classes(y: Labels, predicted: Labels, classes: int) -> dict[str, Arr
     cells, cell_of_row = np.unique(y * classes + predicted, return_inverse=True)
     without = [counts - class_counts(cell[None] // classes, cell[None] % classes, classes) for cell in cells]
     return {
-        name: _pseudo_values(metric(counts), np.array([metric(each) for each in without])[cell_of_row], len(y) - 1)
+        name: pseudo_values(metric(counts), np.array([metric(each) for each in without])[cell_of_row], len(y) - 1)
         for name, metric in ((MACRO_F1, _macro_f1), (WORST_RECALL, _worst_recall))
     }
 
@@ -93,39 +119,4 @@ def observe_bleu(hypotheses: list[str], references: list[str], tokenizer: str = 
     counts = np.array([[*each.counts, *each.totals, each.sys_len, each.ref_len] for each in sentences])
     total = counts.sum(0)
     left_out = np.array([corpus_score((total - row).tolist()) for row in counts])
-    return _pseudo_values(corpus_score(total.tolist()), left_out, len(counts) - 1)
-
-
-@dataclass(frozen=True)
-class OwnScore:
-    """The user's own scoring function."""
-
-    function: Callable[[Tensor, Tensor], Any]  # (outputs, y) of a whole split -> one number, or one per row
-    higher_is_better: bool
-
-    @property
-    def metric(self) -> Metric:
-        return replace(METRICS[OWN_SCORE], higher_is_better=self.higher_is_better)
-
-    def observe(self, outputs: Tensor, y: Tensor) -> Array:
-        if not outputs.isfinite().all():
-            return np.full(len(y), math.nan)
-        score = self._call(outputs, y)
-        if score.numel() == len(y):
-            return score.numpy()
-        if score.numel() != 1:
-            raise SpecError(
-                f"score: it returned {score.numel()} numbers for {len(y)} rows. Return one, or one per row."
-            )
-        blocks = min(_OWN_SCORE_BLOCKS, len(y))
-        block = torch.arange(len(y)) % blocks
-        left_out = torch.cat([self._call(outputs[block != each], y[block != each]) for each in range(blocks)])
-        widening = math.sqrt(1 + 3 / blocks)  # for the few degrees of freedom that so few blocks give
-        scale = (blocks - 1) * math.sqrt(len(y) / blocks) * widening
-        return _pseudo_values(float(score), left_out[block].numpy(), scale)
-
-    def _call(self, outputs: Tensor, y: Tensor) -> Tensor:
-        try:
-            return torch.as_tensor(self.function(outputs, y), dtype=torch.float64).flatten()
-        except Exception as error:
-            raise SpecError(f"score: it raised {describe(error)}. It is called as score(outputs, y).") from error
+    return pseudo_values(corpus_score(total.tolist()), left_out, len(counts) - 1)

@@ -54,7 +54,7 @@ def _losses(replica: Replica, bfloat16: bool) -> Iterator[Tensor]:
             replica.data.between_batches()
             with in_bfloat16(replica.worker.device, bfloat16):
                 outputs = forward(batch.x)
-            yield workload.divergence.loss(outputs, dense, workload.task.mask(batch.y), temperature)
+            yield workload.divergence.loss(outputs, dense, batch.x, workload.task.mask(batch), temperature)
 
 
 def trains_in_bfloat16(replica: Replica, damage: float) -> bool:
@@ -71,9 +71,10 @@ def trains_in_bfloat16(replica: Replica, damage: float) -> bool:
                 return forward_all(teacher.model, batch.x, divergence.axes)
 
     def rounding(in_fp32: bool) -> float:
-        main, *others = divergence.per_row(outputs(in_fp32, bfloat16=True), exact, workload.task.mask(batch.y))
-        mean = main.sum() / workload.task.counts(batch.targets).sum()
-        return float(mean + divergence.other_weight * sum(each.mean() for each in others))
+        rounded = outputs(in_fp32, bfloat16=True)
+        main = divergence.main.per_row(rounded[0], exact[0], workload.task.mask(batch))
+        further = [each.mean() for each in divergence.further_errors(rounded, exact, batch.x)]
+        return float(main.sum() / workload.task.counts(batch).sum() + divergence.weighted(further))
 
     # A model that is stored in half precision learns widened to fp32, and teaches as it is.
     ways = (True, False) if any(map(is_half, teacher.model.parameters())) else (True,)

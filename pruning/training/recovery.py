@@ -120,8 +120,10 @@ def _losses(member: Member, settings: Recovery, bfloat16: bool) -> Iterator[Tens
             dense, dense_states = member.teacher.remembered((index, copy, bfloat16), ask)
             with in_bfloat16(device, bfloat16), watching(student.model, paths) as states:
                 outputs = forward(x)
-            mask = workload.task.mask(batches[index].y)
-            loss = workload.divergence.loss(outputs, dense, mask, workload.task.temperature)
+            batch = batches[index]
+            loss = workload.divergence.loss(
+                outputs, dense, batch.x, workload.task.mask(batch), workload.task.temperature
+            )
             yield loss + _STATE_WEIGHT * state_loss(states, dense_states, settings.kept)
 
 

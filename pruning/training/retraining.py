@@ -178,7 +178,7 @@ def _losses(replica: Replica, settings: Retraining, bfloat16: bool) -> Iterator[
                 with torch.no_grad():
                     dense = teacher(batch.x) if known is None else tuple(each[rows] for each in known)
                 outputs = student(batch.x)
-            loss = workload.divergence.loss(outputs, dense, task.mask(batch.y), task.temperature)
+            loss = workload.divergence.loss(outputs, dense, batch.x, task.mask(batch), task.temperature)
             if settings.uses_labels:
                 loss = (1 - _LABEL_SHARE) * loss + _LABEL_SHARE * task.label_loss(outputs[0], batch.targets)
             yield loss

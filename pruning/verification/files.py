@@ -91,20 +91,20 @@ def measure_time_shares(folder: Path | None, replica: Replica) -> dict[str, floa
 
 
 def score_graph(dense_file: OnnxFile, file: OnnxFile, split: Split, replica: Replica) -> Scores:
-    """It is compared with the dense graph, since no graph carries a recurrent state unless `forward` returns it."""
-    workload = replica.workload
-    teacher = Teacher(dense_file.format.load(workload.dense, dense_file.folder), replica.data)
-    runner = (
-        teacher
-        if file.folder == dense_file.folder
-        else Runner(file.format.load(workload.dense, file.folder), replica.data)
-    )
-    return score(runner, teacher, split, decode=workload.decodes)
+    """Running text is compared with the dense graph, since a graph has no recurrent state but what it returns."""
+    workload, model = replica.workload, file.format.load(replica.workload.dense, file.folder)
+    if file.folder == dense_file.folder:
+        itself = Teacher(model, replica.data, replica.teacher.model)
+        return score(itself, itself, split, decode=workload.decodes)
+    teacher = replica.teacher
+    if workload.splits[split].running:
+        teacher = Teacher(dense_file.format.load(workload.dense, dense_file.folder), replica.data, teacher.model)
+    return score(Runner(model, replica.data), teacher, split, decode=workload.decodes)
 
 
 def score_onnx(files: OnnxFiles, name: str, replica: Replica) -> dict[Split, Scores] | str:
     """That file's scores in onnxruntime, or why it could not be run."""
-    splits: list[Split] = ["holdout", "test"] if "test" in replica.workload.splits else ["holdout"]
+    splits: list[Split] = ["holdout", *replica.workload.reported_splits]
     try:
         return {split: score_graph(files["dense"], files[name], split, replica) for split in splits}
     except Exception as error:  # onnxruntime raises kinds of its own.

@@ -8,9 +8,12 @@ import typer
 
 from evoprune.pruning.report.wording import shown_value
 from evoprune.pruning.spec.errors import listing
+from evoprune.pruning.spec.metrics import metric_named
 from evoprune.service.cli.exits import plain_errors
 from evoprune.service.cli.flags import checked_spec, with_spec_flags
 from evoprune.service.cli.terminal import console, stdout_to_stderr, text
+
+_OR = {"outputs": "; or agreement:1pt if the outputs are scores of classes, or cosine:0.02abs if they are embeddings"}
 
 
 @with_spec_flags
@@ -48,15 +51,19 @@ def _lines(preview: dict[str, Any]) -> list[tuple[str, str]]:
         for name in ("text_column", "label_column", "window", "prefix", "max_examples")
         if spec[name]
     ]
-    scores = ", ".join(f"{name} {shown_value(name, value)}" for name, value in preview["dense"].items())
+    labelled = {name: value for name, value in preview["dense"].items() if not metric_named(name).label_free}
+    scores = ", ".join(f"{name} {shown_value(name, value)}" for name, value in labelled.items())
     lines = [
         ("Model", f"{spec['name']}, {spec['task']}, {preview['parameters']:,} parameters"),
         (
             "Data",
             f"{examples['search']:,} examples to search on and {examples['holdout']:,} held out ({', '.join(read)})",
         ),
-        ("Dense score", f"{scores}, on {examples['scored']:,} examples of the search data"),
     ]
+    if scores:
+        lines.append(("Dense score", f"{scores}, on {examples['scored']:,} examples of the search data"))
+    else:
+        lines.append(("Labels", "none, so candidates are compared with the dense model's outputs"))
     if classes := preview["classes"]:
         names = [f"{index} = {name}" for index, name in enumerate(classes["names"])]
         lines.append(("Classes", f"{listing(names, 20)}; from {classes['from']}"))
@@ -69,7 +76,9 @@ def _lines(preview: dict[str, Any]) -> list[tuple[str, str]]:
     for each in preview["skipped"]:
         reasons[each["reason"]].append(each["name"])
     lines += [("Skipped", f"{listing(names)}: {reason}") for reason, names in reasons.items()]
-    lines.append(("Tightest budgets that this data resolves", ", ".join(preview["tightest_budgets"])))
+    if preview["tightest_budgets"]:
+        lines.append(("Tightest budgets that this data resolves", ", ".join(preview["tightest_budgets"])))
+    lines.append(("A budget to start with", preview["suggested_budget"] + _OR.get(spec["task"], "")))
     time = f"{estimate['seconds']} seconds" if estimate["seconds"] < 120 else f"{estimate['seconds'] / 60:.0f} minutes"
     memory = f"{estimate['bytes_per_process'] / 1e9:.1f} GB in each process"
     lines.append(("Rough estimate", f"{time} on {listing(estimate['devices'])}, with {memory}"))

@@ -4,9 +4,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from evoprune.pruning.spec.quantities import METRICS, parse_budget
+from evoprune.pruning.spec.metrics import METRICS
+from evoprune.pruning.spec.quantities import parse_budget
 from evoprune.pruning.tasks.budgets import BudgetCheck, Loss
-from evoprune.pruning.tasks.scores import OwnScore, Scores
+from evoprune.pruning.tasks.own_score import OwnScore
+from evoprune.pruning.tasks.scores import Scores
 
 
 def scores(values, count=1):

@@ -7,7 +7,8 @@ import torch
 from torch import nn
 
 from evoprune.pruning.models.outputs import Named, find_other_outputs, forward_all
-from evoprune.pruning.tasks.divergences import Disagreement, ModelDivergence, SquaredError
+from evoprune.pruning.tasks.divergences import Disagreement, SquaredError
+from evoprune.pruning.tasks.model_divergence import ModelDivergence
 from evoprune.pruning.training import retraining
 from tests import models
 from tests.support import blobs, quick, trained

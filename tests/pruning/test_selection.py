@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 from evoprune.pruning.search.crossing import Crossing
 from evoprune.pruning.search.rules import cost_at_divergence
-from evoprune.pruning.spec.quantities import METRICS, parse_budget
+from evoprune.pruning.spec.metrics import METRICS
+from evoprune.pruning.spec.quantities import parse_budget
 from evoprune.pruning.tasks.budgets import BudgetCheck
 from evoprune.pruning.tasks.scores import Scores
 from evoprune.pruning.verification.selection import SPACING, bisect, climb, climbing_order

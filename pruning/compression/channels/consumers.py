@@ -29,7 +29,7 @@ from evoprune.pruning.models.recurrence import RECURRENT, Recurrence
 from evoprune.pruning.models.standalone import narrow_attention
 from evoprune.pruning.runtime.clock import Deadline
 from evoprune.pruning.runtime.replica import Replica
-from evoprune.pruning.tasks.divergences import ModelDivergence
+from evoprune.pruning.tasks.model_divergence import ModelDivergence
 
 _WIDEST = 4096  # Beyond this many inputs, a channel's positions share their statistics.
 SHARDS = 2  # Batches are dealt out to this many calls, so that the sums do not depend on the number of devices.

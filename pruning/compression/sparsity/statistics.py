@@ -22,7 +22,7 @@ from evoprune.pruning.models.weights import Weight
 from evoprune.pruning.runtime.clock import Deadline
 from evoprune.pruning.runtime.replica import Replica
 from evoprune.pruning.spec.errors import describe
-from evoprune.pruning.tasks.divergences import ModelDivergence
+from evoprune.pruning.tasks.model_divergence import ModelDivergence
 
 _BACKWARD_COST = 3  # in forward passes, so the sensitivities get that much less data
 

@@ -5,6 +5,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from evoprune.pruning.models.pretrained.sentence_embedders import SentenceEmbedder
+
 
 class Pretrained:
     """A plain module has none of it."""
@@ -17,6 +19,10 @@ class Pretrained:
         """Where the model says so itself."""
         return None
 
+    @property
+    def embedder(self) -> SentenceEmbedder | None:
+        return None
+
     def label_names(self) -> list[str] | None:
         return None
 
@@ -25,6 +31,10 @@ class Pretrained:
 
     def image_transform(self) -> Callable[[Any], Tensor] | None:
         """From a Pillow image to one row of input."""
+        return None
+
+    def mask_transform(self) -> Callable[[Any, Any], Tensor] | None:
+        """From an image and its mask to the mask's classes, [height, width], cut and resized as the image is."""
         return None
 
     def spared(self, model: nn.Module) -> set[str]:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 from urllib.error import HTTPError, URLError
 
+from evoprune.pruning.models.pretrained.sentence_embedders import module_folders
 from evoprune.pruning.spec.errors import SpecError, TransientError, describe, require
 from evoprune.pruning.spec.files import shard_names
 
@@ -43,6 +44,9 @@ def download(name: str, revision: str | None = None) -> Path:
             revision = folder.name  # A branch could move between the two requests.
             if any(folder.glob(weights)):
                 break
+        if modules := module_folders(folder):
+            patterns = [f"{each}/{file}" for each in modules for file in (*_SMALL_FILES, "*.safetensors", "*.bin")]
+            hub.snapshot_download(name, revision=revision, allow_patterns=patterns)
     except Exception as error:
         if is_transient(error):
             raise TransientError(

@@ -18,19 +18,22 @@ from torch import Tensor, nn
 
 from evoprune.pruning.models.checkpoints import State
 from evoprune.pruning.models.pretrained.base import Pretrained
-from evoprune.pruning.models.pretrained.hub import checked_config, link_preprocessing
+from evoprune.pruning.models.pretrained.hub import link_preprocessing
+from evoprune.pruning.models.pretrained.pooling import Pooling
+from evoprune.pruning.models.pretrained.sentence_embedders import SentenceEmbedder
 from evoprune.pruning.models.tensors import stacks_of
 from evoprune.pruning.spec.errors import SpecError, describe, listing, require
 
-_AUTO_CLASSES = {
-    "SequenceClassification": "MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES",
-    "ImageClassification": "MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES",
-    "Seq2SeqLM": "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES",
-    "CausalLM": "MODEL_FOR_CAUSAL_LM_MAPPING_NAMES",
-}
-_TASKS = {"language-model": "CausalLM", "seq2seq": "Seq2SeqLM"}
 _TOKENIZER_FILES = ("tokenizer.json", "vocab.*", "*.model", "*.spm", "tokenizer_config.json")
-_LOCAL = {"trust_remote_code": False, "local_files_only": True}
+_PROBLEM_TYPES = {"regression": "regression", "multi_label_classification": "multi-label"}
+_HEADS = {
+    "ForSequenceClassification": "classification",
+    "ForImageClassification": "classification",
+    "ForTokenClassification": "token-classification",
+    "ForQuestionAnswering": "question-answering",
+    "ForSemanticSegmentation": "segmentation",
+}
+LOCAL_ONLY = {"trust_remote_code": False, "local_files_only": True}
 
 
 @contextmanager
@@ -85,6 +88,8 @@ class HuggingFace(Pretrained):
     generation_config: Any
     folder: Path | None  # with the tokenizer or the image processor
     revision: str | None = None
+    pooling: Pooling | None = None  # of an embedder
+    sentences: SentenceEmbedder | None = None  # of one that takes text
     keywords = True
 
     @classmethod
@@ -115,7 +120,7 @@ class HuggingFace(Pretrained):
             return None
         with quiet_transformers() as transformers:
             try:
-                return getattr(transformers, auto_class).from_pretrained(self._safe_folder.name, **_LOCAL)
+                return getattr(transformers, auto_class).from_pretrained(self._safe_folder.name, **LOCAL_ONLY)
             except Exception as error:
                 raise SpecError(
                     f"model: {auto_class} cannot open it ({describe(error)}). Save it again with save_pretrained."
@@ -136,9 +141,19 @@ class HuggingFace(Pretrained):
         mode = "L" if getattr(self.config, "num_channels", 3) == 1 else "RGB"
         return None if self._processor is None else partial(_pixel_values, self._processor, mode)
 
+    def mask_transform(self) -> Callable[[Any, Any], Tensor] | None:
+        return None if self._processor is None else partial(_mask_classes, self._processor)
+
+    @property
+    def embedder(self) -> SentenceEmbedder | None:
+        return self.sentences
+
     @property
     def task(self) -> str | None:
-        return "regression" if getattr(self.config, "problem_type", None) == "regression" else None
+        if self.pooling:
+            return "embedding"
+        stated = _PROBLEM_TYPES.get(str(getattr(self.config, "problem_type", None)))
+        return stated or next((task for head, task in _HEADS.items() if head in self.config.architectures[0]), None)
 
     def spared(self, model: nn.Module) -> set[str]:
         """Embeddings, and the head: whatever lies outside the base model or gives the scores of words."""
@@ -148,6 +163,8 @@ class HuggingFace(Pretrained):
         head = model.get_output_embeddings()  # type: ignore[operator]
         if head is not None:
             spared.append(head)
+        if self.pooling and not self.pooling.reads_pooler and getattr(base, "pooler", None) is not None:
+            spared.append(base.pooler)  # It runs, but nothing reads it.
         inside -= {id(parameter) for module in spared for parameter in module.parameters()}
         return {name for name, each in model.named_parameters() if id(each) not in inside or "embeddings." in name}
 
@@ -199,18 +216,24 @@ class HuggingFace(Pretrained):
             for part in (self._tokenizer, self._processor):
                 if part is not None:
                     part.save_pretrained(folder)
+        if self.sentences:
+            self.sentences.save(folder)
 
     def open(self, folder: Path) -> nn.Module:
         """What `save` wrote. Raises ValueError for a key that does not fit, where transformers would only log it."""
         with quiet_transformers():
             model, found = self.stock_class.from_pretrained(
-                folder, ignore_mismatched_sizes=True, output_loading_info=True, **_LOCAL
+                folder, ignore_mismatched_sizes=True, output_loading_info=True, **LOCAL_ONLY
             )
-        faulty = [*_left_random(found), *found["unexpected_keys"]]
+        faulty = [*left_random(found), *found["unexpected_keys"]]
         if faulty:
             raise ValueError(f"from_pretrained finds {listing(faulty)} missing, unexpected or of another shape")
         _allow_batches(model)
-        return model
+        return self.pooling.attach(model) if self.pooling else model
+
+
+def left_random(loading_info: dict[str, Any]) -> list[str]:
+    return sorted({*loading_info["missing_keys"], *(key for key, *_ in loading_info["mismatched_keys"])})
 
 
 def with_keys_in_memory(model: Any, saved: State) -> State:
@@ -231,55 +254,6 @@ def _pixel_values(processor: Any, mode: str, image: Any) -> Tensor:
     return processor(ImageOps.exif_transpose(image).convert(mode), return_tensors="pt")["pixel_values"][0]
 
 
-def open_folder(
-    folder: Path, shown: str, task: str | None, arguments: dict[str, Any], needs_weights: bool
-) -> nn.Module:
-    """With `needs_weights`, a model that would be partly random is refused. `arguments` may hold `dtype`."""
-    unknown = [name for name in arguments if name != "dtype"]
-    if unknown:
-        raise SpecError(
-            f"model_args: a Hugging Face model takes only dtype, as in bfloat16. Remove {listing(unknown)}."
-        )
-    settings = checked_config(folder, shown)
-    with quiet_transformers() as transformers:
-        auto = getattr(transformers, f"AutoModelFor{_auto_class(settings, shown, task)}")
-        options = _LOCAL | {"dtype": arguments.get("dtype", "auto"), "output_loading_info": True}
-        try:
-            model, found = auto.from_pretrained(folder, ignore_mismatched_sizes=True, **options)
-        except Exception as error:
-            raise SpecError(
-                f"model: '{shown}' does not open ({describe(error)}). Check that its files are whole."
-            ) from error
-    faulty = _left_random(found)
-    if needs_weights and faulty:
-        raise SpecError(
-            f"model: in '{shown}', {listing(faulty)} are missing or have the wrong shape, so they would be random. "
-            "Give a model that was trained for this task."
-        )
-    return model
-
-
-def _left_random(loading_info: dict[str, Any]) -> list[str]:
-    return sorted({*loading_info["missing_keys"], *(key for key, *_ in loading_info["mismatched_keys"])})
-
-
-def _auto_class(settings: dict[str, Any], shown: str, task: str | None) -> str:
-    tables = require("transformers.models.auto.modeling_auto", "hf", "A Hugging Face model")
-    family, saved_as = str(settings.get("model_type")), [str(name) for name in settings.get("architectures") or []]
-    known = {kind: getattr(tables, table).get(family) for kind, table in _AUTO_CLASSES.items()}
-    if not any(known.values()) and (family not in tables.MODEL_MAPPING_NAMES or settings.get("auto_map")):
-        raise SpecError(
-            f"model: '{shown}' is of the type '{family}', which transformers does not know, and its own code is never "
-            "run. Update transformers, or build it in your own FILE.py:callable."
-        )
-    for kind, classes in known.items():
-        if set(saved_as) & set([classes] if isinstance(classes, str) else classes or ()):
-            return kind
-    if task:  # The config names no class that we know, so the user's word decides.
-        kind = _TASKS.get(task, "SequenceClassification")
-        if known[kind]:
-            return kind
-    raise SpecError(
-        f"model: '{shown}' is a {listing(saved_as) or family}. Give one for sequence classification, image "
-        "classification, causal language modelling or seq2seq; if it is one, say so with task."
-    )
+def _mask_classes(processor: Any, image: Any, mask: Any) -> Tensor:
+    image, mask = ImageOps.exif_transpose(image).convert("RGB"), ImageOps.exif_transpose(mask)
+    return processor(image, segmentation_maps=mask, return_tensors="pt")["labels"][0]

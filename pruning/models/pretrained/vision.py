@@ -38,7 +38,11 @@ class VisionModel:
         library = require(self.library, "vision", f"{self.library}:{self.name}")
         if self.library == "torchvision":
             weights = library.models.get_model_weights(self.name).DEFAULT
-            return Vision(weights.transforms(), weights.meta.get("categories") if pretrained else None)
+            transform, categories = weights.transforms(), weights.meta.get("categories") if pretrained else None
+            if ".segmentation." not in type(model).__module__:
+                return Vision(transform, categories)
+            transform.resize_size = transform.resize_size * 2  # A square, so that any images share a batch.
+            return Vision(transform, categories, kind="segmentation")
         data = require("timm.data", "vision", "timm")
         settings = data.resolve_data_config(self.arguments, model=model)
         names = None
@@ -48,7 +52,9 @@ class VisionModel:
             names = [
                 f"{info.index_to_description(i)}, {info.index_to_label_name(i)}" for i in range(info.num_classes())
             ]
-        return Vision(data.create_transform(**settings), names, "L" if settings["input_size"][0] == 1 else "RGB")
+        mode = "L" if settings["input_size"][0] == 1 else "RGB"
+        kind = "classification" if getattr(model, "num_classes", 0) else "embedding"
+        return Vision(data.create_transform(**settings), names, mode, kind)
 
 
 @dataclass(frozen=True)
@@ -56,6 +62,11 @@ class Vision(Pretrained):
     transform: Callable[[Any], Tensor]
     names: list[str] | None = None
     mode: str = "RGB"
+    kind: str = "classification"
+
+    @property
+    def task(self) -> str:
+        return self.kind
 
     def label_names(self) -> list[str] | None:
         return self.names

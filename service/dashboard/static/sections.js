@@ -3,9 +3,19 @@
 import { h } from "./dom.js";
 import { choiceField, field, fileField, hubTokenField, schemaField, select, textField } from "./fields.js";
 
-const METRICS = ["accuracy", "macro-f1", "top-5", "worst-class-recall", "perplexity", "bleu", "loss", "mse"];
+// Each metric with a usual amount and unit, which choosing it fills in.
+const METRICS = {
+  "With labels": {
+    accuracy: "1pt", "macro-f1": "1pt", "top-5": "1pt", "worst-class-recall": "3pt", perplexity: "5%", bleu: "1pt", loss: "5%", mse: "5%",
+    "micro-f1": "1pt", "entity-f1": "1pt", "answer-f1": "1pt", "exact-match": "1pt", miou: "1pt", "ndcg@10": "1pt", "mrr@10": "1pt",
+  },
+  "With no labels": {
+    agreement: "1pt", cosine: "0.02abs", "recall@10": "10pt", kl: "0.05abs", "output-error": "5%", "entity-agreement": "5pt", "mask-agreement": "5pt",
+  },
+};
+const USUAL = Object.assign({}, ...Object.values(METRICS));
 const DATA = {
-  data: ["Validation data", "An .npz of x and y, a table, text, or a zip of an image folder. At least half of it is held out."],
+  data: ["Validation data", "Arrays, a table, text, or a zip of an image folder, with or without labels. A part of it is held out."],
   train: ["Training data (optional)", "For calibration and retraining. It needs no labels."],
   test: ["Test data (optional)", "Scored once at the end, and never used for a choice."],
   holdout: ["Your own held-out data (optional)", "All of the validation data then goes to the search."],
@@ -27,7 +37,7 @@ export function modelSection(given, signal) {
   const kind = choiceField("Source", null, kinds, !given.model || callable ? "code" : fileId ? "folder" : "name");
   const code = fileField("Python file", "Or a zip of the project. The server must allow code.", callable && fileId, signal);
   const builder = textField("Function or class that builds it", "In a zip: FILE.py:NAME.", callable, "lenet5");
-  const folder = fileField("Zip of the folder", "As save_pretrained writes it.", callable ? null : fileId, signal);
+  const folder = fileField("Zip of the folder", "As save_pretrained or sentence-transformers writes it.", callable ? null : fileId, signal);
   const name = textField("Model name", "hf:OWNER/NAME[@REVISION], timm:NAME, torchvision:NAME or builtin:NAME.", fileId ? null : given.model, "hf:distilbert/distilgpt2");
   const weights = fileField("Weights", "A safetensors file or a torch checkpoint. A pretrained model needs none.", given.weights, signal);
   const hubToken = hubTokenField();
@@ -85,6 +95,12 @@ export function aimSection(given) {
   return { fields: [aim, runtime, batch, threads], owners: { minimize: aim, runtime, latency_batch_size: batch, latency_threads: threads } };
 }
 
+function metricSelect(chosen) {
+  const option = (name) => h("option", { value: name, selected: name === chosen }, name);
+  const groups = Object.entries(METRICS).map(([label, metrics]) => h("optgroup", { label }, Object.keys(metrics).map(option)));
+  return h("select", { "aria-label": "Metric" }, groups, !(chosen in USUAL) && option(chosen));
+}
+
 export function goalSection(given) {
   const goals = [["budget", "As far as a loss that I accept allows"], ["target", "To a fixed size or time, with the least loss"]];
   if (given.rates) goals.push(["rates", "The same rates again"]);
@@ -93,9 +109,15 @@ export function goalSection(given) {
   const parts = [
     h("input", { value: amount, inputmode: "decimal" }),
     select([["pt", "points of"], ["%", "percent of"], ["abs", "units of"]], unit, { "aria-label": "Unit" }),
-    select(METRICS.map((each) => [each]), metric, { "aria-label": "Metric" }),
+    metricSelect(metric),
   ];
-  const budget = field("Budget", "The most that may be lost, on data that the search never sees.", parts, () => `${parts[2].value}:${parts[0].value.replace(",", ".")}${parts[1].value}`);
+  let isTyped = Boolean(given.budget?.length);
+  for (const each of parts.slice(0, 2)) each.addEventListener("input", () => (isTyped = true));
+  parts[2].addEventListener("change", () => {
+    const [, usualAmount, usualUnit] = USUAL[parts[2].value]?.match(/^(.+?)(pt|%|abs)$/) ?? [];
+    if (usualAmount && !isTyped) [parts[0].value, parts[1].value] = [usualAmount, usualUnit];
+  });
+  const budget = field("Budget", "The most that may be lost, on data that the search never sees. With no labels, it is measured against your model's own outputs.", parts, () => `${parts[2].value}:${parts[0].value.replace(",", ".")}${parts[1].value}`);
   const further = textField("Further budgets (optional)", "All must hold.", given.budget?.slice(1).join(", "), "worst-class-recall:3pt");
   const target = textField("Target", "A size, as 200kB; the time for one batch, as 5ms; or a factor, as 10x.", given.target ?? "4x");
   // Left empty, it is not sent, and the server fills in its default. Without a budget the server would refuse it.

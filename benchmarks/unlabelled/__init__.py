@@ -1,0 +1,1 @@
+"""Jobs that need no labels: embedders, a reranker, a tagger and a classifier."""
