@@ -27,6 +27,8 @@ _RECOVERY_MACS, _COSTLY_BELOW_STEPS = 2.2e13, 600  # of a pass; the steps are th
 _SEARCH_MACS = 2e12  # this and the following: of a round
 _MOST_RECOVERY_STEPS, _MOST_RECOVERY_ROWS = 1600, 100_000
 _SMALL_BATCH_MACS = 4e8
+_GAIN_IN_DISTANCE, _GAIN_IN_ANSWERS = 2.5, 6.0  # as measured on MiniLM's cosine, and on DistilBERT's classes
+_VECTORS_PER_PRODUCT = 512  # With fewer, a CPU spends its time on reading the weights.
 _SPARSE_RATE = 0.6  # of the rate for narrow models; chosen on LeNet-300 and ResNet-14
 _ROWS_FOR_A_DISTANCE, _MOST_GROUP_FACTOR = 2400, 2
 _MB = 1 << 20
@@ -86,7 +88,10 @@ def make_plan(spec: JobSpec, compression: Compression, cost: ModelCost, train_ro
     can_train = plan.distill_steps or not plan.trim_heap_every  # A large model may have no room for it.
     by_default = plan.method == "auto" and spec.distill_steps is None and not spec.epochs
     if compression.changes_shapes and by_default and can_train:
-        return _with_recovery(plan, compression, cost, train_rows)
+        plan = _with_recovery(plan, compression, cost, train_rows)
+        if spec.is_label_free:  # A few rows then tell where the budget ends.
+            return replace(plan, first_round_gain=_GAIN_IN_ANSWERS if _counts_answers(spec) else _GAIN_IN_DISTANCE)
+        return plan
     if compression.coded_size and compression.prunes_gradually and by_default and not plan.trim_heap_every:
         in_rounds = _with_recovery(plan, compression, cost, train_rows)
         if in_rounds.spare_rounds:  # A costly model's few steps would gain little over its refits.
@@ -121,11 +126,14 @@ def _with_recovery(plan: Plan, compression: Compression, cost: ModelCost, train_
     # Such a model knows its few training rows by heart, so that its answers to them teach little.
     is_scarce = weights > 100 * rows * cost.positions
     probe_rows = min(cost.rows(1.2e11, 8, 512), plan.probe_rows) if is_costly else plan.probe_rows
+    filling_rows = min(batch_size, math.ceil(_VECTORS_PER_PRODUCT * weights / cost.macs)) if is_costly else 0
     return replace(
         plan,
         calibration_rows=rows,
         statistics_rows=min(plan.statistics_rows, cost.rows(6e11, 16, 8192)),
         probe_rows=probe_rows,
+        batch_size=max(plan.batch_size, filling_rows),
+        fisher_batch_size=max(plan.fisher_batch_size, filling_rows // 2),
         gradient_batch_size=batch_size,
         profiled_shares=(0.3,) if is_costly else plan.profiled_shares,
         search_in_bfloat16=is_costly and fast,
@@ -194,6 +202,7 @@ def _standard_plan(spec: JobSpec, compression: Compression, cost: ModelCost, tra
         spare_rounds=0,
         finalists=0,
         gain_of_a_pass=0.0,
+        first_round_gain=0.0,
         recovery_steps=0,
         most_recovery_steps=0,
         recovery_rate=0.0,

@@ -52,6 +52,8 @@ class Plan:
     spare_rounds: int  # that a pass may add while its last is still well inside the budget
     finalists: int  # that a round trains briefly, to choose among them
     gain_of_a_pass: float  # in harshness: about how much further five times the work gets
+    # By how much a first round lowers the divergence of an even cut. With 0 it goes to the usual harshness, unseen.
+    first_round_gain: float
     recovery_steps: int  # that a model of the dense size could afford
     most_recovery_steps: int  # however narrow the model is
     recovery_rate: float  # the peak learning rate, relative to a tensor's typical weight

@@ -14,8 +14,10 @@ from evoprune.pruning.runtime.snapshots import PassRecord
 from evoprune.pruning.search.context import SearchContext
 from evoprune.pruning.search.narrowing_round import Narrowed, NarrowingRounds, Pass
 from evoprune.pruning.search.pacing import FIRST_HARSHNESS, Scale, harshness_at, next_cost
+from evoprune.pruning.search.precision import starting_bits
+from evoprune.pruning.search.rules import cost_at_divergence
 from evoprune.pruning.spec.quantities import EFFORTS
-from evoprune.pruning.tasks.budgets import ESTIMATE, BudgetCheck
+from evoprune.pruning.tasks.budgets import ESTIMATE, SURELY_WITHIN, BudgetCheck
 from evoprune.pruning.training.checkpoints import Checkpoint
 
 # In divergence. The held-out data may be kinder than the search data, so a pass goes a little too far.
@@ -25,6 +27,7 @@ _WORTH_A_ROUND, _WORTH_A_QUICK_ROUND = 1.1, 1.25  # in cost
 _SAFE_SHARE, _SAFE_SHARE_FOR_A_BOUND = 0.7, 0.55  # of the budget
 _NOISY = 0.4  # the share of a budget that the margin of its bound takes
 _GENTLER = 1.0, 2.2  # in harshness, below that of the largest checkpoint
+_TRIED_HARSHNESS = -2.0, -1.0, 0.0, FIRST_HARSHNESS
 _OVERFILL = 1.4  # Under effort: max, too much work is better than too little, since training keeps to the clock.
 
 
@@ -96,13 +99,25 @@ class Progression:
         if self._context.cost is not None:
             return max(self._context.cost, self._scale.least_cost)
         if not latest:
-            return self._scale.cost(FIRST_HARSHNESS if self._expected is None else self._expected)
+            return self._scale.cost(self._first_harshness() if self._expected is None else self._expected)
         measured = [(each.recipe.cost, each.validation.divergence) for each in own]
         earlier, last = measured[: -len(latest)], measured[-len(latest) :]
         harshness = harshness_at(self._scale, earlier, last, _OVERSHOOT * self._allowed_divergence())
         if not earlier and self._expected is not None:  # One round says little, so the last pass has an equal say.
             harshness = (harshness + self._expected) / 2
         return self._scale.cost(harshness)
+
+    def _first_harshness(self) -> float:
+        """The usual one, unless even cuts show that the budget ends before it, as it does for most embedders."""
+        context, space, gain = self._context, self._context.space, self._plan.first_round_gain
+        if not gain or context.check is None:
+            return FIRST_HARSHNESS
+        top = next(iter(starting_bits(context).values()))
+        recipes = [space.recipe_at(top, self._scale.cost(each)) for each in _TRIED_HARSHNESS]
+        scores = context.evaluator.scores(recipes)
+        measured = [(recipe.cost, each.divergence) for recipe, each in zip(recipes, scores, strict=True)]
+        cost = cost_at_divergence(measured, gain * context.check.allowed_divergence(scores))
+        return min(max(self._scale.harshness(cost), _TRIED_HARSHNESS[0]), FIRST_HARSHNESS)
 
     def _allowed_divergence(self) -> float:
         """One checkpoint's loss is mostly noise, so the last few together say where the budget ends."""
@@ -124,7 +139,17 @@ class Progression:
             costs = [self._scale.cost(self._scale.harshness(largest) - each) for each in _GENTLER]
             scaled = (space.recipe_at(self._rounds.first.point, cost) for cost in costs)
             recipes = list(dict.fromkeys(each for each in scaled if largest < each.cost < space.most_cost))
-            looks_safe = min(check.spent(each.checkpoint.search) for each in self._made) <= safe_share
+            looks_safe = any(_is_safe(check, each.checkpoint, safe_share) for each in self._made)
             if not recipes or (looks_safe and (attempt or not in_doubt)):
                 return
-            self._made += self._rounds.without_search(settings, recipes, end.share(0.3))
+            if self._plan.first_round_gain and min(check.spent(each.checkpoint.search) for each in self._made) > 1:
+                # The shape of a cut that went much too far keeps its gaps when it is scaled back.
+                self._rounds.total += 1
+                self._made += self._rounds.run(settings, None, recipes[-1].cost, False, end.share(0.3))
+            else:
+                self._made += self._rounds.without_search(settings, recipes, end.share(0.3))
+
+
+def _is_safe(check: BudgetCheck, checkpoint: Checkpoint, share: float) -> bool:
+    """Where scores have little noise, as a mean cosine does, it may come nearer to the budget than that share."""
+    return check.spent(checkpoint.search) <= share or check.likely_spent(checkpoint.search)[1] <= SURELY_WITHIN

@@ -13,6 +13,8 @@ from evoprune.pruning.spec.quantities import Budget
 from evoprune.pruning.tasks.scores import Scores
 
 ESTIMATE = 0.5  # the confidence at which the bound is the estimate itself
+SURELY_WITHIN = 0.85  # of a budget. The rest is for what the served file loses beside the checkpoint.
+_TAIL = 3.0  # With it, a 90% bound holds on 200 log-normal losses with a sigma of 1.5.
 
 
 @dataclass(frozen=True)
@@ -37,8 +39,9 @@ class Loss:
         # A ratio estimator over whole rows, since the tokens of one window are not independent.
         deviation = float((worse - worsening * counts).std(ddof=1) / counts.mean()) if rows > 1 else 0.0
         if metric.spread is None and metric.label_free:
-            # No row can gain, and a few may lose much. For a loss of 0 or 1 this gives 1, as for accuracy.
-            spread = float(np.square(worse).sum() / max(np.abs(worse).sum(), 1e-300) / counts.mean())
+            # A few rows lose much, and a sample that lacks them looks both good and certain.
+            large = np.abs(worse**3).sum() / max(np.square(worse).sum(), 1e-300)
+            spread = float(_TAIL * large / counts.mean())
         elif metric.spread is None:
             spread = float((before - dense_mean * counts).std() / counts.mean())
         else:
@@ -124,6 +127,12 @@ class BudgetCheck:
     def margin(self, pruned: Scores) -> float:
         """How much more of a budget the bound takes than the estimate."""
         return self.spent(pruned) - replace(self, confidence=ESTIMATE).spent(pruned)
+
+    def likely_spent(self, pruned: Scores) -> tuple[float, float]:
+        """The least and the most that the bound on other rows of this kind is likely to take, at about 4 sigmas."""
+        estimate = replace(self, confidence=ESTIMATE).spent(pruned)
+        margin = 3 * replace(self, confidence=0.9, rows=None).margin(pruned)
+        return (estimate - margin, estimate + margin) if math.isfinite(estimate) else (estimate, estimate)
 
     def clearly_spent(self, pruned: Scores) -> float:
         """The estimated loss over one that this split can tell from noise, which is from one to three budgets."""

@@ -1,5 +1,6 @@
 """Which of the checkpoints that progressive narrowing made is returned."""
 
+from evoprune.pruning.tasks.budgets import SURELY_WITHIN
 from evoprune.pruning.training.checkpoints import Checkpoint
 from evoprune.pruning.verification.held_out import HeldOutTest, Trial
 from evoprune.pruning.verification.selection import climb
@@ -16,7 +17,12 @@ def undominated(checkpoints: list[Checkpoint]) -> list[Checkpoint]:
 
 def smallest_within_bound(checkpoints: list[Checkpoint], held_out: HeldOutTest) -> Trial | None:
     """The order of the tests follows from the search data alone, and the first miss ends them."""
-    climb(undominated(checkpoints), lambda some: [each.spent for each in held_out.test(some)], 2, lambda: False)
+    order = undominated(checkpoints)
+    # A test takes up to a minute in onnxruntime, so those that are foregone conclusions are left out.
+    ranges = [held_out.likely_spent(each) for each in order]
+    first = max((place for place, (_, most) in enumerate(ranges) if most <= SURELY_WITHIN), default=0)
+    last = max((place for place, (least, _) in enumerate(ranges) if least <= 1), default=0)
+    climb(order[first : last + 1], lambda some: [each.spent for each in held_out.test(some)], 2, lambda: False)
     return held_out.smallest_pass()
 
 

@@ -45,6 +45,7 @@ class HeldOutTest:
         self._pool, self._emit, self._compression = context.evaluator.pool, context.emit, context.space.compression
         workload, self._confidence = context.evaluator.workload, context.spec.confidence
         self._on_search = BudgetCheck(workload.budgets, workload.metrics, dense_search)
+        self._is_foreseen = context.spec.is_label_free and not context.spec.holdout and workload.validation == "search"
         self._serving = serving
         self._dense: Scores | None = None
         self.trials: list[Trial] = []  # in the order of testing
@@ -70,6 +71,10 @@ class HeldOutTest:
 
     def passes_on_search_data(self, checkpoint: Checkpoint) -> bool:
         return self._on_search.spent(checkpoint.search) <= 1
+
+    def likely_spent(self, checkpoint: Checkpoint) -> tuple[float, float]:
+        """By the search data, where that is a fair sample of what is held out."""
+        return self._on_search.likely_spent(checkpoint.search) if self._is_foreseen else (0.0, math.inf)
 
     def measure(self, checkpoints: list[Checkpoint]) -> list[Trial]:
         """Without counting them as tested."""

@@ -14,7 +14,7 @@ from seqeval.metrics.sequence_labeling import get_entities
 from sklearn import metrics
 from sklearn.neighbors import NearestNeighbors
 from torch import nn
-from transformers.data.metrics.squad_metrics import compute_exact, compute_f1
+from torchmetrics.functional.text import squad
 
 from evoprune.pruning.spec.metrics import metric_named
 from evoprune.pruning.tasks.answering import answer_scores
@@ -29,6 +29,14 @@ from tests.encoders import TAGS, bert, scores_of, sentences, write_lines
 QUICK = {"method": "magnitude"}
 
 
+def by_squad(said, accepted):
+    """Exact match and F1, for lists of answers and of the lists that are accepted."""
+    predictions = [{"id": str(row), "prediction_text": text} for row, text in enumerate(said)]
+    targets = [{"id": str(row), "answers": {"text": texts}} for row, texts in enumerate(accepted)]
+    found = squad(predictions, targets)
+    return pytest.approx((float(found["exact_match"]) / 100, float(found["f1"]) / 100), abs=1e-6)
+
+
 @given(st.lists(st.sampled_from(["O", *(f"{prefix}-{kind}" for prefix in "BIES" for kind in "XY")]), max_size=9))
 def test_entities_are_those_of_seqeval(tags):
     assert entities(tags) == set(get_entities(tags))
@@ -36,7 +44,7 @@ def test_entities_are_those_of_seqeval(tags):
 
 @given(*[st.lists(st.sampled_from(["The", "a", "cat", "Cat,", "sat", "-", "an-a", "é"]), max_size=4).map(" ".join)] * 2)
 def test_answers_are_scored_as_in_squad(said, meant):
-    assert answer_scores(said, [meant]) == pytest.approx((compute_exact(meant, said), compute_f1(meant, said)))
+    assert answer_scores(said, [meant]) == by_squad([said], [[meant]])
 
 
 @given(st.lists(st.integers(0, 3), min_size=2, max_size=12), st.integers(1, 12), st.integers(0, 99))
@@ -67,7 +75,7 @@ def test_the_bound_on_a_skewed_distance_holds_its_confidence():
     losses, ones = np.random.default_rng(0).lognormal(0, 1.5, (600, 200)), np.ones(200)
     dense, kl = Scores({"kl": 0 * ones}, ones), metric_named("kl")
     bounds = [Loss.between(kl, dense, Scores({"kl": each}, ones)).upper(0.9) for each in losses]
-    assert np.mean(np.less(bounds, np.exp(1.5**2 / 2))) < 0.17  # Student's t alone misses over a fifth.
+    assert np.mean(np.less(bounds, np.exp(1.5**2 / 2))) < 0.1  # Student's t alone misses over a fifth.
 
 
 def test_a_classifiers_comparisons(start, mlp, data):
@@ -133,9 +141,7 @@ def test_answers_come_from_the_best_span_of_any_window(start, tmp_path):
     started = start(folder, path, ["f1:5pt", "agreement:5pt"], test=path, window=24, **QUICK)
     found, pruned = scores_of(started, 0.5)
     said = [answer_of(pruned, question, passage) for question, passage, _ in cases]
-    for name, measure in (("answer-f1", compute_f1), ("exact-match", compute_exact)):
-        expected = [max(measure(text, own) for text in texts) for own, texts in zip(said, gold.values(), strict=True)]
-        assert found[name] == pytest.approx(np.mean(expected))
+    assert (found["exact-match"], found["answer-f1"]) == by_squad(said, gold.values())
     assert found["agreement"] == pytest.approx(np.mean([own == case[2] for own, case in zip(said, cases, strict=True)]))
     assert [each.metric for each in started.workload.budgets] == ["answer-f1", "agreement"]  # end_logits has no limit.
     assert not {*started.workload.splits["search"].groups} & {*started.workload.splits["holdout"].groups}
