@@ -34,6 +34,7 @@ bench-all: bench
 	$(BIN)/python -m benchmarks.pretrained "$(WORKLOADS)"
 	$(BIN)/python -m benchmarks.speed "$(WORKLOADS)"
 	$(BIN)/python -m benchmarks.quantization "$(WORKLOADS)"
+	$(BIN)/python -m benchmarks.unlabelled "$(WORKLOADS)"
 	$(BIN)/python -m benchmarks.service
 	$(BIN)/python -m benchmarks.projection
 

@@ -68,11 +68,11 @@ def compare_served(subject: Subject, folders: dict[str, Path]) -> Record:
         _export(subject, data, dense)
         _plain_int8(dense, int8, data, static=bool(subject.images))
         files = {"float": dense, "plain int8": int8} | {name: each / "model.onnx" for name, each in folders.items()}
-        runners = {name: _in_onnxruntime(path) for name, path in files.items()}
+        runners = {name: in_onnxruntime(path) for name, path in files.items()}
         runners["NNCF in OpenVINO"] = _nncf(dense, by_nncf, data, is_transformer=not subject.images)
         sizes = {name: path.stat().st_size for name, path in files.items()}
         sizes["NNCF in OpenVINO"] = by_nncf.stat().st_size + by_nncf.with_suffix(".bin").stat().st_size
-    timings = _in_turns(runners, data.timed)
+    timings = in_turns(runners, data.timed)
     accuracies = {name: _accuracy(runner, data.test) for name, runner in runners.items()}
     best = min(("float", "plain int8"), key=lambda name: statistics.median(timings[name]))
     return {
@@ -96,30 +96,39 @@ def _export(subject: Subject, data: Data, path: Path) -> None:
 
 def _plain_int8(source: Path, path: Path, data: Data, static: bool) -> None:
     """As onnxruntime's guide advises: static for a convolutional model, dynamic for a transformer."""
-    import onnx
     from onnxruntime import quantization
 
-    graph = onnx.load(source)
-    del graph.graph.value_info[:]
-    if static:
-        reader = SimpleNamespace(get_next=partial(next, iter(data.calibration), None))
-        quantization.quantize_static(
-            graph, path, reader, per_channel=True, activation_type=quantization.QuantType.QUInt8
-        )
-    else:
-        quantization.quantize_dynamic(graph, path, per_channel=True)
+    if not static:
+        return dynamic_int8(source, path)
+    reader = SimpleNamespace(get_next=partial(next, iter(data.calibration), None))
+    unsigned = quantization.QuantType.QUInt8
+    return quantization.quantize_static(_graph(source), path, reader, per_channel=True, activation_type=unsigned)
 
 
-def _in_onnxruntime(path: Path) -> Runner:
+def dynamic_int8(source: Path, path: Path) -> None:
+    from onnxruntime import quantization
+
+    quantization.quantize_dynamic(_graph(source), path, per_channel=True)
+
+
+def _graph(path: Path) -> Any:
+    import onnx
+
+    graph = onnx.load(path)
+    del graph.graph.value_info[:]  # The quantiser transposes weights, and then trips over their recorded shapes.
+    return graph
+
+
+def in_onnxruntime(path: Path) -> Runner:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = _THREADS
     options.add_session_config_entry("session.force_spinning_stop", "1")  # Or it would slow the next one timed.
     session = onnxruntime.InferenceSession(path, options)
+    names = [each.name for each in session.get_inputs()]
     # A job's graph takes all that the tokenizer gives, though DistilBERT does not read the token types.
-    typed = any(each.name == "token_type_ids" for each in session.get_inputs())
-    return lambda feeds: session.run(None, feeds | ({"token_type_ids": 0 * feeds["input_ids"]} if typed else {}))[0]
+    return lambda feeds: session.run(None, {n: feeds[n] if n in feeds else 0 * feeds["input_ids"] for n in names})[0]
 
 
 def _nncf(source: Path, path: Path, data: Data, is_transformer: bool) -> Runner:
@@ -147,7 +156,7 @@ def _accuracy(runner: Runner, batches: Batches) -> float:
     return sum(int((runner(x).argmax(1) == y).sum()) for x, y in batches) / sum(len(y) for _, y in batches)
 
 
-def _in_turns(runners: dict[str, Runner], feeds: Feeds) -> dict[str, list[float]]:
+def in_turns(runners: dict[str, Runner], feeds: Feeds) -> dict[str, list[float]]:
     """The first turn only warms up. A pause lets the last runner's threads fall asleep."""
     timings, started = {name: list[float]() for name in runners}, time.perf_counter()
     while time.perf_counter() - started < _SECONDS:

@@ -1,4 +1,4 @@
-"""The benchmark's inputs, made from the workloads' text with every label left out."""
+"""The benchmark's inputs, made from the workloads' text."""
 
 import csv
 import re
@@ -13,13 +13,20 @@ _QUERY_WORDS, _LONGEST_SENTENCE = 6, 40
 
 
 def reviews(folder: Path, split: str) -> list[str]:
+    return [row["sentence"] for row in _sst_2(folder, split)]
+
+
+def review_labels(folder: Path, split: str) -> list[int]:
+    return [int(row["label"]) for row in _sst_2(folder, split)]
+
+
+def _sst_2(folder: Path, split: str) -> list[dict[str, str]]:
     with (folder / f"data/sst-2/{split}.tsv").open(encoding="utf-8") as file:
-        return [max(row, key=len) for row in csv.reader(file, delimiter="\t", quoting=csv.QUOTE_NONE)]
+        return list(csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE))
 
 
 def captions(folder: Path, split: str) -> list[str]:
-    name = "train.en" if split == "train" else f"{split}.raw.en"
-    return (folder / "data/multi30k" / name).read_text(encoding="utf-8").splitlines()
+    return (folder / f"data/multi30k/{split}.raw.en").read_text(encoding="utf-8").splitlines()
 
 
 def encyclopedia(folder: Path, split: str) -> list[str]:

@@ -84,11 +84,13 @@ def text_columns(table: Table, given: list[str], label: str | None) -> list[str]
     return [_only(table, spaced or varied, "the text. Name its column, or the two of a pair, with text_column.")]
 
 
-def feature_columns(table: Table, label: str | None) -> list[str]:
+def feature_columns(table: Table, labels: list[str]) -> list[str]:
     """All but the labels and an index."""
-    names = [name for name in table.columns if name != label and plain_name(name) not in _INDEX_NAMES]
+    names = [name for name in table.columns if name not in labels and plain_name(name) not in _INDEX_NAMES]
     if not names:
-        raise SpecError(f"{table.source} has only the column '{label}'. Check its separator, and add the inputs.")
+        raise SpecError(
+            f"{table.source} has only the column '{listing(labels)}'. Check its separator, and add the inputs."
+        )
     return names
 
 

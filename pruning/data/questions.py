@@ -11,12 +11,12 @@ import torch
 
 from evoprune.pruning.data.columns import column_named, find_column, list_in, literal_in
 from evoprune.pruning.data.examples import GROUP, Examples, NamedInputCollator, group_numbers
-from evoprune.pruning.data.tables import Table
+from evoprune.pruning.data.tables import PARQUET, Table
 from evoprune.pruning.data.text import padded
 from evoprune.pruning.data.tokenized import as_examples
 from evoprune.pruning.models.pretrained.huggingface import quiet_transformers
 from evoprune.pruning.spec.errors import SpecError, describe, listing
-from evoprune.pruning.spec.files import text_lines
+from evoprune.pruning.spec.files import starts_with, text_lines
 
 # A batch's extras. The second is [rows, time, 2]: each token's place in the passage, and -1 outside it.
 QUESTION, CHARACTERS = "question", "characters"
@@ -40,6 +40,8 @@ class QuestionCollator(NamedInputCollator):
 def read_squad(path: Path, source: str, encoding: str) -> list[Question] | None:
     """None for a file that is not one JSON object with `data`."""
     document = None
+    if starts_with(path, PARQUET):
+        return None
     with suppress(ValueError, RecursionError):
         document = json.loads("".join(text_lines(path, source, encoding)), strict=False)
     articles = document.get("data") if isinstance(document, dict) else None

@@ -32,7 +32,7 @@ TEXT_PAIR_NAMES = (
 _TEXT_NAMES = ("text", "texts", "sentence", "sentences", "query", "document", "passage", "question")
 _KNOWN_NAMES = {*LABEL_NAMES, *_TEXT_NAMES, *(name for pair in TEXT_PAIR_NAMES for name in pair)}
 _SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet")
-_PARQUET = b"PAR1"
+PARQUET = b"PAR1"
 _SEPARATORS = "\t;,|"  # A tie goes to the first: commas are the likelier to be part of the text or of a number.
 _NO_SEPARATOR = "\x1f"
 _SNIFFED_ROWS = 300
@@ -75,7 +75,7 @@ def number(text: str) -> float | None:
 
 def is_surely_table(path: Path, source: str, encoding: str) -> bool:
     """For a file that might also be plain text."""
-    if starts_with(path, _PARQUET) or path.suffix.lower() in _SUFFIXES:
+    if starts_with(path, PARQUET) or path.suffix.lower() in _SUFFIXES:
         return True
     return _first_characters(path, source, encoding).startswith('{"')
 
@@ -105,7 +105,7 @@ def read_text_lines(path: Path, source: str, encoding: str, seed: int, notes: li
 
 
 def read_table(path: Path, source: str, encoding: str, seed: int, notes: list[str]) -> Table:
-    if starts_with(path, _PARQUET):
+    if starts_with(path, PARQUET):
         rows = _rows_of_records(_parquet_records(path, source), source)
     elif _is_json(path, source, encoding):
         rows = _rows_of_records(_json_records(path, source, encoding), source)

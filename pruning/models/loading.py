@@ -315,4 +315,4 @@ def _pretrained_of(model: nn.Module, spec: JobSpec) -> Pretrained:
     pretrained = HuggingFace.of(model, folder, commit)
     if model.base_model is not model or pretrained.stock_class is None or not wants_embeddings(spec, True):
         return pretrained
-    return with_pooling(model, pretrained, folder and SentenceEmbedder.read(folder, spec.model))
+    return with_pooling(model, pretrained, SentenceEmbedder.read(folder, spec.model) if folder else None)

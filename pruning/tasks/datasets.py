@@ -7,10 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from evoprune.pruning.data.arrays import holds_arrays
+from evoprune.pruning.data.context import RawDataset, ReadingContext
 from evoprune.pruning.data.examples import LEAST_ROWS, PADDING, WORD_START, Examples, NamedInputCollator
 from evoprune.pruning.data.labels import ClassMap, class_map, label_set
 from evoprune.pruning.data.questions import QuestionCollator
-from evoprune.pruning.data.reader import DataInputs, RawDataset, Reader
+from evoprune.pruning.data.reader import DataInputs, Reader
 from evoprune.pruning.data.shapes import adapt_inputs, embedding_sizes
 from evoprune.pruning.data.tables import is_surely_table, number
 from evoprune.pruning.data.text import Seq2SeqCollator, TextCollator
@@ -55,15 +56,16 @@ def load_datasets(inputs: DataInputs, model: nn.Module, pretrained: Pretrained, 
         window = {} if examples["data"].references else {"window": spec.window or DEFAULT_WINDOW}
         sets = Datasets(_text_task(inputs, model, examples), examples, {"vocabulary": spec.vocabulary, **window})
     else:
-        reader = Reader(inputs, model, pretrained, notes)
+        context = ReadingContext(spec, model, pretrained, notes, spec.task or pretrained.task)
+        reader = Reader(inputs, context)
         raw = {name: reader.read(name) for name in DATA_FIELDS if name in inputs.data or getattr(spec, name)}
         if isinstance(raw["data"].examples.collator, TextCollator | Seq2SeqCollator):
             examples = {name: each.examples for name, each in raw.items()}
-            sets = Datasets(_text_task(inputs, model, examples), examples, reader.settled)
+            sets = Datasets(_text_task(inputs, model, examples), examples, context.settled)
         else:
-            sets = _adapted_datasets(inputs, model, pretrained, reader.task, raw, notes)
-            general = reader.general_text()
-            sets = replace(sets, settled=sets.settled | reader.settled)
+            sets = _adapted_datasets(inputs, model, pretrained, context.task, raw, notes)
+            general = reader.text.general_text()
+            sets = replace(sets, settled=sets.settled | context.settled)
             sets.examples.update({"other_text": general} if general else {})
     for name, use in _APPLIES_TO.items():
         if getattr(spec, name) and name not in sets.settled:

@@ -34,11 +34,11 @@ class TwoInputs(nn.Module):
 
     def forward(self, image, extra):
         hidden = (self.left(image) + self.right(extra)).relu()
-        return Found(hidden.mean(), self.boxes(hidden), {"depth": self.depth(hidden), "name": "found"})
+        return Found(self.boxes(hidden).mean(), self.boxes(hidden), {"depth": self.depth(hidden), "name": "found"})
 
 
 class FixedLength(nn.Module):
-    """It takes six positions only, and leaves huge values at padding. Its pooled output is six wide by chance."""
+    """It takes six positions only, and leaves huge values at padding. Its output is six wide by chance."""
 
     def __init__(self):
         super().__init__()
@@ -51,6 +51,7 @@ class FixedLength(nn.Module):
 
 
 def error_of(dense, pruned):
+    dense, pruned = dense.detach(), pruned.detach()
     return float((pruned - dense).square().mean().sqrt() / dense.var(0).mean().sqrt())
 
 

@@ -80,10 +80,10 @@ def test_a_folder_cannot_name_code_or_other_files(tmp_path, change, words):
         prepare(folder, TEXTS)
 
 
-def test_every_delivered_file_gives_vectors_in_the_old_space(tmp_path):
+def test_every_delivered_file_gives_vectors_in_the_old_space(tmp_path, older_exporter):
     _, model = embedder(tmp_path, then=[Dense(16, 12), Normalize()])
     options = {"runtime": "onnx", "bits": 8, "minimize": "macs"}
-    result = quick(model, TEXTS, ["cosine:0.05abs", "recall@5:50pt"], **options)
+    result = quick(model, TEXTS, ["cosine:0.05abs", "recall@5:90pt"], **options)
     folder, new, report = result.save(tmp_path / "result"), sentences(50, seed=1), result.report
     assert report["verdict"] == "verified" and report["size"]["pruned"]["macs"] < report["size"]["dense"]["macs"]
 

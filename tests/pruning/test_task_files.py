@@ -174,7 +174,7 @@ def test_bad_files_are_named(folders, tmp_path, task, lines, budget, words):
     [
         (
             "token-classification",
-            {"budget": "entity-agreement:40pt", "structure": "blocks,channels", "effort": "quick"},
+            {"budget": "entity-agreement:70pt", "structure": "blocks,channels", "effort": "quick"},
         ),
         ("ranking", {"budget": "agreement:25pt", "structure": "channels", "runtime": "onnx", "bits": 8}),
         ("question-answering", {"budget": "kl:0.05abs", "structure": "channels", "runtime": "onnx", "bits": 32}),

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from evoprune.pruning.spec.job import JobSpec
-from tests import hub, texts
+from tests import encoders, hub, texts
 from tests.service.support import invoke
 from tests.support import trained
 
@@ -110,6 +110,15 @@ def test_language_model_with_text(follow, tmp_path):
     half, within, generated, loaded = follow("language-model.md")
     assert "perplexity, test" in half and "(verified)" in within and generated.startswith("The weather")
     assert int(loaded.split()[0]) >= report(tmp_path / "half")["size"]["prunable"]["parameters"] / 2
+
+
+def test_embedder_with_lines_of_text(follow, tmp_path, older_exporter):
+    encoders.bert(tmp_path / "my-embedder")
+    for seed, name in enumerate(("sentences.txt", "other.txt")):
+        encoders.write_lines(tmp_path / name, encoders.sentences(200, seed))
+    ran, served = follow("embedder.md")
+    assert "A budget to start with: cosine" in ran and "recall@10, held out" in ran and "cosine, general text" in ran
+    assert all(float(each) > 0.8 for each in re.findall(r"[\d.]+", served)) and "tensor" in served
 
 
 @pytest.mark.parametrize(
