@@ -30,6 +30,9 @@ def as_table(value: Any, path: Path) -> Path | None:
     if labels is not None:
         if len(labels) != len(records):
             raise SpecError(f"{path.stem}: there are {len(records)} texts but {len(labels)} labels. Pair them.")
+        # Labels recur. Texts that do not are the second of a pair.
+        if set(records[0]) == {"text"} and _records(labels) and len(set(map(str, labels))) > max(len(labels) / 3, 20):
+            return as_table([(record["text"], second) for record, second in zip(records, labels, strict=True)], path)
         records = [record | {"label": label} for record, label in zip(records, labels, strict=True)]
     try:
         path.write_text("".join(f"{json.dumps(each, default=_listed)}\n" for each in records), encoding="utf-8")

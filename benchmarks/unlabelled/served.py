@@ -101,7 +101,9 @@ def compare_vectors(dense: list[Any], new: list[Any], _: Rows) -> Record:
 
 def compare_rankings(dense: list[Any], new: list[Any], rows: Rows) -> Record:
     queries = np.array([query for query, _ in rows])
-    before, after = ([np.ravel(side)[queries == each].argmax() for each in dict.fromkeys(queries)] for side in (dense, new))
+    before, after = (
+        [np.ravel(side)[queries == each].argmax() for each in dict.fromkeys(queries)] for side in (dense, new)
+    )
     return {"first passage kept": float(np.mean(np.equal(before, after)))}
 
 

@@ -27,7 +27,7 @@ from evoprune.pruning.spec.files import existing_file, starts_with
 MAPPED_FROM_BYTES = 256 << 20  # From this size up an array stays on disk, and is converted batch by batch.
 _ZIP = (b"PK\x03", b"PK\x05")  # with entries, and empty
 _NPY = b"\x93NUMPY"
-_TARGETS = ("y", "labels", "label", "targets", "target")
+TARGET_NAMES = ("y", "labels", "label", "targets", "target")
 _KNOWN_INPUTS = {"input_ids", "pixel_values"}
 _HOW_TO_SAVE = "Save it with numpy.savez(path, x=inputs, y=targets)."
 
@@ -62,7 +62,7 @@ def read_examples(value: Any, field: str, parameters: Parameters = Parameters())
     arrays = _read_file(existing_file(value, field), field, parameters) if from_file else collect(value, field)
     arrays = _by_parameter(arrays, parameters)
     present = {_key(name) for name in arrays}
-    target = next((name for name in _TARGETS if name in present), None)
+    target = next((name for name in TARGET_NAMES if name in present), None)
     others = [name for name in arrays if _key(name) != target]
     x: Tensor | dict[str, Tensor] | None = None
     taken = [name for name in others if name in parameters.names]
@@ -110,7 +110,7 @@ def _by_parameter(arrays: Mapping[str, Any], parameters: Parameters) -> Mapping[
     if len(parameters.names) == 1 and len({tuple(each.shape[1:]) for each in ordered}) == 1 and not y:
         return {"x": torch.cat([torch.as_tensor(each) for each in ordered])}  # They are batches.
     names = parameters.names[: len(ordered)]
-    if len(names) < len(ordered) or set(names) & set(_TARGETS):
+    if len(names) < len(ordered) or set(names) & set(TARGET_NAMES):
         names = tuple(f"{POSITIONAL}{index}" for index in range(len(ordered)))
     return dict(zip(names, ordered, strict=True)) | y
 
@@ -173,7 +173,7 @@ def _read_npz(path: Path, source: str, parameters: Parameters) -> Mapping[str, A
         arrays: dict[str, Any] = dict.fromkeys(archive.files)
         for name, entry in zip(archive.files, archive.zip.infolist(), strict=True):
             # Beside x there may be extras, even pickled ones.
-            if not has_x or _key(name) in ("x", MASK, *_TARGETS) or name in parameters.names:
+            if not has_x or _key(name) in ("x", MASK, *TARGET_NAMES) or name in parameters.names:
                 large = entry.file_size >= MAPPED_FROM_BYTES
                 arrays[name] = _map_entry(path, archive.zip, entry) if large else archive[name]
         return arrays
@@ -243,6 +243,6 @@ def _concatenate(batches: list[dict[str, Any]], name: str) -> Tensor:
     parts = [torch.as_tensor(batch[name]) for batch in batches]
     if MASK in batches[0] and parts[0].dim() == 2:  # Each batch may be padded to a length of its own.
         width = max(part.shape[1] for part in parts)
-        filler = PADDING if name in _TARGETS else 0
+        filler = PADDING if name in TARGET_NAMES else 0
         parts = [torch.nn.functional.pad(part, (0, width - part.shape[1]), value=filler) for part in parts]
     return torch.cat(parts)

@@ -31,9 +31,11 @@ def _label_column(context: ReadingContext, table: Table, taken: list[str], field
     required = field != "train" and bool(spec.labelled_budgets)
     if known and field != "data" and not required and not column_named(table, [known]):
         return None
-    if not known and (field == "train" or (spec.is_label_free and not column_named(table, LABEL_NAMES))):
+    # Beside text, any other column might pass for labels. Among numbers, one has to be left out.
+    is_in_doubt = bool(taken) and spec.is_label_free and not column_named(table, LABEL_NAMES)
+    if not known and (field == "train" or is_in_doubt):
         return None
-    name = label_column(table, known, taken, required)
+    name = label_column(table, known, taken, required or (field == "data" and not taken))
     if name:
         context.settled.setdefault("label_column", name)
     return name

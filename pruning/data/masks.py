@@ -32,7 +32,10 @@ def list_masked_images(folder: Path, source: str) -> tuple[list[str], list[str] 
 
 
 def has_masks(folder: Path) -> bool:
-    """Whether its two sub-folders are `images` and one such as `masks`, which are hardly two classes."""
+    """Whether files end in `_mask`, or its sub-folders are `images` and one such as `masks`, which are no classes."""
+    stems = {each.stem.lower() for each in folder.iterdir()}
+    if any(f"{stem}_mask" in stems for stem in stems):
+        return True
     names = sorted(each.name.lower() for each in folder.iterdir() if each.is_dir() and each.name[0] not in "._")
     return len(names) == 2 and any("im" in each for each in names) and any(map(_MASK_FOLDERS.fullmatch, names))
 

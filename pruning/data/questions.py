@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -95,6 +96,7 @@ def questions_in(table: Table, text_columns: list[str], label_column: str | None
 
 
 def _answers_in(cell: str) -> tuple[str, ...] | None:
+    cell = re.sub(r"array\((\[.*?\])(,\s*dtype=[^)]*)?\)", r"\1", cell, flags=re.DOTALL)  # as pandas writes a dict
     found = literal_in(cell)
     if isinstance(found, dict) or (isinstance(found, list) and list_in(cell) is None):
         return _answer_texts(found)

@@ -12,7 +12,7 @@ from evoprune.pruning.data.examples import Examples
 from evoprune.pruning.data.images import ImageCollator, Transform, choose_transform, image_names, list_images
 from evoprune.pruning.data.label_columns import find_labels
 from evoprune.pruning.data.masks import has_masks, list_masked_images, read_masks
-from evoprune.pruning.data.shapes import takes_columns
+from evoprune.pruning.data.shapes import takes_columns, with_y_as_input
 from evoprune.pruning.data.tables import LABEL_NAMES, Table
 from evoprune.pruning.data.text_reader import TextReader
 from evoprune.pruning.data.words import read_parallel
@@ -48,7 +48,11 @@ class Reader:
     def read(self, field: str) -> RawDataset:
         parameters = Parameters.of(self._context.model)
         if field in self._inputs.data:
-            return RawDataset(read_examples(self._inputs.data[field], field, parameters))
+            examples = read_examples(self._inputs.data[field], field, parameters)
+            wants_no_labels = self._spec.is_label_free or self._context.task in ("embedding", "outputs")
+            if wants_no_labels and not self._inputs.own_score:
+                examples = with_y_as_input(self._context.model, examples, parameters)
+            return RawDataset(examples)
         paths = self._spec.paths(field)
         source = f"{field} '{paths[0]}'"
         if len(paths) == 2:
@@ -79,7 +83,7 @@ class Reader:
         count, model = len(columns.feature_columns(table, [])), self._context.model
         if self._features:
             return count == len(self._features)
-        return takes_columns(model, count) and not takes_columns(model, count - 1)
+        return takes_columns(model, count) and (self._spec.is_label_free or not takes_columns(model, count - 1))
 
     def _images(self, folder: Path, source: str, field: str) -> RawDataset:
         context, spec = self._context, self._spec

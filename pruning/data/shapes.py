@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from evoprune.pruning.data.arrays import MAPPED_FROM_BYTES
+from evoprune.pruning.data.arrays import MAPPED_FROM_BYTES, TARGET_NAMES, Parameters
 from evoprune.pruning.data.examples import MASK, Collator, Examples, MemmapCollator, NamedInputCollator
 from evoprune.pruning.data.images import ImageCollator
 from evoprune.pruning.models.outputs import ModelInput, call, forward, named_outputs
@@ -173,6 +173,22 @@ def _dtypes(model: nn.Module, x: Tensor) -> list[torch.dtype]:
     if not x.is_floating_point():
         return list(dict.fromkeys([torch.long, real, x.dtype]))
     return [real, torch.long] if embedding_sizes(model) and torch.equal(x, x.round()) else [real]
+
+
+def with_y_as_input(model: nn.Module, examples: Examples, parameters: Parameters) -> Examples:
+    """Of a pair, the second may be for an optional parameter of `forward`, such as a mask. It is if it fits there."""
+    y, names = examples.y, parameters.names[:2]
+    if y is None or type(examples.collator) is not Collator or len(names) < 2 or names[1] in TARGET_NAMES:
+        return examples
+    is_mask = bool(((y == 0) | (y == 1)).all()) and y.dim() > 1
+    if not (is_mask if "mask" in names[1] else y.dim() > 1 or "len" in names[1]):
+        return examples
+    both = NamedInputCollator(dict(zip(names, (examples.x, y), strict=True))).examples(None, examples.source)
+    try:
+        _first_outputs(model, both)
+    except Exception:  # The model's own code may refuse it in any way.
+        return examples
+    return both
 
 
 def takes_columns(model: nn.Module, count: int) -> bool:

@@ -142,7 +142,7 @@ class TextReader:
     def _tagged(self, path: Path, source: str, field: str) -> RawDataset:
         spec, window = self._spec, self._window(source)
         self._settled |= {"text_column": spec.text_column, "label_column": spec.label_column}
-        is_table = is_surely_table(path, source, spec.encoding) and path.suffix.lower() != ".tsv"
+        is_table = is_surely_table(path, source, spec.encoding) and path.suffix.lower() not in (".tsv", ".csv")
         found = None if is_table else tagged.read_conll(path, source, spec.encoding, spec.label_column)
         found = found or tagged.sentences_in(self._texts(path, source, field), spec.text_column, spec.label_column)
         examples, tags = tagged.tagged_examples(self._tokenizer, found, window, source, self._notes)

@@ -1,12 +1,13 @@
 """Which of a model's outputs count, where they have padding, and how far each may stray."""
 
-from contextlib import suppress
 from dataclasses import replace
+from functools import partial
+from itertools import zip_longest
 
 from torch import Tensor, nn
 
 from evoprune.pruning.data.examples import Batch
-from evoprune.pruning.data.padding import Padding, find_padding, shortened
+from evoprune.pruning.data.padding import find_padding
 from evoprune.pruning.models.outputs import (
     ModelInput,
     OtherOutputs,
@@ -23,51 +24,60 @@ from evoprune.pruning.spec.job import JobSpec
 from evoprune.pruning.spec.metrics import AGREEMENT, KL, OUTPUT_ERROR
 from evoprune.pruning.tasks.any_outputs import AnyOutputs, Embedding
 from evoprune.pruning.tasks.base import Task, are_probabilities
-from evoprune.pruning.tasks.divergences import Disagreement, KlDivergence
+from evoprune.pruning.tasks.divergences import Disagreement, Divergence, KlDivergence
 from evoprune.pruning.tasks.model_divergence import FurtherOutput, ModelDivergence, fitted_error, weight_at
+from evoprune.pruning.tasks.tagging import TokenClassification
+
+_LEAST_LIMIT = 1e-3  # A budget of nothing would give an output an infinite weight.
 
 
 def fit_outputs(spec: JobSpec, model: nn.Module, task: Task, batches: list[Batch]) -> tuple[Task, ModelDivergence]:
     """From the dense model's outputs for a few batches of the search data."""
     inputs, wanted = [batch.x for batch in batches], {budget.metric for budget in spec.budgets}
     axes = _counted(spec, model, task, inputs[0])
-    if not (axes or isinstance(task, AnyOutputs) or OUTPUT_ERROR in wanted or batches[0].y is None):
+    if not (axes or OUTPUT_ERROR in wanted or batches[0].y is None):
         return task, ModelDivergence(task.divergence)
-    main, *others = (list(each) for each in zip(*(forward_all(model, x, axes) for x in inputs), strict=True))
-    padding = None if isinstance(task, Embedding) and not axes else find_padding(model, inputs)
+    run = partial(forward_all, model, others=axes)
+    main, *others = (list(each) for each in zip(*map(run, inputs), strict=True))
+    padding, (main_axis, *other_axes) = find_padding(model, inputs, run)
     masks = [padding.mask(x) for x in inputs] if padding else []
-    main_axis, *other_axes = _time_axes(model, max(inputs, key=len), axes, padding)
 
+    if isinstance(task, AnyOutputs | TokenClassification) and not isinstance(task, Embedding) and main_axis:
+        task = replace(task, padding=padding)
+    scored = [mask for batch in batches if (mask := task.mask(batch)) is not None]
+    time_axis = main_axis if scored else None
+    main_error = _checked_error("main output", main, scored, time_axis or 1)
     if isinstance(task, AnyOutputs):
-        if isinstance(task, Embedding):
-            main_axis = None
-        main_error = fitted_error(main, masks if main_axis else None, main_axis or 1)
-        task = replace(task, distance=main_error, padding=padding if main_axis else None, time_axis=main_axis or 1)
         if not _main_of(model, inputs[0], axes).is_floating_point():
-            task = replace(task, distance=(main_error := Disagreement(main_axis or 1)))
-            if KL in wanted:
-                raise SpecError("budget: kl needs scores, and the model gives whole numbers. Give one on agreement.")
-        elif wanted & {AGREEMENT, KL}:
-            task = replace(task, distance=_over_classes(main[0], main_axis))
-    else:
-        scored = [mask for batch in batches if (mask := task.mask(batch)) is not None]
-        main_error = fitted_error(main, scored or None)
+            main_error = Disagreement(time_axis or 1)
+        distance = _distance(wanted, main_error, main[0], scored[0] if scored else None, time_axis)
+        task = replace(task, distance=distance, time_axis=time_axis or 1)
 
-    # A budget on output-error is for every output that counts.
-    limits = [budget.allowed(0.0) for budget in spec.budgets if budget.metric == OUTPUT_ERROR]
-    limit = min(limits) if limits and "max_output_error" not in spec.model_fields_set else spec.output_error_limit
-    is_alike = isinstance(task, AnyOutputs) and wanted <= {OUTPUT_ERROR}
+    limit, weight = _limit_and_weight(spec, task)
     further = []
     for name, outputs, axis in zip(axes, others, other_axes, strict=True):
         if name in task.further_outputs:
             further.append(FurtherOutput(name, task.divergence, 1.0, None))
-            continue
-        error = fitted_error(outputs, masks if axis else None, axis or 1)
-        if error.per_row(outputs[0], (outputs[0],), masks[0] if axis else None).isnan().any():
-            raise SpecError(f"The dense model's output '{name}' is NaN. Mend it, or name it in ignore_outputs.")
-        weight = (min(limits, default=limit) / max(limit, 1e-3)) ** 2 if is_alike else weight_at(max(limit, 1e-3))
-        further.append(FurtherOutput(name, error, weight, limit, is_padded=bool(axis)))
+        else:
+            error = _checked_error(f"output '{name}'", outputs, masks if axis else [], axis or 1)
+            further.append(FurtherOutput(name, error, weight, limit, is_padded=bool(axis)))
     return task, ModelDivergence(task.divergence, main_error, axes, tuple(further), padding)
+
+
+def _checked_error(shown: str, outputs: list[Tensor], masks: list[Tensor], time_axis: int) -> Divergence:
+    error = fitted_error(outputs, masks, time_axis)
+    if any(error.per_row(each, (each,), mask).isnan().any() for each, mask in zip_longest(outputs, masks)):
+        raise SpecError(f"The dense model's {shown} is NaN. Mend it, or name it in ignore_outputs.")
+    return error
+
+
+def _limit_and_weight(spec: JobSpec, task: Task) -> tuple[float, float]:
+    """Of each further output. A budget on output-error is for all of them, unless max_output_error is given too."""
+    limits = [budget.allowed(0.0) for budget in spec.budgets if budget.metric == OUTPUT_ERROR]
+    limit = min(limits) if limits and "max_output_error" not in spec.model_fields_set else spec.output_error_limit
+    if isinstance(task, AnyOutputs) and len(limits) == len(spec.budgets):  # All errors are then in one unit.
+        return limit, (max(min(limits, default=limit), _LEAST_LIMIT) / max(limit, _LEAST_LIMIT)) ** 2
+    return limit, weight_at(max(limit, _LEAST_LIMIT))
 
 
 def _counted(spec: JobSpec, model: nn.Module, task: Task, x: ModelInput) -> OtherOutputs:
@@ -104,28 +114,20 @@ def _main_of(model: nn.Module, x: ModelInput, axes: OtherOutputs) -> Tensor:
     return named_outputs(returned)[axes.main if isinstance(axes, WithOtherMain) else main_output_name(returned)]
 
 
-def _time_axes(model: nn.Module, x: ModelInput, axes: OtherOutputs, padding: Padding | None) -> list[int | None]:
-    """For each output, the axis that has the input's positions, if any. A width may equal the length by chance."""
-    if padding is None:
-        return [None] * (1 + len(axes))
-    time, outputs = padding.mask(x).shape[1], forward_all(model, x, axes)
-    fitting = [[axis for axis in range(1, each.dim()) if each.shape[axis] == time] for each in outputs]
-    with suppress(Exception):  # The model may take one length only.
-        shorter = forward_all(model, shortened(x, time), axes)
-        fitting = [
-            [axis for axis in found if each.shape[axis] == time - 1]
-            for found, each in zip(fitting, shorter, strict=True)
-        ]
-    return [found[0] if found else None for found in fitting]
-
-
-def _over_classes(output: Tensor, time_axis: int | None) -> KlDivergence:
-    """The classes are the last axis that is not time."""
-    axis = next((each for each in range(output.dim() - 1, 0, -1) if each != time_axis), None)
+def _distance(
+    wanted: set[str], error: Divergence, output: Tensor, mask: Tensor | None, time_axis: int | None
+) -> Divergence:
+    """The output's error, unless the budgets take it for scores of classes, which lie along its last axis but time."""
+    if isinstance(error, Disagreement) and KL in wanted:
+        raise SpecError("budget: kl needs scores, and the model gives whole numbers. Give one on agreement.")
+    if isinstance(error, Disagreement) or not wanted & {AGREEMENT, KL}:
+        return error
     if time_axis and output.dim() > 3:
         raise SpecError(
             f"budget: agreement and kl need one set of classes at each position, and the output has {output.dim()} "
             "axes. Give one on output-error."
         )
+    axis = next((each for each in range(output.dim() - 1, 0, -1) if each != time_axis), None)
     classes = KlDivergence(1) if axis is None else KlDivergence(output.shape[axis], class_axis=axis)
-    return replace(classes, probabilities=are_probabilities(classes.by_position(output)))
+    scores = classes.by_position(output)
+    return replace(classes, probabilities=are_probabilities(scores if mask is None else scores[mask]))

@@ -177,7 +177,8 @@ def _inspect(model: nn.Module, sample: Examples, well_behaved: bool, warnings: l
         raise
     except Exception as error:
         raise SpecError(f"{sample.source}: on its rows the model raised {describe(error)}. Check both.") from error
-    if inspection.outputs.isnan().any():
+    # With no labels, padding may be NaN. `fit_outputs` looks at the rest.
+    if inspection.outputs.isnan().any() and (sample.y is not None or inspection.outputs.isnan().all()):
         raise SpecError(f"{sample.source}: the dense model's outputs for it are NaN. Check its scale and the weights.")
     return inspection
 

@@ -9,19 +9,29 @@ from torch import Tensor, nn
 from evoprune.pruning.data.arrays import holds_arrays
 from evoprune.pruning.data.context import RawDataset, ReadingContext
 from evoprune.pruning.data.examples import LEAST_ROWS, PADDING, WORD_START, Examples, NamedInputCollator
+from evoprune.pruning.data.images import ImageCollator
 from evoprune.pruning.data.labels import ClassMap, class_map, label_set
+from evoprune.pruning.data.padding import find_padding
 from evoprune.pruning.data.questions import QuestionCollator
 from evoprune.pruning.data.reader import DataInputs, Reader
 from evoprune.pruning.data.shapes import adapt_inputs, embedding_sizes
 from evoprune.pruning.data.tables import is_surely_table, number
 from evoprune.pruning.data.text import Seq2SeqCollator, TextCollator
 from evoprune.pruning.data.words import DEFAULT_WINDOW, read_text
+from evoprune.pruning.models.outputs import forward
 from evoprune.pruning.models.pretrained.base import Pretrained
 from evoprune.pruning.spec.errors import SpecError
 from evoprune.pruning.spec.job import DATA_FIELDS, JobSpec
 from evoprune.pruning.tasks.any_outputs import AnyOutputs, Embedding
 from evoprune.pruning.tasks.base import Task
-from evoprune.pruning.tasks.inference import by_budgets, candidates, fitting_tasks, text_task, without_labels
+from evoprune.pruning.tasks.inference import (
+    by_budgets,
+    candidates,
+    fitting_tasks,
+    task_named_by_budgets,
+    text_task,
+    without_labels,
+)
 from evoprune.pruning.tasks.kinds import Classification
 from evoprune.pruning.tasks.tagging import TokenClassification
 
@@ -35,6 +45,8 @@ _APPLIES_TO = {
     "classes": "classification and tagging",
     **dict.fromkeys(("image_size", "mean", "std"), "image folders"),
 }
+_TOLD_BY_FILES = ("question-answering", "ranking", "embedding")
+_TRIAL_ROWS = 8
 _HAS_CLASSES = ("multi-label", "token-classification", "segmentation")
 
 
@@ -56,7 +68,9 @@ def load_datasets(inputs: DataInputs, model: nn.Module, pretrained: Pretrained, 
         window = {} if examples["data"].references else {"window": spec.window or DEFAULT_WINDOW}
         sets = Datasets(_text_task(inputs, model, examples), examples, {"vocabulary": spec.vocabulary, **window})
     else:
-        context = ReadingContext(spec, model, pretrained, notes, spec.task or pretrained.task)
+        context = ReadingContext(
+            spec, model, pretrained, notes, spec.task or pretrained.task or task_named_by_budgets(spec)
+        )
         reader = Reader(inputs, context)
         raw = {name: reader.read(name) for name in DATA_FIELDS if name in inputs.data or getattr(spec, name)}
         if isinstance(raw["data"].examples.collator, TextCollator | Seq2SeqCollator):
@@ -116,6 +130,10 @@ def _adapted_datasets(
         is_unused = (name == "train" and not spec.epochs) or (
             is_uneven and not spec.labelled_budgets and name != "test"
         )
+        if takes_no_labels and name == "data" and raw[name].examples.y is not None and not inputs.own_score:
+            notes.append(
+                f"{raw[name].examples.source}: y is left out, since only the dense model's outputs score this job."
+            )
         if is_unused or takes_no_labels:
             raw[name] = _unlabelled(raw[name], keeps_given=takes_no_labels and bool(inputs.own_score))
     samples = {}
@@ -123,14 +141,33 @@ def _adapted_datasets(
         keeps_padding = bool(inputs.own_score) and takes_no_labels and not pretrained.keywords
         examples, samples[name] = adapt_inputs(model, each.examples, pretrained.keywords, notes, keeps_padding)
         raw[name] = replace(each, examples=examples)
-    try:
-        return _with_task(inputs, spec, pretrained, told, raw, samples, notes)
-    except SpecError as error:
-        if not spec.is_label_free or not any(map(_has_labels, raw.values())):
-            raise
-        found = _with_task(inputs, spec, pretrained, told, {n: _unlabelled(e) for n, e in raw.items()}, samples, notes)
-        notes.append(f"The labels are left out, since the budget needs none and they do not fit. {error}")
+    if not (spec.task or _has_labels(raw["data"]) or told in _TOLD_BY_FILES) and _scores_each_position(
+        model, raw["data"].examples, samples["data"]
+    ):
+        told = "outputs"
+    # Labels that do not fit stop no job that needs none. Those of test go first, or they would steer it.
+    fault = None
+    for dropped in ((), ("test",), tuple(raw)) if spec.is_label_free else ((),):
+        kept = {name: _unlabelled(each) if name in dropped else each for name, each in raw.items()}
+        try:
+            found = _with_task(inputs, spec, pretrained, told, kept, samples, notes)
+        except SpecError as error:
+            fault = error
+            continue
+        notes += (
+            [f"Some labels are left out, since the budget needs none and they do not fit. {fault}"] if fault else []
+        )
         return found
+    assert fault is not None
+    raise fault
+
+
+def _scores_each_position(model: nn.Module, examples: Examples, sample: Tensor) -> bool:
+    """Whether an output of [rows, time] would pass for classes or an embedding."""
+    if sample.dim() != 2 or isinstance(examples.collator, ImageCollator):
+        return False
+    batches = examples.take(range(min(len(examples), _TRIAL_ROWS))).inputs(_TRIAL_ROWS)
+    return find_padding(model, batches, lambda x: (forward(model, x),))[0] is not None
 
 
 def _as_the_data_allows(spec: JobSpec, told: str | None, data: Examples) -> str | None:
@@ -184,6 +221,8 @@ def _with_task(
         if len(examples) < LEAST_ROWS and (name != "train" or examples.y is not None):
             raise SpecError(f"{examples.source} has only one example. Give more; a few thousand are best.")
         if examples.y is not None and isinstance(task, AnyOutputs):
+            if name == "data" and not inputs.own_score:
+                notes.append(f"{examples.source}: y is left out, since it fits no task that has the budget's metric.")
             sets[name] = _unlabelled(RawDataset(examples), keeps_given=bool(inputs.own_score)).examples
         elif examples.y is not None:
             _check_targets(examples, samples[name], task)

@@ -88,7 +88,9 @@ class KlDivergence(Divergence):
         gradient = student.softmax(-1).sub_(teacher.softmax(-1))
         if mask is None:
             return _WithGradient.apply(logits, gradient.div_(gradient[..., 0].numel()))
-        return _WithGradient.apply(logits, gradient.mul_((mask / mask.sum().clamp(min=1)).unsqueeze(2)))
+        return _WithGradient.apply(
+            logits, gradient.masked_fill_(~mask.unsqueeze(2), 0).mul_(1 / mask.sum().clamp(min=1))
+        )
 
     def fisher_sample(self, output: Tensor, generator: torch.Generator) -> Tensor:
         logs = self.log_probabilities(output)

@@ -4,7 +4,21 @@ from torch import Tensor
 
 from evoprune.pruning.spec.errors import SpecError
 from evoprune.pruning.spec.job import JobSpec
-from evoprune.pruning.spec.metrics import AGREEMENT, COSINE, F1, KL, OWN_SCORE, RECALL, family, metric_named
+from evoprune.pruning.spec.metrics import (
+    AGREEMENT,
+    COSINE,
+    ENTITY_AGREEMENT,
+    ENTITY_F1,
+    F1,
+    KL,
+    MASK_AGREEMENT,
+    MICRO_F1,
+    MIOU,
+    OWN_SCORE,
+    RECALL,
+    family,
+    metric_named,
+)
 from evoprune.pruning.tasks.answering import QuestionAnswering
 from evoprune.pruning.tasks.any_outputs import AnyOutputs, Embedding
 from evoprune.pruning.tasks.base import Task, is_whole
@@ -22,7 +36,15 @@ TASKS: dict[str, type[Task]] = {
     )
 }
 _BY_LABELS = ("classification", "language-model", "regression", "multi-label", "segmentation")
+_OWN_METRICS = {MIOU: "segmentation", MASK_AGREEMENT: "segmentation", MICRO_F1: "multi-label"} | dict.fromkeys(
+    (ENTITY_F1, ENTITY_AGREEMENT), "token-classification"
+)
 _WITH_CLASSES = ("classification", "language-model", "multi-label", "segmentation")
+
+
+def task_named_by_budgets(spec: JobSpec) -> str | None:
+    """Where a metric belongs to just one task that a plain module can have."""
+    return next((_OWN_METRICS[each.metric] for each in spec.budgets if each.metric in _OWN_METRICS), None)
 
 
 def candidates(spec: JobSpec, told: str | None, has_labels: bool) -> list[type[Task]]:
@@ -34,6 +56,8 @@ def candidates(spec: JobSpec, told: str | None, has_labels: bool) -> list[type[T
         names = [told, *_BY_LABELS]
     elif wanted & {AGREEMENT, KL}:
         names = [told, *_WITH_CLASSES, "outputs"]
+    elif told == "classification" and wanted and (wanted & {COSINE, RECALL} or not has_labels):
+        names = ["embedding" if wanted & {COSINE, RECALL} else "outputs", "outputs"]  # KL would let the logits drift.
     else:
         names = [told, "embedding" if wanted & {COSINE, RECALL} else "regression", "outputs"]
     return [TASKS[name] for name in dict.fromkeys(names) if name]
@@ -42,7 +66,8 @@ def candidates(spec: JobSpec, told: str | None, has_labels: bool) -> list[type[T
 def fitting_tasks(spec: JobSpec, told: str | None, outputs: Tensor, y: Tensor | None, source: str) -> list[Task]:
     """Those that the model's outputs (for a few rows) and all of `y` fit. Raises SpecError if none does."""
     sure = spec.task or (told if told != "classification" else None)  # Such a head may be a regression's.
-    kinds = candidates(spec, told, y is not None)
+    is_one_score = told == "classification" and y is None and outputs[0].numel() == 1 and not spec.task
+    kinds = candidates(spec, None if is_one_score else told, y is not None)
     fitting = [task for kind in kinds if (task := kind.recognise(outputs, y, asked=kind.name == sure))]
     if fitting:
         return fitting

@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from evoprune.pruning.data.examples import MASK, PADDING, WORD_START, WORD_TOKEN, Batch, Examples
-from evoprune.pruning.models.outputs import Named, Outputs
+from evoprune.pruning.data.examples import PADDING, WORD_START, WORD_TOKEN, Batch, Examples
+from evoprune.pruning.data.padding import Padding
+from evoprune.pruning.models.outputs import Outputs
 from evoprune.pruning.spec.metrics import AGREEMENT, ENTITY_AGREEMENT, ENTITY_F1, KL
 from evoprune.pruning.tasks.base import Observations, Task
 from evoprune.pruning.tasks.kinds import LanguageModel
@@ -52,6 +53,7 @@ class TokenClassification(LanguageModel):
     temperature = 2.0
 
     tags: tuple[str, ...] = ()  # by output
+    padding: Padding | None = None  # of arrays
 
     @classmethod
     def recognise(cls, outputs: Tensor, y: Tensor | None, asked: bool) -> Self | None:
@@ -71,9 +73,7 @@ class TokenClassification(LanguageModel):
         """Every token of a word, since pipelines read the later ones too."""
         if WORD_TOKEN in batch.extras:
             return batch.extras[WORD_TOKEN]
-        if isinstance(batch.x, Named) and MASK in batch.x.arrays:
-            return batch.x.arrays[MASK] != 0
-        return super().mask(batch)
+        return self.padding.mask(batch.x) if self.padding and batch.y is None else super().mask(batch)
 
     def observe(self, outputs: Outputs, batch: Batch) -> Observations:
         words, sums = batch.targets != PADDING, super().observe(outputs, batch)

@@ -5,7 +5,7 @@ It needs no labels, and shapes stay as they are.
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
 
@@ -120,7 +120,7 @@ def _losses(member: Member, settings: Recovery, bfloat16: bool) -> Iterator[Tens
             dense, dense_states = member.teacher.remembered((index, copy, bfloat16), ask)
             with in_bfloat16(device, bfloat16), watching(student.model, paths) as states:
                 outputs = forward(x)
-            batch = batches[index]
+            batch = replace(batches[index], x=x)
             loss = workload.divergence.loss(
                 outputs, dense, batch.x, workload.task.mask(batch), workload.task.temperature
             )

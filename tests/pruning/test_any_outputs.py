@@ -73,7 +73,7 @@ def test_a_job_with_no_labels_holds_its_bound_on_new_inputs(mlp):
 @pytest.mark.parametrize(
     "options",
     [
-        {"structure": "channels", "runtime": "onnx", "bits": 8},
+        {"structure": "channels", "runtime": "onnx", "bits": 8, "minimize": "macs"},
         {"structure": "2:4", "bits": 4, "target": "2x"},
         {"train": (X, EXTRA), "epochs": 1, "holdout": (-X, EXTRA)},
     ],
@@ -120,7 +120,52 @@ def test_padding_never_counts(start):
     assert found["agreement"] == pytest.approx(float((before.argmax(1) == after.argmax(1)).double().mean()))
 
 
-@pytest.mark.parametrize("options", [{}, {"runtime": "onnx", "structure": "channels", "bits": 32}])
+class Tagger(nn.Module):
+    """`blank` says what it leaves at padding, and `mask` is true there, against its name."""
+
+    def __init__(self, blank):
+        super().__init__()
+        self.words, self.layer, self.blank = nn.Embedding(9, 8), nn.Linear(8, 4), blank
+
+    def forward(self, ids, mask=None):
+        scores = self.layer(self.words(ids))
+        return scores if mask is None else self.blank(scores, mask.unsqueeze(2))
+
+
+BLANKS = {
+    "zeros": lambda scores, mask: scores * ~mask,
+    "nan": lambda scores, mask: scores.masked_fill(mask, torch.nan),
+    "probabilities": lambda scores, mask: scores.softmax(2) * ~mask,
+    "trimmed": lambda scores, mask: scores[:, : (~mask).sum(1).max()],
+    "one score": lambda scores, mask: (scores * ~mask)[..., 0],
+}
+
+
+@pytest.mark.parametrize("blank", BLANKS)
+def test_padding_is_found_however_a_model_treats_it(start, blank):
+    model, mask = Tagger(BLANKS[blank]), torch.arange(8) >= torch.randint(3, 7, (300, 1))
+    x = torch.randint(1, 9, (300, 8)) * ~mask, mask
+    found, pruned = scores_of(start(model, x, "kl:0.1abs", test=x, method="magnitude"), {"layer.weight": 0.5})
+    before, after = (each(x[0])[~mask].detach() for each in (model, pruned))
+    if blank == "one score":
+        before, after = (nn.functional.pad(each[:, :1], (1, 0)) for each in (before, after))
+    kl = nn.functional.kl_div(after.log_softmax(1), before.log_softmax(1), reduction="batchmean", log_target=True)
+    assert found["kl"] == pytest.approx(float(kl), rel=1e-3)
+
+
+def test_labels_of_test_that_do_not_fit_steer_nothing(mlp):
+    jobs = [prepare(mlp, (X, Y), "agreement:3pt", test=(X, y)).workload.splits for y in (Y, -1 + 0 * Y)]
+    assert jobs[0]["holdout"].x.equal(jobs[1]["holdout"].x) and jobs[1]["test"].y is None
+
+
+def test_a_metric_names_its_task():
+    assert prepare(nn.Conv2d(1, 3, 1), X.view(-1, 1, 3, 4), "mask-agreement:5pt").workload.task.name == "segmentation"
+    ids, tags = torch.randint(1, 9, (200, 6)) * (torch.arange(6) < 4), ["O", "B-A", "I-A", "B-B", "I-B", "B-C"]
+    task = prepare(FixedLength(), ids, "entity-agreement:5pt", classes=tags).workload.task
+    assert task.name == "token-classification" and task.padding
+
+
+@pytest.mark.parametrize("options", [{}, {"runtime": "onnx", "structure": "channels", "minimize": "macs"}])
 def test_an_own_score_gets_the_outputs_as_the_model_gave_them(options, older_exporter):
     model = TwoInputs()
     y = model(X, EXTRA).more["depth"].detach()
@@ -145,6 +190,9 @@ def test_unlabelled_files_are_read_whole(mlp, tmp_path):
         assert test.y is None and test.x.equal(x)
         with pytest.raises(SpecError, match=rf"accuracy:2pt needs labels, and data '.*{name}' has none.*agreement:2pt"):
             prepare(mlp, str(tmp_path / name), "accuracy:2pt")
+    rows = [";".join(map(str, row)) for row in X.tolist()]
+    lines = [";".join("abcdefghijklm"), *(f"{row};{'wxyz'[label]}" for row, label in zip(rows, Y, strict=True))]
+    assert prepare(mlp, write_lines(tmp_path / "x.csv", lines), "agreement:2pt").settled["label_column"] == "m"
 
 
 def test_with_no_train_most_rows_are_distilled_on(mlp):

@@ -34,7 +34,6 @@ def test_every_container_gives_the_same_examples(data, tmp_path):
     ("content", "message"),
     [
         ({"images": np.ones((3, 2)), "labels": np.ones(3)}, "named x .* has images, labels"),
-        ({"input_ids": np.ones((3, 2)), "attention_mask": np.ones((3, 2))}, "attention_mask, but no targets"),
         ({"x": np.ones((3, 2)), "X": np.ones((3, 2)), "y": np.ones(3)}, "several arrays that read as x"),
         ({"x": np.ones((3, 2)), "y": np.ones(4)}, "x has 3 rows .* y has 4"),
         ({"x": np.array([[1, 2], [3, np.nan]]), "y": np.ones(2)}, "x holds NaN .* first in row 1"),

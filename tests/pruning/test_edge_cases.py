@@ -8,7 +8,7 @@ from torch import nn
 
 from evoprune.pruning.models.outputs import Named, find_other_outputs, forward_all
 from evoprune.pruning.tasks.divergences import Disagreement, SquaredError
-from evoprune.pruning.tasks.model_divergence import ModelDivergence
+from evoprune.pruning.tasks.model_divergence import fitted_error
 from evoprune.pruning.training import retraining
 from tests import models
 from tests.support import blobs, quick, trained
@@ -47,7 +47,7 @@ def test_a_batch_in_which_both_models_find_nothing_has_no_error(divergence):
 
 def test_an_output_with_one_value_in_the_whole_sample_is_measured_against_its_size():
     samples = [(torch.ones(1, 2), torch.full((1, 1), 3.0)), (torch.ones(1, 2), torch.ones(1, 0))]
-    assert ModelDivergence.fitted(SquaredError(), {"1": None}, samples, 0.1).others[0].variance == pytest.approx(9e-6)
+    assert fitted_error([each[1] for each in samples]).variance == pytest.approx(9e-6)
 
 
 def test_the_first_field_of_a_dataclass_without_logits_is_the_main_output():

@@ -56,9 +56,9 @@ def test_pooling_and_prompts_are_those_of_the_folder(tmp_path, include_prompt):
 
 
 def test_the_older_layout_and_a_bare_encoder(tmp_path):
-    folder, _ = bert(tmp_path / "bare")
+    folder, _ = bert(tmp_path / "bare", "ForMaskedLM")
     expected = SentenceTransformer(folder, device="cpu").encode(TEXTS[:20])
-    np.testing.assert_allclose(vectors_of(prepare(folder, TEXTS, test=TEXTS[:20])), expected, atol=1e-5)
+    np.testing.assert_allclose(vectors_of(prepare(folder, TEXTS, "cosine:1%", test=TEXTS[:20])), expected, atol=1e-5)
 
     folder, _ = embedder(tmp_path)
     flags = {"word_embedding_dimension": 16, "pooling_mode_cls_token": True, "pooling_mode_mean_tokens": False}
@@ -82,7 +82,7 @@ def test_a_folder_cannot_name_code_or_other_files(tmp_path, change, words):
 
 def test_every_delivered_file_gives_vectors_in_the_old_space(tmp_path, older_exporter):
     _, model = embedder(tmp_path, then=[Dense(16, 12), Normalize()])
-    options = {"runtime": "onnx", "bits": 8, "minimize": "macs"}
+    options = {"runtime": "onnx", "bits": 8, "minimize": "macs", "structure": "blocks,channels"}
     result = quick(model, TEXTS, ["cosine:0.05abs", "recall@5:90pt"], **options)
     folder, new, report = result.save(tmp_path / "result"), sentences(50, seed=1), result.report
     assert report["verdict"] == "verified" and report["size"]["pruned"]["macs"] < report["size"]["dense"]["macs"]

@@ -129,7 +129,7 @@ def test_padding_changes_neither_statistics_nor_scores(start):
     ("settings", "problem"),
     [
         ({"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config"}}, "its own code is never run"),
-        ({"architectures": ["DistilBertForMaskedLM"]}, "is a DistilBertForMaskedLM"),
+        ({"architectures": ["DistilBertForMaskedLM"]}, "vocab_projector.bias, .* would be random"),
         ({"n_layers": 3}, "layer.2.* would be random"),
         ({"hidden_dim": 48}, "have the wrong shape"),
         ({"configuration_files": ["config.1.0.0.json"]}, "sets configuration_files"),

@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from evoprune import SpecError
+from evoprune.pruning.data import columns
 from evoprune.pruning.data import tables as reading
 from evoprune.pruning.data.labels import class_map
 from evoprune.pruning.data.tables import Table
@@ -40,8 +41,8 @@ def read(tmp_path_factory):
     def read_(content, text=(), label=None, encoding="utf-8"):
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
         table = reading.read_table(path, "data", encoding, 0, [])
-        names = reading.text_columns(table, list(text), label)
-        names.append(reading.label_column(table, label, names))
+        names = columns.text_columns(table, list(text), label)
+        names.append(columns.label_column(table, label, names))
         return list(zip(*(table.filled(name) for name in names), strict=True))
 
     return read_
@@ -147,9 +148,9 @@ def test_a_pair_is_kept_whole_where_one_side_repeats(read):
 
 def test_numbers_are_taken_by_name_and_an_unclear_comma_is_named():
     table = Table({"b": ["1,5", "2"], "a": ["3", "4"], "c": ["998", "1,002"]}, [2, 3], "data")
-    assert reading.features(table, ["A", "b"]).tolist() == [[3, 1.5], [4, 2]]
+    assert columns.features(table, ["A", "b"]).tolist() == [[3, 1.5], [4, 2]]
     with pytest.raises(SpecError, match="'1,002' may mark thousands"):
-        reading.features(table, ["c"])
+        columns.features(table, ["c"])
 
 
 def test_a_label_that_the_model_lacks_is_named():

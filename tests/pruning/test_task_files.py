@@ -5,9 +5,11 @@ import json
 import numpy as np
 import pytest
 import torch
+import transformers
 from torch import nn
 
 from evoprune import SpecError
+from evoprune.pruning.data.tagged import Sentences, tagged_examples
 from evoprune.pruning.report.summary import summarize
 from tests.encoders import TAGS, bert, sentences, write_lines
 from tests.parts import checked, prepare
@@ -91,6 +93,16 @@ def test_tagged_sentences(assert_alike):
         "2003.txt": conll("{1} NN B-NP {2}", ["-DOCSTART- -X- -X- O", ""]),
         "header.tsv": [line.lower() + "\n" for line in conll("{1}\t{2}", ["Word\tTag"])],
         "numbered.iob2": [f"# sent_id = 1\n{each}" for each in conll("{0}\t{1}\t{2}\t-")],
+        "commas.csv": conll("{1},{2}", ["tokens,ner_tags"]),
+        "titled.txt": conll("{1};{2}", ["Entities of May", "", "word;tag"]),
+        "by-id.csv": [
+            "Sentence #,Word,Tag",
+            *(
+                f"{n},{w},{t}"
+                for n, row in enumerate(zip(WORDS, TAGGED, strict=True))
+                for w, t in zip(*row, strict=True)
+            ),
+        ],
         "names.jsonl": records({"tokens": w, "tags": t} for w, t in zip(WORDS, TAGGED, strict=True)),
         "numbers.jsonl": records({"id": 1, "tokens": w, "ner_tags": t} for w, t in zip(WORDS, numbers, strict=True)),
         "pandas.csv": ["tokens,labels", *(f'"{np.array(w)}","{t}"' for w, t in zip(WORDS, TAGGED, strict=True))],
@@ -100,6 +112,14 @@ def test_tagged_sentences(assert_alike):
     assert y[y >= 0].tolist() == np.hstack(numbers).tolist()
     untagged = {"words.conll": conll("{1}"), "lines.txt": [" ".join(words) + "\n" for words in WORDS]}
     assert_alike("token-classification", untagged, labelled=False)
+
+
+def test_words_keep_their_blanks_for_a_byte_level_tokenizer():
+    tokenizer = transformers.RobertaTokenizer(
+        {word: place for place, word in enumerate(["<s>", "</s>", "a", "Ġ", "Ġa"])}, [("Ġ", "a")]
+    )
+    examples, _ = tagged_examples(tokenizer, Sentences([["a", "a"]]), 8, "data", [])
+    assert whole(examples).x.arrays["input_ids"].tolist() == [[0, 4, 4, 1]]
 
 
 def test_queries_and_passages(assert_alike):
@@ -131,6 +151,10 @@ def test_questions(assert_alike):
         "dev.json": [json.dumps({"version": "1.1", "data": [{"paragraphs": paragraphs}]})],
         "flat.json": [json.dumps({"data": flat}, indent=2)],
         "hub.jsonl": records(flat),
+        "pandas.csv": [
+            "question,context,answers",
+            *(f'{q},{p},"{ {"text": np.array([a], object)} }"' for q, p, a in rows),
+        ],
         "table.csv": ["Question,Context,Answer", *map(",".join, rows)],
     }
     assert_alike("question-answering", files, labelled=True)

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from evoprune.pruning.compression.sparsity.methods import GradualMasks
+from evoprune.pruning.data.examples import Batch
 from evoprune.pruning.runtime.clock import Deadline
 from evoprune.pruning.tasks.kinds import Classification, LanguageModel
 from evoprune.pruning.training import loop
@@ -103,7 +104,9 @@ def test_the_gradient_is_that_of_distillation_mixed_with_the_labels(task, shape)
     real, temperature, entropy = y != -100, task.temperature, nn.functional.cross_entropy
     distillation = temperature * entropy(outputs[real] / temperature, (dense[real] / temperature).softmax(1))
     expected = 0.7 * distillation + 0.3 * entropy(outputs[real], y[real])
-    loss = 0.7 * task.divergence.loss(outputs, dense, task.mask(y), temperature) + 0.3 * task.label_loss(outputs, y)
+    loss = 0.7 * task.divergence.loss(outputs, dense, task.mask(Batch(y, y)), temperature) + 0.3 * task.label_loss(
+        outputs, y
+    )
     torch.testing.assert_close(torch.autograd.grad(loss, outputs), torch.autograd.grad(expected, outputs))
 
 

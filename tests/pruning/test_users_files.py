@@ -2,6 +2,7 @@ import shutil
 import zipfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 import sklearn.metrics
 import torch
@@ -13,9 +14,11 @@ from torch import nn
 from torch.nn.utils import prune
 
 from evoprune import JobSpec, SpecError
+from evoprune.pruning.data.examples import Batch
 from evoprune.pruning.models.loading import load_model
 from evoprune.pruning.spec import files
 from evoprune.pruning.tasks.kinds import Classification
+from evoprune.pruning.tasks.scores import Scores
 from tests import hub, models
 from tests.reading import load, whole
 
@@ -153,8 +156,8 @@ def test_the_class_metrics_are_scikit_learns(classes, rows, seed):
         torch.randint(4, (rows, classes), generator=generator).float(),
         torch.randint(classes - 1, (rows,), generator=generator),
     )
-    sums = {key: value.double().numpy() for key, value in task.observe(outputs, y).items()}
-    means = {key: value.mean() for key, value in (sums | task.derive(sums)).items()}
+    sums = {key: value.double().numpy() for key, value in task.observe((outputs,), Batch(outputs, y)).items()}
+    means = {key: value.mean() for key, value in task.finish(Scores(sums, np.ones(rows)), None, ()).sums.items()}
     said = outputs.argmax(1)
     assert means["macro-f1"] == pytest.approx(sklearn.metrics.f1_score(y, said, average="macro"))
     assert means["top-5"] == pytest.approx(sklearn.metrics.top_k_accuracy_score(y, outputs, k=5, labels=range(classes)))

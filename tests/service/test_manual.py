@@ -117,7 +117,7 @@ def test_embedder_with_lines_of_text(follow, tmp_path, older_exporter):
     for seed, name in enumerate(("sentences.txt", "other.txt")):
         encoders.write_lines(tmp_path / name, encoders.sentences(200, seed))
     ran, served = follow("embedder.md")
-    assert "A budget to start with: cosine" in ran and "recall@10, held out" in ran and "cosine, general text" in ran
+    assert "A budget to start with: cosine" in ran and "of the top 10 kept" in ran and "general" in ran
     assert all(float(each) > 0.8 for each in re.findall(r"[\d.]+", served)) and "tensor" in served
 
 

@@ -100,8 +100,9 @@ def _class_name(transformers: Any, settings: dict[str, Any], spec: JobSpec, is_e
     classes = {kind: {each} if isinstance(each, str) else set(each or ()) for kind, each in known.items()}
     saved_kind = next((kind for kind in classes if classes[kind] & set(saved_as)), None)
     own_class = next((name for name in saved_as if _is_model_class(transformers, name)), None)
-    encodes_text = settings.get("is_encoder_decoder") is not True and model_type not in ("clip", "siglip")
-    if is_embedder or wants_embeddings(spec, saved_kind == _BACKBONE and encodes_text):
+    has_one_encoder = settings.get("is_encoder_decoder") is not True and model_type not in ("clip", "siglip")
+    is_pretrained_only = bool(spec.budget) and any(name.endswith(("MaskedLM", "PreTraining")) for name in saved_as)
+    if is_embedder or wants_embeddings(spec, (saved_kind == _BACKBONE or is_pretrained_only) and has_one_encoder):
         return own_class if own_class and own_class.endswith("EncoderModel") else _BACKBONE, True
     if saved_kind and (saved_kind != _BACKBONE or not spec.task):
         if saved_kind != _BACKBONE or not spec.labelled_budgets:

@@ -59,7 +59,7 @@ class Pooling:
         return model
 
     def _vectors(self, model: Any, args: Any, kwargs: dict[str, Any], output: Any) -> Tensor:
-        if self.reads_pooler:
+        if self.reads_pooler and getattr(output, "pooler_output", None) is not None:
             return output.pooler_output.flatten(1)
         states, mask = output[0], kwargs.get("attention_mask")
         if states.dim() == 4:  # the feature map of a convolutional network
@@ -71,7 +71,7 @@ class Pooling:
 
 def _pooled(mode: str, states: Tensor, real: Tensor, counted: Tensor) -> Tensor:
     """`states` is [rows, time, width]. The masks are [rows, time], and padding comes last."""
-    if mode == "cls" and counted is real:
+    if mode in ("cls", POOLER) and counted is real:
         return states[:, 0]  # A fixed position lets ONNX skip the others in the last block.
     places = real.long().cumsum(1)  # counted from 1
     if mode == "max":
