@@ -3,6 +3,7 @@
 from evoprune.pruning.data.columns import column_named, label_column
 from evoprune.pruning.data.context import ReadingContext
 from evoprune.pruning.data.tables import LABEL_NAMES, Table
+from evoprune.pruning.spec.errors import SpecError, listing
 
 
 def find_labels(
@@ -47,4 +48,9 @@ def _flag_columns(context: ReadingContext, table: Table) -> list[str]:
         return []
     names = context.spec.classes or context.pretrained.label_names() or []
     found = [column for name in names if (column := column_named(table, [name]))]
+    if 0 < len(found) < len(names) and not column_named(table, LABEL_NAMES):
+        lacking = listing([name for name in names if not column_named(table, [name])])
+        raise SpecError(
+            f"{table.source} has a column for {listing(found)}, but none for {lacking}. Give each label one."
+        )
     return found if len(found) == len(names) else []

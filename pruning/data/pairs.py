@@ -38,6 +38,11 @@ class Pairs:
         return len(self.queries) >= 2 * len(set(self.queries))
 
 
+def repeats_queries(table: Table) -> bool:
+    query = column_named(table, _QUERIES)
+    return query is not None and len(table.lines) >= 2 * len(set(table.columns[query]))
+
+
 def read_pairs(table: Table, text_columns: list[str], label_column: str | None) -> Pairs:
     """A row is one pair, or a query with a list of passages, or one with its positives and negatives."""
     given = [find_column(table, name, "text_column") for name in text_columns]

@@ -202,7 +202,7 @@ class _CsvFile:
         fits = {separator: self.fit(separator, quoted[separator]) for separator in _SEPARATORS}
         separator = max(fits, key=lambda each: fits[each][0])
         share, width = fits[separator]
-        if width == 1 or self._has_one_column(separator, share, width):
+        if self._has_one_column(separator, share, width):
             yield from self._one_column()
             return
         header: list[str] = []
@@ -222,6 +222,8 @@ class _CsvFile:
 
     def _has_one_column(self, separator: str, share: float, width: int) -> bool:
         """Texts hold commas too, but not equally many, and their header has none."""
+        if width == 1:  # Every row may still end in a separator.
+            return share < 0.5
         lines = (line.strip() for line in text_lines(self.path, self.source, self.encoding))
         top = list(islice(filter(None, lines), 5))
         has_header = any(
@@ -246,7 +248,8 @@ class _CsvFile:
             for row in reader:
                 line = reader.line_num
                 cells = [cell.replace("\x1a", "").strip() for cell in row]
-                if any(cells) and not (line == 1 and cells[0].lower().startswith("sep=")):  # Excel's hint
+                is_hint = line == 1 and bool(cells) and cells[0].lower().startswith("sep=")  # Excel's
+                if any(cells) and not is_hint and not re.fullmatch(r"```\w*", "".join(cells)):
                     yield line, cells
         except csv.Error:
             raise _UnclosedQuoteError(

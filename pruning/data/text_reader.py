@@ -6,7 +6,7 @@ from evoprune.pruning.data import columns, questions, sentences, tagged, tokeniz
 from evoprune.pruning.data.context import RawDataset, ReadingContext
 from evoprune.pruning.data.examples import GROUP, Examples, group_numbers
 from evoprune.pruning.data.label_columns import find_labels
-from evoprune.pruning.data.pairs import Pairs, read_pairs
+from evoprune.pruning.data.pairs import Pairs, read_pairs, repeats_queries
 from evoprune.pruning.data.tables import Table, is_surely_table, looks_like_table, read_text_lines
 from evoprune.pruning.spec.errors import SpecError
 from evoprune.pruning.spec.files import text_lines
@@ -106,7 +106,7 @@ class TextReader:
                     "which leaves no order to score. Give several for each, or task: outputs with output-error:5%."
                 )
         except SpecError:
-            if must_rank:
+            if must_rank or repeats_queries(table):
                 raise
             return None
         self._context.task = "ranking"

@@ -88,11 +88,7 @@ class Onnx(Format):
 
     def _check(self, module: nn.Module, exported: nn.Module, x: ModelInput, open_axes: int) -> None:
         _compare(forward_all(module, x, self.others), forward_all(exported, x, self.others))
-        if isinstance(x, Named) and MASK in x.arrays and x.arrays[MASK].shape[1:] > (1,):
-            # A job's batches have no padding, but those of a server do.
-            mask = x.arrays[MASK].clone()
-            mask[0, mask.shape[1] // 2 :] = 0
-            padded = replace(x, arrays=x.arrays | {MASK: mask})
+        if padded := _with_padding(x):
             _compare(forward_all(module, padded, self.others), forward_all(exported, padded, self.others))
         for other in _other_lengths(x, open_axes):
             try:
@@ -193,6 +189,15 @@ class _LengthError(Exception):
 def _compare(expected: Outputs, found: Outputs) -> None:
     if any(differ(want.float(), got.float(), _TOLERANCE) for want, got in zip(expected, found, strict=True)):
         raise ValueError("onnxruntime gave other outputs than the model, as it does where forward branches on data")
+
+
+def _with_padding(x: ModelInput) -> Named | None:
+    """The first row half padding, if no row has any: a job's batches then have none, but those of a server do."""
+    if not isinstance(x, Named) or MASK not in x.arrays or x.arrays[MASK].dim() != 2 or not x.arrays[MASK].all():
+        return None
+    mask = x.arrays[MASK].clone()
+    mask[0, (mask.shape[1] + 1) // 2 :] = 0
+    return replace(x, arrays=x.arrays | {MASK: mask})
 
 
 def _rows(x: ModelInput, count: int) -> ModelInput:

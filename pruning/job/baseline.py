@@ -21,6 +21,7 @@ from evoprune.pruning.tasks.scores import Scores
 # A loss of accuracy comes with about this many times as many changed predictions, on the benchmark's classifiers.
 # So under about this many times the tightest budget, the bound's margin takes more than half of a budget.
 _ROOMY = 10
+_NEXT_TO_NONE = 1e-3
 _RARE = 4  # Answers that are within this many budgets of agreement can lose a quarter of their kind.
 
 
@@ -91,10 +92,14 @@ def budget_warnings(spec: JobSpec, workload: Workload, dense: Scores) -> list[st
 
 def _rare_answers(spec: JobSpec, workload: Workload, dense: Scores) -> list[str]:
     """Agreement is over all answers, so it hardly guards those that are rare, as a tagger's entities are."""
-    if [budget.metric for budget in spec.budgets] != [AGREEMENT] or USUAL_ANSWER not in dense.sums:
+    if USUAL_ANSWER not in dense.sums or not spec.is_label_free:
         return []
     rare = 1 - dense.mean(USUAL_ANSWER)
-    if rare > _RARE * spec.budgets[0].allowed(1.0):
+    if rare < _NEXT_TO_NONE:
+        return [
+            "The dense model nearly always gives its commonest answer here, so the result may lose all others. Add inputs that have them."
+        ]
+    if [budget.metric for budget in spec.budgets] != [AGREEMENT] or rare > _RARE * spec.budgets[0].allowed(1.0):
         return []
     other = next(each for each in (*workload.metric_names, KL) if each in (ENTITY_AGREEMENT, MASK_AGREEMENT, KL))
     return [

@@ -29,7 +29,7 @@ from evoprune.pruning.models.pretrained.huggingface import (
     quiet_transformers,
     with_keys_in_memory,
 )
-from evoprune.pruning.models.pretrained.opening import open_folder, wants_embeddings, with_pooling
+from evoprune.pruning.models.pretrained.opening import has_one_encoder, open_folder, wants_embeddings, with_pooling
 from evoprune.pruning.models.pretrained.pooling import Pooling
 from evoprune.pruning.models.pretrained.sentence_embedders import SentenceEmbedder
 from evoprune.pruning.models.pretrained.vision import VisionModel
@@ -313,6 +313,7 @@ def _pretrained_of(model: nn.Module, spec: JobSpec) -> Pretrained:
     commit = getattr(model.config, "_commit_hash", None)
     folder = cached_folder(str(model.name_or_path), commit)
     pretrained = HuggingFace.of(model, folder, commit)
-    if model.base_model is not model or pretrained.stock_class is None or not wants_embeddings(spec, True):
+    is_backbone = pretrained.stock_class and model.base_model is model and "For" not in type(model).__name__
+    if not is_backbone or not wants_embeddings(spec, has_one_encoder(pretrained.config.to_dict())):
         return pretrained
     return with_pooling(model, pretrained, SentenceEmbedder.read(folder, spec.model) if folder else None)

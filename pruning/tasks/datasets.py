@@ -1,21 +1,21 @@
 """Finding a job's task, and bringing its data into the form that the model and that task take."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from evoprune.pruning.data.arrays import holds_arrays
 from evoprune.pruning.data.context import RawDataset, ReadingContext
-from evoprune.pruning.data.examples import LEAST_ROWS, PADDING, WORD_START, Examples, NamedInputCollator
+from evoprune.pruning.data.examples import LEAST_ROWS, Examples
 from evoprune.pruning.data.images import ImageCollator
-from evoprune.pruning.data.labels import ClassMap, class_map, label_set
+from evoprune.pruning.data.labels import ClassMap, class_map
 from evoprune.pruning.data.padding import find_padding
 from evoprune.pruning.data.questions import QuestionCollator
 from evoprune.pruning.data.reader import DataInputs, Reader
 from evoprune.pruning.data.shapes import adapt_inputs, embedding_sizes
-from evoprune.pruning.data.tables import is_surely_table, number
+from evoprune.pruning.data.tables import is_surely_table
 from evoprune.pruning.data.text import Seq2SeqCollator, TextCollator
 from evoprune.pruning.data.words import DEFAULT_WINDOW, read_text
 from evoprune.pruning.models.outputs import forward
@@ -34,6 +34,16 @@ from evoprune.pruning.tasks.inference import (
 )
 from evoprune.pruning.tasks.kinds import Classification
 from evoprune.pruning.tasks.tagging import TokenClassification
+from evoprune.pruning.tasks.targets import (
+    check_targets,
+    find_classes,
+    first_targets,
+    has_labels,
+    may_count_from_one,
+    unlabelled,
+    with_labels,
+    with_next_tokens,
+)
 
 # A setting that the job's data makes no use of is refused: ignoring it would hide a mistake.
 _APPLIES_TO = {
@@ -123,43 +133,45 @@ def _adapted_datasets(
     spec, told = inputs.spec, _as_the_data_allows(inputs.spec, told, raw["data"].examples)
     if told == "regression" and not spec.is_label_free:
         spec = spec.model_copy(update={"task": told})
-    takes_no_labels = issubclass(next(iter(candidates(spec, told, _has_labels(raw["data"]))), Task), AnyOutputs)
-    is_uneven = len({_has_labels(raw[name]) for name in ("data", "holdout") if name in raw}) > 1
-    for name in raw:
-        # Only retraining uses the labels of train, so odd ones should not stop the job.
-        is_unused = (name == "train" and not spec.epochs) or (
-            is_uneven and not spec.labelled_budgets and name != "test"
-        )
-        if takes_no_labels and name == "data" and raw[name].examples.y is not None and not inputs.own_score:
-            notes.append(
-                f"{raw[name].examples.source}: y is left out, since only the dense model's outputs score this job."
-            )
-        if is_unused or takes_no_labels:
-            raw[name] = _unlabelled(raw[name], keeps_given=takes_no_labels and bool(inputs.own_score))
-    samples = {}
+    first_choice = next(iter(candidates(spec, told, has_labels(raw["data"]))), Task)
+    takes_no_labels = issubclass(first_choice, AnyOutputs)
+    raw = _with_useful_labels(inputs, raw, takes_no_labels, notes)
+    keeps_padding, samples = bool(inputs.own_score) and takes_no_labels and not pretrained.keywords, {}
     for name, each in raw.items():
-        keeps_padding = bool(inputs.own_score) and takes_no_labels and not pretrained.keywords
         examples, samples[name] = adapt_inputs(model, each.examples, pretrained.keywords, notes, keeps_padding)
         raw[name] = replace(each, examples=examples)
-    if not (spec.task or _has_labels(raw["data"]) or told in _TOLD_BY_FILES) and _scores_each_position(
-        model, raw["data"].examples, samples["data"]
-    ):
+    is_open = not (spec.task or has_labels(raw["data"]) or told in _TOLD_BY_FILES)
+    if is_open and _scores_each_position(model, raw["data"].examples, samples["data"]):
         told = "outputs"
-    # Labels that do not fit stop no job that needs none. Those of test go first, or they would steer it.
-    fault = None
-    for dropped in ((), ("test",), tuple(raw)) if spec.is_label_free else ((),):
-        kept = {name: _unlabelled(each) if name in dropped else each for name, each in raw.items()}
-        try:
-            found = _with_task(inputs, spec, pretrained, told, kept, samples, notes)
-        except SpecError as error:
-            fault = error
-            continue
-        notes += (
-            [f"Some labels are left out, since the budget needs none and they do not fit. {fault}"] if fault else []
-        )
-        return found
-    assert fault is not None
-    raise fault
+
+    def without_labels_of(*dropped: str) -> Datasets:
+        kept = {name: unlabelled(each) if name in dropped else each for name, each in raw.items()}
+        return _with_task(inputs, spec, pretrained, told, kept, samples, notes)
+
+    try:
+        return without_labels_of()
+    except SpecError as error:
+        if not spec.is_label_free:
+            raise
+        notes.append(f"Some labels are left out, since the budget needs none and they do not fit. {error}")
+    with suppress(SpecError):  # Those of test go first, or they would steer the job.
+        return without_labels_of("test")
+    return without_labels_of(*raw)
+
+
+def _with_useful_labels(
+    inputs: DataInputs, raw: dict[str, RawDataset], takes_no_labels: bool, notes: list[str]
+) -> dict[str, RawDataset]:
+    """Without those that the job has no use for, so that odd ones do not stop it."""
+    spec, data = inputs.spec, raw["data"].examples
+    if takes_no_labels:
+        if data.y is not None and not inputs.own_score:
+            notes.append(f"{data.source}: y is left out, since only the dense model's outputs score this job.")
+        return {name: unlabelled(each, keeps_given=bool(inputs.own_score)) for name, each in raw.items()}
+    unused = set() if spec.epochs else {"train"}
+    if not spec.labelled_budgets and not all(has_labels(raw[name]) for name in ("data", "holdout") if name in raw):
+        unused |= {"data", "holdout"}  # The search and the verification must have the same metrics.
+    return {name: unlabelled(each) if name in unused else each for name, each in raw.items()}
 
 
 def _scores_each_position(model: nn.Module, examples: Examples, sample: Tensor) -> bool:
@@ -181,19 +193,6 @@ def _as_the_data_allows(spec: JobSpec, told: str | None, data: Examples) -> str 
     return told
 
 
-def _has_labels(raw: RawDataset) -> bool:
-    return raw.labels is not None or raw.examples.y is not None
-
-
-def _unlabelled(raw: RawDataset, keeps_given: bool = False) -> RawDataset:
-    """With `keeps_given`, the user's own score still gets them: names as their places in alphabetical order."""
-    given = raw.examples.y
-    if keeps_given and raw.labels and len(raw.labels) == len(raw.examples):
-        numbers, names = [number(each) for each in raw.labels], sorted({*raw.labels, *raw.folders})
-        given = torch.tensor([names.index(each) for each in raw.labels] if None in numbers else numbers)
-    return RawDataset(replace(raw.examples, y=None, given=given if keeps_given else None), None, raw.folders)
-
-
 def _with_task(
     inputs: DataInputs,
     spec: JobSpec,
@@ -204,14 +203,14 @@ def _with_task(
     notes: list[str],
 ) -> Datasets:
     sample, sets = samples["data"], {}
-    classes = _classes(spec, pretrained, told, raw, sample)
+    classes = find_classes(spec, pretrained, told, raw, sample)
     for name, each in raw.items():
-        sets[name] = _with_labels(each.examples, each.labels, classes, told)
+        sets[name] = with_labels(each.examples, each.labels, classes, told)
         if pretrained.keywords and sample.dim() == 3 and told != "token-classification":
-            sets[name] = _with_next_tokens(sets[name])
-    if classes and classes.numbers and _may_count_from_one(raw["data"].labels or [], classes):
+            sets[name] = with_next_tokens(sets[name])
+    if classes and classes.numbers and may_count_from_one(raw["data"].labels or [], classes):
         notes.append("The labels are numbers and 0 is not among them. They were taken to count from 0 all the same.")
-    y = _first_targets(sets["data"])
+    y = first_targets(sets["data"])
     fitting = [_settled(task, spec, pretrained) for task in fitting_tasks(spec, told, sample, y, sets["data"].source)]
     for name in ("data", "holdout", "test") if spec.labelled_budgets else ():
         if name in sets and sets[name].y is None:
@@ -223,9 +222,9 @@ def _with_task(
         if examples.y is not None and isinstance(task, AnyOutputs):
             if name == "data" and not inputs.own_score:
                 notes.append(f"{examples.source}: y is left out, since it fits no task that has the budget's metric.")
-            sets[name] = _unlabelled(RawDataset(examples), keeps_given=bool(inputs.own_score)).examples
+            sets[name] = unlabelled(RawDataset(examples), keeps_given=bool(inputs.own_score)).examples
         elif examples.y is not None:
-            _check_targets(examples, samples[name], task)
+            check_targets(examples, samples[name], task)
             given = examples.y if inputs.own_score else None
             sets[name] = replace(examples, y=task.targets(examples.y, examples.source), given=given)
     if type(task) is not Classification:
@@ -243,77 +242,3 @@ def _settled(task: Task, spec: JobSpec, pretrained: Pretrained) -> Task:
     if isinstance(task, Embedding) and pretrained.embedder:
         return replace(task, similarity=pretrained.embedder.similarity)
     return task
-
-
-def _check_targets(examples: Examples, sample: Tensor, task: Task) -> None:
-    if task.recognise(sample, _first_targets(examples), asked=True) is None:
-        raise SpecError(
-            f"{examples.source}: y is {list(examples.targets.shape)}, which does not fit {task.name} with outputs of "
-            f"{['n', *sample.shape[1:]]}. Give it the form that it has in data."
-        )
-
-
-def _may_count_from_one(labels: list[str], classes: ClassMap) -> bool:
-    numbers = {number(label) for label in set(labels)}
-    return None not in numbers and 0 not in numbers and len(numbers) == len(classes.names) - 1 > 1
-
-
-def _with_next_tokens(examples: Examples) -> Examples:
-    """Hugging Face's language models take their own input as labels and shift it themselves, so we must too."""
-    collator = examples.collator
-    ids = collator.arrays.get("input_ids") if isinstance(collator, NamedInputCollator) else examples.x
-    if ids is None or examples.y is None or examples.y.dim() != 2 or ids.shape != examples.y.shape:
-        return examples
-    y = examples.y.long()
-    if not ((y == ids) | (y == PADDING)).all():
-        return examples
-    return replace(examples, y=nn.functional.pad(y, (-1, 1), value=PADDING))
-
-
-def _first_targets(examples: Examples) -> Tensor | None:
-    """`y`, or where padding is cut from batches, as much of it as the first row's outputs cover."""
-    if examples.y is None:
-        return None
-    y, first = examples.y, examples.collator.batch(examples, slice(0, 1)).targets
-    return y[:, : first.shape[1]] if y.dim() == 2 else y
-
-
-def _classes(
-    spec: JobSpec, pretrained: Pretrained, told: str | None, raw: dict[str, RawDataset], sample: Tensor
-) -> ClassMap | None:
-    """None where no file has labels to map, or they are a regression's numbers. `test` must not steer the job."""
-    known = [each for name, each in raw.items() if name != "test"]
-    labels = {label for each in known for label in (*(each.labels or ()), *each.folders)}
-    if not any(each.labels for each in raw.values()) or told in ("regression", "ranking"):
-        return None
-    width = sample.shape[-1] if told == "token-classification" else sample[0].numel()
-    if told == "multi-label":
-        labels = {label for cell in labels for label in label_set(cell)}
-    if (
-        told == "token-classification"
-        and not (spec.classes or pretrained.label_names())
-        and None in map(number, labels)
-    ):
-        raise SpecError("classes: the model has no names for its tags. Give them, in the order of its outputs.")
-    numbers = {number(label) for label in labels}
-    if width == 1 and None not in numbers and not numbers <= {0, 1} and not spec.classes:
-        return None
-    folders = any(each.folders for each in known)
-    return class_map(spec.classes, pretrained.label_names(), labels, max(width, 2), folders)
-
-
-def _with_labels(examples: Examples, labels: list[str] | None, classes: ClassMap | None, told: str | None) -> Examples:
-    if labels is None:
-        return examples
-    if classes is not None:
-        y = (classes.encode_sets if told == "multi-label" else classes.encode)(labels, examples.source)
-        if isinstance(examples.collator, NamedInputCollator) and WORD_START in examples.collator.extras:
-            starts = examples.collator.extras[WORD_START]
-            y = torch.full(starts.shape, PADDING).masked_scatter(starts, y)
-        return replace(examples, y=y)
-    values = [number(label) for label in labels]
-    if None in values:
-        raise SpecError(
-            f"{examples.source}: the label '{labels[values.index(None)]}' is no number, as regression needs."
-        )
-    return replace(examples, y=torch.tensor(values))

@@ -73,7 +73,7 @@ def test_a_job_with_no_labels_holds_its_bound_on_new_inputs(mlp):
 @pytest.mark.parametrize(
     "options",
     [
-        {"structure": "channels", "runtime": "onnx", "bits": 8, "minimize": "macs"},
+        {"structure": "channels", "runtime": "onnx", "bits": 8, "minimize": "macs", "round_to": 1},
         {"structure": "2:4", "bits": 4, "target": "2x"},
         {"train": (X, EXTRA), "epochs": 1, "holdout": (-X, EXTRA)},
     ],
@@ -165,7 +165,9 @@ def test_a_metric_names_its_task():
     assert task.name == "token-classification" and task.padding
 
 
-@pytest.mark.parametrize("options", [{}, {"runtime": "onnx", "structure": "channels", "minimize": "macs"}])
+@pytest.mark.parametrize(
+    "options", [{}, {"runtime": "onnx", "structure": "channels", "minimize": "macs", "round_to": 1}]
+)
 def test_an_own_score_gets_the_outputs_as_the_model_gave_them(options, older_exporter):
     model = TwoInputs()
     y = model(X, EXTRA).more["depth"].detach()
@@ -235,8 +237,9 @@ def test_what_cannot_work_says_what_would(mlp, budget, options, words):
 
 
 def test_agreement_that_guards_little_is_warned_of(mlp):
+    assert any("differ from its commonest" in each for each in checked(mlp, X, "agreement:30pt"))
     mlp[-1].bias.data[0] += 100
-    assert any("differ from its commonest" in each for each in checked(mlp, X, "agreement:5pt"))
+    assert any("nearly always gives" in each for each in checked(mlp, X, "kl:0.1abs"))
 
 
 def test_budgets_are_read_as_people_type_them():

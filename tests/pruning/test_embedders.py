@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from sentence_transformers import SentenceTransformer
+from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Dense, Normalize, Pooling, Transformer
 
 from evoprune import SpecError
@@ -97,6 +97,18 @@ def test_every_delivered_file_gives_vectors_in_the_old_space(tmp_path, older_exp
     summary = summarize(report)
     assert "mean cosine" in summary.headline and "of the top 10 kept" in summary.headline
     assert any("on general English" in note for note in summary.notes)
+
+
+def test_a_cross_encoder_comes_back_as_one_with_its_activation(tmp_path):
+    folder, _ = bert(tmp_path / "bert", "ForSequenceClassification", ["score"])
+    model, pairs = (
+        CrossEncoder(folder, activation_fn=torch.nn.Identity()),
+        [(TEXTS[n // 4], TEXTS[n]) for n in range(160)],
+    )
+    result = quick(model, pairs, target="1.5x", method="magnitude")
+    opened = CrossEncoder(str(result.save(tmp_path / "result") / "model"))
+    assert result.report["spec"]["task"] == "ranking"
+    np.testing.assert_allclose(opened.predict(pairs[:8]), result.model.predict(pairs[:8]), atol=1e-5)
 
 
 def test_an_image_backbone_with_a_flat_folder(tmp_path):

@@ -70,6 +70,7 @@ def test_texts_with_no_labels(assert_alike, task):
         "quoted.csv": ["Text", *(f'"{text}"' if "," in text else text for text in TEXTS)],
         "unquoted.csv": ["My sentences", "", "sentence", *TEXTS],
         "bare.csv": TEXTS,
+        "trailing.csv": ["```csv", "text;", *(f"{text};" for text in TEXTS), "```"],
         "indexed.tsv": ["id\tbody", *(f"{row}\t{text}" for row, text in enumerate(TEXTS))],
         "records.jsonl": records({"text": text} for text in TEXTS),
         "strings.json": [json.dumps(TEXTS)],

@@ -20,7 +20,7 @@ from evoprune.pruning.models.checkpoints import State
 from evoprune.pruning.models.pretrained.base import Pretrained
 from evoprune.pruning.models.pretrained.hub import link_preprocessing
 from evoprune.pruning.models.pretrained.pooling import Pooling
-from evoprune.pruning.models.pretrained.sentence_embedders import SentenceEmbedder
+from evoprune.pruning.models.pretrained.sentence_embedders import SentenceEmbedder, copy_cross_encoder_settings
 from evoprune.pruning.models.tensors import stacks_of
 from evoprune.pruning.spec.errors import SpecError, describe, listing, require
 
@@ -218,6 +218,8 @@ class HuggingFace(Pretrained):
                     part.save_pretrained(folder)
         if self.sentences:
             self.sentences.save(folder)
+        elif self.folder:
+            copy_cross_encoder_settings(self.folder, folder)
 
     def open(self, folder: Path) -> nn.Module:
         """What `save` wrote. Raises ValueError for a key that does not fit, where transformers would only log it."""

@@ -75,7 +75,14 @@ def with_pooling(
     if model.main_input_name == "input_ids":
         sentences = sentences or SentenceEmbedder.with_mean_pooling(model.config.get_text_config().hidden_size)
         return replace(pretrained, pooling=sentences.pooling, sentences=sentences)
+    if model.main_input_name != "pixel_values":  # such as sound
+        return replace(pretrained, pooling=Pooling(("mean",)))
     return replace(pretrained, pooling=Pooling((POOLER if has_pooler else "cls",)))
+
+
+def has_one_encoder(config: dict[str, Any]) -> bool:
+    """As against an encoder with a decoder, or one for text and one for images."""
+    return not config.get("is_encoder_decoder") and not {"text_config", "vision_config"} <= config.keys()
 
 
 def wants_embeddings(spec: JobSpec, is_backbone: bool) -> bool:
@@ -100,9 +107,10 @@ def _class_name(transformers: Any, settings: dict[str, Any], spec: JobSpec, is_e
     classes = {kind: {each} if isinstance(each, str) else set(each or ()) for kind, each in known.items()}
     saved_kind = next((kind for kind in classes if classes[kind] & set(saved_as)), None)
     own_class = next((name for name in saved_as if _is_model_class(transformers, name)), None)
-    has_one_encoder = settings.get("is_encoder_decoder") is not True and model_type not in ("clip", "siglip")
     is_pretrained_only = bool(spec.budget) and any(name.endswith(("MaskedLM", "PreTraining")) for name in saved_as)
-    if is_embedder or wants_embeddings(spec, (saved_kind == _BACKBONE or is_pretrained_only) and has_one_encoder):
+    if is_embedder or wants_embeddings(
+        spec, (saved_kind == _BACKBONE or is_pretrained_only) and has_one_encoder(settings)
+    ):
         return own_class if own_class and own_class.endswith("EncoderModel") else _BACKBONE, True
     if saved_kind and (saved_kind != _BACKBONE or not spec.task):
         if saved_kind != _BACKBONE or not spec.labelled_budgets:

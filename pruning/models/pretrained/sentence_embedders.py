@@ -5,6 +5,7 @@ Its files are read here, since that library would import any class that they nam
 
 import json
 import re
+import shutil
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -96,6 +97,13 @@ class SentenceEmbedder:
         for name, content in self.files.items():
             (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_bytes(content)
+
+
+def copy_cross_encoder_settings(source: Path, folder: Path) -> None:
+    """They say which activation its scores get."""
+    for name in (_MODULES, _SETTINGS, _MODEL_SETTINGS):
+        if (source / name).is_file() and not module_folders(source):
+            shutil.copyfile(source / name, folder / name)
 
 
 def module_folders(folder: Path) -> list[str]:
