@@ -36,7 +36,7 @@ def score_baseline(spec: JobSpec, workload: Workload, pool: Pool[Member]) -> tup
                 f"The dense model's {name} on {examples.source} is NaN or infinite. Check the data and the weights."
             )
     if guessing and spec.is_label_free:
-        pool.warnings.append(f"The dense model scores near chance on {examples.source}: {guessing}. Check the labels.")
+        pool.warnings.append(f"The dense model scores near chance on {examples.source}: {guessing}. Check both.")
     elif guessing and _judged_by_labels(spec, workload) and not _ranks_well(spec, workload, search):
         causes = "that x is scaled as in training, and that y is numbered as then"
         if isinstance(examples.collator, TextCollator | Seq2SeqCollator):
@@ -97,7 +97,8 @@ def _rare_answers(spec: JobSpec, workload: Workload, dense: Scores) -> list[str]
     rare = 1 - dense.mean(USUAL_ANSWER)
     if rare < _NEXT_TO_NONE:
         return [
-            "The dense model nearly always gives its commonest answer here, so the result may lose all others. Add inputs that have them."
+            "The dense model nearly always gives its commonest answer here, so the result may lose all others. "
+            "Add inputs that have them."
         ]
     if [budget.metric for budget in spec.budgets] != [AGREEMENT] or rare > _RARE * spec.budgets[0].allowed(1.0):
         return []

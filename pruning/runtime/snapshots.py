@@ -97,6 +97,7 @@ class PassRecord(_Record):
 
     work: float
     seconds: float = 0.0  # once it has ended
+    rounds: int | None = None  # A time limit may allow fewer than its effort has.
 
 
 class Snapshot(_Record):

@@ -22,7 +22,6 @@ from evoprune.pruning.training.checkpoints import Checkpoint, build_recovered, t
 _MORE_ROUNDS = {"quick": -1, "normal": 0, "thorough": 1, "max": 2}  # than the plan's
 _RULES_KEPT = 4
 _QUICK_FINALISTS, _BRIEF_SHARE = 2, 0.12  # The second is of a round's training, for each.
-_WIDEST_PAIR = 1.25  # in cost. Only the first round knows so little that its checkpoints should lie further apart.
 _CALIBRATION_SHARE, _SEARCH_SHARE, _FINALISTS_SHARE = 0.15, 0.25, 0.25  # under a time limit: of what a round has left
 
 
@@ -75,8 +74,13 @@ class NarrowingRounds:
         """Whether the snapshot has the next round's checkpoints."""
         return bool(self._store.records(self.number + 1))
 
-    def run(self, settings: Pass, base: Checkpoint | None, cost: float, is_last: bool, end: Deadline) -> list[Narrowed]:
-        """Cut `base`, or the dense model, to about that cost. Gives two checkpoints, which train side by side."""
+    def run(
+        self, settings: Pass, base: Checkpoint | None, cost: float, is_last: bool, end: Deadline, spread: float
+    ) -> list[Narrowed]:
+        """Cut `base`, or the dense model, to about that cost. Gives two checkpoints, which train side by side.
+
+        Under a budget the second costs at most `spread` times as much.
+        """
         self.number += 1
         record = self._context.snapshots.search(self.number)
         self._say("search", "phase", "searching the shape")
@@ -86,7 +90,7 @@ class NarrowingRounds:
         if not record.chosen:
             finalists = self._finalists(context, found, settings, is_last)
             ranked = self._ranked(finalists, base, settings, is_last, end.share(_FINALISTS_SHARE))
-            record.chosen = [(each.origin, list(each.recipe.options)) for each in self._pair(context, ranked)]
+            record.chosen = [(each.origin, list(each.recipe.options)) for each in self._pair(context, ranked, spread)]
             self._context.snapshots.save(urgent=True)
         recipes = [self._compression.recipe(tuple(options)) for _, options in record.chosen]
         checkpoints = self._train(settings, base, recipes, end)
@@ -139,12 +143,11 @@ class NarrowingRounds:
         scores = [left * each.recipe.cost**slope for left, each in zip(divergences, finalists, strict=True)]
         return [finalists[place] for place in sorted(range(len(finalists)), key=scores.__getitem__)]
 
-    def _pair(self, context: SearchContext, ranked: list[_Finalist]) -> list[_Finalist]:
+    def _pair(self, context: SearchContext, ranked: list[_Finalist], spread: float) -> list[_Finalist]:
         """The best and the runner-up. Under a budget, a milder cut of the best gives the held-out test more choice."""
         best = ranked[0]
         halfway = math.sqrt(best.recipe.cost * context.space.unpruned_cost)
-        cost = halfway if self.number == 1 else min(halfway, _WIDEST_PAIR * best.recipe.cost)
-        milder = context.space.recipe_at(best.point, cost)
+        milder = context.space.recipe_at(best.point, min(halfway, spread * best.recipe.cost))
         if self._check and best.recipe.cost < milder.cost < self._compression.dense_cost:
             return [best, best._replace(recipe=milder)]
         return ranked[:2]

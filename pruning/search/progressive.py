@@ -6,6 +6,7 @@ have had, and each pass knows from the last how far to go. Only the search data 
 """
 
 import itertools
+import math
 import time
 from dataclasses import replace
 
@@ -20,13 +21,13 @@ from evoprune.pruning.spec.quantities import EFFORTS
 from evoprune.pruning.tasks.budgets import ESTIMATE, SURELY_WITHIN, BudgetCheck
 from evoprune.pruning.training.checkpoints import Checkpoint
 
-# In divergence. The held-out data may be kinder than the search data, so a pass goes a little too far.
-_OVERSHOOT = 1.15
+_LEAST_OVERSHOOT, _MOST_OVERSHOOT = 0.95, 1.15
 _FAR_REACH = 50  # how many times the checkpoints' divergence may be allowed, where even a bound says so
 _WORTH_A_ROUND, _WORTH_A_QUICK_ROUND = 1.1, 1.25  # in cost
 _SAFE_SHARE, _SAFE_SHARE_FOR_A_BOUND = 0.7, 0.55  # of the budget
 _NOISY = 0.4  # the share of a budget that the margin of its bound takes
 _GENTLER = 1.0, 2.2  # in harshness, below that of the largest checkpoint
+_PRECISE, _NARROW_PAIR, _WIDE_PAIR = 0.1, 1.07, 1.25  # a share of the budget, and two factors in cost
 _TRIED_HARSHNESS = -2.0, -1.0, 0.0, FIRST_HARSHNESS
 _OVERFILL = 1.4  # Under effort: max, too much work is better than too little, since training keeps to the clock.
 
@@ -54,12 +55,24 @@ class Progression:
                     self._clock.intervened |= self._spec.effort != "max"
                     break
                 work = _OVERFILL * records[-1].work * end.remaining() / records[-1].seconds if effort == "max" else None
-                records.append(PassRecord(work=work or settings.work))
-            self._run_pass(replace(settings, work=records[place].work), end)
+                records.append(PassRecord(work=work or settings.work, rounds=self._affordable_rounds(settings, end)))
+            rounds = records[place].rounds or settings.rounds
+            self._rounds.total -= settings.rounds - rounds
+            self._run_pass(replace(settings, work=records[place].work, rounds=rounds), end)
             records[place].seconds = records[place].seconds or max(time.time() - started, 1e-3)
             if self._check and not place:
                 self._add_gentler(settings, self._check, end)
         return self._made
+
+    def _affordable_rounds(self, settings: Pass, end: Deadline) -> int:
+        """Training can be shortened, but a round whose calibration is cut short loses more than it gains."""
+        records = self._context.snapshots.state.passes
+        if not records or end.remaining() == math.inf:
+            return settings.rounds
+        first_rounds = records[0].rounds or Pass.of("quick", self._plan).rounds
+        rounds = min(max(int(end.remaining() * first_rounds / records[0].seconds), 1), settings.rounds)
+        self._clock.intervened |= rounds < settings.rounds and self._spec.effort != "max"
+        return rounds
 
     def _run_pass(self, settings: Pass, end: Deadline) -> None:
         own: list[Checkpoint] = []
@@ -79,12 +92,19 @@ class Progression:
             base = self._base(own, latest, aim)
             top = base.recipe.cost if base else self._scale.dense_cost
             cost = min(next_cost(top, aim, max(left, 1)), top)
-            made = self._rounds.run(settings, base, cost, left == 1, end.share(1 / max(left, 1)))
+            made = self._rounds.run(settings, base, cost, left == 1, end.share(1 / max(left, 1)), self._spread(left))
             self._made += made
             if sound := [each.checkpoint for each in made if each.checkpoint.sound]:
                 own, latest = own + sound, sound
         if self._check:
             self._expected = self._scale.harshness(self._aim(own, latest)) + self._plan.gain_of_a_pass
+
+    def _spread(self, rounds_left: int) -> float:
+        """In cost, between a round's two checkpoints. Where the budget's end is known well, both should be near it."""
+        if not self._made:  # The first round knows so little that they should lie far apart.
+            return math.inf
+        is_known = self._check and self._check.noise(self._made[-1].checkpoint.search) < _PRECISE
+        return _NARROW_PAIR if is_known and rounds_left == 1 else _WIDE_PAIR
 
     def _base(self, own: list[Checkpoint], latest: list[Checkpoint], aim: float) -> Checkpoint | None:
         """What the next round is cut from, if not the dense model."""
@@ -102,10 +122,15 @@ class Progression:
             return self._scale.cost(self._first_harshness() if self._expected is None else self._expected)
         measured = [(each.recipe.cost, each.validation.divergence) for each in own]
         earlier, last = measured[: -len(latest)], measured[-len(latest) :]
-        harshness = harshness_at(self._scale, earlier, last, _OVERSHOOT * self._allowed_divergence())
+        harshness = harshness_at(self._scale, earlier, last, self._overshoot(latest) * self._allowed_divergence())
         if not earlier and self._expected is not None:  # One round says little, so the last pass has an equal say.
             harshness = (harshness + self._expected) / 2
         return self._scale.cost(harshness)
+
+    def _overshoot(self, latest: list[Checkpoint]) -> float:
+        """In divergence. The held-out data may be kinder than the search data, by as much as the scores are noisy."""
+        assert self._check is not None
+        return min(_LEAST_OVERSHOOT + self._check.noise(latest[0].search), _MOST_OVERSHOOT)
 
     def _first_harshness(self) -> float:
         """The usual one, unless even cuts show that the budget ends before it, as it does for most embedders."""
@@ -145,7 +170,7 @@ class Progression:
             if self._plan.first_round_gain and min(check.spent(each.checkpoint.search) for each in self._made) > 1:
                 # The shape of a cut that went much too far keeps its gaps when it is scaled back.
                 self._rounds.total += 1
-                self._made += self._rounds.run(settings, None, recipes[-1].cost, False, end.share(0.3))
+                self._made += self._rounds.run(settings, None, recipes[-1].cost, False, end.share(0.3), _WIDE_PAIR)
             else:
                 self._made += self._rounds.without_search(settings, recipes, end.share(0.3))
 

@@ -128,11 +128,15 @@ class BudgetCheck:
         """How much more of a budget the bound takes than the estimate."""
         return self.spent(pruned) - replace(self, confidence=ESTIMATE).spent(pruned)
 
+    def noise(self, pruned: Scores) -> float:
+        """About four standard errors of the estimate, as a share of the budget."""
+        margin = replace(self, confidence=0.9, rows=None).margin(pruned)
+        return 3 * margin if math.isfinite(margin) else math.inf
+
     def likely_spent(self, pruned: Scores) -> tuple[float, float]:
-        """The least and the most that the bound on other rows of this kind is likely to take, at about 4 sigmas."""
-        estimate = replace(self, confidence=ESTIMATE).spent(pruned)
-        margin = 3 * replace(self, confidence=0.9, rows=None).margin(pruned)
-        return (estimate - margin, estimate + margin) if math.isfinite(estimate) else (estimate, estimate)
+        """The least and the most that other rows of this kind are likely to take."""
+        estimate, noise = replace(self, confidence=ESTIMATE).spent(pruned), self.noise(pruned)
+        return (estimate - noise, estimate + noise) if math.isfinite(estimate) else (estimate, estimate)
 
     def clearly_spent(self, pruned: Scores) -> float:
         """The estimated loss over one that this split can tell from noise, which is from one to three budgets."""
