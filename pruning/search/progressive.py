@@ -28,7 +28,7 @@ _SAFE_SHARE, _SAFE_SHARE_FOR_A_BOUND = 0.7, 0.55  # of the budget
 _NOISY = 0.4  # the share of a budget that the margin of its bound takes
 _GENTLER = 1.0, 2.2  # in harshness, below that of the largest checkpoint
 _PRECISE, _NARROW_PAIR, _WIDE_PAIR = 0.1, 1.07, 1.25  # a share of the budget, and two factors in cost
-_TRIED_HARSHNESS = -2.0, -1.0, 0.0, FIRST_HARSHNESS
+_TRIED_HARSHNESS, _LEAST_HARSHNESS = (-1.0, FIRST_HARSHNESS), -2.0
 _OVERFILL = 1.4  # Under effort: max, too much work is better than too little, since training keeps to the clock.
 
 
@@ -142,7 +142,7 @@ class Progression:
         scores = context.evaluator.scores(recipes)
         measured = [(recipe.cost, each.divergence) for recipe, each in zip(recipes, scores, strict=True)]
         cost = cost_at_divergence(measured, gain * context.check.allowed_divergence(scores))
-        return min(max(self._scale.harshness(cost), _TRIED_HARSHNESS[0]), FIRST_HARSHNESS)
+        return min(max(self._scale.harshness(cost), _LEAST_HARSHNESS), FIRST_HARSHNESS)
 
     def _allowed_divergence(self) -> float:
         """One checkpoint's loss is mostly noise, so the last few together say where the budget ends."""

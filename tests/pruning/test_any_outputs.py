@@ -245,3 +245,14 @@ def test_agreement_that_guards_little_is_warned_of(mlp):
 def test_budgets_are_read_as_people_type_them():
     spec = JobSpec(model="m.py:f", data="x", budget="Recall @ 10: 5 pt, NDCG:1pt, Output_Error:5%, mean-IoU:1pt")
     assert spec.budget == ["recall@10:5pt", "ndcg@10:1pt", "output-error:5%", "miou:1pt"]
+
+
+def test_a_tight_budget_begins_with_a_mild_cut_and_tests_only_what_is_in_doubt():
+    model = nn.Sequential(nn.Linear(12, 96), nn.Tanh(), nn.Linear(96, 24))
+    options = {"structure": "channels", "effort": "quick", "distill_steps": None, "confidence": 0.9, "round_to": 1}
+    costs = []
+    for budget in ("output-error:0.1%", "output-error:30%"):
+        report = quick(model, blobs(1500, seed=1)[0], budget, generations=0, **options).report
+        costs.append(report["frontier"][-1]["cost"])
+    assert costs[0] > 2 * costs[1]
+    assert report["verdict"] == "verified" and len(report["ladder"]) < len(report["frontier"])

@@ -119,7 +119,7 @@ def test_the_report_has_the_figures_of_the_file_that_is_served(mlp, tmp_path):
     assert "Beside plain int8" in (tmp_path / "report.html").read_text()
 
 
-def test_where_nothing_pruned_holds_plain_int8_is_served(mlp, tmp_path):
+def test_where_nothing_pruned_holds_plain_int8_is_served(mlp, tmp_path, older_exporter):
     result = quick(mlp, blobs(1200, 1), "accuracy:1pt", runtime="onnx", bounds=(0.99, 0.999), search="rules")
     result.save(tmp_path)
     compared = result.report["comparison"]
@@ -156,7 +156,7 @@ def test_a_layer_that_int8_breaks_stays_float(tmp_path):
     assert report["budgets"][0]["held"]
 
 
-def test_int8_alone_can_be_asked_for_and_an_unchanged_model_is_the_graph_that_was_timed(mlp, tmp_path):
+def test_int8_alone_can_be_asked_for_and_an_unchanged_model_is_the_graph_that_was_timed(mlp, tmp_path, older_exporter):
     rates = {f"{layer}.weight#bits": 0.75 for layer in (0, 2, 4)}
     report = quick(mlp, blobs(400, 1), runtime="onnx", bits=8, rates=rates).report
     assert report["size"]["pruned"]["macs"] == report["size"]["dense"]["macs"]
