@@ -142,7 +142,7 @@ def _joined_words(table: Table, words: list[str], label: str | None) -> Sentence
             f"{table.source} has one word in each row, and nothing says where a sentence ends. Put a blank line there, "
             "or add a column sentence_id."
         )
-    names = list(accumulate(table.columns[column], lambda before, name: name or before))
+    names: list[str] = list(accumulate(table.columns[column], lambda before, name: name or before))
     rows = [list(group) for _, group in groupby(range(len(words)), names.__getitem__)]
     tags = table.filled(label) if label else None
     return Sentences(

@@ -85,7 +85,7 @@ def test_the_smallest_checkpoint_that_holds_the_budget_is_returned(confidence):
 def test_max_works_until_the_time_limit(monkeypatch):
     """Training reads the clock at each step, so this one counts work."""
     ticks = itertools.count()
-    monkeypatch.setattr(time, "time", lambda: next(ticks) * 0.8)
+    monkeypatch.setattr(time, "time", lambda: next(ticks) * 0.4)
     report = narrowed(target="4x", effort="max", time_limit="1000s", search="rules", structure="channels").report
     assert 800 < report["seconds"] <= 1000 and report["size"]["compression"] > 3
     assert {each["trunk"]["effort"] for each in report["frontier"]} == {"quick", "normal", "thorough", "max"}
