@@ -3,7 +3,7 @@
 import csv
 import re
 from dataclasses import dataclass
-from itertools import accumulate, groupby, islice
+from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
 
@@ -142,7 +142,9 @@ def _joined_words(table: Table, words: list[str], label: str | None) -> Sentence
             f"{table.source} has one word in each row, and nothing says where a sentence ends. Put a blank line there, "
             "or add a column sentence_id."
         )
-    names: list[str] = list(accumulate(table.columns[column], lambda before, name: name or before))
+    names: list[str] = []
+    for name in table.columns[column]:
+        names.append(name or "".join(names[-1:]))
     rows = [list(group) for _, group in groupby(range(len(words)), names.__getitem__)]
     tags = table.filled(label) if label else None
     return Sentences(

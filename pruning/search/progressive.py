@@ -170,7 +170,7 @@ class Progression:
             if self._plan.first_round_gain and min(check.spent(each.checkpoint.search) for each in self._made) > 1:
                 # The shape of a cut that went much too far keeps its gaps when it is scaled back.
                 self._rounds.total += 1
-                self._made += self._rounds.run(settings, None, recipes[-1].cost, False, end.share(0.3), _WIDE_PAIR)
+                self._made += self._rounds.run(settings, None, recipes[0].cost, False, end.share(0.3), _WIDE_PAIR)
             else:
                 self._made += self._rounds.without_search(settings, recipes, end.share(0.3))
 

@@ -14,6 +14,9 @@ from evoprune.pruning.tasks.scores import Scores
 
 ESTIMATE = 0.5  # the confidence at which the bound is the estimate itself
 SURELY_WITHIN = 0.85  # of a budget. The rest is for what the served file loses beside the checkpoint.
+# Near ties flip at once, so changed answers grow about as this power of the divergence. For the reranker in
+# benchmarks/unlabelled it is a half.
+_POWER_OF_CHANGES = 0.6
 _TAIL = 3.0  # With it, a 90% bound holds on 200 log-normal losses with a sigma of 1.5.
 
 
@@ -147,7 +150,7 @@ class BudgetCheck:
         return max(shares)
 
     def allowed_divergence(self, candidates: list[Scores], reach: float = 4.0) -> float:
-        """At which the first budget runs out, if losses are in proportion to it as they are in these candidates.
+        """At which the first budget runs out, if losses grow with it from what they are in these candidates.
 
         It is at most `reach` times theirs.
         """
@@ -159,11 +162,13 @@ class BudgetCheck:
             losses = [self._loss(budget, each) for each in known]
             worsening, deviation = sum(each.worsening for each in losses), math.hypot(*(e.deviation for e in losses))
             pooled = replace(losses[0], worsening=max(worsening, 0.0), deviation=deviation)
-            per_divergence.append((budget, pooled.scaled(1 / total)))
+            power = _POWER_OF_CHANGES if pooled.metric.label_free and pooled.metric.spread else 1.0
+            per_divergence.append((budget, pooled.scaled(1 / sum(each.divergence**power for each in known)), power))
         tried = np.geomspace(1e-4, reach, 256) * total / len(known)  # about 4% apart
 
         def is_over(divergence: float) -> bool:
-            return any(self._use(budget, loss.scaled(divergence)).spent > 1 for budget, loss in per_divergence)
+            uses = (self._use(budget, loss.scaled(divergence**power)) for budget, loss, power in per_divergence)
+            return any(use.spent > 1 for use in uses)
 
         return float(tried[max(bisect_left(tried, True, key=is_over) - 1, 0)])
 
