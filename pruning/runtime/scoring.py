@@ -41,7 +41,8 @@ def score(
     measures = runner is not teacher and (divergence or bool(workload.limited_outputs))
     observed, sizes, main_outputs = [], [], []
     dense_outputs, dense_targets = teacher.cached_outputs(split), teacher.targets(split)
-    for batch, outputs in zip(batches, runner.outputs(split, fast), strict=True):
+    own_outputs = dense_outputs if runner is teacher and compares else runner.outputs(split, fast)
+    for batch, outputs in zip(batches, own_outputs, strict=True):
         # Observations stay on the device until the last batch is done, so that a GPU never waits for the host.
         observed.append(task.observe(outputs, batch) if metrics and batch.y is not None else {})
         sizes.append(task.counts(batch).to(outputs[0].device))

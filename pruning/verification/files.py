@@ -92,8 +92,11 @@ def measure_time_shares(folder: Path | None, replica: Replica) -> dict[str, floa
 
 def score_graph(dense_file: OnnxFile, file: OnnxFile, split: Split, replica: Replica) -> Scores:
     """Running text is compared with the dense graph, since a graph has no recurrent state but what it returns."""
-    workload, model = replica.workload, file.format.load(replica.workload.dense, file.folder)
-    if file.folder == dense_file.folder:
+    workload, is_dense = replica.workload, file.folder == dense_file.folder
+    if is_dense and workload.splits[split].y is None and not workload.own_score and split != "probe":
+        return score(replica.teacher, replica.teacher, split)  # Against itself it is perfect in any runtime.
+    model = file.format.load(workload.dense, file.folder)
+    if is_dense:
         itself = Teacher(model, replica.data, replica.teacher.model)
         return score(itself, itself, split, decode=workload.decodes)
     teacher = replica.teacher
