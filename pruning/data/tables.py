@@ -80,15 +80,20 @@ def is_surely_table(path: Path, source: str, encoding: str) -> bool:
     return _first_characters(path, source, encoding).startswith('{"')
 
 
-def looks_like_table(path: Path, source: str, encoding: str, separators: str = _SEPARATORS) -> bool:
-    """For a file that might be a text on each line: whether a header or one of those separators says otherwise."""
+def looks_like_table(path: Path, source: str, encoding: str, separators: str, columns: list[str]) -> bool:
+    """For a file that might be a text on each line: whether a header or one of those separators says otherwise.
+
+    `columns` are names that a header may have, beside the well-known ones.
+    """
     if is_surely_table(path, source, encoding):
         return True
     file = _CsvFile(path, source, encoding)
     top = [line for line in islice(text_lines(path, source, encoding), 20) if line.strip()][:5]
-    headers = ([plain_name(cell.strip('"\n')) for cell in re.split(f"[{_SEPARATORS}]", line)] for line in top)
-    if any(len(cells) > 1 and len(_KNOWN_NAMES.intersection(cells)) >= min(len(cells) / 2, 2) for cells in headers):
-        return True
+    for line in top:
+        cells = {plain_name(cell.strip('"\n')) for cell in re.split(f"[{_SEPARATORS}]", line)}
+        is_known = len(cells) > 1 and len(cells & _KNOWN_NAMES) >= min(len(cells) / 2, 2)
+        if is_known or cells.intersection(map(plain_name, columns)):
+            return True
     return any(file.fit(each, quoted=each != "\t")[0] > 0.95 for each in separators)
 
 

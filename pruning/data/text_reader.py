@@ -55,9 +55,9 @@ class TextReader:
         """A table, or else a text on each line. Commas alone make a table only where labels may be wanted."""
         spec, task = self._spec, self._context.task
         has_no_labels = field == "train" or spec.is_label_free or task in ("embedding", "outputs")
-        takes_pairs = len(self._settled.get("text_column", spec.text_column)) == 2 or task == "ranking"
-        is_named = field == "data" and (spec.text_column or spec.label_column)
-        if takes_pairs or is_named or looks_like_table(path, source, spec.encoding, "\t" if has_no_labels else "\t;,|"):
+        names = self._settled.get("text_column", spec.text_column)
+        is_table = len(names) == 2 or task == "ranking" or (field == "data" and (names or spec.label_column))
+        if is_table or looks_like_table(path, source, spec.encoding, "\t" if has_no_labels else "\t;,|", names):
             return self._context.table(path, source)
         return read_text_lines(path, source, spec.encoding, spec.seed, self._notes)
 

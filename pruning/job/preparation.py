@@ -27,7 +27,7 @@ from evoprune.pruning.runtime.workload import Split, Workload
 from evoprune.pruning.search.space import Space
 from evoprune.pruning.spec.errors import SpecError, describe
 from evoprune.pruning.spec.job import LEAST_POPULATION, JobSpec
-from evoprune.pruning.spec.metrics import OWN_SCORE, RECALL, depth, family
+from evoprune.pruning.spec.metrics import OUTPUT_ERROR, OWN_SCORE, RECALL, depth, family
 from evoprune.pruning.tasks.base import Task
 from evoprune.pruning.tasks.datasets import load_datasets
 from evoprune.pruning.tasks.inference import metric_names, with_own_f1
@@ -35,6 +35,7 @@ from evoprune.pruning.training.retraining import trained_vectors
 
 _INSPECTION_ROWS, _INSPECTION_BATCH_SIZE, _INSPECTION_MACS = 32, 8, 3e10
 _SAMPLE_ROWS, _SAMPLE_MACS = 2048, 1e10  # for what a few rows do not show, such as a branch that is rarely taken
+_SPREAD_MACS = 3e11
 _SCORED: tuple[Split, ...] = "search", "holdout", "test"
 
 
@@ -71,23 +72,16 @@ def prepare_job(inputs: Inputs, hardware: Hardware, earlier: Snapshot | None = N
     inputs.limits.check_model(sum(dense.state[names[0]].nbytes for names in dense.tied))
     model = dense.build(own=set())
     datasets = load_datasets(inputs, model, pretrained, warnings)
-    spec, sets, has_labels = (
-        with_own_f1(spec, datasets.task),
-        datasets.examples,
-        datasets.examples["data"].y is not None,
-    )
+    spec, sets = with_own_f1(spec, datasets.task), datasets.examples
+    has_labels = sets["data"].y is not None
     share = earlier.plan.get("search_share", search_share(spec, has_labels))
     divided = split_data(sets, datasets.task, share, spec.seed, warnings)
 
     sample = divided.search.take(draw(divided.search, _SAMPLE_ROWS, set(), spec.seed)[0])
     inspection = _inspect(model, sample, pretrained.keywords, warnings)
     task = datasets.task.tuned(inspection.outputs)
-    if (
-        spec.model == "builtin:mlp"
-        and "final_activation" not in spec.model_args
-        and task.name == "regression"
-        and has_labels
-    ):
+    may_end_in_relu = spec.model == "builtin:mlp" and "final_activation" not in spec.model_args
+    if may_end_in_relu and task.name == "regression" and has_labels:
         warnings += _final_relu(inspection.outputs, divided.search.targets)
     inspected = InspectedModel(spec, dense, model, inspection, pretrained.spared(model), sample, warnings)
     compression = Compression.plan(inspected, spec.structures)
@@ -112,7 +106,14 @@ def prepare_job(inputs: Inputs, hardware: Hardware, earlier: Snapshot | None = N
         plan = replace(plan, mixed_share=0.0, later_mixed_share=0.0)
     plan = replace(plan, **{each.name: earlier.plan[each.name] for each in fields(Plan) if each.name in earlier.plan})
     trains_vectors = spec.epochs or compression.changes_shapes or compression.quantization
-    fitting_rows = sample.take(range(min(len(sample), cost.rows(_SAMPLE_MACS, 4, 512))))
+    # Where a budget is a share of an output's standard deviation, that must be known well.
+    is_budgeted = any(budget.metric == OUTPUT_ERROR for budget in spec.budgets)
+    rows = (
+        min(cost.rows(_SPREAD_MACS, 64, 1024), 4 * cost.fitting_rows)
+        if is_budgeted
+        else cost.rows(_SAMPLE_MACS, 4, 512)
+    )
+    fitting_rows = sample.take(range(min(len(sample), rows)))
     task, divergence = fit_outputs(spec, model, task, list(fitting_rows.batches(_INSPECTION_ROWS)))
     splits = assign_rows(sets, divided, task, plan, spec, warnings)
     _check_depths(spec, task, splits["search"])

@@ -10,6 +10,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationErr
 from typing_extensions import TypedDict
 
 from evoprune.pruning.spec import coercion
+from evoprune.pruning.spec.consistency import check_consistency
 from evoprune.pruning.spec.errors import SpecError, suggest
 from evoprune.pruning.spec.files import codec_name
 from evoprune.pruning.spec.metrics import OWN_SCORE, metric_named
@@ -30,7 +31,6 @@ FILE_FIELDS = ("weights", *PAIRED_FIELDS, "rates")
 LEAST_POPULATION = 4
 DEFAULT_CONFIDENCE = 0.9
 HIGHEST_RATE = 0.99999
-_RETRAINING_FIELDS = ("optimizer", "learning_rate", "clip_norm", "train_batch_size")
 
 
 def _coerce(read: Callable[..., Any], *fields: str) -> Any:
@@ -288,8 +288,7 @@ class JobSpec(BaseModel):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        for check in (check_goal, check_structure, check_bits, check_effort, check_retraining, check_files):
-            check(self)
+        check_consistency(self)
         return self
 
     @property
@@ -399,82 +398,3 @@ def _explain(error: Mapping[str, Any]) -> str:
     if error["type"] == "value_error":
         return f"{field}{error['ctx']['error']}"
     return f"{field}{error['msg']}, not {ascii(error['input'])[:80]}."
-
-
-def check_goal(spec: JobSpec) -> None:
-    if spec.rates and spec.target:
-        raise SpecError("target: the rates already set the size. Drop one of the two.")
-    if spec.trunk and not spec.rates:
-        raise SpecError("trunk: applies to given rates. Give rates, or drop it.")
-    if not spec.rates and bool(spec.budget) == bool(spec.target):
-        raise SpecError("Give either a budget, as in accuracy:1pt, or a target, as in 10x, and not both.")
-    if spec.confidence != DEFAULT_CONFIDENCE and not spec.budget:
-        raise SpecError("confidence: it bounds a budget, and this job has none. Give one, or drop it.")
-    if spec.target and spec.search == "classic":
-        raise SpecError("search: classic needs a budget. Give one in place of the target, or use search: ncs.")
-    if spec.bounds and spec.bounds[0] > spec.bounds[1]:
-        raise SpecError(f"bounds {list(spec.bounds)} are the wrong way round. Give the lowest rate first.")
-
-
-def check_structure(spec: JobSpec) -> None:
-    zeroing = [name for name in spec.structures if not structure_named(name).changes_shapes]
-    if len(zeroing) > 1 or (zeroing and "blocks" in spec.structures):
-        raise SpecError(
-            f"structure: {' and '.join(spec.structures)} cannot be searched together. Give blocks,channels, or "
-            "channels with one of weights and a pattern, or run one job on the result of another."
-        )
-    if spec.target_ms and spec.minimized != "latency":
-        raise SpecError(f"minimize: a target of {spec.target} is on latency. Drop this, or give a target like 4x.")
-    if spec.target_bytes and spec.minimized != "bytes":
-        raise SpecError(f"minimize: a target of {spec.target} is on bytes. Drop this, or give a target like 4x.")
-    if spec.minimized == "latency" and zeroing:
-        raise SpecError(
-            f"{'minimize' if spec.minimize else 'target'}: zeros do not change latency on ordinary hardware. Leave "
-            "structure out, or give structure: channels or blocks."
-        )
-    if spec.round_to and "channels" not in spec.structures:
-        raise SpecError("round_to: applies to structure: channels. Give that, or drop it.")
-    if spec.uniform_widths and zeroing:
-        raise SpecError("uniform_widths: applies to structure: channels or blocks. Give one of those, or drop it.")
-    if spec.search == "classic" and (spec.structure, spec.minimized) != ("weights", "weights"):
-        raise SpecError("search: classic only minimises single weights. Use search: ncs or rules.")
-    if not zeroing and spec.method not in ("auto", "magnitude"):
-        raise SpecError(f"method: {spec.method} prunes single weights. For channels and blocks give auto or magnitude.")
-    if spec.uniform_widths and spec.groups != "tensor":
-        raise SpecError("groups: under uniform_widths the config decides what shares a width. Drop one of the two.")
-
-
-def check_bits(spec: JobSpec) -> None:
-    if spec.bits == "auto" and not spec.bits_change_the_cost:
-        raise SpecError(
-            f"bits: auto has nothing to choose by, since fewer bits do not change {spec.minimized} in {spec.runtime}. "
-            "Give a number, or minimize: bytes, or minimize: latency with runtime: onnx."
-        )
-    if spec.search == "classic" and spec.bit_options:
-        raise SpecError("bits: search: classic only prunes. Drop this, or use search: ncs.")
-
-
-def check_effort(spec: JobSpec) -> None:
-    if spec.effort == "max" and not spec.time_limit:
-        raise SpecError("effort: max works until the time limit, and there is none. Give one, as in time_limit: 8h.")
-
-
-def check_retraining(spec: JobSpec) -> None:
-    if spec.epochs and not spec.train:
-        raise SpecError("epochs: retraining needs training data. Give it as train; it needs no labels.")
-    given = [field for field in _RETRAINING_FIELDS if getattr(spec, field) is not None]
-    if spec.rounds > 1:
-        given.insert(0, "rounds")
-    if given and not spec.epochs:
-        raise SpecError(f"{given[0]}: applies to retraining, but epochs is 0. Give epochs and train, or drop it.")
-
-
-def check_files(spec: JobSpec) -> None:
-    sides = len(spec.paths("data"))
-    for field in PAIRED_FIELDS:
-        count = len(spec.paths(field))
-        if count not in (0, sides) and (field != "vocabulary" or count > sides):
-            raise SpecError(
-                f"{field}: has {count} and data has {sides} files. Parallel text has two for each, the source and "
-                "then the target, and other data one."
-            )

@@ -79,6 +79,12 @@ def test_texts_with_no_labels(assert_alike, task):
     assert len(arrays["input_ids"]) == len(TEXTS)
 
 
+def test_a_table_that_is_called_txt_is_known_by_the_header_of_data(folders, tmp_path):
+    lines = ["review,stars", *(f"{text},{row % 2}" for row, text in enumerate(sentences(24, seed=0)))]
+    data, test = (write_lines(tmp_path / name, lines) for name in ("data.csv", "test.txt"))
+    assert len(prepare(folders["classification"], data, "agreement:9pt", test=test).workload.splits["test"]) == 24
+
+
 def conll(form, head=()):
     rows = zip(WORDS, TAGGED, strict=True)
     return [
