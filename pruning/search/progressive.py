@@ -27,7 +27,7 @@ _WORTH_A_ROUND, _WORTH_A_QUICK_ROUND = 1.1, 1.25  # in cost
 _SAFE_SHARE, _SAFE_SHARE_FOR_A_BOUND = 0.7, 0.55  # of the budget
 _NOISY = 0.4  # the share of a budget that the margin of its bound takes
 _GENTLER = 1.0, 2.2  # in harshness, below that of the largest checkpoint
-_PRECISE, _NARROW_PAIR, _WIDE_PAIR = 0.1, 1.07, 1.25  # a share of the budget, and two factors in cost
+_PRECISE, _NARROW_PAIR, _WIDE_PAIR = 0.25, 1.07, 1.25  # a share of the budget, and two factors in cost
 _TRIED_HARSHNESS, _LEAST_HARSHNESS = (-1.0, FIRST_HARSHNESS), -2.0
 _OVERFILL = 1.4  # Under effort: max, too much work is better than too little, since training keeps to the clock.
 
