@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from sentence_transformers import SentenceTransformer
 
 from evoprune.pruning.spec.job import JobSpec
 from tests import encoders, hub, texts
@@ -118,7 +119,12 @@ def test_embedder_with_lines_of_text(follow, tmp_path, older_exporter):
         encoders.write_lines(tmp_path / name, encoders.sentences(200, seed))
     ran, served = follow("embedder.md")
     assert "A budget to start with: cosine" in ran and "of the top 10 kept" in ran and "general" in ran
-    assert all(float(each) > 0.8 for each in re.findall(r"[\d.]+", served)) and "tensor" in served
+    asked = ["A quiet film about two brothers", "How do I reset my password?"]
+    old, new = (
+        SentenceTransformer(each).encode(asked, normalize_embeddings=True) for each in ("my-embedder", "result/model")
+    )
+    cosines = [float(each) for each in re.findall(r"-?[\d.]+", served)]
+    assert cosines == pytest.approx((old * new).sum(1).tolist(), abs=0.05)
 
 
 @pytest.mark.parametrize(
