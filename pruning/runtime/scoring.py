@@ -15,7 +15,7 @@ from evoprune.pruning.spec.metrics import BLEU, OUTPUT_ERROR, OWN_SCORE, RECALL,
 from evoprune.pruning.tasks.any_outputs import AnyOutputs
 from evoprune.pruning.tasks.base import Observations
 from evoprune.pruning.tasks.divergences import Target
-from evoprune.pruning.tasks.own_score import NestedOutputs
+from evoprune.pruning.tasks.own_score import NestedOutputs, joined_batches
 from evoprune.pruning.tasks.scores import DIVERGENCE, Array, Scores, observe_bleu, weighted
 
 
@@ -55,7 +55,7 @@ def score(
         if predictions is not None:
             predictions.append(task.predict(outputs[0]).flatten())
         if own_score and not isinstance(task, AnyOutputs):
-            main_outputs.append(outputs[0])
+            main_outputs.append(outputs[0].cpu())
 
     counts = _to_array(sizes)
     sums = {output_error(each.name).observation: np.zeros_like(counts) for each in workload.limited_outputs}
@@ -67,7 +67,7 @@ def score(
         nested = NestedOutputs(runner.model, teacher.dense, [batch.x for batch in batches])
         sums[OWN_SCORE] = weighted(own_score.observe(nested, given), counts)
     elif own_score and (given is not None or workload.splits["search"].given is None):
-        sums[OWN_SCORE] = weighted(own_score.observe(_joined(main_outputs), given), counts)
+        sums[OWN_SCORE] = weighted(own_score.observe(joined_batches(main_outputs, axis=0), given), counts)
     if decode and isinstance(examples.collator, Seq2SeqCollator):
         references = [examples.references[row] for row in batches.order().tolist()]
         translations = list(_translations(runner, examples.collator, iter(batches)))
@@ -111,12 +111,6 @@ def _translations(runner: Runner, collator: Seq2SeqCollator, batches: Iterator[B
     for batch in batches:
         assert isinstance(batch.x, Tokens)
         yield from collator.translate(runner.model, batch.x)
-
-
-def _joined(outputs: list[Tensor]) -> Tensor:
-    """Sentences of different lengths are padded with zeros."""
-    rows = [row for each in outputs for row in each.cpu()]
-    return torch.nn.utils.rnn.pad_sequence(rows, batch_first=True) if rows[0].dim() else torch.stack(rows)
 
 
 def _to_array(batches: list[Tensor]) -> Array:

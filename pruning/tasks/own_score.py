@@ -64,7 +64,7 @@ class NestedOutputs:
             returned = call(model, x)
             named = named_outputs(returned) | {main: main_output(returned)}
             parts.append({name: named[name].cpu() for name in self._axes if name in named})
-        self._tensors = {name: _joined([part[name] for part in parts], self._axes[name]) for name in parts[0]}
+        self._tensors = {name: joined_batches([part[name] for part in parts], self._axes[name]) for name in parts[0]}
 
     def __len__(self) -> int:
         return self._rows
@@ -80,7 +80,7 @@ class NestedOutputs:
         return _rebuilt(self._form, "", chosen)
 
 
-def _joined(parts: list[Tensor], axis: int | None) -> Tensor:
+def joined_batches(parts: list[Tensor], axis: int | None) -> Tensor:
     """Sequences are padded with zeros. Of an output that belongs to a whole batch, such as a loss, it is the mean."""
     if axis is None:
         is_number = parts[0].is_floating_point() and len({each.shape for each in parts}) == 1
