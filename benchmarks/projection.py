@@ -28,9 +28,9 @@ from evoprune.pruning.job.planning import ModelCost, make_plan
 from evoprune.pruning.job.preparation import prepare_job
 from evoprune.pruning.models.recording import Layout
 from evoprune.pruning.models.weights import Group, Weight
+from evoprune.pruning.runtime.isolation import isolated
 from evoprune.pruning.runtime.memory import write_tensors
 from evoprune.pruning.runtime.plan import Plan
-from evoprune.pruning.runtime.pool import isolated
 from evoprune.pruning.runtime.snapshots import Hardware
 from evoprune.pruning.spec.job import JobSpec
 

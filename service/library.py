@@ -23,7 +23,7 @@ from evoprune.pruning.job.pipeline import Finished
 from evoprune.pruning.models.pretrained.huggingface import quiet_transformers
 from evoprune.pruning.models.standalone import load_pruned
 from evoprune.pruning.runtime.events import Event
-from evoprune.pruning.runtime.pool import isolated
+from evoprune.pruning.runtime.isolation import isolated
 from evoprune.pruning.spec.errors import SpecError
 from evoprune.pruning.spec.job import DATA_FIELDS, JobSpec
 from evoprune.pruning.tasks.own_score import OwnScore

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 
 from evoprune.pruning.export import onnx
 from evoprune.pruning.runtime import timing
-from evoprune.pruning.runtime.pool import isolated
+from evoprune.pruning.runtime.isolation import isolated
 from evoprune.workers.launch import launch
 from tests import models
 from tests.parts import Started, prepare

@@ -14,8 +14,9 @@ from evoprune.pruning.export.base import compressed_model
 from evoprune.pruning.job.baseline import budget_warnings, score_baseline
 from evoprune.pruning.job.preparation import hardware_of, prepare_job
 from evoprune.pruning.runtime.clock import Deadline
+from evoprune.pruning.runtime.isolation import isolated
 from evoprune.pruning.runtime.memory import write_tensors
-from evoprune.pruning.runtime.pool import InProcessPool, isolated
+from evoprune.pruning.runtime.pool import InProcessPool
 from evoprune.pruning.search.evaluator import Evaluator
 from evoprune.pruning.search.space import Space
 from evoprune.pruning.training.checkpoints import build

@@ -1,16 +1,18 @@
 """Running a job on its devices."""
 
 import shutil
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager
 from pathlib import Path
 
 from evoprune.pruning.compression.member import Member
 from evoprune.pruning.job.inputs import Inputs
 from evoprune.pruning.job.pipeline import Finished, run_job
 from evoprune.pruning.runtime.events import Listener
+from evoprune.pruning.runtime.failures import DISK_FULL, is_disk_full
 from evoprune.pruning.runtime.pool import InProcessPool, Pool
 from evoprune.pruning.runtime.snapshots import Snapshots
+from evoprune.pruning.spec.errors import EvopruneError, JobError
 from evoprune.workers.cluster.connecting import ray_address
 from evoprune.workers.devices import CPU, RAY, core_count
 from evoprune.workers.folders import scratch_folder
@@ -32,12 +34,25 @@ def launch(
     `heartbeat` is called whenever a worker has answered.
     """
     cores = {CPU: min(len(devices), core_count()), RAY: 1}.get(devices[0], core_count())
-    with scratch_folder() as scratch, _pool(devices, scratch, in_process, heartbeat) as pool:
+    with _naming_a_full_disk(), scratch_folder() as scratch, _pool(devices, scratch, in_process, heartbeat) as pool:
         (artifacts := scratch / "artifacts").mkdir()  # Workers on other machines see only the scratch folder.
         finished = run_job(inputs, pool, artifacts, emit, started, cores, snapshots or Snapshots())
         for each in artifacts.iterdir():
             shutil.move(each, folder)
     return finished
+
+
+@contextmanager
+def _naming_a_full_disk() -> Iterator[None]:
+    """This process writes files too."""
+    try:
+        yield
+    except EvopruneError:
+        raise
+    except Exception as error:
+        if is_disk_full(error):
+            raise JobError(DISK_FULL) from error
+        raise
 
 
 def _pool(
@@ -48,5 +63,5 @@ def _pool(
 
         return RayPool(address, len(devices), scratch, heartbeat)
     if in_process:
-        return nullcontext(InProcessPool(devices[0], scratch, heartbeat))
+        return closing(InProcessPool[Member](devices[0], scratch, heartbeat))
     return ProcessPool(devices, scratch, heartbeat)

@@ -26,16 +26,18 @@ def main() -> None:
 def _serve(connection: Connection, device: str, scratch: Path, memory: int) -> None:
     # Imported only now that the lifeline is watched, because it takes seconds.
     import torch
+    from torch.distributed import FileStore  # type: ignore[attr-defined]
 
-    from evoprune.pruning.runtime.pool import Worker, isolated
+    from evoprune.pruning.runtime.isolation import isolated
+    from evoprune.pruning.runtime.pool import Worker
     from evoprune.workers.shared import map_results
 
     warnings: list[str] = []
 
-    def start(import_path: list[str], members: int, decisions: int) -> Any:
+    def start(import_path: list[str], members: int, decisions: int) -> tuple[Worker, Any]:
         sys.path += [entry for entry in import_path if entry not in sys.path]
         if device != "cpu":
-            torch.cuda.set_device(device)
+            torch.get_device_module(device).set_device(device)
         worker = Worker(
             torch.device(device),
             scratch,
@@ -43,17 +45,20 @@ def _serve(connection: Connection, device: str, scratch: Path, memory: int) -> N
             report_progress=lambda done: connection.send(Reply(Partway(done))),
             heartbeat=lambda: connection.send(Reply(Partway(None))),
             warnings=warnings,
+            open_store=lambda name: FileStore(str(scratch / name), -1),
         )
         # Written by the parent a moment ago, in a folder that only its user can open. Tensors are mapped, not copied.
-        return torch.load(scratch / SETUP_FILE, mmap=True, weights_only=False).start(worker)
+        setup = torch.load(scratch / SETUP_FILE, mmap=True, weights_only=False)
+        return worker, worker.perform(partial(setup.start, worker))
 
-    state: list[Any] = []
+    started: list[tuple[Worker, Any]] = []
 
     def answer(request: bytes) -> tuple[Any, list[str]]:
         """The first request starts the state, and the others are calls on it."""
-        if state:
-            return pickle.loads(request)(state[0]), warnings
-        state.append(start(*pickle.loads(request)))
+        if started:
+            worker, state = started[0]
+            return worker.perform(partial(pickle.loads(request), state)), warnings
+        started.append(start(*pickle.loads(request)))
         return None, warnings
 
     with isolated():

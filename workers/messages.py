@@ -37,7 +37,7 @@ class Reply:
 
 def reply_to(work: Callable[[], tuple[Any, list[str]]], device: str) -> Reply:
     """`work` gives the answer, and the warnings that have gathered. Those are emptied."""
-    from evoprune.pruning.runtime.pool import member_failure
+    from evoprune.pruning.runtime.failures import member_failure
 
     try:
         answer, warnings = work()

@@ -11,7 +11,9 @@ from pathlib import Path
 from typing import Any, Self
 
 import cloudpickle
+import torch
 
+from evoprune.pruning.runtime.accelerators import memory_bytes
 from evoprune.pruning.runtime.pool import S, Setup
 from evoprune.pruning.spec.errors import JobError, MemberLostError
 from evoprune.workers.dispatch import CannotTravelError, RemotePool
@@ -19,13 +21,17 @@ from evoprune.workers.lifeline import describe_exit, start_child, stop_child
 from evoprune.workers.messages import ENVIRONMENT, Reply
 from evoprune.workers.shared import create_memory, map_results
 
+# Members that train together are on one machine, so their sockets need not be open to any other.
+_ON_LOOPBACK = dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo0" if sys.platform == "darwin" else "lo")
+
 
 class ProcessPool(RemotePool[S]):
     """Entering starts the processes, which import torch while the caller is still reading its inputs."""
 
     def __init__(self, devices: list[str], scratch: Path, heartbeat: Callable[[], None] = lambda: None) -> None:
         super().__init__(scratch, heartbeat)
-        self.devices = devices
+        self.devices, self.is_local, self.busy_seconds = devices, True, [0.0] * len(devices)
+        self.device_bytes = min(memory_bytes(torch.device(each)) for each in devices)
         self.processes: list[subprocess.Popen[bytes]] = []
         self._connections: list[Connection] = []
 
@@ -33,6 +39,7 @@ class ProcessPool(RemotePool[S]):
         with ExitStack() as stack:
             self._memory = create_memory()
             stack.callback(os.close, self._memory)
+            environment = _ON_LOOPBACK | dict(os.environ) | ENVIRONMENT
             for device in self.devices:
                 ours, theirs = Pipe()
                 self._connections.append(stack.enter_context(ours))
@@ -41,7 +48,7 @@ class ProcessPool(RemotePool[S]):
                     arguments = [device, str(self.scratch), *map(str, inherited)]
                     # A model's prints must not end up in the command's JSON, so they go to standard error.
                     process = start_child(
-                        "evoprune.workers.member", arguments, pass_fds=inherited, stdout=2, env=os.environ | ENVIRONMENT
+                        "evoprune.workers.member", arguments, pass_fds=inherited, stdout=2, env=environment
                     )
                 self.processes.append(process)
                 stack.callback(stop_child, process)

@@ -18,7 +18,7 @@ from evoprune.pruning.compression.member import Member
 from evoprune.pruning.job.builder import Builder
 from evoprune.pruning.job.inputs import Inputs
 from evoprune.pruning.job.pipeline import Job
-from evoprune.pruning.runtime.pool import isolated
+from evoprune.pruning.runtime.isolation import isolated
 from evoprune.pruning.runtime.snapshots import Snapshots
 from evoprune.pruning.search.context import SearchContext
 from evoprune.pruning.spec.job import JobSpec

@@ -10,8 +10,9 @@ from typing import Any
 from benchmarks.peers.session import Trial, session
 from evoprune.pruning.compression.sparsity.layers import LayerPruner
 from evoprune.pruning.job.inputs import Inputs
-from evoprune.pruning.runtime import replica as replicas
+from evoprune.pruning.runtime import runners
 from evoprune.pruning.runtime.events import Event
+from evoprune.pruning.runtime.replica import Replica
 from evoprune.pruning.search.evolution import search_ncs
 from evoprune.workers.launch import launch
 
@@ -65,10 +66,10 @@ def _timed(function: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-def _start_timing(_: replicas.Replica) -> None:
-    for owner, name in ((replicas, "forward_in_parts"), (LayerPruner, "prune")):
+def _start_timing(_: Replica) -> None:
+    for owner, name in ((runners, "forward_all"), (LayerPruner, "prune")):
         setattr(owner, name, _timed(getattr(owner, name)))
 
 
-def _useful_seconds(_: replicas.Replica) -> float:
+def _useful_seconds(_: Replica) -> float:
     return _USEFUL_SECONDS[0]

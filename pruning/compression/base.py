@@ -1,7 +1,7 @@
 """The contract between a kind of compression and the rest of a job. docs/contributing.md works through an example."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -27,6 +27,7 @@ from evoprune.pruning.spec.job import JobSpec
 from evoprune.pruning.tasks.scores import Array
 
 BITS_UNIT = "bits"
+FINISHED = "finished-"  # begins the names of shared work that serves one checkpoint, and is deleted after it
 Options = tuple[int, ...]  # one for each decision
 # A fixed way to share out a cost. From a strength between 0 and 1, it gives the log of the share that each decision
 # keeps, which must not rise with the strength. The search scales all shares alike to meet the cost exactly.
@@ -108,7 +109,7 @@ class Source:
     changed: State  # the tensors that differ from the dense ones, and any that a compressor keeps for itself
     folder: Path  # of its statistics, which all devices see
     plan: Plan
-    device: torch.device
+    device: torch.device  # that computes. Whatever is returned or kept is on the host.
     warnings: list[str]
     tensor_cache: Cache
     statistics_cache: Cache
@@ -140,9 +141,9 @@ class Source:
         write_tensors(tensors, self.folder / f"{name}.safetensors")
 
     def read(self, name: str) -> State:
-        """Empty if no device has written it."""
+        """On the host. Empty if no device has written it."""
         path = self.folder / f"{name}.safetensors"
-        return load_file(path, device=str(self.device)) if path.exists() else {}
+        return load_file(path) if path.exists() else {}
 
 
 CalibrationCall = Callable[[Source, Replica, Deadline], None]  # The replica's student holds the source's tensors.
@@ -196,8 +197,8 @@ class Compressor(ABC):
         """Stages of calls that write what `apply` needs into the source. Those of one stage run side by side."""
         return []
 
-    def shared_work(self, source: Source, options: Options) -> dict[Hashable, Callable[[Source], int]]:
-        """Costly parts of a candidate, which one device writes for all. Each call returns the bytes that it wrote."""
+    def shared_work(self, source: Source, options: Options, refit: Refit) -> dict[Hashable, Callable[[Source], int]]:
+        """Costly parts of `apply`, which one device writes for all. Each call returns the bytes that it wrote."""
         return {}
 
     def rules(self, source: Source) -> dict[str, Rule]:
@@ -217,8 +218,8 @@ class Compressor(ABC):
         """Whether `gradual` can take the place of `apply` in retraining."""
         return False
 
-    def gradual(self, source: Source, options: Options, parameters: list[Tensor]) -> Constraint:
-        """Reaches the options in the course of training. `parameters` are the student's own `weights`."""
+    def gradual(self, source: Source, options: Options, parameters: Mapping[str, Tensor]) -> Constraint:
+        """Reaches the options in the course of training. `parameters` are those that are being trained."""
         raise NotImplementedError
 
     def attributes(self, tensors: State) -> Attributes:
@@ -261,6 +262,6 @@ class NoPruning(Compressor):
 
 
 def to_stored(weight: Tensor, dtype: torch.dtype) -> Tensor:
-    """Round to the stored dtype. Zeros lose their sign, which would otherwise take room in the packed file."""
+    """In the stored dtype, on the host. Zeros lose their sign, which would otherwise take room in the packed file."""
     rounded = weight.detach().to(dtype)
-    return rounded.where(rounded != 0, 0)
+    return rounded.where(rounded != 0, 0).cpu()

@@ -1,24 +1,53 @@
 """What the kinds of compression share when they record a model on the calibration rows, and refit it."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from evoprune.pruning.data.mixing import mixed
 from evoprune.pruning.models.checkpoints import State
+from evoprune.pruning.models.modes import differentiable
 from evoprune.pruning.models.outputs import ModelInput, forward
-from evoprune.pruning.models.precision import has_bfloat16
+from evoprune.pruning.models.precision import has_bfloat16, is_half
 from evoprune.pruning.models.recording import Recorder, Use
 from evoprune.pruning.models.weights import Weight
 from evoprune.pruning.runtime.clock import Deadline
+from evoprune.pruning.runtime.memory import runs_within
 from evoprune.pruning.runtime.replica import Replica
 
 TALLEST_FISHER = 1024  # With more outputs, their coupling costs more in each refit than it earns.
 WIDEST_GRAM = 8192  # Wider inputs get only the diagonal: the whole matrix would take gigabytes.
 # A convolution has many vectors in each example. Past these counts, more cost time and change nothing.
 _LEAST_ROWS, _ENOUGH_PER_INPUT = 1536, 64
+_SHRUNK = 4
+
+
+def dealt(indices: Sequence[int], calls: int) -> list[list[int]]:
+    """Neighbouring layers for each of that many calls, which run side by side."""
+    return [part.tolist() for part in np.array_split(indices, max(1, min(calls, len(indices))))]
+
+
+def passes(sizes: Mapping[int, int], replica: Replica, deadline: Deadline) -> Iterator[tuple[list[int], Deadline]]:
+    """The layers whose statistics each pass over the data gathers, with its share of the time.
+
+    `sizes` has their bytes, by index. The room is a share of the model's bytes, so a deeper model takes no more passes.
+    """
+    plan = replica.workload.plan
+    # Where memory has run out and batches have shrunk, the room shrinks too.
+    room_bytes = plan.statistics_bytes / (1 if replica.data.most_rows == plan.most_rows else _SHRUNK)
+    parts = runs_within(sizes, room_bytes)
+    for done, part in enumerate(parts):
+        yield part, deadline.share(1 / (len(parts) - done))
+
+
+def gram_bytes(weight: Weight) -> int:
+    """About what `input_statistics` gathers for it."""
+    has_gram = weight.layout.multiplies and weight.inputs <= WIDEST_GRAM
+    return 4 * weight.layout.blocks * weight.inputs**2 if has_gram else 0
 
 
 def calibration_inputs(
@@ -26,7 +55,7 @@ def calibration_inputs(
 ) -> Iterator[ModelInput]:
     """The first rows in batches, of which one shard is taken. There is always one batch, however late it is."""
     examples = replica.workload.splits["calibration"]
-    batches = examples.take(range(min(len(examples), rows))).batches(batch_size)
+    batches = examples.take(range(min(len(examples), rows))).batches(min(batch_size, replica.data.most_rows))
     for index in range(shard, len(batches), shards):
         replica.data.between_batches()
         x, share = batches[index].x.to(replica.worker.device), replica.workload.plan.mixed_share
@@ -80,9 +109,18 @@ def input_statistics(model: nn.Module, weights: list[Weight], batches: Iterable[
     return statistics
 
 
-def keeps_bfloat16(replica: Replica) -> bool:
-    """Whether a bfloat16 model is differentiated as it is. Widened, it would take twice the memory."""
-    return replica.workload.plan.fisher_in_bfloat16 and has_bfloat16(replica.worker.device)
+@contextmanager
+def calibrating_gradients(replica: Replica, parameters: list[Tensor]) -> Iterator[None]:
+    """For backward passes through the student. Widened, a model in half precision would take three times the memory."""
+    model, plan, device = replica.student.model, replica.workload.plan, replica.worker.device
+    tensors = [*model.parameters(), *model.buffers()] if plan.keeps_half_precision else []
+    if device.type == "cpu":  # It has no fast products in float16, nor always in bfloat16.
+        tensors = [each for each in tensors if each.dtype == torch.bfloat16 and has_bfloat16(device)]
+    with (
+        replica.student.placement.differentiating(parameters, plan.calibration_activation_bytes),
+        differentiable(model, parameters, spared=list(filter(is_half, tensors))),
+    ):
+        yield
 
 
 def conjugate_gradients(

@@ -1,7 +1,8 @@
 """The state on one device, which applies recipes to its student, and the calibration that it needs for that."""
 
 import hashlib
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise, zip_longest
@@ -13,6 +14,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 from evoprune.pruning.compression.base import (
+    FINISHED,
     CalibrationCall,
     Compressor,
     Options,
@@ -24,10 +26,15 @@ from evoprune.pruning.compression.composition import Compression
 from evoprune.pruning.compression.quantization.activations import InputRounding
 from evoprune.pruning.compression.quantization.quantizer import Quantizer
 from evoprune.pruning.models.checkpoints import State
+from evoprune.pruning.models.named_devices import stop_watching, watch_for_devices
+from evoprune.pruning.models.outputs import forward
+from evoprune.pruning.runtime.batching import DeviceData
 from evoprune.pruning.runtime.clock import Deadline
 from evoprune.pruning.runtime.memory import Cache, forgo_huge_pages, trim_heap
+from evoprune.pruning.runtime.placement import HOST
 from evoprune.pruning.runtime.pool import Pool, Worker
-from evoprune.pruning.runtime.replica import DeviceData, Replica, Student, Teacher
+from evoprune.pruning.runtime.replica import Replica
+from evoprune.pruning.runtime.runners import Student, Teacher
 from evoprune.pruning.runtime.workload import Workload
 
 
@@ -122,18 +129,23 @@ class MemberSetup:
         if workload.plan.trim_heap_every:
             forgo_huge_pages()
         data = DeviceData(workload, worker)
-        teacher = Teacher(workload.dense.build(own=set()).to(worker.device), data)
+        teacher = Teacher(workload.dense.build(own=set()), data, is_resident=workload.plan.resident_models > 1)
+        if _names_another_device(teacher):
+            workload = data.workload = replace(workload, dense=replace(workload.dense, names_a_device=True))
         changing = [name for compressor in compression.compressors for name in compressor.tensors]
         changing += [weight.name for weight in compression.layers]
         vectors = [*workload.vectors, *_batch_norm_statistics(teacher.model, workload.dense.state)]
-        student = Student(teacher, dict.fromkeys([*changing, *vectors]), compression.attributes)
+        is_resident = workload.plan.resident_models > 0
+        student = Student(teacher, dict.fromkeys([*changing, *vectors]), compression.attributes, is_resident)
         owners = {name.rpartition(".")[0] for name in workload.vectors}  # What is excluded keeps its statistics too.
         floats = (name for name in vectors if workload.dense.state[name].is_floating_point())
         student.vectors = [name for name in floats if name.rpartition(".")[0] in owners]
         if compression.quantization and compression.quantization.in_onnx:
             student.on_change = InputRounding(student.model, compression.quantization).follow
         sources = Sources(workload, worker.scratch, worker.device, worker.warnings)
-        return Member(worker, workload, data, teacher, student, compression, sources)
+        member = Member(worker, workload, data, teacher, student, compression, sources)
+        worker.make_room = member.make_room
+        return member
 
     def input_files(self) -> list[tuple[Path, list[Path]]]:
         return self.workload.input_files()
@@ -145,8 +157,42 @@ def calibrate(pool: Pool[Member], compression: Compression, source: Source, dead
         pool.run([partial(_calibrate_checkpoint, source.path, call, deadline) for call in stage])
 
 
+@contextmanager
+def sharing_refits(
+    pool: Pool[Member], compression: Compression, source: Source, recipes: Sequence[Recipe], deadline: Deadline
+) -> Iterator[None]:
+    """Around building those recipes with a full refit. Where they would leave devices idle, all refit layers first."""
+    first, *later = compression.compressors
+    work: dict[Any, Callable[[Source], int]] = {}
+    # Across machines, the layers would take longer to reach every device than to refit.
+    if len(recipes) % len(pool.devices) and pool.is_local and not later:
+        for recipe in recipes:
+            work |= first.shared_work(source, recipe.options[: len(first.decisions)], Refit("full", deadline))
+    pool.run([partial(on_source, source.path, work[key]) for key in sorted(work)])
+    try:
+        yield
+    finally:
+        for path in source.folder.glob(f"{FINISHED}*") if work else ():
+            path.unlink()
+
+
+def on_source(path: Path | None, call: Callable[[Source], int], member: Member) -> int:
+    return call(member.sources.of(path))
+
+
 def time_layers(member: Member) -> dict[str, Any]:
-    return {key: each for kind in member.compression.compressors for key, each in kind.time_layers(member).items()}
+    with member.timing(member.teacher):
+        return {key: each for kind in member.compression.compressors for key, each in kind.time_layers(member).items()}
+
+
+def _names_another_device(teacher: Teacher) -> bool:
+    """Code that passed the check on the CPU may still make its tensors there, or on the first GPU."""
+    dense, data = teacher.data.workload.dense, teacher.data
+    if data.device == HOST or dense.by_keywords or dense.names_a_device:
+        return False
+    watch_for_devices(teacher.model)
+    forward(teacher.model, data.batches("probe")[0].x[:2])
+    return stop_watching(teacher.model)
 
 
 def _pending_calibration(source: Source, compressors: Sequence[Compressor]) -> Iterator[list[CalibrationCall]]:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from evoprune.pruning.models.outputs import ModelInput, Named
+from evoprune.pruning.models.outputs import ModelInput, Named, moved, tensors_of
 from evoprune.pruning.models.tensors import as_bytes
 from evoprune.pruning.spec.errors import SpecError
 
@@ -21,7 +21,7 @@ MASK = "attention_mask"
 GROUP = "group"
 WORD_TOKEN, WORD_START = "word token", "word start"  # [rows, time]: whether it is part of a word, and the first part
 Rows = Tensor | slice
-_CPU_CACHE_BYTES, _GPU_CACHE_BYTES = 128 << 20, 2 << 30  # of each split's batches
+_CACHE_BYTES = 128 << 20  # of each split's batches
 
 LEAST_ROWS = 2
 
@@ -37,9 +37,17 @@ class Batch:
         assert self.y is not None
         return self.y
 
+    @property
+    def size_bytes(self) -> int:
+        return sum(each.nbytes for each in (*tensors_of(self.x), self.y, *self.extras.values()) if each is not None)
+
+    def __getitem__(self, rows: Rows) -> "Batch":
+        extras = {name: each[rows] for name, each in self.extras.items()}
+        return Batch(self.x[rows], None if self.y is None else self.y[rows], extras)
+
     def to(self, device: torch.device) -> "Batch":
-        extras = {name: each.to(device) for name, each in self.extras.items()}
-        return Batch(self.x.to(device), None if self.y is None else self.y.to(device), extras)
+        x = moved(self.x, device) if isinstance(self.x, Tensor) else self.x.to(device)
+        return Batch(x, *moved((self.y, self.extras), device))
 
 
 @dataclass(frozen=True)
@@ -117,7 +125,7 @@ class Examples:
 
 
 class Batches:
-    """Made on demand. With a device, the first are cached there as far as they fit; the latest always is.
+    """Made on demand. With a device, the first are cached on the host as far as they fit; the latest always is.
 
     An LRU cache would never hit, since every candidate scans the batches in the same order.
     """
@@ -125,7 +133,7 @@ class Batches:
     def __init__(self, examples: Examples, parts: Sequence[Rows], device: torch.device | None) -> None:
         self._examples, self._parts, self._device = examples, parts, device
         self._cache: dict[int, Batch] = {}
-        self._free_bytes = _GPU_CACHE_BYTES if device and device.type != "cpu" else _CPU_CACHE_BYTES
+        self._free_bytes = _CACHE_BYTES
         self._latest = -1
 
     def __len__(self) -> int:
@@ -136,19 +144,27 @@ class Batches:
         rows = torch.arange(len(self._examples))
         return torch.cat([rows[part] for part in self._parts])
 
+    def divided(self, most_rows: int) -> "Batches":
+        """The same rows in the same order, in batches of at most so many."""
+        rows, parts = torch.arange(len(self._examples)), list[Rows]()
+        for part in self._parts:
+            count = math.ceil(len(rows[part]) / most_rows)
+            parts += rows[part].tensor_split(count) if count > 1 else [part]
+        return Batches(self._examples, parts, self._device)
+
     def __iter__(self) -> Iterator[Batch]:
         return (self[index] for index in range(len(self)))
 
     def __getitem__(self, index: int) -> Batch:
         if index not in self._cache:
-            batch = self._examples.collator.batch(self._examples, self._parts[index])
-            self._cache[index] = batch if self._device is None else batch.to(self._device)
-            if isinstance(batch.x, Tensor):
-                self._free_bytes -= batch.x.nbytes
+            self._cache[index] = self._examples.collator.batch(self._examples, self._parts[index])
+            self._free_bytes -= self._cache[index].size_bytes
             if self._device is None or self._free_bytes < 0:
                 self._cache.pop(self._latest, None)
                 self._latest = index
-        return self._cache[index]
+        if self._device is None or self._device.type == "cpu":
+            return self._cache[index]
+        return self._cache[index].to(self._device)
 
 
 def row_bytes(row: Tensor) -> bytes:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -11,10 +11,9 @@ from torch.utils._pytree import tree_map_only
 
 from evoprune.pruning.data.examples import PADDING, Batch, Collator, Examples, Rows, by_length, row_bytes
 from evoprune.pruning.models.architectures import Translator
-from evoprune.pruning.models.outputs import Convention, ModelInput, Tokens, forward
+from evoprune.pruning.models.outputs import Convention, ModelInput, Outputs, Tokens, forward
 from evoprune.pruning.spec.errors import SpecError
 
-T = TypeVar("T")
 _LEAST_LINE_TOKENS = 4  # Shorter lines, such as blank ones, recur in any text.
 
 _CHECK_END_EVERY = 4  # decoding steps: each check makes a GPU wait
@@ -64,6 +63,15 @@ class TextCollator(Collator):
         return replace(super().batch(examples, rows), x=Tokens((examples.x[rows],), self.convention))
 
 
+def in_stretches(rows: int, batch_size: int, least_rows: int) -> list[Tensor]:
+    """Batches of running text in which row i goes on from row i of the batch before, for at least `least_rows`.
+
+    A recurrent model then reads several stretches at once, and begins each with no state. The last may end early.
+    """
+    steps = max(-(-rows // batch_size), min(least_rows, rows))
+    return [torch.arange(step, rows, steps) for step in range(steps)]
+
+
 class StatefulRunner:
     """Runs a model so that each recurrent layer starts where it ended in the call before, whatever `forward` takes."""
 
@@ -76,13 +84,18 @@ class StatefulRunner:
         if isinstance(examples.collator, TextCollator) and examples.collator.convention.takes_state:
             self._layers.append(model)  # It is given back the state that it returns.
         self._states: dict[nn.Module, Any] = {}
+        self._rows = 0
 
     @property
     def has_state(self) -> bool:
         return bool(self._layers)
 
-    def step(self, x: ModelInput, run: Callable[[nn.Module, ModelInput], T]) -> T:
+    def step(self, x: ModelInput, run: Callable[[nn.Module, ModelInput], Outputs]) -> Outputs:
         """Row i goes on from row i of the call before. Gradients stop at the border."""
+        if len(x) < self._rows:  # A stretch has ended, but the state still has its row.
+            filled = x[torch.arange(self._rows).clamp(max=len(x) - 1)]
+            return tuple(each[: len(x)] for each in self.step(filled, run))
+        self._rows = len(x)
         # A model that returns its state passes it to its layers itself. Otherwise the hooks do.
         waiting = {self._model: self._states[self._model]} if self._model in self._states else self._states
         self._states = {}

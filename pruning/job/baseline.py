@@ -136,7 +136,7 @@ def _examine(split: Split, decode: bool, replica: Replica) -> tuple[Scores, str 
         return scores, None
     predicted = y = torch.cat(predictions)
     if len(predicted):
-        y = torch.cat([batch.targets.flatten() for batch in replica.data.batches(split)])
+        y = torch.cat([batch.targets.flatten().cpu() for batch in replica.data.batches(split)])
     return scores, replica.workload.task.near_chance(scores, predicted, y)
 
 

@@ -7,8 +7,9 @@ from functools import partial
 from pathlib import Path
 
 from evoprune.pruning.compression.base import Options, Recipe
-from evoprune.pruning.compression.member import Member
+from evoprune.pruning.compression.member import Member, sharing_refits
 from evoprune.pruning.runtime.clock import Deadline
+from evoprune.pruning.runtime.teams import run_in_teams
 from evoprune.pruning.search.context import SearchContext
 from evoprune.pruning.search.given import can_be_child
 from evoprune.pruning.training.checkpoints import Checkpoint, build, build_child
@@ -23,6 +24,7 @@ class Builder:
 
     def __init__(self, context: SearchContext) -> None:
         self._pool, self._clock, self._plan = context.evaluator.pool, context.clock, context.evaluator.workload.plan
+        self._compression, self._source = context.space.compression, context.evaluator.source
         self.built: dict[Options, Checkpoint] = {}
         self.ways: dict[Options, Build] = {}  # for those that are not refitted from the dense model
         self.seconds_each = 1e-3  # of wall time
@@ -50,11 +52,16 @@ class Builder:
             deadline = self._clock.share(_TIME_SHARE * (1 + index // devices) / turns)
             way = self.ways.get(recipe.options, partial(build, None, self._thorough))
             calls.append(partial(way, recipe, path, deadline))
-        for checkpoint in self._pool.run(calls):
+        refitted = [recipe for recipe in new if recipe.options not in self.ways and self._thorough]
+        trains = self._plan.distill_steps or all(recipe.options in self.ways for recipe in new)
+        with sharing_refits(self._pool, self._compression, self._source, refitted, self._clock.share(_TIME_SHARE)):
+            shared_seconds = time.time() - started
+            made = run_in_teams(self._pool, calls, self._plan.most_trainers if trains else 1)
+        for checkpoint in made:
             self.built[checkpoint.recipe.options] = checkpoint
             self._clock.intervened |= checkpoint.cut_short
             self.seconds_each = (time.time() - started) / turns / min(devices, 2)
-            self._pair_seconds = checkpoint.untrained_seconds * math.ceil(2 / devices)
+            self._pair_seconds = checkpoint.untrained_seconds * math.ceil(2 / devices) + 2 * shared_seconds / len(new)
         return [self.built[recipe.options] for recipe in recipes]
 
     def out_of_time(self, pairs: int = 1) -> bool:

@@ -6,13 +6,14 @@ from typing import Any
 
 from evoprune.pruning.runtime.events import Event, Listener, Phase
 from evoprune.pruning.runtime.snapshots import Snapshot
+from evoprune.pruning.runtime.usage import Usage
 
 _MOST_VALUES, _LEAST_ROWS = 4000, 20  # of the history, so that a long search's report stays small
 
 
 class Journal:
-    def __init__(self, emit: Listener, snapshot: Snapshot) -> None:
-        self._emit = emit
+    def __init__(self, emit: Listener, snapshot: Snapshot, usage: Usage) -> None:
+        self._emit, self.usage = emit, usage
         self._phase: Phase = "check"
         self.warnings = snapshot.warnings
         self.history = snapshot.history  # each member's fitness by generation
@@ -22,6 +23,7 @@ class Journal:
         if event.phase == "search" and self.axes:
             event, self.axes = replace(event, data=event.data | {"plan": self.axes}), {}
         self._phase = event.phase
+        self.usage.enter(event.phase)
         if event.kind == "generation":
             self._add_generation(event)
         self._emit(event)

@@ -24,8 +24,11 @@ from evoprune.pruning.report.outcome import Delivery, Outcome, Searched, Selecti
 from evoprune.pruning.report.writing import write_report
 from evoprune.pruning.runtime.clock import Clock
 from evoprune.pruning.runtime.events import Event, Listener, Phase
-from evoprune.pruning.runtime.pool import Pool, isolated
+from evoprune.pruning.runtime.isolation import isolated
+from evoprune.pruning.runtime.pool import Pool
 from evoprune.pruning.runtime.snapshots import REPEATED_SEARCH, Snapshots
+from evoprune.pruning.runtime.timing import using_threads
+from evoprune.pruning.runtime.usage import Usage
 from evoprune.pruning.search.classic import search_classic
 from evoprune.pruning.search.context import Limit, Search, SearchContext, SearchResult
 from evoprune.pruning.search.evaluator import Evaluator
@@ -88,15 +91,17 @@ class Job:
     ) -> None:
         snapshots.open(inputs.fingerprints)
         saved = snapshots.state
-        self._fingerprint = inputs.fingerprints[0]
+        self._fingerprint, self._cores = inputs.fingerprints[0], cores
         self._inputs = inputs.with_defaults(saved.defaults)
         self.spec, self._pool, self._snapshots = self._inputs.spec, pool, snapshots
         saved.defaults = self._inputs.defaults | saved.defaults
-        self._hardware = saved.hardware = saved.hardware or hardware_of(self.spec, pool.devices, cores)
+        self._hardware = saved.hardware = saved.hardware or hardware_of(
+            self.spec, pool.devices, cores, pool.device_bytes
+        )
         limit_seconds = parse_duration(self.spec.time_limit) if self.spec.time_limit else math.inf
         self._clock = Clock(started - saved.seconds, limit_seconds)
         self._clock.intervened = saved.time_limit_reached
-        self._journal = Journal(emit, saved)
+        self._journal = Journal(emit, saved, Usage(pool, started))
         snapshots.before_write = self._note_time
 
     def check_and_split(self) -> None:
@@ -104,7 +109,10 @@ class Job:
         spec, pool, saved = self.spec, self._pool, self._snapshots.state
         resuming = ", to resume from a snapshot" if self._snapshots.resumed else ""
         self._begin("check", f"Loading the model and the data{resuming}")
-        self.prepared = prepare_job(self._inputs, self._hardware, saved)
+        device = torch.device(pool.devices[0] if pool.is_local else "cpu")
+        # Beside GPUs the host's cores are idle, and their number is the same however many GPUs the job has.
+        with using_threads(self._cores if self._hardware.gpu else 1):
+            self.prepared = prepare_job(self._inputs, self._hardware, saved, device)
         spec = self.spec = self.prepared.spec
         workload, compression = self.prepared.workload, self.prepared.compression
         saved.plan, saved.revision = asdict(workload.plan), workload.dense.revision
@@ -285,6 +293,7 @@ class Job:
             selection=selection,
             delivery=delivery,
             devices=self._pool.devices,
+            usage=self._journal.usage.figures(),
             clock=self._clock,
             warnings=self._journal.warnings,
             history=self._journal.history,

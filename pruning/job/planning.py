@@ -8,6 +8,8 @@ import math
 from dataclasses import dataclass, replace
 
 from evoprune.pruning.compression.composition import Compression
+from evoprune.pruning.job.device_memory import Footprint, fitted_to_device, host_training_bytes
+from evoprune.pruning.models.inspection import Activations
 from evoprune.pruning.models.weights import Weight
 from evoprune.pruning.runtime.plan import Plan
 from evoprune.pruning.runtime.snapshots import Hardware
@@ -15,6 +17,7 @@ from evoprune.pruning.spec.job import JobSpec
 from evoprune.pruning.spec.metrics import COSINE, KL, OUTPUT_ERROR
 from evoprune.pruning.spec.quantities import EFFORTS
 from evoprune.pruning.tasks.budgets import ESTIMATE
+from evoprune.pruning.training.loop import LEAST_BATCH_NORM_ROWS
 
 _GPU_SPEED = 100  # in cores. It is a cautious guess, and has not been measured.
 _SLOW_REFIT_MACS = 1.5e10  # for one step of ADMM over all weights, as from DistilBERT up
@@ -31,6 +34,11 @@ _GAIN_IN_DISTANCE, _GAIN_IN_ANSWERS = 2.5, 4.0  # about what MiniLM's cosine and
 _VECTORS_PER_PRODUCT = 512  # With fewer, a CPU spends its time on reading the weights.
 _SPARSE_RATE = 0.6  # of the rate for narrow models; chosen on LeNet-300 and ResNet-14
 _ROWS_FOR_A_DISTANCE, _MOST_GROUP_FACTOR = 2400, 2
+# What each device of a team must have to do in a step: vectors through each weight, and multiply-adds. The figures for
+# a CPU are from benchmarks/devices. That for a GPU is a guess from NVLink's rated speed.
+_VECTORS_PER_TRAINER, _GPU_VECTORS_PER_TRAINER, _MACS_PER_TRAINER = 512, 2048, 1e8
+_STRETCH_ROWS = 8
+_LARGE_GPU_DISTILLATION_MACS = 1e14  # Large products keep a GPU busy: this is at most three minutes of an H100.
 _MB = 1 << 20
 
 
@@ -43,6 +51,9 @@ class ModelCost:
     outputs: int  # numbers
     model_bytes: int
     hardware: Hardware
+    activations: Activations
+    has_batch_norm: bool = False
+    carries_state: bool = False  # from one window of running text to the next
     rows_per_unit: float = 1.0  # such as the passages of a query, which count as one example in a bound
 
     @property
@@ -80,12 +91,42 @@ def max_examples(spec: JobSpec, cost: ModelCost, has_labels: bool = True) -> int
 
 
 def make_plan(spec: JobSpec, compression: Compression, cost: ModelCost, train_rows: int) -> Plan:
+    plan = _plan_of_work(spec, compression, cost, train_rows)
+    trained_rows = plan.gradient_batch_size if plan.distill_steps or plan.recovery_rounds else 0
+    trained_rows = plan.train_batch_size if spec.epochs else trained_rows
+    plan = replace(plan, most_trainers=_most_trainers(compression, cost, trained_rows))
+    if cost.hardware.gpu:
+        footprint = Footprint(cost.model_bytes, compression.layers, cost.activations, cost.outputs)
+        plan = fitted_to_device(plan, footprint, cost.hardware.device_bytes, trained_rows)
+        plan = replace(
+            plan,
+            latency_batch_size=spec.latency_batch_size or min(plan.latency_batch_size, plan.most_rows),
+            stretch_rows=_STRETCH_ROWS if cost.carries_state else 0,
+            caches_masks=False,  # A GPU masks a layer sooner than the host can read one.
+        )
+    return replace(plan, held_out_batch_size=plan.latency_batch_size if spec.runtime == "onnx" else plan.batch_size)
+
+
+def _most_trainers(compression: Compression, cost: ModelCost, rows: int) -> int:
+    """Each must compute for longer than it takes them to sum their gradients."""
+    if cost.carries_state:
+        return 1
+    by_rows = rows // (LEAST_BATCH_NORM_ROWS if cost.has_batch_norm else 1)
+    return max(1, min(by_rows, int(rows / _rows_per_trainer(compression, cost))))
+
+
+def _rows_per_trainer(compression: Compression, cost: ModelCost) -> float:
+    vectors = _GPU_VECTORS_PER_TRAINER if cost.hardware.gpu else _VECTORS_PER_TRAINER
+    weights = sum(weight.size for weight in compression.weights)
+    return max(vectors * weights, _MACS_PER_TRAINER * cost.speed) / cost.macs
+
+
+def _plan_of_work(spec: JobSpec, compression: Compression, cost: ModelCost, train_rows: int) -> Plan:
     plan = _standard_plan(spec, compression, cost, train_rows)
     if sum(weight.refit_macs for weight in compression.weights) > _SLOW_REFIT_MACS * cost.speed:
         plan = _with_slow_refits(plan, spec, compression, cost)
-    plan = replace(plan, held_out_batch_size=plan.latency_batch_size if spec.runtime == "onnx" else plan.batch_size)
 
-    can_train = plan.distill_steps or not plan.trim_heap_every  # A large model may have no room for it.
+    can_train = plan.distill_steps or not plan.trim_heap_every  # A large model may have no time for it.
     by_default = plan.method == "auto" and spec.distill_steps is None and not spec.epochs
     if compression.changes_shapes and by_default and can_train:
         plan = _with_recovery(plan, compression, cost, train_rows)
@@ -177,6 +218,8 @@ def _standard_plan(spec: JobSpec, compression: Compression, cost: ModelCost, tra
         gradient_batch_size=gradient_batch_size,
         fisher_batch_size=_fisher_batch_size(gradient_batch_size, statistics_rows, least=2),
         train_batch_size=spec.train_batch_size or min(max(4, train_batch_size), 2 * cost.fitting_rows),
+        most_rows=1 << 20,
+        stretch_rows=0,
         channels_last=False,
         method=method,
         search_refit_macs=search_refit_macs,
@@ -184,7 +227,7 @@ def _standard_plan(spec: JobSpec, compression: Compression, cost: ModelCost, tra
         admm_steps=60,
         admm_first_penalty=0.05,
         admm_bfloat16_macs=1e7,
-        fisher_in_bfloat16=False,
+        caches_masks=True,
         extra_refit_seconds=sum(each.refit_macs for each in unrefitted) / (_REFIT_MACS_PER_SECOND * cost.speed),
         population=cost.hardware.population,
         generations=0,
@@ -213,6 +256,16 @@ def _standard_plan(spec: JobSpec, compression: Compression, cost: ModelCost, tra
         rule_margin=math.inf,
         latency_batch_size=spec.latency_batch_size or min(cost.rows(1e11, 1, 64), 4 * cost.fitting_rows),
         latency_threads=cost.hardware.latency_threads,
+        calibration_calls=2,
+        most_trainers=1,
+        resident_models=2,
+        keeps_half_precision=False,
+        offload_window_bytes=0,
+        statistics_bytes=max(2048 * _MB, cost.model_bytes // 2),
+        calibration_activation_bytes=0,
+        training_bytes=host_training_bytes(cost.model_bytes),
+        training_activation_bytes=0,
+        expected_peak_bytes=None,
         tensor_cache_bytes=1024 * _MB,
         statistics_cache_bytes=2048 * _MB,
         probe_cache_bytes=512 * _MB,
@@ -229,25 +282,28 @@ def _with_slow_refits(plan: Plan, spec: JobSpec, compression: Compression, cost:
     slower_still = not (cost.hardware.gpu or cost.hardware.bfloat16 or spec.target)
     batch_size = min(cost.fitting_rows, cost.rows(2e10, 1, 32))
     steps = cost.rows((1.1e12 if slower_still else 2e12) / batch_size, 0, 120)
-    # Distillation holds about four fp32 numbers for each weight, which a model in half precision has no room for.
-    if 17 * sum(weight.size for weight in weights) > 2.5 * cost.model_bytes + 5e8:
-        steps = 0
+    trained_rows = batch_size
+    if cost.hardware.gpu:  # Two checkpoints are built at once, so half of the devices can train each.
+        trained_rows = max(batch_size, cost.hardware.population // 2 * math.ceil(_rows_per_trainer(compression, cost)))
+        trained_rows = min(trained_rows, 4 * cost.fitting_rows, 256)
+        steps = cost.rows(_LARGE_GPU_DISTILLATION_MACS / trained_rows, 0, 120)
     if spec.distill_steps is not None:
         steps = spec.distill_steps
     statistics_rows = cost.rows(1.5e12, 16, max(_rows_to_refit(weights), 32))
     probe_rows = min(plan.probe_rows, cost.rows(8e10, 2, 2048))
     plan = replace(
         plan,
-        calibration_rows=max(statistics_rows, steps * batch_size),
+        calibration_rows=max(statistics_rows, steps * trained_rows),
         statistics_rows=statistics_rows,
         probe_rows=min(3 * probe_rows, 4 * cost.fitting_rows) if narrows else probe_rows,
         batch_size=min(cost.fitting_rows, cost.rows(2e10, 1, 64)),
-        gradient_batch_size=batch_size,
+        gradient_batch_size=trained_rows,
         fisher_batch_size=_fisher_batch_size(batch_size, statistics_rows, least=4),
         admm_steps=16 if slower_still else 32,
         admm_first_penalty=0.15 if slower_still else 0.07,
         admm_bfloat16_macs=0,
-        fisher_in_bfloat16=True,
+        keeps_half_precision=True,
+        calibration_calls=cost.hardware.population if cost.hardware.gpu else 2,
         extra_refit_seconds=0.0,
         survey_size=0,
         distill_steps=steps,

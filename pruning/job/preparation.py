@@ -11,6 +11,7 @@ from evoprune.pruning.compression.base import InspectedModel
 from evoprune.pruning.compression.composition import Compression
 from evoprune.pruning.data.examples import Examples, draw
 from evoprune.pruning.data.mixing import takes_mixed_inputs
+from evoprune.pruning.data.text import StatefulRunner
 from evoprune.pruning.export.onnx_session import ONNX_MODULES, onnx_module
 from evoprune.pruning.job.inputs import Inputs
 from evoprune.pruning.job.outputs import fit_outputs
@@ -18,9 +19,12 @@ from evoprune.pruning.job.planning import ModelCost, make_plan, max_examples, se
 from evoprune.pruning.job.splits import assign_rows, split_data, with_training_rows
 from evoprune.pruning.models.inspection import Inspection, check_behaviour, inspect_model, takes_channels_last
 from evoprune.pruning.models.loading import load_model
+from evoprune.pruning.models.named_devices import stop_watching, watch_for_devices
+from evoprune.pruning.models.outputs import ModelInput
 from evoprune.pruning.models.precision import has_bfloat16
 from evoprune.pruning.models.pretrained.base import Pretrained
 from evoprune.pruning.report.outcome import ModelFacts
+from evoprune.pruning.runtime.placement import HOST, borrowed
 from evoprune.pruning.runtime.plan import Plan
 from evoprune.pruning.runtime.snapshots import Hardware, Snapshot
 from evoprune.pruning.runtime.workload import Split, Workload
@@ -36,6 +40,7 @@ from evoprune.pruning.training.retraining import trained_vectors
 _INSPECTION_ROWS, _INSPECTION_BATCH_SIZE, _INSPECTION_MACS = 32, 8, 3e10
 _SAMPLE_ROWS, _SAMPLE_MACS = 2048, 1e10  # for what a few rows do not show, such as a branch that is rarely taken
 _SPREAD_MACS = 3e11
+_HOST_MODEL_BYTES = 1 << 29
 _SCORED: tuple[Split, ...] = "search", "holdout", "test"
 
 
@@ -51,18 +56,24 @@ class PreparedJob:
     warnings: list[str]
 
 
-def hardware_of(spec: JobSpec, devices: list[str], cores: int) -> Hardware:
+def hardware_of(spec: JobSpec, devices: list[str], cores: int, device_bytes: int = 0) -> Hardware:
     gpus = sum(device != "cpu" for device in devices)
     return Hardware(
         gpu=gpus > 0,
         bfloat16=has_bfloat16(torch.device("cpu")),
         population=spec.population or max(LEAST_POPULATION, gpus),
         latency_threads=spec.latency_threads or cores,
+        device_bytes=device_bytes,
     )
 
 
-def prepare_job(inputs: Inputs, hardware: Hardware, earlier: Snapshot | None = None) -> PreparedJob:
-    """A job that resumes keeps the revision and the plan of its `earlier` start."""
+def prepare_job(
+    inputs: Inputs, hardware: Hardware, earlier: Snapshot | None = None, device: torch.device = HOST
+) -> PreparedJob:
+    """A job that resumes keeps the revision and the plan of its `earlier` start.
+
+    A large model's passes over whole examples borrow `device`, since the host would take minutes for them.
+    """
     spec, warnings, earlier = inputs.spec, list[str](), earlier or Snapshot()
     if inputs.own_score is None and any(budget.metric == OWN_SCORE for budget in spec.budgets):
         raise SpecError("budget: 'score' is your own function's, which only evoprune.prune(score=...) can be given.")
@@ -71,6 +82,9 @@ def prepare_job(inputs: Inputs, hardware: Hardware, earlier: Snapshot | None = N
     dense, pretrained = load_model(spec, inputs.model, inputs.open, earlier.revision)
     inputs.limits.check_model(sum(dense.state[names[0]].nbytes for names in dense.tied))
     model = dense.build(own=set())
+    model_bytes = sum(parameter.nbytes for parameter in model.parameters())
+    device = device if model_bytes > _HOST_MODEL_BYTES else HOST
+    watch_for_devices(model)
     datasets = load_datasets(inputs, model, pretrained, warnings)
     spec, sets = with_own_f1(spec, datasets.task), datasets.examples
     has_labels = sets["data"].y is not None
@@ -78,7 +92,9 @@ def prepare_job(inputs: Inputs, hardware: Hardware, earlier: Snapshot | None = N
     divided = split_data(sets, datasets.task, share, spec.seed, warnings)
 
     sample = divided.search.take(draw(divided.search, _SAMPLE_ROWS, set(), spec.seed)[0])
-    inspection = _inspect(model, sample, pretrained.keywords, warnings)
+    with borrowed(model, device):
+        inspection = _inspect(model, sample, device, pretrained.keywords, warnings)
+    dense = replace(dense, names_a_device=stop_watching(model))
     task = datasets.task.tuned(inspection.outputs)
     may_end_in_relu = spec.model == "builtin:mlp" and "final_activation" not in spec.model_args
     if may_end_in_relu and task.name == "regression" and has_labels:
@@ -91,8 +107,11 @@ def prepare_job(inputs: Inputs, hardware: Hardware, earlier: Snapshot | None = N
         macs=max(macs, prunable / 8),  # Looking up embeddings takes time too.
         positions=task.positions(divided.search),
         outputs=inspection.outputs[0].numel(),
-        model_bytes=sum(parameter.nbytes for parameter in model.parameters()),
+        model_bytes=model_bytes,
         hardware=hardware,
+        activations=inspection.activations,
+        has_batch_norm=any(isinstance(each, nn.modules.batchnorm._BatchNorm) for each in model.modules()),
+        carries_state=divided.search.running and StatefulRunner(model, divided.search).has_state,
         rows_per_unit=len(divided.search) / divided.search.units,
     )
     most = earlier.plan.get("max_examples", max_examples(spec, cost, has_labels))
@@ -101,9 +120,11 @@ def prepare_job(inputs: Inputs, hardware: Hardware, earlier: Snapshot | None = N
     channels_last = not hardware.gpu and takes_channels_last(model, sample.take([0, 1]).inputs(2)[0])
     plan = make_plan(spec, compression, cost, len(sets.get("train", ())))
     plan = replace(plan, search_share=share, max_examples=most, channels_last=channels_last)
+    batch_size = _INSPECTION_ROWS if device == HOST else min(_INSPECTION_ROWS, max(plan.most_rows, 2))
     trial_rows = sample.take(range(min(len(sample), cost.rows(_SAMPLE_MACS, 16, 256))))
-    if plan.later_mixed_share and not takes_mixed_inputs(model, trial_rows.inputs(_INSPECTION_ROWS)):
-        plan = replace(plan, mixed_share=0.0, later_mixed_share=0.0)
+    with borrowed(model, device):
+        if plan.later_mixed_share and not takes_mixed_inputs(model, _inputs_on(device, trial_rows, batch_size)):
+            plan = replace(plan, mixed_share=0.0, later_mixed_share=0.0)
     plan = replace(plan, **{each.name: earlier.plan[each.name] for each in fields(Plan) if each.name in earlier.plan})
     trains_vectors = spec.epochs or compression.changes_shapes or compression.quantization
     # Where a budget is a share of an output's standard deviation, that must be known well.
@@ -114,7 +135,8 @@ def prepare_job(inputs: Inputs, hardware: Hardware, earlier: Snapshot | None = N
         else cost.rows(_SAMPLE_MACS, 4, 512)
     )
     fitting_rows = sample.take(range(min(len(sample), rows)))
-    task, divergence = fit_outputs(spec, model, task, list(fitting_rows.batches(_INSPECTION_ROWS)))
+    with borrowed(model, device):
+        task, divergence = fit_outputs(spec, model, task, list(fitting_rows.batches(batch_size, device)))
     splits = assign_rows(sets, divided, task, plan, spec, warnings)
     _check_depths(spec, task, splits["search"])
     labelled = [splits[name].y is not None for name in _SCORED if name in splits]
@@ -158,21 +180,27 @@ def prepare_job(inputs: Inputs, hardware: Hardware, earlier: Snapshot | None = N
     return PreparedJob(spec, workload, compression, pretrained, facts, cost, settled, warnings)
 
 
-def _inspect(model: nn.Module, sample: Examples, well_behaved: bool, warnings: list[str]) -> Inspection:
-    def first(rows: int) -> Examples:
-        return sample.take(range(min(rows, len(sample))))
+def _inputs_on(device: torch.device, examples: Examples, batch_size: int) -> list[ModelInput]:
+    return [batch.x for batch in examples.batches(batch_size, device)]
+
+
+def _inspect(
+    model: nn.Module, sample: Examples, device: torch.device, well_behaved: bool, warnings: list[str]
+) -> Inspection:
+    def first(rows: int, batch_size: int) -> list[ModelInput]:
+        return _inputs_on(device, sample.take(range(min(rows, len(sample)))), batch_size)
 
     try:
-        inspection = inspect_model(model, first(2).inputs(2))
+        inspection = inspect_model(model, first(2, 2))
         macs = max(sum(inspection.macs.values()), 1)
         rows = min(_INSPECTION_ROWS, max(2, int(_INSPECTION_MACS / macs)))
         if not well_behaved:
-            warnings += check_behaviour(model, max(first(rows).inputs(rows), key=len), sample.source)
+            warnings += check_behaviour(model, max(first(rows, rows), key=len), sample.source)
         if rows > 2:
-            inspection = inspect_model(model, first(rows).inputs(_INSPECTION_BATCH_SIZE))
+            inspection = inspect_model(model, first(rows, _INSPECTION_BATCH_SIZE))
         unused = any(each.dim() > 1 and name not in inspection.used for name, each in model.named_parameters())
         if unused and _SAMPLE_MACS / macs > rows:
-            more = first(int(_SAMPLE_MACS / macs)).inputs(_INSPECTION_BATCH_SIZE)
+            more = first(int(_SAMPLE_MACS / macs), _INSPECTION_BATCH_SIZE)
             inspection = replace(inspect_model(model, more), outputs=inspection.outputs)
     except SpecError:
         raise

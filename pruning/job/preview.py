@@ -13,7 +13,8 @@ from evoprune.pruning.job.inputs import Inputs
 from evoprune.pruning.job.preparation import PreparedJob, hardware_of, prepare_job
 from evoprune.pruning.job.splits import capped
 from evoprune.pruning.runtime.events import plain
-from evoprune.pruning.runtime.pool import InProcessPool, isolated
+from evoprune.pruning.runtime.isolation import isolated
+from evoprune.pruning.runtime.pool import InProcessPool
 from evoprune.pruning.runtime.scoring import score
 from evoprune.pruning.search.narrowing_round import Pass
 from evoprune.pruning.spec.job import LEAST_POPULATION

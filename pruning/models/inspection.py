@@ -29,11 +29,20 @@ _TOLERANCE = 0.02  # of the outputs' size; far above rounding, even in half prec
 
 
 @dataclass(frozen=True)
+class Activations:
+    """Of one example, in the batch in which they were largest."""
+
+    widest_bytes: int  # one tensor's
+    total_bytes: int  # of all, which is more than a backward pass needs
+
+
+@dataclass(frozen=True)
 class Inspection:
     used: set[str]
     layouts: dict[str, Layout]  # in the order of their last use
     macs: dict[str, float]  # per example, by the parameter or buffer that the multiplied weight stems from
     outputs: Tensor
+    activations: Activations
 
 
 def inspect_model(model: nn.Module, batches: Sequence[ModelInput]) -> Inspection:
@@ -44,11 +53,14 @@ def inspect_model(model: nn.Module, batches: Sequence[ModelInput]) -> Inspection
         layouts[name] = replace(known if known.multiplies else use.layout, embeds=known.embeds or use.layout.embeds)
 
     outputs: list[Tensor] = []
-    counter = _MacCounter(model)
+    counter, widest_bytes, total_bytes = _MacCounter(model), 1, 1
     with counter, _LayerInputs(counter), Recorder(model, note) as recorder:
         for x in batches:
             counter.sources.update((tensor, _INPUT) for tensor in tensors_in(x if isinstance(x, Tensor) else vars(x)))
+            counter.activation_bytes.clear()
             output = forward(model, x)
+            sizes = counter.activation_bytes or [output.nbytes]
+            widest_bytes, total_bytes = max(widest_bytes, max(sizes) // len(x)), max(total_bytes, sum(sizes) // len(x))
             # Sentences differ in length.
             if not outputs or (
                 output.shape[1:] == outputs[0].shape[1:] and len(outputs) * output.nbytes < _OUTPUT_BYTES
@@ -59,7 +71,8 @@ def inspect_model(model: nn.Module, batches: Sequence[ModelInput]) -> Inspection
         if isinstance(module, torch.jit.ScriptModule):  # Compiled code runs out of the recorder's sight.
             used.update(name for name, _ in module.named_parameters(path))
     rows = sum(len(x) for x in batches)
-    return Inspection(used, layouts, {name: macs / rows for name, macs in counter.macs.items()}, torch.cat(outputs))
+    macs = {name: total / rows for name, total in counter.macs.items()}
+    return Inspection(used, layouts, macs, torch.cat(outputs).cpu(), Activations(widest_bytes, total_bytes))
 
 
 class _MacCounter(TorchDispatchMode):
@@ -74,6 +87,7 @@ class _MacCounter(TorchDispatchMode):
         super().__init__()
         self._stored = dict(model.named_parameters()) | dict(model.named_buffers())
         self.macs: dict[str, float] = defaultdict(float)
+        self.activation_bytes: list[int] = []
         # For each tensor, the names of the stored ones that it was computed from, or _INPUT. Constants have none.
         self.sources = WeakIdKeyDictionary({tensor: frozenset({name}) for name, tensor in self._stored.items()})
 
@@ -101,6 +115,8 @@ class _MacCounter(TorchDispatchMode):
         sources = frozenset[str]().union(*(self.sources.get(each, ()) for each in inputs))
         for output in tensors_in(result):
             self.sources[output] = _INPUT if sources >= _INPUT else sources
+            if sources >= _INPUT and not func.is_view and output.layout == torch.strided and not output.is_nested:
+                self.activation_bytes.append(output.nbytes)
             if sources >= _INPUT and output._base is not None:  # It was written into a part of another tensor.
                 self.sources[output._base] = _INPUT
         return result

@@ -20,6 +20,7 @@ from torch import nn
 
 from evoprune.pruning.models.architectures import ARCHITECTURES, Shapes
 from evoprune.pruning.models.checkpoints import State, match_checkpoint, read_checkpoint
+from evoprune.pruning.models.named_devices import OnOneDevice
 from evoprune.pruning.models.pretrained.base import Pretrained
 from evoprune.pruning.models.pretrained.hub import cached_folder, download
 from evoprune.pruning.models.pretrained.huggingface import (
@@ -33,6 +34,7 @@ from evoprune.pruning.models.pretrained.opening import has_one_encoder, open_fol
 from evoprune.pruning.models.pretrained.pooling import Pooling
 from evoprune.pruning.models.pretrained.sentence_embedders import SentenceEmbedder
 from evoprune.pruning.models.pretrained.vision import VisionModel
+from evoprune.pruning.models.surroundings import surround
 from evoprune.pruning.models.tensors import overlapping_names, tie, tied_names
 from evoprune.pruning.spec.errors import SpecError, describe, listing, suggest
 from evoprune.pruning.spec.files import existing_path, files_under, package_root
@@ -195,8 +197,12 @@ class DenseModel:
     by_keywords: bool  # whether it is a Hugging Face model
     revision: str | None = None  # the hub's commit that it was loaded from
     pooling: Pooling | None = None  # which makes an embedder of what the source builds
+    names_a_device: bool = False  # whether its code does, so that it runs only under `OnOneDevice`
 
     def pooled(self, model: nn.Module) -> nn.Module:
+        """A fresh model as the job runs it."""
+        if self.names_a_device:
+            surround(model, OnOneDevice)
         return self.pooling.attach(model) if self.pooling else model
 
     def build(self, own: set[str] | None = None) -> nn.Module:

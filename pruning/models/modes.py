@@ -1,16 +1,17 @@
-"""Trial runs of a user's model that leave no trace on it, or on the random state."""
+"""Runs of a user's model in another mode than plain inference, which leave no trace on it or on the random state."""
 
 import random
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from evoprune.pruning.models.outputs import ModelInput, Tokens, call
+from evoprune.pruning.models.precision import widened
 from evoprune.pruning.models.pretrained.huggingface import is_hugging_face
 from evoprune.pruning.models.standalone import set_attributes
 from evoprune.pruning.models.tensors import fusing_attributes
@@ -57,6 +58,26 @@ def in_training(model: nn.Module) -> Iterator[None]:
             module.training = training  # A scripted module keeps it elsewhere.
             for name, buffer in buffers.items():
                 module._buffers[name] = buffer
+
+
+@contextmanager
+def differentiable(model: nn.Module, parameters: Sequence[Tensor], spared: Sequence[Tensor] = ()) -> Iterator[None]:
+    """Let gradients reach `parameters` while the model stays in eval mode. All but the `spared` tensors are in fp32."""
+    recurrent = [(each, each.training, each.dropout) for each in model.modules() if isinstance(each, nn.RNNBase)]
+    with widened(model, spared, write_back=True), torch.enable_grad():
+        try:
+            for layer, _, _ in recurrent:  # cuDNN differentiates these only in training mode.
+                layer.training, layer.dropout = True, 0.0
+                layer.flatten_parameters()
+            for parameter in parameters:
+                parameter.requires_grad_(True)
+            yield
+        finally:
+            for layer, training, dropout in recurrent:
+                layer.training, layer.dropout = training, dropout
+            for parameter in parameters:
+                parameter.requires_grad_(False)
+                parameter.grad = None
 
 
 @contextmanager

@@ -2,17 +2,21 @@
 
 import re
 import sys
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, fields, is_dataclass, replace
+from functools import partial
 from operator import attrgetter
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
-from evoprune.pruning.models.precision import widened
+from evoprune.pruning.models.named_devices import on_any_device
+from evoprune.pruning.models.surroundings import surrounded
 
+T = TypeVar("T")
 # What a wrapper passes on from a Hugging Face model's output object.
 _TRANSFORMER_WORKINGS = re.compile(
     r"past_key_values|(encoder_|decoder_|cross_)?(hidden_states|attentions)\.|encoder_last_h"
@@ -44,7 +48,7 @@ class Tokens:
         return replace(self, ids=tuple(each[rows] for each in self.ids))
 
     def to(self, device: torch.device) -> "Tokens":
-        return replace(self, ids=tuple(each.to(device) for each in self.ids))
+        return replace(self, ids=moved(self.ids, device))
 
 
 @dataclass(frozen=True)
@@ -61,7 +65,7 @@ class Named:
         return replace(self, arrays={name: each[rows] for name, each in self.arrays.items()})
 
     def to(self, device: torch.device) -> "Named":
-        return replace(self, arrays={name: each.to(device) for name, each in self.arrays.items()})
+        return replace(self, arrays=moved(self.arrays, device))
 
 
 ModelInput = Tensor | Tokens | Named
@@ -76,6 +80,19 @@ class WithOtherMain(dict[str, int | None]):
     def __init__(self, others: OtherOutputs, main: str) -> None:
         super().__init__(others)
         self.main = main
+
+
+def moved(nested: T, device: torch.device) -> T:
+    """With its tensors on that device. The host does not wait for a copy to an accelerator."""
+    return tree_map_only(Tensor, lambda tensor: tensor.to(device, non_blocking=device.type != "cpu"), nested)
+
+
+def tensors_of(x: ModelInput) -> list[Tensor]:
+    return [x] if isinstance(x, Tensor) else list(x.ids if isinstance(x, Tokens) else x.arrays.values())
+
+
+def device_of(x: ModelInput) -> torch.device:
+    return tensors_of(x)[0].device
 
 
 def tensor_at(model: nn.Module, name: str) -> Tensor:
@@ -101,9 +118,14 @@ def arguments_for(model: nn.Module, x: ModelInput) -> tuple[tuple[Any, ...], dic
 
 def call(model: nn.Module, x: ModelInput) -> Any:
     """Whatever the model returns for a batch."""
-    args, kwargs = arguments_for(model, x)
+    return on_any_device(model, partial(_call, model, x))
+
+
+def _call(model: nn.Module, x: ModelInput) -> Any:
     # Compiled code could not be watched. Only a process that has imported the compiler can hold any.
-    with torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext():
+    eager = torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+    with eager, surrounded(model, device_of(x)):
+        args, kwargs = arguments_for(model, x)
         return model(*args, **kwargs)
 
 
@@ -118,7 +140,7 @@ def forward_all(model: nn.Module, x: ModelInput, others: OtherOutputs) -> Output
     main = named_outputs(returned)[others.main] if isinstance(others, WithOtherMain) else main_output(returned)
     outputs, named = [_by_row(main, x)], named_outputs(returned) if others else {}
     for name, axis in others.items():
-        output = _at_least_fp32(named[name]) if named[name].is_floating_point() else named[name]
+        output = (_at_least_fp32(named[name]) if named[name].is_floating_point() else named[name]).to(device_of(x))
         # It may have been squeezed for a batch of one, or have matched the trial batches' sizes by chance.
         if axis is not None and axis < output.dim() and output.shape[axis] == len(x):
             outputs.append(output.movedim(axis, 0))
@@ -151,7 +173,7 @@ def _at_least_fp32(tensor: Tensor) -> Tensor:
 
 def _by_row(scores: Tensor, x: ModelInput) -> Tensor:
     """A language model's scores become [rows, time, vocabulary], however it lays them out."""
-    scores = _at_least_fp32(scores)
+    scores = _at_least_fp32(scores).to(device_of(x))
     if not isinstance(x, Tokens) or x.convention.names:
         return scores
     last = x.ids[-1].T if x.convention.time_first else x.ids[-1]
@@ -165,20 +187,6 @@ def _copy_for(model: nn.Module, x: Tensor) -> Tensor:
     """In the model's precision. A copy, since the model may change it."""
     dtype = next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
     return x.to(dtype if x.is_floating_point() else x.dtype, copy=True)
-
-
-def forward_in_parts(model: nn.Module, x: ModelInput, others: OtherOutputs, warnings: list[str]) -> Outputs:
-    """`forward_all`, with the batch halved for as long as memory runs out."""
-    try:
-        return forward_all(model, x, others)
-    except (RuntimeError, MemoryError) as error:
-        exhausted = isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
-        if not exhausted or len(x) < 2:
-            raise
-    warnings.append("Memory ran out, so batches were made smaller. The same seed may give another answer.")
-    return concatenated(
-        forward_in_parts(model, half, others, warnings) for half in (x[: len(x) // 2], x[len(x) // 2 :])
-    )
 
 
 def concatenated(parts: Iterable[Outputs]) -> Outputs:
@@ -248,20 +256,3 @@ def main_output(output: Any) -> Tensor:
         else:
             raise TypeError(f"forward returned a {type(output).__name__}, not a tensor or a tuple or dict of tensors")
     return output
-
-
-@contextmanager
-def differentiable(model: nn.Module, parameters: list[Tensor], keep_bfloat16: bool = False) -> Iterator[None]:
-    """Let gradients reach `parameters` while the model stays in eval mode: in fp32, unless it may keep its bfloat16."""
-    cudnn = torch.backends.cudnn.enabled
-    with widened(model, spare_bfloat16=keep_bfloat16, write_back=True), torch.enable_grad():
-        try:
-            # cuDNN differentiates a recurrent layer only in training mode.
-            torch.backends.cudnn.enabled = cudnn and not any(isinstance(each, nn.RNNBase) for each in model.modules())
-            for parameter in parameters:
-                parameter.requires_grad_(True)
-            yield
-        finally:
-            torch.backends.cudnn.enabled = cudnn
-            for parameter in parameters:
-                parameter.requires_grad_(False)

@@ -1,7 +1,7 @@
 """Running a model in the precision and memory format that its device is fast at. Only the rounding changes."""
 
 import platform
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -19,6 +19,8 @@ def has_bfloat16(device: torch.device) -> bool:
     """In hardware: emulated, it is slower than fp32."""
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
+    if device.type != "cpu":
+        return bool(getattr(torch.get_device_module(device), "is_bf16_supported", lambda: False)())
     return bool(getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)())
 
 
@@ -38,9 +40,10 @@ def in_bfloat16(device: torch.device, enabled: bool) -> Iterator[None]:
     """Autocast for one pass. Inside a caller's own autocast, torch would keep the rounded weights for the next."""
     # On a CPU, the fused attention's backward pass takes four times as long in bfloat16 as the plain one's.
     plain_attention = enabled and device.type == "cpu" and torch.is_grad_enabled()
+    has_autocast = enabled or device.type in ("cpu", "cuda") or has_bfloat16(device)
     try:
         with (
-            torch.autocast(device.type, torch.bfloat16, enabled),
+            torch.autocast(device.type, torch.bfloat16, enabled) if has_autocast else nullcontext(),
             sdpa_kernel(SDPBackend.MATH) if plain_attention else nullcontext(),
         ):
             yield
@@ -49,10 +52,10 @@ def in_bfloat16(device: torch.device, enabled: bool) -> Iterator[None]:
 
 
 @contextmanager
-def widened(model: nn.Module, spare_bfloat16: bool = False, write_back: bool = False) -> Iterator[None]:
+def widened(model: nn.Module, spared: Sequence[Tensor] = (), write_back: bool = False) -> Iterator[None]:
     """The model in fp32 or better. Without `write_back`, what is written to it meanwhile is lost."""
-    dtypes = (torch.half,) if spare_bfloat16 else _HALVES
-    halves = [(each, each.data) for each in (*model.parameters(), *model.buffers()) if each.dtype in dtypes]
+    tensors, kept = (*model.parameters(), *model.buffers()), {id(each) for each in spared}
+    halves = [(each, each.data) for each in tensors if each.dtype in _HALVES and id(each) not in kept]
     try:
         for tensor, half in halves:
             tensor.data = half.float()
@@ -62,10 +65,10 @@ def widened(model: nn.Module, spare_bfloat16: bool = False, write_back: bool = F
             tensor.data = half.copy_(tensor.data) if write_back else half
 
 
-def native_products(model: nn.Module) -> AbstractContextManager[object]:
+def native_products(model: nn.Module, device: torch.device) -> AbstractContextManager[object]:
     """Multiply in fp32 where a CPU would emulate the model's dtype, many times more slowly. Results keep the dtype."""
     first = next((each for each in model.parameters() if each.dtype in _HALVES), None)
-    if first is None or first.device.type != "cpu" or (first.dtype == torch.bfloat16 and has_bfloat16(first.device)):
+    if first is None or device.type != "cpu" or (first.dtype == torch.bfloat16 and has_bfloat16(device)):
         return nullcontext()
     return _Widened()
 

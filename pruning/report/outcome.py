@@ -83,6 +83,7 @@ class Outcome:
     selection: Selection
     delivery: Delivery
     devices: list[str]
+    usage: dict[str, Any]
     clock: Clock
     warnings: list[str]
     history: list[dict[str, Any]]

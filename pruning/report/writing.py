@@ -81,6 +81,7 @@ def _report(outcome: Outcome, folder: Path) -> Json:
         "transformers_class": outcome.facts.transformers_class if delivery.opens_with_transformers else None,
         "opens_narrow": delivery.opens_narrow,
         "devices": outcome.devices,
+        "usage": outcome.usage,
         "versions": {"python": platform.python_version(), **libraries},
         "inputs": {field: {"sha256": digest} for field, digest in outcome.hashes.items()},
         "fingerprint": outcome.fingerprint,

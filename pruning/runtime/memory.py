@@ -2,7 +2,7 @@
 
 import ctypes
 import os
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -48,6 +48,19 @@ def tensor_bytes(value: Any) -> int:
         return sum(map(tensor_bytes, value))
     fields = value if isinstance(value, dict) else getattr(value, "__dict__", {})
     return sum(map(tensor_bytes, fields.values()))
+
+
+def runs_within(sizes: Mapping[T, float], room_bytes: float) -> list[list[T]]:
+    """The keys in their order, cut into runs whose bytes fit the room. One that is larger stands alone."""
+    runs: list[list[T]] = []
+    left_bytes = 0.0
+    for key, size_bytes in sizes.items():
+        if not runs or size_bytes > left_bytes:
+            runs.append([])
+            left_bytes = room_bytes
+        runs[-1].append(key)
+        left_bytes -= size_bytes
+    return runs
 
 
 def write_tensors(tensors: "dict[str, Tensor]", path: Path) -> None:

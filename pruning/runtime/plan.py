@@ -5,6 +5,8 @@ Stages read these numbers and never ask what kind of model or machine they came 
 
 from dataclasses import dataclass
 
+TRAINING_BYTES_PER_WEIGHT = 17  # its value and gradient in fp32, Adam's two averages, and its mask
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -19,6 +21,8 @@ class Plan:
     gradient_batch_size: int
     fisher_batch_size: int
     train_batch_size: int
+    most_rows: int  # in one pass outside training, for the sake of the device's memory
+    stretch_rows: int  # the fewest windows of running text that a recurrent model reads on end; 0 for all of them
     channels_last: bool  # in all passes but those on held-out data and on the delivered files
 
     # Refitting. The limits are on the multiply-adds of one step of ADMM on one layer.
@@ -28,7 +32,7 @@ class Plan:
     admm_steps: int
     admm_first_penalty: float
     admm_bfloat16_macs: float  # From this size on, a layer's products are in bfloat16 where the hardware has it.
-    fisher_in_bfloat16: bool  # whether a bfloat16 model keeps its precision for the sensitivities
+    caches_masks: bool  # whether the search keeps and shares the layers that it only masks
     extra_refit_seconds: float  # about what a checkpoint spends on the layers that the search does not refit
 
     # Search
@@ -67,7 +71,21 @@ class Plan:
     latency_batch_size: int
     latency_threads: int
 
-    # Memory, in bytes for each process
+    # Devices
+    calibration_calls: int  # among which the layers are dealt, to be recorded side by side
+    most_trainers: int  # devices that may share the rows of one model's batches
+
+    # Memory on each device, in bytes
+    resident_models: int  # 2, or 1 with the dense model on the host, or 0 with the pruned one there too
+    keeps_half_precision: bool  # in backward passes, where such a model is otherwise widened to fp32
+    offload_window_bytes: int  # of the parameters of a model that is on the host
+    statistics_bytes: int  # that one pass of calibration gathers
+    calibration_activation_bytes: int  # that its backward passes keep there; the rest waits on the host
+    training_bytes: int  # for the weights that are trained at once, with their gradients and the optimiser's state
+    training_activation_bytes: int
+    expected_peak_bytes: int | None  # None on a CPU
+
+    # Memory on the host, in bytes for each process
     tensor_cache_bytes: int
     statistics_cache_bytes: int
     probe_cache_bytes: int  # this and the next: of the dense model's outputs

@@ -1,16 +1,19 @@
 """How work reaches the devices. `workers/` implements the protocol with processes and with Ray."""
 
-import threading
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+import time
+from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import Generic, Protocol, Self, TypeVar
+from typing import Any, Generic, Protocol, Self, TypeVar
 
 import torch
 from torch import Tensor
 
-from evoprune.pruning.spec.errors import EvopruneError, JobError, describe
+from evoprune.pruning.runtime.accelerators import memory_bytes, release_memory
+from evoprune.pruning.runtime.failures import member_failure, out_of_memory
+from evoprune.pruning.spec.errors import EvopruneError, is_out_of_memory
 
 T = TypeVar("T")
 S = TypeVar("S")  # the state that each device keeps for the whole job
@@ -18,7 +21,6 @@ S_co = TypeVar("S_co", covariant=True)
 Progress = Callable[[float], None]
 Members = Sequence[int | None]
 Needs = Sequence[Collection[int]]
-_ONE_JOB_AT_A_TIME = threading.RLock()
 
 
 class ResultTensor:
@@ -65,6 +67,15 @@ class ResultTensor:
         return self.fitness[member], self.rates(member)
 
 
+@dataclass(frozen=True)
+class Seat:
+    """A device's place in a team that trains one model."""
+
+    name: str  # of the team
+    rank: int  # 0 for its leader
+    size: int
+
+
 @dataclass
 class Worker:
     """What a pool gives the code on one of its devices."""
@@ -75,6 +86,34 @@ class Worker:
     report_progress: Progress = lambda _: None  # the share of a long call that is done
     heartbeat: Callable[[], None] = lambda: None  # says that a long call is still moving
     warnings: list[str] = field(default_factory=list)  # The pool collects them after each call.
+    make_room: Callable[[], bool] = lambda: False  # frees memory after a call has run out, if it still can
+    open_store: Callable[[str], Any] | None = None  # one of torch.distributed, at which workers meet by a name
+    seat: Seat | None = None  # in the present call, until its training begins
+    last_team: str = ""
+
+    def perform(self, call: Callable[[], T]) -> T:
+        """Calls keep no state between tries, so one that runs out of memory is simply made again with more room."""
+        while True:
+            try:
+                return call()
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+                failure = out_of_memory(error, self.device)
+            # Only here has the error let go of the call's tensors.
+            release_memory(self.device)
+            if not self.make_room():
+                raise failure
+
+    def seed(self, seed: int) -> None:
+        """Of this device and the host. `torch.manual_seed` would reach every GPU of the machine."""
+        torch.default_generator.manual_seed(seed)
+        if self.device.type == "cuda":
+            torch.cuda.default_generators[self.device.index].manual_seed(seed)
+
+    def generator(self, seed: int) -> torch.Generator:
+        """On a GPU its own, since the host would be slow to draw a number for each word of a vocabulary."""
+        return torch.Generator(self.device if self.device.type == "cuda" else "cpu").manual_seed(seed)
 
     def fork_rng(self) -> AbstractContextManager[None]:
         return torch.random.fork_rng([self.device] if self.device.type == "cuda" else [])
@@ -96,6 +135,9 @@ class Pool(Protocol[S]):
     """
 
     devices: list[str]
+    device_bytes: int  # the memory of the smallest; 0 for the host's, or where it is not known
+    is_local: bool  # whether the devices are this machine's
+    busy_seconds: list[float]  # for each device, in calls
     scratch: Path
     results: ResultTensor
     warnings: list[str]
@@ -123,12 +165,13 @@ class InProcessPool(Generic[S]):
     def __init__(self, device: str, scratch: Path, heartbeat: Callable[[], None] = lambda: None) -> None:
         self.devices, self.scratch, self._heartbeat = [device], scratch, heartbeat
         self.warnings: list[str] = []
+        self.device_bytes, self.is_local, self.busy_seconds = memory_bytes(torch.device(device)), True, [0.0]
 
     def load(self, setup: Setup[S], members: int, decisions: int) -> None:
         self.results = ResultTensor.empty(members, decisions)
         device = torch.device(self.devices[0])
         self._worker = Worker(device, self.scratch, self.results, heartbeat=self._heartbeat, warnings=self.warnings)
-        self._state = setup.start(self._worker)
+        self._state = self._attempt(partial(setup.start, self._worker))
 
     def run(
         self,
@@ -139,48 +182,28 @@ class InProcessPool(Generic[S]):
     ) -> list[T]:
         self._worker.report_progress = progress or (lambda _: None)
         answers = []
-        try:
-            with self._worker.fork_rng():
-                for call in calls:
-                    answers.append(call(self._state))
-                    self._heartbeat()
-        except EvopruneError:
-            raise
-        except Exception as error:
-            raise member_failure(error, self.devices[0]) from error
+        for call in calls:
+            answers.append(self._attempt(partial(call, self._state)))
+            self._heartbeat()
         return answers
 
     def run_on_all(self, call: Callable[[S], T]) -> list[T]:
         return self.run([call])
 
+    def close(self) -> None:
+        """Free the device now. Hooks and the worker refer back to the state, so counting references would not."""
+        vars(self).pop("_state", None)
+        vars(self).pop("_worker", None)
+        release_memory(torch.device(self.devices[0]))
 
-def member_failure(error: BaseException, device: str) -> EvopruneError:
-    if isinstance(error, EvopruneError):
-        return error
-    hint = ""
-    if device != "cpu" and "device" in str(error):
-        hint = " Make the model create its tensors on its input's device, or set CUDA_VISIBLE_DEVICES= to use the CPU."
-    return JobError(f"A member on {device} raised {describe(error)}.{hint}")
-
-
-@contextmanager
-def isolated() -> Iterator[None]:
-    """Torch's global state as a job needs it, and afterwards as the caller had it.
-
-    One thread, because the order of a sum depends on the number of threads and the answer must not.
-    """
-    cudnn = torch.backends.cudnn
-    with _ONE_JOB_AT_A_TIME, ExitStack() as stack:
-        for context in (torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.no_grad()):
-            stack.enter_context(context)
-        for kind in ("cpu", "cuda"):
-            if torch.is_autocast_enabled(kind):
-                stack.enter_context(torch.autocast(kind, enabled=False))
-        before = torch.get_num_threads(), cudnn.benchmark, cudnn.deterministic
-        torch.set_num_threads(1)
-        cudnn.benchmark, cudnn.deterministic = False, True
+    def _attempt(self, call: Callable[[], T]) -> T:
+        started = time.perf_counter()
         try:
-            yield
+            with self._worker.fork_rng():
+                return self._worker.perform(call)
+        except EvopruneError:
+            raise
+        except Exception as error:
+            raise member_failure(error, self.devices[0]) from error
         finally:
-            threads, cudnn.benchmark, cudnn.deterministic = before
-            torch.set_num_threads(threads)
+            self.busy_seconds[0] += time.perf_counter() - started

@@ -8,10 +8,11 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from evoprune.pruning.models.outputs import ModelInput, forward
+from evoprune.pruning.models.outputs import ModelInput, device_of, forward, moved
 from evoprune.pruning.models.recording import Recorder
 from evoprune.pruning.models.tensors import stacks_of
 from evoprune.pruning.runtime.memory import Cache
+from evoprune.pruning.runtime.placement import HOST
 
 _CAPACITY_BYTES = 128 << 20
 
@@ -24,7 +25,7 @@ class PrefixCache:
 
     def __init__(self, model: nn.Module, dense: nn.Module, x: ModelInput) -> None:
         """`dense` shows which weights come first, since `model` may lack some blocks just now."""
-        self._outputs = Cache(_CAPACITY_BYTES)
+        self._outputs, self._device = Cache(_CAPACITY_BYTES), device_of(x)
         blocks = [block for stack in stacks_of(dense).values() for block in stack]
         used_by_end: dict[nn.Module, list[list[str]]] = {block: [] for block in blocks}
         with Recorder(dense, lambda *_: None) as recorder, ExitStack() as hooks:
@@ -37,12 +38,10 @@ class PrefixCache:
             forward(dense, x)
         own = dict(zip(dense.modules(), model.modules(), strict=True))
         self._upstream = {own[block]: calls[0] for block, calls in used_by_end.items() if len(calls) == 1}
-        self._seen: set[Hashable] = set()
 
     @contextmanager
     def reusing(self, batch: int, versions: Mapping[str, Hashable]) -> Iterator[None]:
         """For one forward pass of that batch. `versions` tells apart the values that each changed weight may have."""
-        self._seen.clear()
         replaced = {block: block.forward for block in self._upstream if "forward" in vars(block)}
         for block, upstream in self._upstream.items():
             key = batch, id(block), tuple(versions.get(name) for name in upstream)
@@ -56,9 +55,6 @@ class PrefixCache:
                 block.forward = forward_before
 
     def _through(self, key: Hashable, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        key = key, *(each.shape for each in args[:1] if isinstance(each, Tensor))
-        if key in self._seen:  # Memory ran out, and this is the batch's second half.
-            return run(*args, **kwargs)
-        self._seen.add(key)
-        output = self._outputs.get(key, lambda: run(*args, **kwargs))
-        return tree_map_only(Tensor, Tensor.clone, output)  # What follows may change it in place.
+        output = self._outputs.get(key, lambda: moved(run(*args, **kwargs), HOST))
+        # A copy, since what follows may change it in place.
+        return tree_map_only(Tensor, lambda each: each.to(self._device, copy=True, non_blocking=True), output)

@@ -9,7 +9,9 @@ from torch import Tensor
 from evoprune.pruning.data.examples import Batch
 from evoprune.pruning.data.text import Seq2SeqCollator
 from evoprune.pruning.models.outputs import Outputs, Tokens
-from evoprune.pruning.runtime.replica import Replica, Runner, Teacher
+from evoprune.pruning.models.surroundings import surrounded
+from evoprune.pruning.runtime.replica import Replica
+from evoprune.pruning.runtime.runners import Runner, Teacher
 from evoprune.pruning.runtime.workload import Split, Workload
 from evoprune.pruning.spec.metrics import BLEU, OUTPUT_ERROR, OWN_SCORE, RECALL, USUAL_ANSWER, family, output_error
 from evoprune.pruning.tasks.any_outputs import AnyOutputs
@@ -53,7 +55,7 @@ def score(
             targets = workload.divergence.target(dense) if compares else next(dense_targets)
             observed[-1] |= _distances(workload, outputs, targets, batch, sizes[-1])
         if predictions is not None:
-            predictions.append(task.predict(outputs[0]).flatten())
+            predictions.append(task.predict(outputs[0]).flatten().cpu())
         if own_score and not isinstance(task, AnyOutputs):
             main_outputs.append(outputs[0].cpu())
 
@@ -110,7 +112,9 @@ def _distances(
 def _translations(runner: Runner, collator: Seq2SeqCollator, batches: Iterator[Batch]) -> Iterator[str]:
     for batch in batches:
         assert isinstance(batch.x, Tokens)
-        yield from collator.translate(runner.model, batch.x)
+        with surrounded(runner.model, runner.data.device):
+            translations = collator.translate(runner.model, batch.x)
+        yield from translations
 
 
 def _to_array(batches: list[Tensor]) -> Array:

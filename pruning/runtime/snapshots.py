@@ -38,6 +38,7 @@ class Hardware(_Record):
     bfloat16: bool
     population: int
     latency_threads: int
+    device_bytes: int = 0  # of the smallest GPU, if that is known
 
 
 class RuleComparison(_Record):

@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 from evoprune.pruning.models.outputs import ModelInput, forward
 from evoprune.pruning.models.tensors import tensors_in
-from evoprune.pruning.runtime.replica import DeviceData
+from evoprune.pruning.runtime.batching import DeviceData
 
 _FEWEST_TURNS, _MOST_TURNS = 5, 100
 Timings = dict[str, list[float]]  # milliseconds by model, turn after turn

@@ -9,9 +9,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
-from evoprune.pruning.compression.base import Options, Recipe, Source
+from evoprune.pruning.compression.base import Options, Recipe, Refit, Source
 from evoprune.pruning.compression.composition import Compression
-from evoprune.pruning.compression.member import Member
+from evoprune.pruning.compression.member import Member, on_source
 from evoprune.pruning.runtime.pool import Members, Pool
 from evoprune.pruning.runtime.scoring import probe_divergence, score
 from evoprune.pruning.runtime.workload import Workload
@@ -85,7 +85,7 @@ class Evaluator:
         lacking = [self._lacking(recipe) for recipe in recipes]
         work = dict(sorted({key: call for each in lacking for key, call in each.items()}.items()))
         places = {key: place for place, key in enumerate(work)}
-        everything: list[Callable[[Member], Any]] = [partial(_shared_work, path, call) for call in work.values()]
+        everything: list[Callable[[Member], Any]] = [partial(on_source, path, call) for call in work.values()]
         everything += [partial(_as_candidate, path, *pair) for pair in zip(recipes, calls, strict=True)]
         needs = [*[[]] * len(work), *([places[key] for key in each] for each in lacking)]
         answers = self.pool.run(everything, [*[None] * len(work), *members], needs=needs)
@@ -100,12 +100,8 @@ class Evaluator:
         # A later compressor's source exists only on the device that makes it.
         if later or len(self.pool.devices) == 1 or self._room_bytes <= 0:
             return {}
-        work = first.shared_work(self.source, recipe.options[: len(first.decisions)])
+        work = first.shared_work(self.source, recipe.options[: len(first.decisions)], Refit())
         return {key: call for key, call in work.items() if key not in self._shared}
-
-
-def _shared_work(path: Path | None, call: Callable[[Source], int], member: Member) -> int:
-    return call(member.sources.of(path))
 
 
 def _as_candidate(path: Path | None, recipe: Recipe, call: Callable[[Member], T], member: Member) -> T:

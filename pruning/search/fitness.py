@@ -11,7 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from evoprune.pruning.models.outputs import moved
 from evoprune.pruning.models.precision import in_bfloat16
+from evoprune.pruning.runtime.placement import HOST
 from evoprune.pruning.runtime.replica import Replica
 from evoprune.pruning.runtime.scoring import probe_divergence
 from evoprune.pruning.tasks.divergences import KlDivergence
@@ -29,8 +31,8 @@ def recoverable_divergence(replica: Replica) -> float:
     with statistics, in_bfloat16(replica.worker.device, workload.plan.search_in_bfloat16):
         if workload.task.mask(batches[0]) is not None:  # Scores for each token are too many to hold, let alone map.
             return probe_divergence(replica)
-        outputs = list(student.outputs("probe"))
-    dense = list(replica.teacher.cached_outputs("probe"))
+        outputs = [moved(each, HOST) for each in student.outputs("probe")]
+    dense = [moved(each, HOST) for each in replica.teacher.cached_outputs("probe")]
     has_positions = isinstance(divergence.main, KlDivergence) and divergence.main.by_position(dense[0][0]).shape[1] > 1
     if has_positions or len({each[0].shape[1:] for each in (*dense, *outputs)}) > 1:
         return probe_divergence(replica)
@@ -43,7 +45,7 @@ def recoverable_divergence(replica: Replica) -> float:
     else:
         total = divergence.main.per_row(_mapped(main, wanted), (wanted,), None).mean()
     if divergence.further:
-        parts = zip(outputs, dense, batches, strict=True)
+        parts = zip(outputs, dense, (batch.to(HOST) for batch in batches), strict=True)
         errors = [divergence.further_errors(own, divergence.target(its), batch.x) for own, its, batch in parts]
         total = total + divergence.weighted([torch.cat(each).mean() for each in zip(*errors, strict=True)])
     return float(total.nan_to_num(torch.inf, torch.inf))

@@ -10,6 +10,7 @@ from evoprune.pruning.compression.base import Recipe
 from evoprune.pruning.runtime.clock import Deadline
 from evoprune.pruning.runtime.events import Kind, Phase, round_event
 from evoprune.pruning.runtime.plan import Plan
+from evoprune.pruning.runtime.teams import run_in_teams
 from evoprune.pruning.search.context import Search, SearchContext, SearchResult
 from evoprune.pruning.search.evaluator import TYPICAL_SLOPE
 from evoprune.pruning.search.limits import within_limit
@@ -137,7 +138,8 @@ class NarrowingRounds:
             return finalists
         self._say("search", "phase", f"training {len(finalists)} finalists briefly")
         trials = [partial(try_briefly, base, each.recipe, _BRIEF_SHARE * settings.round_work) for each in finalists]
-        divergences = self._pool.run(side_by_side(trials, end, len(self._pool.devices)))
+        calls = side_by_side(trials, end, len(self._pool.devices))
+        divergences = run_in_teams(self._pool, calls, self._context.evaluator.workload.plan.most_trainers)
         # At a target, a finalist gains nothing by being cheaper than it must be. Training flattens the usual slope.
         slope = 0.0 if is_last and not self._check else TYPICAL_SLOPE / 2
         scores = [left * each.recipe.cost**slope for left, each in zip(divergences, finalists, strict=True)]

@@ -14,13 +14,14 @@ from typing import Any, Literal
 from evoprune.pruning.compression.base import Recipe
 from evoprune.pruning.runtime.events import Kind, Phase, round_event
 from evoprune.pruning.runtime.snapshots import Purpose
+from evoprune.pruning.runtime.teams import run_in_teams
 from evoprune.pruning.search.context import Search, SearchContext, SearchResult
 from evoprune.pruning.search.pacing import next_cost
 from evoprune.pruning.search.space import Space
 from evoprune.pruning.search.store import CheckpointStore
 from evoprune.pruning.tasks.budgets import BudgetCheck
 from evoprune.pruning.tasks.scores import Array, Scores
-from evoprune.pruning.training.checkpoints import Checkpoint, build, build_retrained
+from evoprune.pruning.training.checkpoints import Checkpoint, build_retrained
 from evoprune.pruning.training.retraining import Retraining
 
 Status = Literal["recovered", "missed", "diverged"]
@@ -191,14 +192,16 @@ class Rounds:
         self._say("retrain", "phase", doing)
         if settings.refits:
             self.context_on(base)
-        return self._pool.run(
+        return run_in_teams(
+            self._pool,
             [partial(build_retrained, base.path, settings, recipe, path, self._deadline)],
+            self._workload.plan.most_trainers,
             progress=lambda done: self._say("retrain", "training", f"{doing}, {done:.0%}", done=done),
         )[0]
 
     def _refit(self, base: Path | None, recipe: Recipe, purpose: Purpose) -> Checkpoint:
         deadline = self._deadline.share(_SEARCH_SHARE)
-        return self._kept(purpose, lambda path: self._pool.run([partial(build, base, True, recipe, path, deadline)])[0])
+        return self._kept(purpose, partial(self._store.refitted, base, recipe, deadline))
 
     def _record(self, purpose: Purpose, number: int) -> bool:
         return bool(self._store.records(number, purpose, self._divergences))

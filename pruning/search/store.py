@@ -10,15 +10,17 @@ from typing import Any, TypeVar
 
 from safetensors.torch import load_file
 
-from evoprune.pruning.compression.member import Member, Sources, calibrate
+from evoprune.pruning.compression.base import Recipe
+from evoprune.pruning.compression.member import Member, Sources, calibrate, sharing_refits
 from evoprune.pruning.runtime.clock import Deadline
 from evoprune.pruning.runtime.pool import Progress
 from evoprune.pruning.runtime.snapshots import CheckpointRecord, Purpose
+from evoprune.pruning.runtime.teams import run_in_teams
 from evoprune.pruning.search.context import SearchContext
 from evoprune.pruning.search.evaluator import Evaluator
 from evoprune.pruning.search.space import Space
 from evoprune.pruning.tasks.budgets import BudgetCheck
-from evoprune.pruning.training.checkpoints import Checkpoint, descended_from, open_checkpoint
+from evoprune.pruning.training.checkpoints import Checkpoint, build, descended_from, open_checkpoint
 
 T = TypeVar("T")
 Build = Callable[[Path, Deadline, Member], Checkpoint]
@@ -55,6 +57,12 @@ class CheckpointStore:
         )
         return replace(self._context, space=self.space_on(base) if base else self._context.space, evaluator=evaluator)
 
+    def refitted(self, base: Path | None, recipe: Recipe, deadline: Deadline, path: Path) -> Checkpoint:
+        """One checkpoint by itself, with a full refit and the plan's short distillation."""
+        plan, call = self._workload.plan, partial(build, base, True, recipe, path, deadline)
+        with sharing_refits(self._pool, self._compression, self._sources.of(base), [recipe], deadline):
+            return run_in_teams(self._pool, [call], plan.most_trainers if plan.distill_steps else 1)[0]
+
     def records(self, number: int, purpose: Purpose = "recovery", divergences: int = 0) -> list[CheckpointRecord]:
         """Of that round, if it was finished before the job was cut off."""
         wanted = purpose, number, divergences
@@ -81,9 +89,9 @@ class CheckpointStore:
         if records := self.records(number):
             return [descended_from(base, effort, each) for each in self._reopened(records, paths)]
         self.calibrate(base, end.share(0.2))
-        writing = [partial(build, path) for build, path in zip(builds, paths, strict=True)]
-        calls = side_by_side(writing, end, len(self._pool.devices))
-        return self._keep("recovery", number, 0, self._pool.run(calls, progress=progress))
+        writing = [partial(each, path) for each, path in zip(builds, paths, strict=True)]
+        calls, trainers = side_by_side(writing, end, len(self._pool.devices)), self._workload.plan.most_trainers
+        return self._keep("recovery", number, 0, run_in_teams(self._pool, calls, trainers, progress))
 
     def described(self, checkpoint: Checkpoint, status: str, check: BudgetCheck | None) -> dict[str, Any]:
         """The data of the event that ends its round."""

@@ -44,6 +44,14 @@ def describe(error: BaseException) -> str:
     return text
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """On a device or on the host. CUDA's own libraries and torch's CPU allocator raise plain RuntimeErrors for it."""
+    signs = "out of memory", "_ALLOC_FAILED", "can't allocate memory"
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        return True
+    return isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """' Did you mean ...?' if a known word is close, else nothing."""
     close = difflib.get_close_matches(word, list(known), n=1)

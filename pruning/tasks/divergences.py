@@ -167,4 +167,5 @@ def _log_softmax(logits: Tensor) -> Tensor:
 
 
 def _random_signs(like: Tensor, generator: torch.Generator) -> Tensor:
-    return torch.empty_like(like, memory_format=torch.contiguous_format).bernoulli_(0.5, generator=generator) * 2 - 1
+    bits = torch.empty(like.shape, dtype=like.dtype, device=generator.device).bernoulli_(0.5, generator=generator)
+    return bits.to(like.device).mul_(2).sub_(1)

@@ -5,14 +5,15 @@ Each is scored on the search data as it is made. The held-out data plays no part
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from operator import itemgetter
 from pathlib import Path
 from typing import TypeVar
 
-import torch
 from safetensors.torch import load_file
+from torch import Tensor
 
 from evoprune.pruning.compression.base import Recipe, Refit, to_stored
 from evoprune.pruning.compression.member import Member
@@ -23,7 +24,7 @@ from evoprune.pruning.models.precision import in_bfloat16
 from evoprune.pruning.runtime.clock import Deadline
 from evoprune.pruning.runtime.memory import write_tensors
 from evoprune.pruning.runtime.scoring import probe_divergence, score
-from evoprune.pruning.spec.errors import SpecError, describe
+from evoprune.pruning.spec.errors import SpecError, describe, is_out_of_memory
 from evoprune.pruning.tasks.scores import Scores
 from evoprune.pruning.training.distillation import distill, trains_in_bfloat16
 from evoprune.pruning.training.loop import TrainingRun
@@ -63,9 +64,10 @@ def build(
     started = time.time()
     member.release_search_memory()
     refit = Refit("full", deadline if thorough else Deadline(0))
-    write_tensors(member.apply(member.sources.of(start), recipe, refit), path)
-    late = refit.deadline.passed()
-    checkpoint = _distilled(recipe, path, member.workload.plan.distill_steps, deadline, started, member)
+    with _own_file(path, member) as path:
+        write_tensors(member.apply(member.sources.of(start), recipe, refit), path)
+        late = refit.deadline.passed()
+        checkpoint = _distilled(recipe, path, member.workload.plan.distill_steps, deadline, started, member)
     return replace(checkpoint, cut_short=checkpoint.cut_short or late)
 
 
@@ -74,10 +76,25 @@ def build_child(parent: Checkpoint, recipe: Recipe, path: Path, deadline: Deadli
     started = time.time()
     # The parent's layers see nearly the dense model's inputs, so those statistics serve.
     source = replace(member.sources.of(parent.path), folder=member.sources.dense.folder, facts={})
-    write_tensors(member.apply(source, recipe, Refit("short")), path)
     share = min(1.0, _LEAST_CHILD_SHARE + math.log(parent.recipe.cost / recipe.cost))
     steps = math.ceil(share * member.workload.plan.distill_steps)
-    return replace(_distilled(recipe, path, steps, deadline, started, member), parent=parent.recipe)
+    with _own_file(path, member) as path:
+        write_tensors(member.apply(source, recipe, Refit("short")), path)
+        return replace(_distilled(recipe, path, steps, deadline, started, member), parent=parent.recipe)
+
+
+@contextmanager
+def _own_file(path: Path, member: Member) -> Iterator[Path]:
+    """A device that only helps to train must not write the leader's."""
+    seat = member.worker.seat
+    if seat is None or not seat.rank:
+        yield path
+        return
+    own = path.with_stem(f"{path.stem}-helper{seat.rank}")
+    try:
+        yield own
+    finally:
+        own.unlink(missing_ok=True)
 
 
 def build_retrained(
@@ -92,9 +109,9 @@ def build_retrained(
     member.student.load(tensors)
     try:
         trained, epochs, cut_short = retrain(member, source, recipe, settings, deadline, quantizer)
-    except torch.OutOfMemoryError:
-        raise
     except RuntimeError as error:
+        if is_out_of_memory(error):
+            raise
         raise SpecError(
             f"epochs: the model could not be trained ({describe(error)}). Make it differentiable, or drop epochs."
         ) from error
@@ -151,7 +168,7 @@ def _recovered(
 
     names, run = _in_some_precision(attempt, damage, member) or ([], TrainingRun(0, cut_short=False))
     trained = refitted | _stored(names, member)
-    if not names or not all(trained[name].isfinite().all() for name in names):
+    if not names or not all(_is_finite(trained[name], member) for name in names):
         return refitted, replace(run, steps=0)
     # On few rows training also forgets, and weights half way back lose less (WiSE-FT; Wortsman and others, 2022).
     start = member.workload.dense.state | refitted
@@ -180,9 +197,10 @@ def _in_some_precision(attempt: Callable[[bool], T], damage: float, member: Memb
     for bfloat16 in (True, False) if trains_in_bfloat16(member, damage) else (False,):
         try:
             return attempt(bfloat16)
-        except torch.OutOfMemoryError:
-            raise
         except RuntimeError as error:
+            if is_out_of_memory(error):
+                raise
+            member.student.is_training = False
             cause = describe(error)
     member.worker.warnings.append(f"The model's gradients could not be computed ({cause}), so it was not distilled.")
     return None
@@ -195,7 +213,7 @@ def open_checkpoint(recipe: Recipe, path: Path, member: Member) -> Checkpoint:
     search = validation = score(student, member.teacher, "search", divergence=True, decode=workload.decodes, fast=True)
     if workload.validation != "search":
         validation = score(student, member.teacher, workload.validation, divergence=True, fast=True)
-    finite = math.isfinite(search.divergence) and all(tensor.isfinite().all() for tensor in tensors.values())
+    finite = math.isfinite(search.divergence) and all(_is_finite(tensor, member) for tensor in tensors.values())
     weights = [tensor_at(student.model, weight.name) for weight in member.compression.weights]
     sound = finite and all(weight.any() for weight in weights if weight.numel())
     nonzero = sum(int(parameter.count_nonzero()) for parameter in student.model.parameters())
@@ -235,10 +253,14 @@ def _distill_file(
     if run is None:
         return False, False
     distilled = load_file(path) | _stored(names, member)
-    helped = _probed(distilled, member) < before and all(distilled[name].isfinite().all() for name in names)
+    helped = _probed(distilled, member) < before and all(_is_finite(distilled[name], member) for name in names)
     if helped:
         write_tensors(distilled, path)
     return helped, run.cut_short
+
+
+def _is_finite(tensor: Tensor, member: Member) -> bool:
+    return bool(tensor.to(member.worker.device).isfinite().all())
 
 
 def _stored(names: list[str], member: Member) -> State:

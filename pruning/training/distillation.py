@@ -6,16 +6,21 @@ It needs no labels, and masks and shapes stay as they are.
 import math
 from collections.abc import Iterator
 from contextlib import nullcontext
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from evoprune.pruning.compression.base import Constraint
 from evoprune.pruning.compression.quantization.quantizer import Quantizer
-from evoprune.pruning.models.outputs import Outputs, differentiable, forward_all, tensor_at
+from evoprune.pruning.data.examples import Batch
+from evoprune.pruning.models.outputs import Outputs, forward_all
 from evoprune.pruning.models.precision import has_bfloat16, in_bfloat16, is_half, widened
 from evoprune.pruning.runtime.clock import Deadline
 from evoprune.pruning.runtime.replica import Replica
-from evoprune.pruning.training.loop import FixedMasks, Schedule, TrainingRun, adamw, train, typical_size
+from evoprune.pruning.spec.errors import is_out_of_memory
+from evoprune.pruning.training.loop import FixedMasks, Schedule, Step, TrainingRun, adamw, typical_size
+from evoprune.pruning.training.student import Block, Training, train_student
 
 # The peak learning rate, relative to a tensor's typical weight, grows with the root of the divergence to be repaired.
 # Both numbers were tuned on the four small workloads of benchmarks/peers.
@@ -33,28 +38,44 @@ def distill(
     quantizer: Quantizer,
 ) -> TrainingRun:
     """Train those parameters of the student in place. `damage` is its divergence from the dense model."""
-    plan, model = replica.workload.plan, replica.student.model
-    parameters = [tensor_at(model, name) for name in names]
+    plan = replica.workload.plan
     rate = plan.distill_rate_scale * min(_LARGEST_RATE, _RATE_PER_DAMAGE * math.sqrt(damage))
-    with differentiable(model, parameters):
-        groups: list[dict[str, object]] = [{"params": [each], "lr": rate * typical_size(each)} for each in parameters]
-        optimizer = adamw(groups, parameters, plan.distill_momentum)
-        schedule = Schedule(steps, _WARM_UP, decay_from=0.0)
-        constraints = [FixedMasks(parameters), *quantizer.constraints(start=_WARM_UP)]
-        return train(optimizer, _losses(replica, bfloat16), schedule, constraints, deadline=deadline)
+
+    def optimizer_for(block: Block) -> torch.optim.Optimizer:
+        groups: list[dict[str, object]] = [{"params": [p], "lr": rate * typical_size(p)} for p in block.values()]
+        return adamw(groups, list(block.values()), plan.distill_momentum)
+
+    def constraints_for(block: Block) -> list[Constraint]:
+        return [FixedMasks(list(block.values())), *quantizer.constraints(block, start=_WARM_UP)]
+
+    schedule = Schedule(steps, _WARM_UP, decay_from=0.0)
+    training = Training(names, schedule, _steps(replica, bfloat16), optimizer_for, constraints_for, bfloat16)
+    return train_student(replica, training, deadline)
 
 
-def _losses(replica: Replica, bfloat16: bool) -> Iterator[Tensor]:
+def _steps(replica: Replica, bfloat16: bool) -> Iterator[Step]:
     """On the calibration batches, round and round."""
-    workload, forward = replica.workload, replica.student.forward_for("calibration")
+    workload, teacher, forward = replica.workload, replica.teacher, replica.student.forward_for("calibration")
     temperature = min(workload.task.temperature, workload.plan.max_temperature)
+
+    def loss(batch: Batch, dense: Outputs) -> Tensor:
+        with in_bfloat16(replica.worker.device, bfloat16):
+            outputs = forward(batch.x)
+        return workload.divergence.loss(outputs, dense, batch.x, workload.task.mask(batch), temperature)
+
+    def loss_on(index: int, batch: Batch, rows: slice) -> Tensor:
+        ask = partial(teacher.answer, batch.x[rows], "calibration", index, bfloat16)
+        key = "outputs", index, rows.start, rows.stop, bfloat16
+        return loss(batch[rows], teacher.remembered(key, ask, workload.plan.teacher_cache_bytes))
+
     while True:
-        teacher_outputs = replica.teacher.cached_outputs("calibration", bfloat16)
-        for batch, dense in zip(replica.data.batches("calibration"), teacher_outputs, strict=True):
+        in_order = teacher.cached_outputs("calibration", bfloat16) if teacher.carries_state("calibration") else None
+        for index, batch in enumerate(replica.data.batches("calibration")):
             replica.data.between_batches()
-            with in_bfloat16(replica.worker.device, bfloat16):
-                outputs = forward(batch.x)
-            yield workload.divergence.loss(outputs, dense, batch.x, workload.task.mask(batch), temperature)
+            if in_order is None:
+                yield Step(len(batch.x), partial(loss_on, index, batch))
+            else:
+                yield Step(1, partial(lambda batch, dense, _: loss(batch, dense), batch, next(in_order)))
 
 
 def trains_in_bfloat16(replica: Replica, damage: float) -> bool:
@@ -62,6 +83,9 @@ def trains_in_bfloat16(replica: Replica, damage: float) -> bool:
     device, workload, teacher = replica.worker.device, replica.workload, replica.teacher
     if not has_bfloat16(device):
         return False
+    is_stored_in_half = any(map(is_half, teacher.model.parameters()))
+    if is_stored_in_half and workload.plan.keeps_half_precision:  # The trial would need it in fp32.
+        return True
     batch, divergence = replica.data.batches("probe")[0], workload.divergence
 
     def outputs(in_fp32: bool, bfloat16: bool) -> Outputs:
@@ -77,10 +101,12 @@ def trains_in_bfloat16(replica: Replica, damage: float) -> bool:
         return float(main.sum() / workload.task.counts(batch).sum() + divergence.weighted(further))
 
     # A model that is stored in half precision learns widened to fp32, and teaches as it is.
-    ways = (True, False) if any(map(is_half, teacher.model.parameters())) else (True,)
+    ways = (True, False) if is_stored_in_half else (True,)
     try:
         with torch.no_grad():
             exact = divergence.target(outputs(in_fp32=True, bfloat16=False))
             return all(rounding(in_fp32) < workload.plan.bfloat16_tolerance * damage for in_fp32 in ways)
-    except Exception:  # The model's own code may refuse a dtype in any way.
+    except Exception as error:  # The model's own code may refuse a dtype in any way.
+        if is_out_of_memory(error):
+            raise
         return False

@@ -1,16 +1,20 @@
 """The one training loop."""
 
+import math
+import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor, distributed, nn
+from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from evoprune.pruning.compression.base import Constraint
 from evoprune.pruning.runtime.clock import Deadline
+from evoprune.pruning.runtime.teams import Team
+from evoprune.pruning.spec.errors import is_out_of_memory
 
 _REPORTS = 10
 LEAST_BATCH_NORM_ROWS = 8  # The statistics of smaller batches are mostly noise.
@@ -26,6 +30,18 @@ class Schedule:
 
     def share_of_peak(self, progress: float) -> float:
         return min(progress / self.warm_up, 1, (1 - progress) / (1 - self.decay_from))
+
+
+@dataclass(frozen=True)
+class Step:
+    """One batch of training."""
+
+    rows: int  # 1 where the batch cannot be divided
+    loss: Callable[[slice], Tensor]  # runs those rows through the model, and gives their mean
+
+    @classmethod
+    def whole(cls, loss: Callable[[slice], Tensor]) -> "Step":
+        return cls(1, lambda _: loss(slice(None)))
 
 
 @dataclass(frozen=True)
@@ -49,34 +65,40 @@ class FixedMasks(Constraint):
 
 def train(
     optimizer: torch.optim.Optimizer,
-    losses: Iterable[Tensor],
+    batches: Iterable[Step],
     schedule: Schedule,
     constraints: Sequence[Constraint] = (),
     *,
     clip_norm: float = 0.0,
     deadline: Deadline = Deadline(),  # noqa: B008 (It is frozen.)
-    group: "distributed.ProcessGroup | None" = None,
+    team: Team = Team(),  # noqa: B008 (It has no state.)
     on_progress: Callable[[float], None] = lambda _: None,
+    on_shrinking: Callable[[], None] = lambda: None,
 ) -> TrainingRun:
-    """Take one step for each loss. `losses` is lazy: it runs the next batch through the model when it is asked.
+    """Take one step for each batch. One that does not fit the memory is run in parts, whose gradients add up.
 
     The optimizer's learning rates are the peaks. Under a deadline the schedule is compressed, so that it still ends
-    gently. With a process `group`, each process brings its own batches, and all end with the same weights.
+    gently. All members of a `team` bring the same batches and weights, and end with the same weights.
     """
     parameters = [parameter for each in optimizer.param_groups for parameter in each["params"]]
     peaks = [each["lr"] for each in optimizer.param_groups]
     started, allowed_seconds = time.time(), max(deadline.remaining(), 1e-9)
-    steps, reports, cut_short = 0, 0, False
+    steps, reports, cut_short, most_rows = 0, 0, False, sys.maxsize
     try:
-        for step, loss in zip(range(schedule.steps), losses, strict=False):
-            # After a fifth of the time allowed, the clock may overtake the steps.
-            by_steps, by_clock = (step + 0.5) / schedule.steps, 1.25 * (time.time() - started) / allowed_seconds - 0.25
-            loss.backward(inputs=parameters)
+        for step, batch in zip(range(schedule.steps), batches, strict=False):
+            rows = team.share(batch.rows)
+            while not _has_gradients(batch, rows, most_rows, parameters):
+                most_rows = math.ceil(min(most_rows, len(rows)) / 2)
+                on_shrinking()
             for parameter in parameters:
                 if parameter.grad is not None:
                     parameter.grad = parameter.grad.to_dense()  # An embedding's may be sparse.
-            if group is not None:
-                by_clock = _agree(group, parameters, by_clock)
+                elif team.size > 1:  # Another member's rows may have used it.
+                    parameter.grad = torch.zeros_like(parameter)
+            # After a fifth of the time allowed, the clock may overtake the steps.
+            by_steps = (step + 0.5) / schedule.steps
+            by_clock = team.largest(1.25 * (time.time() - started) / allowed_seconds - 0.25)
+            team.sum_gradients(parameters)
             progress, cut_short = min(max(by_steps, by_clock), 1.0), cut_short or by_clock > by_steps
             for each, peak in zip(optimizer.param_groups, peaks, strict=True):
                 each["lr"] = peak * schedule.share_of_peak(progress)
@@ -97,6 +119,22 @@ def train(
     return TrainingRun(steps, cut_short)
 
 
+def _has_gradients(batch: Step, rows: range, most_rows: int, parameters: list[Tensor]) -> bool:
+    """Leaves those rows' part of the batch's gradient in the parameters. False if fewer rows at a time might fit."""
+    try:
+        for start in rows[::most_rows]:
+            part = slice(start, min(start + most_rows, rows.stop))
+            loss, share = batch.loss(part), (part.stop - part.start) / batch.rows
+            (loss if share == 1 else share * loss).backward(inputs=parameters)
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error) or min(most_rows, len(rows)) < 2:
+            raise
+        for parameter in parameters:
+            parameter.grad = None
+        return False
+    return True
+
+
 @torch.no_grad()
 def _step(
     optimizer: torch.optim.Optimizer,
@@ -113,18 +151,6 @@ def _step(
     for constraint in constraints:
         constraint.after_step(progress)
     optimizer.zero_grad()
-
-
-def _agree(group: "distributed.ProcessGroup", parameters: list[Tensor], by_clock: float) -> float:
-    """Average the gradients, and give the progress of the process whose clock is furthest on."""
-    for parameter in parameters:
-        if parameter.grad is None:  # Another process's batch may have used it.
-            parameter.grad = torch.zeros_like(parameter)
-        distributed.all_reduce(parameter.grad, group=group)
-        parameter.grad /= group.size()
-    clocks = torch.tensor(by_clock, device=parameters[0].device)
-    distributed.all_reduce(clocks, distributed.ReduceOp.MAX, group=group)
-    return float(clocks)
 
 
 def adamw(groups: list[dict[str, object]], parameters: Sequence[Tensor], momentum: float) -> torch.optim.Optimizer:

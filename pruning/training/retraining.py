@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import count
 from typing import Self
 
@@ -15,17 +16,20 @@ from evoprune.pruning.compression.base import Constraint, Recipe, Source
 from evoprune.pruning.compression.composition import Compression
 from evoprune.pruning.compression.member import Member
 from evoprune.pruning.compression.quantization.quantizer import Quantizer
+from evoprune.pruning.data.examples import Batch, Rows
 from evoprune.pruning.models.loading import DenseModel
-from evoprune.pruning.models.outputs import Outputs, concatenated, differentiable, tensor_at
+from evoprune.pruning.models.outputs import Outputs, concatenated, moved, tensor_at
 from evoprune.pruning.models.precision import in_bfloat16
 from evoprune.pruning.models.weights import NORMS, Weight, matches
 from evoprune.pruning.runtime.clock import Deadline
 from evoprune.pruning.runtime.memory import tensor_bytes
+from evoprune.pruning.runtime.placement import HOST
 from evoprune.pruning.runtime.replica import Replica
 from evoprune.pruning.runtime.workload import Workload
 from evoprune.pruning.spec.job import JobSpec
 from evoprune.pruning.training.distillation import trains_in_bfloat16
-from evoprune.pruning.training.loop import FixedMasks, Schedule, adamw, tracking_statistics, train, typical_size
+from evoprune.pruning.training.loop import FixedMasks, Schedule, Step, adamw, tracking_statistics, typical_size
+from evoprune.pruning.training.student import Block, Training, train_student
 
 # These were tuned on the workloads of benchmarks/retraining.py.
 _LABEL_SHARE = 0.3
@@ -118,34 +122,30 @@ def retrain(
     Returns the names of the tensors that changed, the epochs done, and whether the deadline had a say.
     """
     workload, model, compression = member.workload, member.student.model, member.compression
-    weights = [tensor_at(model, weight.name) for weight in compression.weights]
-    vectors = [tensor_at(model, name) for name in workload.vectors]
+    names = [*(weight.name for weight in compression.weights), *workload.vectors]
+    sizes = {weight.name: typical_size(tensor_at(model, weight.name)) or 1.0 for weight in compression.weights}
     examples = workload.splits["train"]
     steps_per_epoch = len(examples.collator.epoch(examples, settings.batch_size, torch.Generator()))
     schedule = Schedule(max(1, round(settings.epochs * steps_per_epoch)), _WARM_UP, _DECAY_FROM)
-    losses = _losses(member, settings, trains_in_bfloat16(member, settings.damage))
-    tracking = tracking_statistics(model, workload.vectors, settings.batch_size)
+    # The input's zeros stay zeros, but a bias that an earlier round cleared may be needed again.
+    zeros_from = model if compression.changes_shapes else member.teacher.model
+    idle = _IdleEntries([tensor_at(model, name) for name in workload.vectors])
 
-    with differentiable(model, [*weights, *vectors]), tracking as buffers:
-        # The input's zeros stay zeros, but a bias that an earlier round cleared may be needed again.
-        zeros_from = model if compression.changes_shapes else member.teacher.model
-        idle = _IdleEntries(vectors)
-        constraints = [FixedMasks(vectors, [tensor_at(zeros_from, name) for name in workload.vectors]), idle]
+    def constraints_for(block: Block) -> list[Constraint]:
+        vectors = [name for name in block if name not in sizes]
+        constraints = [FixedMasks([block[n] for n in vectors], [tensor_at(zeros_from, n) for n in vectors]), idle]
         if compression.prunes_gradually:
             ((compressor, options),) = compression.split(recipe.options)
-            constraints.append(compressor.gradual(source, options, weights))
+            constraints.append(compressor.gradual(source, options, block))
         else:
-            constraints.append(FixedMasks(weights))
-        run = train(
-            _optimizer(settings, weights, vectors),
-            losses,
-            schedule,
-            [*constraints, *quantizer.constraints(start=_IDLE_FROM)],
-            clip_norm=settings.clip_norm,
-            deadline=deadline,
-            on_progress=member.worker.report_progress,
-        )
-    names = [*(weight.name for weight in compression.weights), *workload.vectors]
+            constraints.append(FixedMasks([each for name, each in block.items() if name in sizes]))
+        return [*constraints, *quantizer.constraints(block, start=_IDLE_FROM)]
+
+    bfloat16 = trains_in_bfloat16(member, settings.damage)
+    steps, optimizer_for = _steps(member, settings, bfloat16), partial(_optimizer, settings, sizes)
+    training = Training(names, schedule, steps, optimizer_for, constraints_for, bfloat16, settings.clip_norm)
+    with tracking_statistics(model, workload.vectors, settings.batch_size) as buffers:
+        run = train_student(member, training, deadline)
     names += [name for name in buffers if name in workload.dense.state]
     member.student.keep_buffers(names)  # Any other would not be in the checkpoint's file.
     if not compression.changes_shapes:
@@ -153,35 +153,42 @@ def retrain(
     return names, settings.epochs if run.steps == schedule.steps else run.steps / steps_per_epoch, run.cut_short
 
 
-def _optimizer(settings: Retraining, weights: list[Tensor], vectors: list[Tensor]) -> torch.optim.Optimizer:
-    sizes = [typical_size(weight) or 1.0 for weight in weights]
-    groups = [settings.parameter_group(each, size, decays=True) for each, size in zip(weights, sizes, strict=True)]
-    groups += [settings.parameter_group(each, min(sizes), decays=False) for each in vectors]
+def _optimizer(settings: Retraining, sizes: dict[str, float], block: Block) -> torch.optim.Optimizer:
+    """`sizes` has each weight's typical value. Vectors move like the smallest."""
+    least = min(sizes.values())
+    groups = [settings.parameter_group(each, sizes.get(n, least), decays=n in sizes) for n, each in block.items()]
     if settings.optimizer == "sgd":
         return torch.optim.SGD(groups, momentum=_MOMENTUM)
-    return adamw(groups, [*weights, *vectors], _MOMENTUM)
+    return adamw(groups, list(block.values()), _MOMENTUM)
 
 
-def _losses(replica: Replica, settings: Retraining, bfloat16: bool) -> Iterator[Tensor]:
+def _steps(replica: Replica, settings: Retraining, bfloat16: bool) -> Iterator[Step]:
     """On shuffled epochs without end. Their order follows from the seed and the round alone."""
     workload, device = replica.workload, replica.worker.device
     task, examples = workload.task, workload.splits["train"]
     replica.teacher.reset()
     known = _teacher_outputs(replica) if settings.epochs >= 1 else None
+
+    def loss_on(whole: Batch, numbers: Rows, rows: slice) -> Tensor:
+        batch = whole[rows].to(device)
+        with in_bfloat16(device, bfloat16):
+            with torch.no_grad():
+                dense = teacher(batch.x) if known is None else moved(tuple(e[numbers][rows] for e in known), device)
+            outputs = student(batch.x)
+        loss = workload.divergence.loss(outputs, dense, batch.x, task.mask(batch), task.temperature)
+        if settings.uses_labels:
+            loss = (1 - _LABEL_SHARE) * loss + _LABEL_SHARE * task.label_loss(outputs[0], batch.targets)
+        return loss
+
+    is_whole = replica.student.carries_state("train")
     for epoch in count():
         seed = int(np.random.default_rng([workload.seed, settings.round, epoch]).integers(2**62))
         student, teacher = replica.student.forward_for("train"), replica.teacher.forward_for("train")
-        for rows in examples.collator.epoch(examples, settings.batch_size, torch.Generator().manual_seed(seed)):
+        for numbers in examples.collator.epoch(examples, settings.batch_size, torch.Generator().manual_seed(seed)):
             replica.data.between_batches()
-            batch = examples.collator.batch(examples, rows).to(device)
-            with in_bfloat16(device, bfloat16):
-                with torch.no_grad():
-                    dense = teacher(batch.x) if known is None else tuple(each[rows] for each in known)
-                outputs = student(batch.x)
-            loss = workload.divergence.loss(outputs, dense, batch.x, task.mask(batch), task.temperature)
-            if settings.uses_labels:
-                loss = (1 - _LABEL_SHARE) * loss + _LABEL_SHARE * task.label_loss(outputs[0], batch.targets)
-            yield loss
+            batch = examples.collator.batch(examples, numbers)
+            loss = partial(loss_on, batch, numbers)
+            yield Step.whole(loss) if is_whole else Step(len(batch.x), loss)
 
 
 @torch.no_grad()
@@ -193,8 +200,9 @@ def _teacher_outputs(replica: Replica) -> Outputs | None:
     one = [output[0] for output in next(replica.teacher.outputs("probe"))]
     if examples.running or any(each.dim() > 1 for each in one) or tensor_bytes(one) * len(examples) > _TEACHER_BYTES:
         return None
-    batches, forward = examples.batches(replica.workload.plan.batch_size), replica.teacher.forward_for("train")
-    parts = [forward(batch.x.to(replica.worker.device)) for batch in batches]
+    batches = examples.batches(replica.workload.plan.batch_size).divided(replica.data.most_rows)
+    forward = replica.teacher.forward_for("train")
+    parts = [moved(forward(batch.x.to(replica.worker.device)), HOST) for batch in batches]
     if len({tuple(each.shape[1:] for each in part) for part in parts}) > 1:
         return None
     return tuple(output[batches.order().argsort()] for output in concatenated(parts))

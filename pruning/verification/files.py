@@ -1,11 +1,14 @@
 """Scoring and timing the files that a job delivers. Each is opened the way a user would open it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import nn
 
 from evoprune.pruning.export.base import Format
 from evoprune.pruning.export.onnx import Onnx
@@ -14,7 +17,8 @@ from evoprune.pruning.export.onnx_session import onnx_module
 from evoprune.pruning.export.served import ServedOnnx
 from evoprune.pruning.export.weight_files import Packed
 from evoprune.pruning.models.outputs import forward
-from evoprune.pruning.runtime.replica import Replica, Runner, Teacher
+from evoprune.pruning.runtime.replica import Replica
+from evoprune.pruning.runtime.runners import Runner, Teacher
 from evoprune.pruning.runtime.scoring import score
 from evoprune.pruning.runtime.timing import (
     Timings,
@@ -44,20 +48,27 @@ OnnxFiles = dict[str, OnnxFile]  # by the report's names, with "dense" first
 
 
 def score_file(file_format: Format, folder: Path, split: Split, replica: Replica) -> Scores:
-    model = file_format.load(replica.workload.dense, folder).to(replica.worker.device)
     is_probe = split == "probe"
-    return score(Runner(model, replica.data), replica.teacher, split, divergence=is_probe, decode=not is_probe)
+    with replica.visited_by(file_format.load(replica.workload.dense, folder)) as runner:
+        return score(runner, replica.teacher, split, divergence=is_probe, decode=not is_probe)
 
 
 def measure_latency(files: dict[str, tuple[Format, Path]], shapes_changed: bool, replica: Replica) -> dict[str, Any]:
     """The report's `latency`, of the dense model and these files in torch."""
     device, threads, x = replica.worker.device, replica.workload.plan.latency_threads, latency_batch(replica.data)
-    models = {name: kind.load(replica.workload.dense, folder).to(device) for name, (kind, folder) in files.items()}
+    seconds = _TIMING_SECONDS if shapes_changed else _GLANCE_SECONDS
+    models = {name: kind.load(replica.workload.dense, folder) for name, (kind, folder) in files.items()}
     with using_threads(threads):
-        calls = {
-            name: partial(forward, model, x) for name, model in ({"dense": replica.teacher.model} | models).items()
-        }
-        timings = in_turns(calls, device, _TIMING_SECONDS if shapes_changed else _GLANCE_SECONDS)
+        if device == _CPU:
+            everyone = {"dense": replica.teacher.model} | models
+            timings = in_turns({name: partial(forward, each, x) for name, each in everyone.items()}, device, seconds)
+        else:  # A GPU may have room for only one of them, and has little noise that taking turns would even out.
+            timings = {}
+            for name in ("dense", *files):
+                with _alone(models.get(name), replica) as model:
+                    timings |= in_turns({name: partial(forward, model, x)}, device, seconds / (1 + len(files)))
+            turns = min(map(len, timings.values()))
+            timings = {name: each[-turns:] for name, each in timings.items()}
     return latency_figures(timings, shapes_changed, "torch", replica)
 
 
@@ -84,10 +95,17 @@ def latency_figures(timings: Timings, kernels_changed: bool, runtime: str, repli
 
 def measure_time_shares(folder: Path | None, replica: Replica) -> dict[str, float]:
     """By weight, in the packed model in that folder or else in the dense one."""
-    device = replica.worker.device
-    model = Packed().load(replica.workload.dense, folder).to(device) if folder else replica.teacher.model
-    with using_threads(replica.workload.plan.latency_threads):
-        return time_shares(model, latency_batch(replica.data), device)
+    loaded = Packed().load(replica.workload.dense, folder) if folder else None
+    with _alone(loaded, replica) as model, using_threads(replica.workload.plan.latency_threads):
+        return time_shares(model, latency_batch(replica.data), replica.worker.device)
+
+
+@contextmanager
+def _alone(model: nn.Module | None, replica: Replica) -> Iterator[nn.Module]:
+    """That model or the dense one, ready to be timed."""
+    visiting = nullcontext(replica.teacher) if model is None else replica.visited_by(model)
+    with visiting as runner, replica.timing(runner) as placed:
+        yield placed
 
 
 def score_graph(dense_file: OnnxFile, file: OnnxFile, split: Split, replica: Replica) -> Scores:

@@ -13,7 +13,7 @@ from torch import nn
 from evoprune import SpecError
 from evoprune.pruning.job.builder import Builder
 from evoprune.pruning.runtime import clock
-from evoprune.pruning.runtime.replica import DeviceData
+from evoprune.pruning.runtime.batching import DeviceData
 from evoprune.pruning.runtime.scoring import score_dense
 from tests import models
 from tests.parts import checked, prepare

@@ -3,6 +3,7 @@
 import copy
 import itertools
 import time
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -14,14 +15,17 @@ from evoprune.pruning.data.examples import Batch
 from evoprune.pruning.runtime.clock import Deadline
 from evoprune.pruning.tasks.kinds import Classification, LanguageModel
 from evoprune.pruning.training import loop
-from evoprune.pruning.training.loop import FixedMasks, Schedule, TrainingRun, adamw, train
+from evoprune.pruning.training.loop import FixedMasks, Schedule, Step, TrainingRun, adamw, train
 from tests.support import blobs
+
+
+def loss_on(model, x, y, rows):
+    return nn.functional.cross_entropy(model(x[rows]), y[rows])
 
 
 def losses(model):
     for seed in itertools.count():
-        x, y = blobs(16, seed)
-        yield nn.functional.cross_entropy(model(x), y)
+        yield Step(16, partial(loss_on, model, *blobs(16, seed)))
 
 
 def sgd(model, **options):
@@ -48,9 +52,9 @@ def test_training_steps_as_torch_optim_does_by_hand_and_zeros_stay_zeros(sparse,
     reports, schedule = [], Schedule(10, warm_up=0.2, decay_from=0.5)
     run = train(optimizer, losses(ours), schedule, [FixedMasks(parameters)], clip_norm=0.5, on_progress=reports.append)
 
-    for share, loss in zip([0.25, 0.75, 1, 1, 1, 0.9, 0.7, 0.5, 0.3, 0.1], losses(theirs), strict=False):
+    for share, batch in zip([0.25, 0.75, 1, 1, 1, 0.9, 0.7, 0.5, 0.3, 0.1], losses(theirs), strict=False):
         reference.zero_grad()
-        loss.backward()
+        batch.loss(slice(None)).backward()
         for parameter, mask in zip(theirs.parameters(), masks, strict=True):
             parameter.grad *= mask
         nn.utils.clip_grad_norm_(theirs.parameters(), 0.5)
@@ -92,7 +96,7 @@ def test_an_embedding_with_sparse_gradients_is_trained():
         table.weight.detach().clone(),
         adamw([{"params": [table.weight], "lr": 0.1}], [table.weight], 0.9),
     )
-    train(optimizer, (table(torch.tensor([1, 3])).sum() for _ in range(3)), Schedule(3, 0.1, 0.5))
+    train(optimizer, 3 * [Step(1, lambda _: table(torch.tensor([1, 3])).sum())], Schedule(3, 0.1, 0.5))
     assert (table.weight != before).all(1).tolist() == [False, True, False, True, False]
 
 

@@ -3,7 +3,8 @@ import warnings
 import pytest
 import torch
 
-from evoprune.pruning.runtime.pool import InProcessPool, isolated
+from evoprune.pruning.runtime.isolation import isolated
+from evoprune.pruning.runtime.pool import InProcessPool
 from evoprune.pruning.runtime.scoring import score
 from evoprune.workers.processes import ProcessPool
 from tests import models, texts

@@ -2,11 +2,15 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
 
-from evoprune.pruning.runtime.pool import ResultTensor, Worker, isolated
+from evoprune.pruning.runtime.accelerators import memory_bytes
+from evoprune.pruning.runtime.isolation import isolated
+from evoprune.pruning.runtime.pool import ResultTensor, Worker
+from evoprune.workers.cluster.meeting import ActorStore, listen_where_ray_does
 from evoprune.workers.cluster.mirror import Mirror
 from evoprune.workers.folders import scratch_folder
 from evoprune.workers.messages import SETUP_FILE, Partway, reply_to
@@ -30,11 +34,24 @@ class Actor:
         self._cleanup = ExitStack()
         self._mirror = Mirror(self._cleanup.enter_context(scratch_folder()))
         self._state: Any = None
+        self._notes: dict[str, bytes] = {}
         self._warnings: list[str] = []
         self._offers, self._news = _Offers(), list[Partway]()
 
-    def device(self) -> str:
-        return self._device
+    def device(self) -> tuple[str, int]:
+        """And its memory, in bytes."""
+        return self._device, memory_bytes(torch.device(self._device))
+
+    def meet_at(self, host: Any) -> None:
+        """At that actor, to train with others."""
+        self._host = host
+        listen_where_ray_does()
+
+    def note(self, key: str, value: bytes) -> None:
+        self._notes[key] = value
+
+    def noted(self, key: str) -> bytes | None:
+        return self._notes.get(key)
 
     def news(self) -> list[Partway]:
         """What the call that is running has said since this was last asked."""
@@ -60,15 +77,21 @@ class Actor:
 
     def _answer(self, request: bytes) -> tuple[Any, list[str]]:
         if self._state is not None:
-            return self._mirror.loads(request)(self._state), self._warnings
-        worker = Worker(
+            return self._worker.perform(partial(self._mirror.loads(request), self._state)), self._warnings
+        self._worker: Worker = Worker(
             torch.device(self._device),
             self._mirror.root,
             self._offers,
             report_progress=lambda done: self._news.append(Partway(done)),
             heartbeat=lambda: self._news.append(Partway(None)),
             warnings=self._warnings,
+            open_store=self._open_store,
         )
         path, pickling = self._mirror.root / SETUP_FILE, self._mirror.pickling()
-        self._state = torch.load(path, mmap=True, weights_only=False, pickle_module=pickling).start(worker)
+        setup = torch.load(path, mmap=True, weights_only=False, pickle_module=pickling)
+        self._state = self._worker.perform(partial(setup.start, self._worker))
         return None, self._warnings
+
+    def _open_store(self, name: str) -> ActorStore:
+        self._store = ActorStore(self._host, name)  # torch does not keep the Python object alive.
+        return self._store

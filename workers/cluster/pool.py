@@ -44,7 +44,10 @@ class RayPool(RemotePool[S]):
             for each in late:
                 ray.kill(asked[each])
             with self._alive():
-                self.actors, self.devices = [asked[each] for each in ready], ray.get(ready)
+                self.actors, found = [asked[each] for each in ready], ray.get(ready)
+                ray.get([each.meet_at.remote(self.actors[0]) for each in self.actors])
+            self.devices, self.device_bytes = [name for name, _ in found], min(size for _, size in found)
+            self.is_local, self.busy_seconds = False, [0.0] * len(found)
         except BaseException:
             self.__exit__()
             raise

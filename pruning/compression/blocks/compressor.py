@@ -135,7 +135,7 @@ class BlockPruning(Compressor):
         return [list(dict.fromkeys(layers)).index(layer) for layer in layers]
 
     def _statistics(self, source: Source) -> State:
-        return source.remembered("blocks", lambda: {key: each.cpu() for key, each in source.read("blocks").items()})
+        return source.remembered("blocks", lambda: source.read("blocks"))
 
     def _record(self, source: Source, replica: Replica, deadline: Deadline) -> None:
         """The mean of what each branch adds, and its *influence*: the size of that beside the size of its input."""

@@ -1,5 +1,6 @@
 """The decisions of channel pruning: how wide each group of coupled layers stays."""
 
+import math
 from collections.abc import Collection, Hashable
 from functools import partial
 from typing import Any
@@ -18,6 +19,7 @@ from evoprune.pruning.compression.base import (
     Source,
     to_stored,
 )
+from evoprune.pruning.compression.calibration import dealt
 from evoprune.pruning.compression.channels.attributes import attribute_values
 from evoprune.pruning.compression.channels.consumers import (
     SHARDS,
@@ -125,7 +127,10 @@ class ChannelPruning(Compressor):
 
     def calibration(self, plan: Plan) -> list[list[CalibrationCall]]:
         shards = range(SHARDS) if plan.calibrates else []
-        recordings: list[CalibrationCall] = [partial(record_consumers, self.graph.consumers, shard) for shard in shards]
+        parts = dealt(range(len(self.graph.consumers)), math.ceil(plan.calibration_calls / SHARDS))
+        recordings: list[CalibrationCall] = [
+            partial(record_consumers, self.graph.consumers, part, shard) for part in parts for shard in shards
+        ]
         if recordings and self.graph.norms:
             recordings.append(partial(record_norms, self.graph.norms))
         return [
@@ -252,7 +257,7 @@ class ChannelPruning(Compressor):
 
     def _ranking(self, source: Source, index: int) -> State:
         name = f"ranking-{index}"
-        return source.remembered(name, lambda: {key: each.cpu() for key, each in source.read(name).items()})
+        return source.remembered(name, lambda: source.read(name))
 
     def _refitted(self, source: Source, index: int, mask: Tensor) -> tuple[Tensor, Tensor] | None:
         """That consumer's weight with only the inputs in the mask, and the constant that each output then lacks."""
@@ -267,4 +272,4 @@ class ChannelPruning(Compressor):
         if not weight.isfinite().all():
             source.warnings.append(f"{consumer.name}: its refit overflowed {before.dtype}, so it was only cut.")
             return None
-        return weight, missing.view(-1, consumer.taps).sum(1)
+        return weight, missing.view(-1, consumer.taps).sum(1).cpu()

@@ -16,19 +16,21 @@ from torch import Tensor, nn
 from evoprune.pruning.compression.base import Source
 from evoprune.pruning.compression.calibration import (
     TALLEST_FISHER,
+    calibrating_gradients,
     calibration_inputs,
     conjugate_gradients,
-    keeps_bfloat16,
+    passes,
 )
 from evoprune.pruning.compression.channels.labels import Axis
 from evoprune.pruning.compression.channels.sets import ChannelSet
-from evoprune.pruning.models.outputs import ModelInput, differentiable, forward_all
+from evoprune.pruning.models.outputs import ModelInput, device_of, forward_all, moved, tensor_at
 from evoprune.pruning.models.precision import in_bfloat16
 from evoprune.pruning.models.recording import Recorder, Use, attention_arguments, is_attention
 from evoprune.pruning.models.recurrence import RECURRENT, Recurrence
 from evoprune.pruning.models.standalone import narrow_attention
 from evoprune.pruning.runtime.clock import Deadline
 from evoprune.pruning.runtime.replica import Replica
+from evoprune.pruning.spec.errors import is_out_of_memory
 from evoprune.pruning.tasks.model_divergence import ModelDivergence
 
 _WIDEST = 4096  # Beyond this many inputs, a channel's positions share their statistics.
@@ -66,6 +68,12 @@ class Consumer:
     @property
     def name(self) -> str:
         return self.axis[0]
+
+    def sums_bytes(self, weight: Tensor) -> int:
+        """About what `consumer_sums` gathers for it."""
+        outputs = weight.shape[1 - self.axis[1]]
+        columns = weight.numel() // max(outputs, 1) // self.taps
+        return 4 * (columns**2 + (outputs**2 if outputs <= TALLEST_FISHER else outputs))
 
     def matrix(self, weight: Tensor) -> Tensor:
         """[outputs * taps, columns]"""
@@ -114,26 +122,30 @@ class Statistics:
 
 
 def record_consumers(
-    consumers: Sequence[Consumer], shard: int, source: Source, replica: Replica, deadline: Deadline
+    consumers: Sequence[Consumer], part: list[int], shard: int, source: Source, replica: Replica, deadline: Deadline
 ) -> None:
+    """Of the consumers at those indices, on one shard of the batches."""
     plan, seed = source.plan, replica.workload.seed ^ shard
-    batches = calibration_inputs(replica, plan.statistics_rows, plan.gradient_batch_size, deadline, shard, SHARDS)
-    generator = torch.Generator(source.device).manual_seed(seed)
-    torch.manual_seed(seed)  # A convolution's patches are sampled.
     model, divergence = replica.student.model, replica.workload.divergence
-    sums = consumer_sums(
-        model, consumers, divergence, batches, generator, keeps_bfloat16(replica), plan.search_in_bfloat16
-    )
-    for index, consumer in enumerate(consumers):
-        if consumer.name in sums:
-            source.write(f"sums{shard}-{index}", sums.pop(consumer.name))
+    sizes = {index: consumers[index].sums_bytes(tensor_at(model, consumers[index].name)) for index in part}
+    for indices, end in passes(sizes, replica, deadline):
+        batches = calibration_inputs(replica, plan.statistics_rows, plan.gradient_batch_size, end, shard, SHARDS)
+        generator = replica.worker.generator(seed)
+        replica.worker.seed(seed)  # A convolution's patches are sampled.
+        with calibrating_gradients(replica, []):
+            own = [consumers[index] for index in indices]
+            sums = consumer_sums(model, own, divergence, batches, generator, plan.search_in_bfloat16)
+        for index in indices:
+            if consumers[index].name in sums:
+                source.write(f"sums{shard}-{index}", sums.pop(consumers[index].name))
 
 
 def read_statistics(source: Source, consumer: Consumer, index: int) -> Statistics | None:
     def read() -> Statistics | None:
         sums: Sums = {}
         for shard in range(SHARDS):
-            sums |= {key: sums.get(key, 0) + each for key, each in source.read(f"sums{shard}-{index}").items()}
+            found = moved(source.read(f"sums{shard}-{index}"), source.device)
+            sums |= {key: sums.get(key, 0) + each for key, each in found.items()}
         statistics = Statistics.of(consumer, sums)
         if statistics is None and source.plan.calibrates:
             warning = f"{consumer.name}: its inputs could not be recorded, so they were cut by norm, with no refit."
@@ -179,26 +191,32 @@ def consumer_sums(
     divergence: ModelDivergence,
     batches: Iterable[ModelInput],
     generator: torch.Generator,
-    keep_bfloat16: bool = False,
     autocast: bool = False,
 ) -> dict[str, Sums]:
-    """Input vectors are weighted by how much their outputs matter: in a classifier's last block, one token's alone."""
+    """Input vectors are weighted by how much their outputs matter: in a classifier's last block, one token's alone.
+
+    Gradients must be enabled.
+    """
     by_name, sums = {each.name: each for each in consumers}, defaultdict[str, Sums](dict)
-    with differentiable(model, [], keep_bfloat16):
-        for batch in batches:
-            with in_bfloat16(generator.device, autocast), _Tapped(model, set(by_name)) as tapped:
-                outputs = forward_all(model, batch, divergence.axes)
-            slopes: Sequence[Tensor | None]
-            try:
-                sample = divergence.fisher_sample(outputs, generator)
-                slopes = torch.autograd.grad(sample, tapped.taps, allow_unused=True)
-            except torch.OutOfMemoryError:
+
+    def add(batch: ModelInput) -> None:
+        with in_bfloat16(device_of(batch), autocast), _Tapped(model, set(by_name)) as tapped:
+            outputs = forward_all(model, batch, divergence.axes)
+        slopes: Sequence[Tensor | None]
+        try:
+            sample = divergence.fisher_sample(outputs, generator)
+            slopes = torch.autograd.grad(sample, tapped.taps, allow_unused=True)
+        except RuntimeError as error:  # The model is not differentiable, so all vectors and outputs count alike.
+            if is_out_of_memory(error):
                 raise
-            except RuntimeError:  # The model is not differentiable, so all vectors and outputs count alike.
-                slopes = [None] * len(tapped.taps)
-            for name, x, slope in _gathered(tapped.uses, slopes, by_name):
-                for key, term in _terms(by_name[name], x.float(), slope).items():
-                    sums[name][key] = sums[name][key].add_(term) if key in sums[name] else term
+            slopes = [None] * len(tapped.taps)
+        for name, x, slope in _gathered(tapped.uses, slopes, by_name):
+            for key, term in _terms(by_name[name], x.float(), slope).items():
+                sums[name][key] = sums[name][key].add_(term) if key in sums[name] else term
+        tapped.uses.clear()  # It refers to itself, and would hold them until the next collection of garbage.
+
+    for batch in batches:
+        add(batch)
     return sums
 
 

@@ -110,4 +110,4 @@ def record_norms(norms: Sequence[Norm], source: Source, replica: Replica, deadli
 
 
 def read_moments(source: Source) -> State:
-    return source.remembered("norms", lambda: {path: each.cpu() for path, each in source.read("norms").items()})
+    return source.remembered("norms", lambda: source.read("norms"))

@@ -1,18 +1,17 @@
 """Bringing one checkpoint's weights onto their grids: at once for a candidate, or during and after its training."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from evoprune.pruning.compression.base import Constraint, Options, to_stored
-from evoprune.pruning.compression.calibration import calibration_inputs, input_statistics
+from evoprune.pruning.compression.calibration import calibration_inputs, gram_bytes, input_statistics, passes
 from evoprune.pruning.compression.quantization import grids
 from evoprune.pruning.compression.quantization.decisions import STEPS, Quantization
 from evoprune.pruning.models.checkpoints import State
-from evoprune.pruning.models.outputs import tensor_at
 from evoprune.pruning.models.precision import native_products, with_mantissa
 from evoprune.pruning.models.weights import Weight
 from evoprune.pruning.runtime.clock import Deadline
@@ -33,7 +32,7 @@ class Quantizer:
         self._quantization, self._options, self._trained, self._replica = quantization, options, trained, replica
         self.bits = quantization.bits_by_weight(options) if quantization else {}
         self._weights = [each for each in quantization.weights if each.name in self.bits] if quantization else []
-        self._rounding: GradualRounding | None = None
+        self._steps: State = {}  # of the grids that training has rounded to
 
     @property
     def rounds_in_training(self) -> bool:
@@ -67,31 +66,26 @@ class Quantizer:
                 tensors |= self._rounded(weight, tensors.get(weight.name), gram=None)
         return tensors
 
-    def constraints(self, start: float) -> list[Constraint]:
-        """For training the student. Rounding begins after that share of it."""
+    def constraints(self, parameters: Mapping[str, Tensor], start: float) -> list[Constraint]:
+        """For training those of the student's parameters. Rounding begins after that share of it."""
         if not self.rounds_in_training:
             return []
         assert self._quantization is not None
-        model = self._replica.student.model
         layers = [
-            _Layer(weight, tensor_at(model, weight.name), self.bits[weight.name])
+            _Layer(weight, parameters[weight.name], self.bits[weight.name])
             for weight in self._weights
-            if weight.name in self._trained and tensor_at(model, weight.name).numel()
+            if weight.name in self._trained and weight.name in parameters and parameters[weight.name].numel()
         ]
-        self._rounding = GradualRounding(self._quantization, layers, start)
-        return [self._rounding]
+        return [GradualRounding(self._quantization, layers, start, self._steps)]
 
     def finished(self, tensors: State, was_trained: bool) -> State:
         """The checkpoint's final tensors. `was_trained` says that they come from training under `constraints`."""
         if self._quantization is None:
             return tensors
-        if was_trained and self._rounding:
-            tensors = tensors | self._rounding.steps()
+        if was_trained and self.rounds_in_training:
+            tensors = tensors | self._steps
         else:
-            weights = [each for each in self._weights if each.name in self._trained]
-            grams = self._grams(tensors, weights)
-            for weight in weights:
-                tensors = tensors | self._rounded(weight, tensors[weight.name], grams.pop(weight.name, None))
+            tensors = tensors | self._compensated(tensors)
         return self._with_short_vectors(tensors) if self._quantization.rounds_vectors else tensors
 
     def _rounded(self, weight: Weight, tensor: Tensor | None, gram: Tensor | None) -> State:
@@ -106,17 +100,24 @@ class Quantizer:
         else:
             rounded = grids.compensated(matrices, steps, largest, gram)
         stored = to_stored(weight.layout.stored(rounded, tensor.shape), tensor.dtype).contiguous()
-        return {weight.name: stored, weight.name + STEPS: steps.flatten()}
+        return {weight.name: stored, weight.name + STEPS: steps.flatten().cpu()}
 
-    def _grams(self, tensors: State, weights: list[Weight]) -> State:
+    def _compensated(self, tensors: State) -> State:
+        """The trained weights, rounded with regard to the inputs that they have in a model with these tensors."""
+        weights, rounded = [each for each in self._weights if each.name in self._trained], dict[str, Tensor]()
+        self._replica.student.load(tensors)
+        for indices, _ in passes(dict(enumerate(map(gram_bytes, weights))), self._replica, Deadline()):
+            own = [weights[index] for index in indices]
+            grams = self._grams(own) if self._replica.workload.plan.calibrates else {}
+            for weight in own:
+                rounded |= self._rounded(weight, tensors[weight.name], grams.pop(weight.name, None))
+        return rounded
+
+    def _grams(self, weights: list[Weight]) -> State:
         replica, plan = self._replica, self._replica.workload.plan
-        if not weights or not plan.calibrates:
-            return {}
-        replica.student.load(tensors)
-        batches = calibration_inputs(
-            replica, math.ceil(_ROWS_SHARE * plan.statistics_rows), plan.batch_size, Deadline()
-        )
-        with native_products(replica.student.model):
+        rows = math.ceil(_ROWS_SHARE * plan.statistics_rows)
+        with native_products(replica.student.model, replica.worker.device):
+            batches = calibration_inputs(replica, rows, plan.batch_size, Deadline())
             statistics = input_statistics(replica.student.model, weights, batches)
         return {
             name: each["gram"] for name, each in statistics.items() if "gram" in each and each["gram"].isfinite().all()
@@ -152,8 +153,9 @@ class GradualRounding(Constraint):
     It is incremental quantisation (Zhou and others, 2017), with those first that are nearest to their grid.
     """
 
-    def __init__(self, quantization: Quantization, layers: list[_Layer], start: float) -> None:
-        self._quantization, self._layers, self._start = quantization, layers, start
+    def __init__(self, quantization: Quantization, layers: list[_Layer], start: float, steps: State) -> None:
+        """It notes each grid's steps in `steps`."""
+        self._quantization, self._layers, self._start, self._steps = quantization, layers, start, steps
         self._freezings = 0
 
     def after_step(self, progress: float) -> None:
@@ -166,14 +168,12 @@ class GradualRounding(Constraint):
             for layer in self._layers:
                 self._freeze(layer, 1 - (1 - due / _FREEZINGS) ** 2)
 
-    def steps(self) -> State:
-        return {each.weight.name + STEPS: each.steps.flatten() for each in self._layers if each.steps is not None}
-
     def _freeze(self, layer: _Layer, share: float) -> None:
         parameter, layout = layer.parameter.data, layer.weight.layout
         matrices = layout.matrices(parameter).float()
         if layer.steps is None:
             layer.steps = self._quantization.steps(matrices, layer.bits)
+            self._steps[layer.weight.name + STEPS] = layer.steps.flatten().cpu()
         rounded = grids.nearest(matrices, layer.steps, self._quantization.largest_code(layer.bits))
         errors = (rounded - matrices).abs() / layer.steps
         kept = errors[matrices != 0]

@@ -1,7 +1,7 @@
 """The decisions of sparsity: how many weights each group keeps, or whether it takes an N:M pattern."""
 
 import math
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import replace
 from functools import partial
 from random import Random
@@ -21,6 +21,7 @@ from evoprune.pruning.compression.base import (
     Rule,
     Source,
 )
+from evoprune.pruning.compression.calibration import dealt
 from evoprune.pruning.compression.cost import VALUES
 from evoprune.pruning.compression.sparsity.admm import Admm
 from evoprune.pruning.compression.sparsity.layers import LayerPruner, method_for
@@ -92,27 +93,29 @@ class UnstructuredSparsity(Compressor):
             return {self._name(index): self._pruner(source, index).for_search(keep) for index, keep in counts.items()}
         # Each recipe in an order of its own, so that devices which work side by side find each other's factorisations.
         order = Random(hash(options)).sample(list(counts), len(counts))
-        tensors = {index: self._pruner(source, index).prune(counts[index], refit.quality) for index in order}
+        tensors = {index: self._pruner(source, index).finished(counts[index], refit) for index in order}
         return {self._name(index): tensors[index] for index in counts}
 
     def dependencies(self, source: Source, options: Options) -> dict[str, Hashable]:
         return {self._name(index): keep for index, keep in self._pruned(source, options).items()}
 
     def calibration(self, plan: Plan) -> list[list[CalibrationCall]]:
-        calls: list[CalibrationCall] = [partial(record_inputs, self.weights)] if plan.calibrates else []
+        recorders = [record_inputs] if plan.calibrates else []
         if any(method_for(weight, plan, in_search=False) is Admm for weight in self.weights):
-            calls.append(partial(record_sensitivities, self.weights))
-        return [calls]
+            recorders.append(record_sensitivities)
+        parts = dealt(range(len(self.weights)), math.ceil(plan.calibration_calls / 2))
+        return [[partial(record, self.weights, part) for record in recorders for part in parts]]
 
-    def shared_work(self, source: Source, options: Options) -> dict[Hashable, Callable[[Source], int]]:
+    def shared_work(self, source: Source, options: Options, refit: Refit) -> dict[Hashable, Callable[[Source], int]]:
         if not source.plan.calibrates:  # Then masking is quicker than reading a file.
             return {}
         return {
             # Sorted by these keys, the largest layers come first and the devices end at about the same time.
             (-self.weights[index].size, index, keep): partial(
-                _share, self.weights[index], index, self._pattern(index), keep
+                _share, self.weights[index], index, self._pattern(index), keep, refit
             )
             for index, keep in self._pruned(source, options).items()
+            if refit.wanted != "search" or self._pruner(source, index).is_worth_keeping
         }
 
     def rules(self, source: Source) -> dict[str, Rule]:
@@ -121,14 +124,15 @@ class UnstructuredSparsity(Compressor):
     def saliency_rule(self, source: Source) -> Rule | None:
         return brain_damage_rule(self.weights, source, self._log_shares, self._minimized)
 
-    def gradual(self, source: Source, options: Options, parameters: list[Tensor]) -> Constraint:
+    def gradual(self, source: Source, options: Options, parameters: Mapping[str, Tensor]) -> Constraint:
         counts = self._pruned(source, options)
         # A weight that loses no more values needs its mask too, or training would fill its zeros in.
-        return GradualMasks(parameters, [counts.get(i, int(each.count_nonzero())) for i, each in enumerate(parameters)])
+        own = {index: parameters[each.name] for index, each in enumerate(self.weights) if each.name in parameters}
+        return GradualMasks([*own.values()], [counts.get(i, int(each.count_nonzero())) for i, each in own.items()])
 
     def _pruned(self, source: Source, options: Options) -> dict[int, int]:
         """By index: how many values each weight keeps, of those that lose any."""
-        nonzero = source.remembered("nonzero", lambda: [int(each.count_nonzero()) for each in self._tensors(source)])
+        nonzero = source.remembered("nonzero", lambda: [_nonzero(weight, source) for weight in self.weights])
         counts: dict[int, int] = {}
         for group, decision, option in zip(self._groups, self.decisions, options, strict=True):
             shares = self._shared_out(source, group, option / decision.size, [nonzero[i] for i in group.members])
@@ -157,9 +161,6 @@ class UnstructuredSparsity(Compressor):
 
     def _names(self, group: Group) -> tuple[str, ...]:
         return tuple(map(self._name, group.members))
-
-    def _tensors(self, source: Source) -> list[Tensor]:
-        return [source.tensor(weight.name) for weight in self.weights]
 
     def _by_group(self, values: list[int] | list[float]) -> Array:
         return np.bincount(self._group_of, values, len(self._groups)).astype(np.float64)
@@ -235,8 +236,13 @@ def _unfit_for(pattern: Pattern, weight: Weight) -> str | None:
     return None
 
 
-def _share(weight: Weight, index: int, pattern: Pattern | None, keep: int, source: Source) -> int:
-    return LayerPruner(source, weight, index, pattern).share(keep)
+def _share(weight: Weight, index: int, pattern: Pattern | None, keep: int, refit: Refit, source: Source) -> int:
+    pruner = LayerPruner(source, weight, index, pattern)
+    return pruner.share(keep) if refit.wanted == "search" else pruner.share_finished(keep, refit)
+
+
+def _nonzero(weight: Weight, source: Source) -> int:
+    return int(source.changed[weight.name].count_nonzero()) if weight.name in source.changed else weight.nonzero
 
 
 def _at_one_density(sizes: Array, nonzero: Array, keep: int) -> list[int]:

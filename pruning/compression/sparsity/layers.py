@@ -3,10 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
-from evoprune.pruning.compression.base import Source, to_stored
+from evoprune.pruning.compression.base import FINISHED, Refit, Source, to_stored
 from evoprune.pruning.compression.sparsity.admm import Admm
 from evoprune.pruning.compression.sparsity.methods import (
     Factors,
@@ -42,8 +41,8 @@ class LayerPruner:
     pattern: Pattern | None
 
     def prune(self, keep: int, quality: str) -> Tensor:
-        """The weight with exactly `keep` non-zero values, in its stored shape and dtype."""
-        dense = self.source.tensor(self.weight.name).to(self.source.device)
+        """The weight with exactly `keep` non-zero values, in its stored shape and dtype, on the host."""
+        dense = self.source.tensor(self.weight.name)
         method = self._method(method_for(self.weight, self.source.plan, in_search=quality == "search"))
         pruned = self.weight.layout.stored(method.prune(keep, thorough=quality == "full"), dense.shape)
         if method.refits:
@@ -52,10 +51,28 @@ class LayerPruner:
                 return stored
             self._warn(f"its refit overflowed {dense.dtype}, so it was pruned by weighted magnitude")
             pruned = self.weight.layout.stored(self._method(WeightedMagnitude).prune(keep, False), dense.shape)
-        return dense.where(pruned != 0, 0)
+        return dense.to(pruned.device).where(pruned != 0, 0).cpu()
+
+    def finished(self, keep: int, refit: Refit) -> Tensor:
+        """The same, from the device that has made it for all if there is one."""
+        shared = self.source.read(self._finished_name(keep, refit))
+        return shared["weight"] if shared else self.prune(keep, refit.quality)
+
+    def share_finished(self, keep: int, refit: Refit) -> int:
+        """Write it for the other devices. Returns its size in bytes."""
+        weight = self.prune(keep, refit.quality)
+        self.source.write(self._finished_name(keep, refit), {"weight": weight})
+        return weight.nbytes
+
+    @property
+    def is_worth_keeping(self) -> bool:
+        """Whether the search had better keep what it has pruned than prune again."""
+        return self.source.plan.caches_masks or method_for(self.weight, self.source.plan, in_search=True).refits
 
     def for_search(self, keep: int) -> Tensor:
         """The same with a quick refit, from the cache or from another device if it is there."""
+        if not self.is_worth_keeping:
+            return self.prune(keep, "search")
         sparse, dense = self._sparse(keep), self.source.tensor(self.weight.name)
         weight = sparse["values"].new_zeros(dense.shape)
         weight.view(-1)[sparse["indices"]] = sparse["values"]
@@ -66,6 +83,9 @@ class LayerPruner:
         sparse = self._sparse(keep)
         self.source.write(f"pruned-{self.index}-{keep}", sparse)
         return sum(each.nbytes for each in sparse.values())
+
+    def _finished_name(self, keep: int, refit: Refit) -> str:
+        return f"{FINISHED}{refit.wanted}-{self.index}-{keep}"
 
     def _sparse(self, keep: int) -> State:
         def compute() -> State:
@@ -101,17 +121,17 @@ class LayerPruner:
 
     def _layer(self, with_matrices: bool) -> Layer:
         plan, source = self.source.plan, self.source
-        dense = self.source.tensor(self.weight.name).to(self.source.device, torch.float32)
+        dense = self.source.tensor(self.weight.name).to(self.source.device).float()
         statistics = read_statistics(source, self.index, with_matrices)
 
         def shared(name: str, compute: Callable[[], Factors]) -> Factors:
             """A factorisation depends only on the statistics, so one device's serves all."""
             name = f"{name}-{self.index}"
-            if not source.read(name):
+            if not (found := source.read(name)):
                 source.write(name, dict(zip(("values", "vectors"), compute(), strict=True)))
-            found = source.read(name)
-            # Products with a mapped file's unaligned values are slower.
-            return found["values"].clone(), found["vectors"].clone()
+                found = source.read(name)
+            # A copy on the CPU too, since products with a mapped file's unaligned values are slower.
+            return found["values"].to(source.device, copy=True), found["vectors"].to(source.device, copy=True)
 
         return Layer(
             self.weight.layout.matrices(dense).contiguous(),
