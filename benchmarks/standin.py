@@ -41,6 +41,7 @@ class Device:
         self.trace_peak = False  # Whether to keep `peak_stack`, which slows every new peak.
         self.peak_stack: list[str] = []
         self.generator = _CpuGenerator()
+        self.default_generators = (self.generator,)
         self._held_bytes = self._peak_bytes = 0
 
     def allocate(self, size_bytes: int) -> None:
@@ -208,6 +209,7 @@ def _follow(tensor: Tensor, alias: Tensor) -> None:
         return
     storage: Any = tensor.untyped_storage()
     if storage.allocation.host.nbytes() != storage.nbytes():
+        storage._swap_data_ptr_(_pointing_at(UntypedStorage(device=_CPU)))  # Sizes may differ only if one is 0.
         storage._swap_data_ptr_(_pointing_at(storage.allocation.host))
         storage.allocation.count()
     _point(tensor, storage, alias)
@@ -358,6 +360,12 @@ def _set(op: OpOverload, tensor: Tensor, *args: Any) -> Tensor:
         return op.redispatch(_CPU_KERNEL, tensor, *args)
 
 
+def _can_replace_data(tensor: Tensor, data: Tensor) -> bool:
+    """Allows `parameter.data = data` across devices, as for CUDA. Otherwise `module.to` would make new parameters."""
+    with torch._C.DisableTorchFunction():
+        return all(each.layout == torch.strided and not each.is_meta for each in (tensor, data))
+
+
 def _metadata_only(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     with torch._C.DisableTorchFunction():
         return op.redispatch(_CPU_KERNEL, *args, **kwargs)
@@ -480,7 +488,6 @@ def _kernels() -> dict[OpOverload, Callable[..., Any]]:
     return kernels | {
         aten.copy_.default: _copy,
         aten._to_copy.default: _to_copy,
-        aten.scaled_dot_product_attention.default: _attention,
         # This answer keeps nn.TransformerEncoder from making nested tensors.
         aten._nested_tensor_from_mask_left_aligned.default: lambda tensor, mask: False,
     }
@@ -493,7 +500,9 @@ def _libraries() -> list[torch.library.Library]:
     library, fallbacks = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
     for op, kernel in _kernels().items():
         library.impl(op, kernel, "PrivateUse1")
-    library.impl(aten.scaled_dot_product_attention.default, _attention, "AutogradPrivateUse1")
+    for key in ("AutogradPrivateUse1", "PrivateUse1"):  # These two replace what torch does above autograd.
+        library.impl(aten.scaled_dot_product_attention.default, _attention, key)
+        library.impl(aten._has_compatible_shallow_copy_type.default, _can_replace_data, key)
     fallbacks.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
     for names, dtype in ((_LOWER_PRECISION, None), (_FLOAT32, torch.float32)):
         for op in map(_op, names.split()):

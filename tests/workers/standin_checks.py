@@ -66,6 +66,7 @@ def _aliases(module):
         parameter.data, parameter.grad = torch.ones(len(parameter) + 1, device=device), None
         parameter.square().sum().backward()
         assert (type(parameter), parameter.grad.device) == (nn.Parameter, torch.device(device))
+    assert nn.ParameterList([parameter]).cpu().to(DEVICE)[0] is parameter
 
 
 def _draws_from_its_own_stream(module):
