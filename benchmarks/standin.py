@@ -4,7 +4,9 @@ Its tensors are plain tensors whose storage points into CPU memory. Each operati
 that memory, after the checks that CUDA would make. `install` changes torch for good, so call it in a subprocess.
 
 Unlike CUDA, it counts exact bytes: no rounding to 512, no cache, and nothing for a kernel's own workspace. It has no
-streams, no sparse or nested tensors and no cuDNN.
+streams, no sparse or nested tensors and no cuDNN. Whatever needs an allocator in C++ fails: pinned memory, unpickling,
+`torch.accelerator`'s memory figures, resizing a storage, and `UntypedStorage(n, device=...)`, which crashes.
+safetensors does not know the device's name, so load on the CPU and then move.
 """
 
 import traceback

@@ -8,9 +8,6 @@ from contextlib import contextmanager
 from dataclasses import replace
 from unittest.mock import patch
 
-import torch
-from safetensors.torch import save_file
-
 from evoprune.pruning.export import onnx
 from evoprune.pruning.job import planning, preparation
 from evoprune.pruning.runtime import timing
@@ -88,7 +85,7 @@ def running_text(folder):
 def parallel_text(folder):
     job = texts.parallel_job(folder, "rnnsearch")
     job["data"] = texts.parallel_files(folder, "few", 16, seed=1)
-    return _inputs(**job, **FEW_CANDIDATES)
+    return _inputs(**job, **FEW_CANDIDATES, method="wanda")
 
 
 def causal_lm_bfloat16(folder):
@@ -98,7 +95,7 @@ def causal_lm_bfloat16(folder):
 
 
 def embedder(folder):
-    return _inputs(encoders.bert(folder / "model")[0], _sentences(), "cosine:0.05abs", **FEW_CANDIDATES)
+    return _inputs(encoders.bert(folder / "model")[0], _sentences(), **FEW_CANDIDATES)
 
 
 def second_output(folder):
@@ -107,7 +104,7 @@ def second_output(folder):
 
 def token_classification(folder):
     model, _ = encoders.bert(folder / "model", "ForTokenClassification", encoders.TAGS)
-    return _inputs(model, _sentences(), "entity-agreement:70pt", **FEW_CANDIDATES)
+    return _inputs(model, _sentences(), **FEW_CANDIDATES)
 
 
 def ranking(folder):
