@@ -13,7 +13,8 @@ import json
 import math
 import os
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from operator import attrgetter
 from typing import Any, TypeVar
 
@@ -24,7 +25,10 @@ from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_
 
 PACKED_FORMAT = 4
 GAP_ESCAPE = 255
+_WORTH_THREADS_BYTES = 16 << 20  # Less is copied in a few milliseconds, which starting threads would take too.
 Model = TypeVar("Model", bound=torch.nn.Module)
+T = TypeVar("T")
+R = TypeVar("R")
 
 
 def load_pruned(model: Model, path: str | os.PathLike[str]) -> Model:
@@ -88,6 +92,26 @@ def read_state(path: str | os.PathLike[str]) -> dict[str, torch.Tensor]:
     for name, original in header.get("tied", {}).items():
         state[name] = state[original]
     return state
+
+
+def thread_map(function: Callable[[T], R], items: Sequence[T], threads: int, size_bytes: int | None = None) -> list[R]:
+    """The answers in order. `size_bytes` is that of all the data: little of it stays in the caller's thread."""
+    if min(threads, len(items)) < 2 or (size_bytes is not None and size_bytes < _WORTH_THREADS_BYTES):
+        return [function(item) for item in items]
+    torch_threads, grad, inference = torch.get_num_threads(), torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+
+    def call(item: T) -> R:
+        if torch.get_num_threads() > 1:  # Or each of these threads would start as many again.
+            torch.set_num_threads(1)
+        with torch.inference_mode(inference), torch.set_grad_enabled(grad):  # Each thread has modes of its own.
+            return function(item)
+
+    try:
+        with ThreadPoolExecutor(threads) as pool:
+            return list(pool.map(call, items))
+    finally:
+        if torch_threads > 1:  # Threads that start later take the count that was set last.
+            torch.set_num_threads(torch_threads)
 
 
 class _Forward:
