@@ -12,7 +12,9 @@ from evoprune.pruning.compression.quantization.decisions import STEPS
 from evoprune.pruning.export.coding import Grid
 from evoprune.pruning.models.checkpoints import State
 from evoprune.pruning.models.loading import DenseModel
-from evoprune.pruning.models.tensors import Attributes, resize
+from evoprune.pruning.models.parallel import cores
+from evoprune.pruning.models.standalone import Stored, fill_model
+from evoprune.pruning.models.tensors import Attributes, resize, tie
 
 
 class NotExportableError(Exception):
@@ -48,10 +50,21 @@ class CompressedModel:
 
     def build(self) -> nn.Module:
         """A fresh module on the CPU, in eval mode and without gradients."""
-        model = self.dense.build()
+        model, stored = self.unfilled(), {}
+        for names in self.dense.tied:
+            stored |= dict.fromkeys(names, Stored.of(self.state[names[0]]))
+        fill_model(model, stored, cores())
+        return model
+
+    def unfilled(self) -> nn.Module:
+        """As `build` gives it, but with any values in its state."""
+        model = self.dense.pooled(self.dense.source.build()).cpu()
+        tie(model, self.dense.tied)
         own = model.state_dict()
         resize(model, {name: own[name].new_empty(self.state[name].shape) for name in self.resized}, self.attributes)
-        model.load_state_dict(self.state)
+        for parameter in model.parameters():
+            parameter.requires_grad_(False)
+        model.eval()
         return model
 
 

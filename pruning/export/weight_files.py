@@ -3,28 +3,27 @@
 import json
 import shutil
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from safetensors.torch import load_file, save, save_file
-from torch import nn
+from torch import Tensor, nn
 
 from evoprune.pruning.export.artifacts import LOADER, MODEL, PACKED
 from evoprune.pruning.export.base import CompressedModel, Format, NotExportableError
-from evoprune.pruning.export.coding import encode
+from evoprune.pruning.export.coding import encode, row_blocks, same_bits
+from evoprune.pruning.export.packing import pack
 from evoprune.pruning.models import standalone
 from evoprune.pruning.models.checkpoints import State
 from evoprune.pruning.models.loading import DenseModel
+from evoprune.pruning.models.parallel import cores, in_threads
 from evoprune.pruning.models.pretrained.base import Pretrained
 from evoprune.pruning.models.pretrained.huggingface import HuggingFace
-from evoprune.pruning.models.tensors import as_bytes, same_values, tie
+from evoprune.pruning.models.standalone import Stored
+from evoprune.pruning.models.tensors import same_values, tie
 from evoprune.pruning.spec.errors import JobError, describe
-
-_BITMASK = -1
-_ENTRY_BYTES = 96  # about what one more tensor costs in the file's header
 
 
 class Packed(Format):
@@ -33,6 +32,7 @@ class Packed(Format):
     def write(self, model: CompressedModel, folder: Path) -> None:
         tensors, stated = _packed(model)
         save_file(tensors, folder / PACKED, stated)
+        del tensors  # Reading back needs the room.
         shutil.copyfile(standalone.__file__, folder / LOADER)
         check_reads_back(model.state, folder / PACKED)
 
@@ -42,29 +42,49 @@ class Packed(Format):
 
 def packed_bytes(model: CompressedModel) -> int:
     """The size on disk of what `Packed` writes."""
-    return len(save(*_packed(model)))
+    tensors, stated = _packed(model)
+    # Saving them would copy them. Empty ones show in which order safetensors puts them, and how it names their dtypes.
+    header = json.loads(save({name: each.new_empty(0) for name, each in tensors.items()}, stated)[8:])
+    end = 0
+    for name in header:
+        if name in tensors:
+            header[name] |= {"shape": list(tensors[name].shape), "data_offsets": [end, end + tensors[name].nbytes]}
+            end += tensors[name].nbytes
+    text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
+    return 8 + len(text) + -len(text) % 8 + end
 
 
 def _packed(model: CompressedModel) -> tuple[State, dict[str, str]]:
     """The file's tensors and its metadata."""
-    tensors = {name: model.state[name].cpu().contiguous() for name, *_ in model.dense.tied}
+    state = {name: model.state[name] for name, *_ in model.dense.tied}
     aliases = {alias: name for name, *others in model.dense.tied for alias in others}
     if model.grids is not None:
         header = {"tied": aliases, "resized": model.resized, "attributes": dict(sorted(model.attributes.items()))}
-        coded = encode(tensors, model.grids, {key: value for key, value in header.items() if value})
+        coded = encode(state, model.grids, {key: value for key, value in header.items() if value})
         return {"#": coded}, {"evoprune": '{"format":4}'}
-    packed = {}
-    for name, tensor in list(tensors.items()):
-        tensors[name] = tensor.clone()
-        # By bits and not by value, so that -0.0 comes back as it was.
-        places = as_bytes(tensor).any(1).nonzero().flatten()
-        saved_bytes = (tensor.numel() - len(places)) * tensor.element_size()
-        if saved_bytes > _ENTRY_BYTES:
-            low_bits, code = _encode(places.numpy(), tensor.numel())
-            if code.nbytes + _ENTRY_BYTES < saved_bytes:
-                tensors[name], tensors[f"{name}#"] = tensor.flatten()[places], torch.from_numpy(code)
-                packed[name] = [low_bits, *tensor.shape]
-    return tensors, metadata(model, packed=packed, tied=aliases)
+    tensors, packed = dict(state), {}
+    found = in_threads(lambda tensor: pack(tensor.cpu().contiguous()), state.values(), _size_bytes(state))
+    for name, each in zip(state, found, strict=True):
+        if each is not None:
+            tensors[name], tensors[f"{name}#"] = each.values, each.code
+            packed[name] = [each.low_bits, *state[name].shape]
+    return _saveable(tensors), metadata(model, packed=packed, tied=aliases)
+
+
+def _size_bytes(state: State) -> int:
+    return sum(tensor.nbytes for tensor in state.values())
+
+
+def _saveable(tensors: State) -> State:
+    """safetensors refuses tensors that are not contiguous or that share memory. Only those are copied."""
+    awkward, end = {}, 0
+    for name, tensor in sorted(tensors.items(), key=lambda item: item[1].data_ptr()):
+        if tensor.is_cpu and tensor.is_contiguous() and tensor.numel() and tensor.data_ptr() >= end:
+            end = tensor.data_ptr() + tensor.nbytes
+        else:
+            awkward[name] = tensor
+    copies = in_threads(lambda tensor: Stored.of(tensor).read(), awkward.values(), _size_bytes(awkward))
+    return tensors | dict(zip(awkward, copies, strict=True))
 
 
 def metadata(model: CompressedModel, **entries: Any) -> dict[str, str]:
@@ -78,53 +98,64 @@ def metadata(model: CompressedModel, **entries: Any) -> dict[str, str]:
 
 
 def check_reads_back(state: State, path: Path) -> None:
-    found = standalone.read_state(path)
-    if found.keys() != state.keys() or not all(as_bytes(found[name]).equal(as_bytes(state[name])) for name in state):
+    """By load.py. A thread holds only the tensor that it compares."""
+    _, stored = standalone.open_file(path, cores())
+    if stored.keys() != state.keys() or not all(
+        in_threads(lambda name: same_bits(stored[name].read(), state[name]), state, _size_bytes(state))
+    ):
         raise JobError(f"{path.name} did not read back as it was written. Check the disk, and run the job again.")
 
 
 def load_file_into(dense: DenseModel, path: Path) -> nn.Module:
     """A new model, filled by load.py."""
-    model = dense.pooled(standalone.load_pruned(dense.source.build().cpu(), path))
+    model = dense.pooled(standalone.load_pruned(dense.source.build().cpu(), path, cores()))
     tie(model, dense.tied)
     model.eval()
     return model
-
-
-def _encode(places: NDArray[np.int64], size: int) -> tuple[int, NDArray[np.uint8]]:
-    """The shorter of a bitmask and Rice-coded gaps, which come within a few percent of the entropy at any density."""
-    gaps = np.diff(places, prepend=-1) - 1
-    lengths: list[int] = []  # in bits, by the number of low bits
-    while len(lengths) < 2 or lengths[-1] < lengths[-2]:  # They fall and then rise.
-        lengths.append(len(gaps) * (len(lengths) + 1) + int((gaps >> len(lengths)).sum()))
-    low_bits = int(np.argmin(lengths))
-    if size <= lengths[low_bits]:
-        bits = np.zeros(size, np.uint8)
-        bits[places] = 1
-        return _BITMASK, np.packbits(bits, bitorder="little")
-    bits = np.zeros(lengths[low_bits], np.uint8)
-    for plane in range(low_bits):
-        bits[plane * len(gaps) : (plane + 1) * len(gaps)] = (gaps >> plane) & 1
-    bits[low_bits * len(gaps) + np.cumsum((gaps >> low_bits) + 1) - 1] = 1
-    return low_bits, np.packbits(bits, bitorder="little")
 
 
 class PlainInt8Weights(Format):
     """What a user would try first for a smaller file: every matrix rounded to a byte a weight, with a step per row."""
 
     def write(self, model: CompressedModel, folder: Path) -> None:
-        tensors: State = {}
-        for name, *_ in model.dense.tied:
-            tensor = tensors[name] = model.state[name].clone(memory_format=torch.contiguous_format)
-            if tensor.dim() > 1 and tensor.is_floating_point() and tensor.numel() and tensor.isfinite().all():
-                steps = tensor.float().abs().amax(tuple(range(1, tensor.dim())), keepdim=True).clamp(min=1e-30) / 127
-                tensors[name], tensors[f"{name}#"] = (tensor / steps).round().to(torch.int8), steps
-        save_file(tensors, folder / PACKED)
+        state = {name: model.state[name] for name, *_ in model.dense.tied}
+        tensors = dict(state)
+        for name, rounded in zip(state, in_threads(_to_int8, state.values(), _size_bytes(state)), strict=True):
+            if rounded is not None:
+                tensors[name], tensors[f"{name}#"] = rounded
+        save_file(_saveable(tensors), folder / PACKED)
 
     def load(self, dense: DenseModel, folder: Path) -> nn.Module:
-        stored = load_file(folder / PACKED)
-        changed = {name: (stored[name] * stored[f"{name}#"]) for name in dense.state if f"{name}#" in stored}
-        return CompressedModel(dense, changed).build()
+        tensors, model = load_file(folder / PACKED), CompressedModel(dense).unfilled()
+        own, stored = model.state_dict(), {}
+        for names in dense.tied:
+            name = names[0]
+            each = Stored.of(dense.state[name])
+            if f"{name}#" in tensors:
+                each = Stored(own[name].dtype, each.shape, partial(_from_int8, tensors[name], tensors[f"{name}#"]))
+            stored |= dict.fromkeys(names, each)
+        standalone.fill_model(model, stored, cores())
+        return model
+
+
+def _to_int8(tensor: Tensor) -> tuple[Tensor, Tensor] | None:
+    """The codes and the steps, if it is a matrix of finite numbers."""
+    if tensor.dim() < 2 or not tensor.is_floating_point() or not tensor.numel():
+        return None
+    matrix = tensor.flatten(1)
+    codes, steps = torch.empty(matrix.shape, dtype=torch.int8), torch.empty(len(matrix), 1, dtype=torch.float32)
+    for some in row_blocks(matrix.shape):
+        largest = matrix[some].float().abs().amax(1, keepdim=True)
+        if not largest.isfinite().all():
+            return None
+        steps[some] = largest.clamp(min=1e-30) / 127
+        codes[some] = (matrix[some] / steps[some]).round_()
+    return codes.view(tensor.shape), steps.view(-1, *[1] * (tensor.dim() - 1))
+
+
+def _from_int8(codes: Tensor, steps: Tensor, out: Tensor) -> None:
+    for some in row_blocks(codes.flatten(1).shape):
+        out[some] = codes[some] * steps[some]
 
 
 @dataclass(frozen=True)
@@ -172,10 +203,8 @@ def dense_bytes(dense: DenseModel, folder: Path) -> int:
 
 def _write_plain(model: CompressedModel, path: Path) -> None:
     """Tied tensors stand under each of their keys, so that a strict `load_state_dict` works."""
-    shared = {alias for _, *aliases in model.dense.tied for alias in aliases} | model.dense.overlapping
-    tensors = {name: tensor.contiguous() for name, tensor in model.state.items()}
-    tensors |= {name: tensors[name].clone() for name in shared}  # safetensors refuses shared memory.
-    save_file(tensors, path, {"format": "pt"} | (metadata(model) if model.resized or model.attributes else {}))
+    stated = metadata(model) if model.resized or model.attributes else {}
+    save_file(_saveable(model.state), path, {"format": "pt"} | stated)
     check_reads_back(model.state, path)
 
 
@@ -191,12 +220,17 @@ def _write_pretrained(pretrained: HuggingFace, model: CompressedModel, path: Pat
         pretrained.save(state, model.settings | settings if narrow else settings, path.parent)
         if narrow or settings:  # save_pretrained takes no metadata, and load.py needs it to narrow a dense model.
             entries = {"settings": model.settings, "narrow": narrow} | ({"renumbered": True} if settings else {})
-            tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}  # They map the file.
-            save_file(tensors, path, {"format": "pt"} | metadata(model, **entries))
+            second = path.with_suffix(".part")  # The tensors map the first file, so it cannot be written over.
+            save_file(load_file(path), second, {"format": "pt"} | metadata(model, **entries))
+            second.replace(path)
         opened = pretrained.open(path.parent).state_dict()
     except Exception:  # transformers raises many kinds. A full disk will fail the plain file too.
         return False
-    return opened.keys() == state.keys() and all(same_values(opened[name], state[name]) for name in state)
+
+    def is_same(name: str) -> bool:
+        return same_bits(opened[name], state[name]) or same_values(opened[name], state[name])
+
+    return opened.keys() == state.keys() and all(in_threads(is_same, state, _size_bytes(state)))
 
 
 def _without_empty_layers(
@@ -231,16 +265,17 @@ def _renumbered(state: State, prefix: str, left: list[int]) -> State:
 
 def _padded(model: CompressedModel) -> State:
     """The state at the dense shapes, with zeros where units were cut. Nothing reads those, so outputs are the same."""
-    state = {}
-    for names in model.dense.tied:
+
+    def pad(names: list[str]) -> Tensor:
         tensor = model.state[names[0]]
         if not tensor.numel():  # Its block was removed.
-            state.update(dict.fromkeys(names, torch.zeros_like(model.dense.state[names[0]])))
-            continue
+            return torch.zeros_like(model.dense.state[names[0]])
         for axis in range(tensor.dim()):
             mask = next((model.kept[name, axis] for name in names if (name, axis) in model.kept), None)
             if mask is not None and not mask.all():
                 shape = [*tensor.shape[:axis], len(mask), *tensor.shape[axis + 1 :]]
                 tensor = torch.zeros(shape, dtype=tensor.dtype).index_copy_(axis, mask.nonzero().flatten(), tensor)
-        state.update(dict.fromkeys(names, tensor))
-    return state
+        return tensor
+
+    padded = in_threads(pad, model.dense.tied, _size_bytes(model.dense.state))
+    return {name: tensor for names, tensor in zip(model.dense.tied, padded, strict=True) for name in names}

@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from evoprune.pruning.data.arrays import Parameters, read_examples
 from evoprune.pruning.data.examples import NamedInputCollator
+from evoprune.pruning.models.parallel import in_threads
 from evoprune.pruning.models.tensors import as_bytes
 from evoprune.pruning.search.given import GivenRates
 from evoprune.pruning.spec.coercion import read_rates
@@ -22,6 +23,8 @@ from evoprune.pruning.spec.job import JobSpec
 from evoprune.pruning.spec.metrics import F1, MACRO_F1
 from evoprune.pruning.spec.references import parse_model
 from evoprune.pruning.tasks.own_score import OwnScore
+
+_LARGE_FILE_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -96,9 +99,17 @@ class Inputs:
 
 
 def _hash_path(path: Path, field: str) -> str:
-    if path.is_dir():
-        listing = [(each.relative_to(path).as_posix(), _hash_path(each, field)) for each in files_under(path)]
-        return hashlib.sha256(json.dumps(listing).encode()).hexdigest()
+    if not path.is_dir():
+        return _hash_file(path, field)
+    files = files_under(path)
+    # For small files, as in a folder of images, threads would mostly wait for the GIL.
+    large = [each for each in files if each.is_file() and each.stat().st_size >= _LARGE_FILE_BYTES]
+    hashes = dict(zip(large, in_threads(partial(_hash_file, field=field), large), strict=True))
+    listing = [(each.relative_to(path).as_posix(), hashes.get(each) or _hash_file(each, field)) for each in files]
+    return hashlib.sha256(json.dumps(listing).encode()).hexdigest()
+
+
+def _hash_file(path: Path, field: str) -> str:
     try:
         return sha256_of(path)
     except OSError as error:

@@ -20,6 +20,7 @@ from torch import nn
 
 from evoprune.pruning.models.architectures import ARCHITECTURES, Shapes
 from evoprune.pruning.models.checkpoints import State, match_checkpoint, read_checkpoint
+from evoprune.pruning.models.parallel import in_threads
 from evoprune.pruning.models.pretrained.base import Pretrained
 from evoprune.pruning.models.pretrained.hub import cached_folder, download
 from evoprune.pruning.models.pretrained.huggingface import (
@@ -60,8 +61,12 @@ class LiveModel:
             for value in vars(module).values()
             if isinstance(value, torch.Tensor) and not value.is_leaf
         }
+        plain = [each for each in self.model.parameters() if type(each) is nn.Parameter and each.is_cpu]
         try:
-            return copy.deepcopy(self.model, computed).cpu()
+            # What deepcopy would do with each of them, but side by side.
+            size_bytes = sum(each.numel() * each.element_size() for each in plain)
+            copies = dict(zip(map(id, plain), in_threads(copy.deepcopy, plain, size_bytes), strict=True))
+            return copy.deepcopy(self.model, computed | copies).cpu()
         except Exception as error:
             raise SpecError(
                 f"model: it cannot be copied ({describe(error)}). Give it as FILE.py:callable, with weights."
@@ -254,12 +259,21 @@ def load_model(
         state, checkpoint = match.state, {"found_under": match.place, "renamed": match.renamed}
     if isinstance(source, BuiltinModel) and model.extra_repr():
         checkpoint["layers"] = model.extra_repr()
-    broken = [name for name, _ in model.named_parameters() if name in state and not state[name].isfinite().all()]
+    names = [name for name, _ in model.named_parameters() if name in state]
+    finite = in_threads(_is_finite, [state[name] for name in names], sum(state[name].nbytes for name in names))
+    broken = [name for name, is_finite in zip(names, finite, strict=True) if not is_finite]
     if broken:
         raise SpecError(f"weights: {listing(broken)} hold NaN or infinite values. Use an earlier checkpoint.")
     pooling = pretrained.pooling if isinstance(pretrained, HuggingFace) else None
     dense = DenseModel(source, state, tied, overlapping, checkpoint, pretrained.keywords, pretrained.revision, pooling)
     return dense, pretrained
+
+
+def _is_finite(tensor: torch.Tensor) -> bool:
+    if tensor.is_floating_point() and tensor.element_size() > 1 and tensor.numel():
+        # A NaN or an infinity shows in the extremes, which are found many times faster and with no temporaries.
+        tensor = torch.stack(tensor.aminmax())
+    return bool(tensor.isfinite().all())
 
 
 def _share_memory(first: nn.Module, second: nn.Module) -> bool:

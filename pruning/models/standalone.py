@@ -11,12 +11,16 @@ import copy
 import inspect
 import json
 import math
+import mmap
 import os
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from operator import attrgetter
-from typing import Any, TypeVar
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from safetensors import safe_open
@@ -25,38 +29,89 @@ from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_
 
 PACKED_FORMAT = 4
 GAP_ESCAPE = 255
+LAST_BLOCK = b"\x03\x00"  # An empty deflate block, which ends a stream of pieces.
+CHUNK = 1 << 20  # Elements at a time: temporaries stay in the cache, and a thread seldom needs the GIL.
+_CRC_BYTES = 16 << 20
 _WORTH_THREADS_BYTES = 16 << 20  # Less is copied in a few milliseconds, which starting threads would take too.
 Model = TypeVar("Model", bound=torch.nn.Module)
 T = TypeVar("T")
 R = TypeVar("R")
+Section = Any  # of format 4: "masks", "gaps", "codes", or (bytes in a number, which of them)
+Part = Callable[[], Iterable[torch.Tensor]]  # gives one tensor's bytes in one section, a chunk at a time
+
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_BITS = (torch.arange(256, device="cpu")[:, None] >> torch.arange(8, device="cpu")) & 1  # [byte, bit], the lowest first
+_BITS_AS_BYTES = _BITS.to(torch.uint8).view(torch.int64).flatten()
+_ONES = _BITS.sum(1).int()
+_RANKS = _BITS.cumsum(1).masked_fill(_BITS == 0, -(1 << 30)).int()
 
 
-def load_pruned(model: Model, path: str | os.PathLike[str]) -> Model:
+class Stored(NamedTuple):
+    """A tensor that is yet to be decoded."""
+
+    dtype: torch.dtype
+    shape: list[int]
+    fill: Callable[[torch.Tensor], object]  # overwrites a contiguous CPU tensor of that dtype and shape
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> Stored:
+        return cls(tensor.dtype, list(tensor.shape), lambda out: out.copy_(tensor.detach()))
+
+    @property
+    def size_bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def read(self) -> torch.Tensor:
+        out = torch.empty(self.shape, dtype=self.dtype, device="cpu")
+        self.fill(out)
+        return out
+
+
+def load_pruned(model: Model, path: str | os.PathLike[str], threads: int | None = None) -> Model:
     """Fill a freshly built dense model from packed.safetensors or model.safetensors, and return it.
 
     Where channels were removed, its layers take the new shapes. Where blocks were, their modules stay in their places,
-    with no weights, and compute nothing. Make an optimiser only afterwards.
+    with no weights, and compute nothing. Make an optimiser only afterwards. `threads` defaults to torch's count.
     """
-    state, header = read_state(path), read_header(path)
-    if type(model).__module__.startswith("sentence_transformers.") and state.keys() != model.state_dict().keys():
+    threads = threads or torch.get_num_threads()
+    header, stored = open_file(path, threads)
+    own = model.state_dict(keep_vars=True)
+    if type(model).__module__.startswith("sentence_transformers.") and stored.keys() != own.keys():
         # The file holds the transformer within it. The pooling and what follows never change.
-        load_pruned(next(each for each in model[0].modules() if hasattr(each, "save_pretrained")), path)  # type: ignore[index]
+        load_pruned(next(each for each in model[0].modules() if hasattr(each, "save_pretrained")), path, threads)  # type: ignore[index]
         return model
     if header.get("renumbered"):
         raise ValueError(
             f"{path} has its layers numbered anew. Open its folder with from_pretrained, or load packed.safetensors."
         )
-    own = model.state_dict(keep_vars=True)
-    if not header.keys() & {"packed", "tensors"} and state.keys() != own.keys() and hasattr(model, "save_pretrained"):
-        state = _as_transformers_reads_it(model, state, header.get("settings", {}))
+    if not header.keys() & {"packed", "tensors"} and stored.keys() != own.keys() and hasattr(model, "save_pretrained"):
+        state = _as_transformers_reads_it(model, _read_all(stored, {}, threads), header.get("settings", {}))
+        stored = {name: Stored.of(tensor) for name, tensor in state.items()}
     for name, dense_shape in header.get("resized", {}).items():
-        if name not in own or list(own[name].shape) not in (dense_shape, list(state[name].shape)):
+        if name not in own or list(own[name].shape) not in (dense_shape, stored[name].shape):
             raise ValueError(f"{path} is from a model whose {name} was {dense_shape}. Build that model, or load it.")
     for name in header.get("resized", {}):
-        own[name].grad, own[name].data = None, state[name].to(own[name], copy=True)
+        own[name].grad, own[name].data = None, own[name].new_empty(stored[name].shape)
     set_attributes(model, header.get("attributes", {}))
-    model.load_state_dict(state)
+    fill_model(model, stored, threads)
     return model
+
+
+def fill_model(model: torch.nn.Module, stored: Mapping[str, Stored], threads: int) -> None:
+    """As a strict `load_state_dict`, but tensors are decoded side by side, and straight into the model's memory."""
+    own = model.state_dict()
+    fitting = {name: own[name] for name, each in stored.items() if _can_hold(own.get(name), each)}
+    # Memory that two different tensors would be written to is left to load_state_dict, which takes them in order.
+    writers = {(tensor.untyped_storage().data_ptr(), id(stored[name])) for name, tensor in fitting.items()}
+    counts = Counter(address for address, _ in writers)
+    targets = {name: each for name, each in fitting.items() if counts[each.untyped_storage().data_ptr()] == 1}
+    # This checks the keys and runs the model's hooks. Torch skips the copy of a tensor onto itself.
+    model.load_state_dict(_read_all(stored, targets, threads))
+
+
+def _can_hold(own: Any, stored: Stored) -> bool:
+    is_plain = type(own) is torch.Tensor and own.device.type == "cpu" and own.layout == torch.strided
+    return is_plain and own.is_contiguous() and (own.dtype, list(own.shape)) == (stored.dtype, stored.shape)
 
 
 def set_attributes(model: torch.nn.Module, attributes: Mapping[str, Any]) -> None:
@@ -75,23 +130,25 @@ def set_attributes(model: torch.nn.Module, attributes: Mapping[str, Any]) -> Non
             del module.forward
 
 
-def read_state(path: str | os.PathLike[str]) -> dict[str, torch.Tensor]:
+def read_state(path: str | os.PathLike[str], threads: int | None = None) -> dict[str, torch.Tensor]:
     """The state dict in either file, with the zeros put back."""
-    header = read_header(path)
-    with safe_open(os.fspath(path), framework="pt") as file:
-        names = file.keys()
-        state = {name: file.get_tensor(name) for name in names}
-    if "tensors" in header:
-        state = _decoded(header["tensors"], _inflated(path).partition(b"\n")[2])
-    for name, (low_bits, *shape) in header.get("packed", {}).items():
-        values, code = state[name], state.pop(f"{name}#")
-        places = _bits(code).nonzero().flatten() if low_bits < 0 else _places(code, len(values), low_bits)
-        flat = values.new_zeros(math.prod(shape))
-        flat[places] = values
-        state[name] = flat.view(shape)
-    for name, original in header.get("tied", {}).items():
-        state[name] = state[original]
-    return state
+    threads = threads or torch.get_num_threads()
+    return _read_all(open_file(path, threads)[1], {}, threads)
+
+
+def _read_all(stored: Mapping[str, Stored], targets: dict[str, torch.Tensor], threads: int) -> dict[str, torch.Tensor]:
+    """Into the target of the same name, where there is one. Tied names get one tensor."""
+
+    def read(name: str) -> torch.Tensor:
+        if name not in targets:
+            return stored[name].read()
+        stored[name].fill(targets[name])
+        return targets[name]
+
+    names = {id(each): name for name, each in stored.items()}
+    size_bytes = sum(each.size_bytes for each in stored.values())
+    tensors = dict(zip(names, thread_map(read, list(names.values()), threads, size_bytes), strict=True))
+    return {name: tensors[id(each)] for name, each in stored.items()}
 
 
 def thread_map(function: Callable[[T], R], items: Sequence[T], threads: int, size_bytes: int | None = None) -> list[R]:
@@ -338,85 +395,280 @@ def _as_transformers_reads_it(model: Any, state: dict[str, torch.Tensor], settin
 
 
 def read_header(path: str | os.PathLike[str]) -> dict[str, Any]:
+    return open_file(path, torch.get_num_threads())[0]
+
+
+def open_file(path: str | os.PathLike[str], threads: int) -> tuple[dict[str, Any], dict[str, Stored]]:
+    """The header, and the tensors by name. Tied names have one and the same entry."""
     with safe_open(os.fspath(path), framework="pt") as file:
         header = json.loads((file.metadata() or {}).get("evoprune", "{}"))
-    if header.get("format", PACKED_FORMAT) > PACKED_FORMAT:
-        raise ValueError(f"{path} has format {header['format']}. Use the load.py that came with it.")
+        if header.get("format", PACKED_FORMAT) > PACKED_FORMAT:
+            raise ValueError(f"{path} has format {header['format']}. Use the load.py that came with it.")
+        names = [] if header.get("format") == 4 else file.keys()
+        tensors = {name: file.get_tensor(name) for name in names}  # They map the file.
+    stored = {name: Stored.of(tensor) for name, tensor in tensors.items()}
     if header.get("format") == 4:
-        header |= json.loads(_inflated(path).partition(b"\n")[0])
-    return header
+        coded_header, stored = _open_coded(path, threads)
+        header |= coded_header
+    for name, (low_bits, *shape) in header.get("packed", {}).items():
+        del stored[f"{name}#"]
+        stored[name] = Stored(
+            tensors[name].dtype, shape, partial(_unpack, tensors[name], tensors[f"{name}#"], low_bits)
+        )
+    for name, original in header.get("tied", {}).items():
+        stored[name] = stored[original]
+    return header, stored
 
 
-def _inflated(path: str | os.PathLike[str]) -> bytes:
-    """All that a file of format 4 holds: a line of JSON, and then the sections."""
-    with safe_open(os.fspath(path), framework="pt") as file:
-        stored = file.get_tensor("#")
-    data = bytearray(len(stored))
-    torch.frombuffer(data, dtype=torch.uint8).copy_(stored)  # torch has no other way to bytes without numpy.
-    if zlib.crc32(data[4:]) != int.from_bytes(data[:4], "little"):
-        raise ValueError(f"{path} is damaged: its checksum does not match. Copy or download it again.")
-    return zlib.decompress(data[4:], wbits=-15)
+def as_integers(tensor: torch.Tensor) -> torch.Tensor:
+    """A flat view of a contiguous tensor's bits. Torch moves integers fastest, and they tell -0.0 from 0.0."""
+    flat = tensor.detach().as_strided((tensor.numel(),), (1,))
+    return flat.view(_INTEGERS.get(tensor.element_size(), tensor.dtype))
 
 
-def _decoded(entries: dict[str, list[Any]], sections: bytes) -> dict[str, torch.Tensor]:
-    """An entry is [dtype, shape]. A matrix adds its bytes of gaps, and a quantised one whether it is transposed."""
-    rest = torch.frombuffer(bytearray(sections + b"\0"), dtype=torch.uint8)
-
-    def take(count: int) -> torch.Tensor:
-        nonlocal rest
-        taken, rest = rest[:count], rest[count:]
-        return taken
-
-    masks = {}  # of each matrix: the rows and the columns that hold anything
-    for name, (_, shape, *coding) in entries.items():
-        if coding:
-            sides = shape[::-1] if coding[1:] == [1] else [shape[0], math.prod(shape[1:])]
-            masks[name] = _bits(take(math.ceil(sum(sides) / 8)))[: sum(sides)].bool().split(sides)
-    places, counts = {}, {name: math.prod(entry[1]) for name, entry in entries.items()}  # of the stored values
-    for name, (rows, columns) in masks.items():
-        counts[name] = int(rows.sum() * columns.sum())
-        if len(gaps := take(entries[name][2])):
-            is_value = gaps < GAP_ESCAPE
-            places[name] = ((gaps.long() + is_value).cumsum(0) - 1)[is_value]
-            counts[name] = len(places[name])
-    codes = {name: take(counts[name]).view(torch.int8) for name, entry in entries.items() if len(entry) == 4}
-    dtypes = {name: getattr(torch, entry[0]) for name, entry in entries.items()}
-    # The numbers of a quantised matrix are the steps of its rows, and those of any other tensor its values.
-    steps = {name: (torch.float32, int(masks[name][0].sum())) for name in codes}
-    state = _numbers({name: (dtypes[name], counts[name]) for name in entries} | steps, take)
-
-    for name, (rows, columns) in masks.items():
-        values, sides = codes.get(name, state[name]), (int(rows.sum()), int(columns.sum()))
-        if name in places:
-            values = values.new_zeros(math.prod(sides)).index_put_((places[name],), values)
-        values = values.view(sides) * state[name][:, None] if name in codes else values.view(sides)
-        matrix = torch.zeros(len(rows), len(columns), dtype=dtypes[name])
-        matrix[rows.nonzero(), columns.nonzero().T] = values.to(matrix.dtype)
-        state[name] = matrix.T.contiguous() if entries[name][3:] == [1] else matrix
-    return {name: state[name].view(entry[1]) for name, entry in entries.items()}
+def _unpack(values: torch.Tensor, code: torch.Tensor, low_bits: int, out: torch.Tensor) -> None:
+    """A tensor of formats 1 to 3. A Rice code without low bits is a bitmask that ends at its last one."""
+    if low_bits > 0:
+        _unpack_gaps(as_integers(values), code, low_bits, as_integers(out))
+    else:
+        _unpack_bitmask(as_integers(values), code, as_integers(out))
 
 
-def _numbers(wanted: dict[str, tuple[torch.dtype, int]], take: Any) -> dict[str, torch.Tensor]:
-    """By dtype and count. All numbers of one size lie together: their first bytes, then their second, and so on."""
-    found = {}
-    for size in sorted({dtype.itemsize for dtype, _ in wanted.values()}):
-        counts = {name: count for name, (dtype, count) in wanted.items() if dtype.itemsize == size}
-        total = sum(counts.values())
-        for name, own in zip(counts, take(size * total).view(size, total).T.split([*counts.values()]), strict=True):
-            found[name] = own.new_empty(own.numel()).copy_(own.flatten()).view(wanted[name][0])
-    return found
+def _unpack_bitmask(values: torch.Tensor, code: torch.Tensor, out: torch.Tensor) -> None:
+    """Each element looks its value up. That has no branches, and is several times faster than `masked_scatter_`."""
+    done = 0
+    for start in range(0, len(code), CHUNK // 8):
+        ranks, count = _ranks(code[start : start + CHUNK // 8])
+        target = out[8 * start : 8 * start + len(ranks)]
+        choices = functional.pad(values[done : done + count], (1, 0))
+        torch.index_select(choices, 0, ranks[: len(target)], out=target)
+        done += count
+    out[8 * len(code) :] = 0
 
 
-def _bits(code: torch.Tensor) -> torch.Tensor:
-    """Each byte's bits, the lowest first."""
-    return ((code.unsqueeze(1) >> torch.arange(8, dtype=torch.uint8)) & 1).flatten()
-
-
-def _places(code: torch.Tensor, count: int, low_bits: int) -> torch.Tensor:
+def _unpack_gaps(values: torch.Tensor, code: torch.Tensor, low_bits: int, out: torch.Tensor) -> None:
     """Undo Rice coding: `low_bits` planes of each gap's low bits, then the rest of each as that many 0s and a 1."""
-    bits = _bits(code)
-    ends = bits[count * low_bits :].nonzero().flatten()
-    gaps = (ends.diff(prepend=ends.new_full((1,), -1)) - 1) << low_bits
-    for plane in range(low_bits):
-        gaps += bits[plane * count : (plane + 1) * count].long() << plane
-    return (gaps + 1).cumsum(0) - 1
+    out.zero_()
+    first_byte, first_bit = divmod(len(values) * low_bits, 8)
+    done, last_end, last_place = 0, 8 * first_byte + first_bit - 1, -1
+    for start in range(first_byte, len(code), CHUNK // 32):
+        chunk = code[start : start + CHUNK // 32].clone()
+        if start == first_byte:  # The last plane ends in this byte.
+            chunk[0] &= (0xFF << first_bit) & 0xFF
+        ranks, count = _ranks(chunk)
+        # The places of the ones, as from `nonzero` but faster. All zeros land in the first slot.
+        ends = torch.empty(count + 1, dtype=torch.int64, device="cpu")
+        ends.scatter_(0, ranks.long(), torch.arange(8 * start, 8 * start + len(ranks), device="cpu"))
+        ends[0] = last_end
+        gaps = ends.diff().sub_(1).mul_(1 << low_bits)
+        for plane in range(low_bits):
+            gaps.add_(_bits(code, plane * len(values) + done, count), alpha=1 << plane)
+        places = gaps.add_(1).cumsum_(0).add_(last_place)
+        out.scatter_(0, places, values[done : done + count])
+        if count:
+            done, last_end, last_place = done + count, int(ends[-1]), int(places[-1])
+
+
+def _ranks(code: torch.Tensor) -> tuple[torch.Tensor, int]:
+    """For each bit, 0 if it is clear and otherwise which of the ones it is, from 1. Also the number of ones."""
+    indices = code.int()
+    ones = _ONES.index_select(0, indices)
+    totals = ones.cumsum(0, dtype=torch.int32)
+    ranks = _RANKS.index_select(0, indices).add_((totals - ones)[:, None]).clamp_(min=0)
+    return ranks.flatten(), int(totals[-1])
+
+
+def _bits(code: torch.Tensor, start: int, count: int) -> torch.Tensor:
+    """`count` bits from the bit `start` on, as bytes. In each byte of the code the lowest comes first."""
+    indices = code[start // 8 : (start + count + 7) // 8].int()
+    return _BITS_AS_BYTES.index_select(0, indices).view(torch.uint8)[start % 8 : start % 8 + count]
+
+
+def _open_coded(path: str | os.PathLike[str], threads: int) -> tuple[dict[str, Any], dict[str, Stored]]:
+    """A file of format 4 holds a checksum, and then deflated a line of JSON and the sections."""
+    with Path(path).open("rb") as file:  # Torch has no way from a tensor to bytes without numpy.
+        mapped = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+    start = 8 + int.from_bytes(mapped[:8], "little")  # of its only tensor
+    stream = mapped[start + 4 :]
+    if checksum(stream, threads) != int.from_bytes(mapped[start : start + 4], "little"):
+        raise ValueError(f"{path} is damaged: its checksum does not match. Copy or download it again.")
+    chunks, inflated = _inflate(stream), bytearray()
+    for chunk in chunks:
+        inflated += chunk
+        if b"\n" in chunk:
+            break
+    line, _, sections = inflated.partition(b"\n")
+    header = json.loads(line)
+    entries = header["tensors"]
+    if "pieces" in header:
+        parts = _parts_in_pieces(entries, header["pieces"], stream)
+    else:
+        for chunk in chunks:
+            sections += chunk
+        sections.append(0)  # `frombuffer` refuses an empty one.
+        parts = _parts_in_sections(entries, torch.frombuffer(sections, dtype=torch.uint8))
+    return header, {
+        name: Stored(getattr(torch, entry[0]), entry[1], partial(_decode, entry, parts[name]))
+        for name, entry in entries.items()
+    }
+
+
+def checksum(data: memoryview, threads: int) -> int:
+    """`zlib.crc32`, from those of equal blocks. They are joined as by zlib's crc32_combine, which Python lacks."""
+    first = len(data) % _CRC_BYTES
+    total = zlib.crc32(data[:first])
+    blocks = [data[start : start + _CRC_BYTES] for start in range(first, len(data), _CRC_BYTES)]
+    if blocks:
+        # A CRC is a polynomial with its lowest power in the highest bit. Each further block multiplies it by `shift`.
+        zeros = bytes(_CRC_BYTES)
+        shift = zlib.crc32(zeros, 1 << 31) ^ zlib.crc32(zeros)
+        for following in thread_map(zlib.crc32, blocks, threads):
+            term, total = total, following
+            for bit in reversed(range(32)):
+                if shift >> bit & 1:
+                    total ^= term
+                term = (term >> 1) ^ 0xEDB88320 if term & 1 else term >> 1
+    return total
+
+
+def _inflate(stream: memoryview) -> Iterator[bytes]:
+    inflater = zlib.decompressobj(wbits=-15)
+    for start in range(0, len(stream), CHUNK // 4):
+        yield inflater.decompress(stream[start : start + CHUNK // 4])
+
+
+def part_order(entries: Mapping[str, list[Any]]) -> list[tuple[Section, str]]:
+    """Each section with each tensor that has a part in it, in the order of the file.
+
+    An entry is [dtype, shape]. A matrix adds its bytes of gaps, and a quantised one whether it is transposed.
+    """
+    order: list[tuple[Section, str]] = []
+    for section, least_length in (("masks", 3), ("gaps", 3), ("codes", 4)):
+        order += [(section, name) for name, entry in entries.items() if len(entry) >= least_length]
+    sizes = {name: _number_type(entry).itemsize for name, entry in entries.items()}
+    for size in sorted(set(sizes.values())):
+        order += [((size, byte), name) for byte in range(size) for name in entries if sizes[name] == size]
+    return order
+
+
+def _number_type(entry: list[Any]) -> torch.dtype:
+    """The numbers of a quantised matrix are the steps of its rows, and those of any other tensor its values."""
+    return torch.float32 if len(entry) == 4 else getattr(torch, entry[0])
+
+
+def _parts_in_pieces(
+    entries: dict[str, list[Any]], sizes: list[int], stream: memoryview
+) -> dict[str, dict[Section, Part]]:
+    """In a large file each part is deflated on its own, and is inflated only when its tensor is decoded."""
+
+    def inflated(piece: memoryview) -> Iterator[torch.Tensor]:
+        return (torch.frombuffer(bytearray(chunk), dtype=torch.uint8) for chunk in _inflate(piece) if chunk)
+
+    parts: dict[str, dict[Section, Part]] = {name: {} for name in entries}
+    start = len(stream) - len(LAST_BLOCK) - sum(sizes)
+    for (section, name), size in zip(part_order(entries), sizes, strict=True):
+        parts[name][section] = partial(inflated, stream[start : start + size])
+        start += size
+    return parts
+
+
+def _parts_in_sections(entries: dict[str, list[Any]], sections: torch.Tensor) -> dict[str, dict[Section, Part]]:
+    """A tensor's mask and gaps tell how long its later parts are."""
+    parts: dict[str, dict[Section, Part]] = {name: {} for name in entries}
+    start, counts, row_counts = 0, {name: math.prod(entry[1]) for name, entry in entries.items()}, {}
+    for section, name in part_order(entries):
+        entry, size = entries[name], counts[name]
+        if section == "masks":
+            size = math.ceil(sum(_sides(entry)) / 8)
+            rows, columns = _rows_and_columns(entry, sections[start : start + size])
+            row_counts[name], counts[name] = len(rows), len(rows) * len(columns)
+        elif section == "gaps":
+            size = entry[2]
+            if size:
+                counts[name] = int((sections[start : start + size] < GAP_ESCAPE).count_nonzero())
+        elif section != "codes" and len(entry) == 4:
+            size = row_counts[name]
+        parts[name][section] = partial(sections[start : start + size].split, CHUNK)
+        start += size
+    return parts
+
+
+def _sides(entry: list[Any]) -> list[int]:
+    shape = entry[1]
+    return shape[::-1] if entry[3:] == [1] else [shape[0], math.prod(shape[1:])]
+
+
+def _rows_and_columns(entry: list[Any], mask: torch.Tensor) -> list[torch.Tensor]:
+    """The indices of those that hold anything."""
+    sides = _sides(entry)
+    return [each.nonzero().flatten() for each in _bits(mask, 0, sum(sides)).split(sides)]
+
+
+def _decode(entry: list[Any], parts: dict[Section, Part], out: torch.Tensor) -> None:
+    """A tensor of format 4."""
+    if len(entry) == 2:
+        _read_numbers(parts, out)
+        return
+    sides, is_quantised = _sides(entry), len(entry) == 4
+    mask = _read_part(parts["masks"], out.new_empty(math.ceil(sum(sides) / 8), dtype=torch.uint8))
+    rows, columns = _rows_and_columns(entry, mask)
+    is_whole = [len(rows), len(columns)] == sides
+    if is_whole and not is_quantised:
+        _read_values(entry, parts, out)
+        return
+    values = out.new_empty((len(rows), len(columns)), dtype=torch.int8 if is_quantised else out.dtype)
+    _read_values(entry, parts, values)
+    steps = _read_numbers(parts, out.new_empty((len(rows), 1), dtype=torch.float32)) if is_quantised else None
+    matrix = out.T if entry[3:] == [1] else out.view(sides)
+    if not is_whole:
+        as_integers(out).zero_()
+    at_once = max(1, CHUNK // sides[1])
+    for start in range(0, len(rows), at_once):
+        some = slice(start, start + at_once)
+        block = values[some] if steps is None else values[some] * steps[some]
+        if is_whole:
+            matrix[some] = block
+        else:
+            matrix[rows[some, None], columns] = block.to(out.dtype)
+
+
+def _read_values(entry: list[Any], parts: dict[Section, Part], out: torch.Tensor) -> None:
+    """The codes or numbers of the rows and columns that hold anything, with the zeros between them."""
+
+    def read(into: torch.Tensor) -> torch.Tensor:
+        return _read_part(parts["codes"], as_integers(into)) if len(entry) == 4 else _read_numbers(parts, into)
+
+    if not entry[2]:
+        read(out)
+        return
+    gaps = _read_part(parts["gaps"], out.new_empty(entry[2], dtype=torch.uint8))
+    values = as_integers(read(out.new_empty(int((gaps < GAP_ESCAPE).count_nonzero()))))
+    flat, done, last_place = as_integers(out).zero_(), 0, -1
+    for chunk in gaps.split(CHUNK // 4):
+        is_value = chunk < GAP_ESCAPE
+        places = (chunk + is_value).cumsum(0).add_(last_place)
+        last_place = int(places[-1])
+        if not is_value.all():
+            places = places[is_value]
+        flat.scatter_(0, places, values[done : done + len(places)])
+        done += len(places)
+
+
+def _read_numbers(parts: dict[Section, Part], out: torch.Tensor) -> torch.Tensor:
+    """Their first bytes lie in one section, their second in the next, and so on."""
+    size = out.element_size()
+    if out.numel():
+        planes = as_integers(out).view(torch.uint8).view(-1, size)
+        for byte in range(size):
+            _read_part(parts[size, byte], planes[:, byte])
+    return out
+
+
+def _read_part(part: Part, out: torch.Tensor) -> torch.Tensor:
+    done = 0
+    for chunk in part():
+        out[done : done + len(chunk)] = chunk
+        done += len(chunk)
+    if done != len(out):
+        raise ValueError(f"The file is damaged: a part has {done} bytes, not {len(out)}. Copy or download it again.")
+    return out

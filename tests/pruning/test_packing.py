@@ -1,8 +1,11 @@
 """packed.safetensors, the plain model/ folder, load.py, and the user's folder that they are copied into."""
 
+import hashlib
 import json
 import runpy
 import shutil
+import threading
+import zlib
 
 import pytest
 import torch
@@ -13,13 +16,16 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 from evoprune import JobError, SpecError
-from evoprune.pruning.export import artifacts
+from evoprune.pruning.export import artifacts, coding, packing, weight_files
 from evoprune.pruning.export.base import CompressedModel
-from evoprune.pruning.export.weight_files import ModelFolder, Packed, dense_bytes
-from evoprune.pruning.models import standalone
+from evoprune.pruning.export.coding import Grid
+from evoprune.pruning.export.weight_files import ModelFolder, Packed, PlainInt8Weights, dense_bytes, packed_bytes
+from evoprune.pruning.job import inputs
+from evoprune.pruning.models import parallel, standalone
 from evoprune.pruning.models.pretrained.base import Pretrained
 from evoprune.pruning.models.standalone import load_pruned, read_state
 from evoprune.pruning.models.tensors import as_bytes
+from evoprune.pruning.runtime.timing import using_threads
 from evoprune.service.out_folder import claim_folder, copy_artifacts
 from tests import models
 from tests.exporting import assert_same_state, dense_model
@@ -138,9 +144,117 @@ def test_the_delivered_loader_imports_nothing_of_evoprune(mlp, tmp_path):
 
 @pytest.mark.parametrize(("kind", "name"), FORMATS)
 def test_a_file_that_does_not_read_back_fails_the_job(mlp, tmp_path, monkeypatch, kind, name):
-    monkeypatch.setattr(standalone, "read_state", lambda path: read_state(path) | {"0.bias": torch.zeros(48)})
+    def save_wrongly(tensors, path, metadata):
+        save_file(tensors | {"0.bias": torch.zeros(48)}, path, metadata)
+
+    monkeypatch.setattr(weight_files, "save_file", save_wrongly)
     with pytest.raises(JobError, match="did not read back"):
         kind.write(CompressedModel(dense_model(mlp)), tmp_path)
+
+
+def mixed(coded):
+    """Tensors of every kind that the formats treat differently."""
+    torch.manual_seed(0)
+    holder, grids = nn.Module(), {}
+    for index, density in enumerate([0, 0.002, 0.1, 0.45, 0.5, 1]):
+        kept, steps = torch.rand(50, 50) < density, torch.rand(50) + 0.1
+        if index % 2:
+            kept[3], kept[:, 7] = False, False
+        holder.register_buffer(f"half{index}", torch.randn(50, 50).where(kept, 0).bfloat16())
+        holder.register_buffer(f"rows{index}", torch.randint(-7, 8, (50, 50)) * kept * steps[:, None])
+        holder.register_buffer(f"columns{index}", torch.randint(-7, 8, (50, 50)) * kept * steps)
+        grids |= {f"rows{index}": Grid(steps, False), f"columns{index}": Grid(steps, True)}
+    for name, tensor in {"größe": torch.tensor(3), "empty": torch.ones(0, 4), "mask": kept}.items():
+        holder.register_buffer(name, tensor)
+    return CompressedModel(dense_model(holder), grids=grids if coded else None)
+
+
+def as_if_large(monkeypatch, threads):
+    for module in (standalone, coding, packing):
+        monkeypatch.setattr(module, "CHUNK", 256)
+    monkeypatch.setattr(standalone, "_WORTH_THREADS_BYTES", 0)
+    monkeypatch.setattr(standalone, "_CRC_BYTES", 1000)
+    for module in (parallel, coding, weight_files):
+        monkeypatch.setattr(module, "cores", lambda: threads)
+
+
+def written_bytes(model, folder):
+    Packed().write(model, folder)
+    assert packed_bytes(model) == (folder / artifacts.PACKED).stat().st_size
+    assert_same_state(Packed().load(model.dense, folder), model.dense.build())
+    return (folder / artifacts.PACKED).read_bytes()
+
+
+@pytest.mark.parametrize("coded", [False, True])
+def test_a_file_depends_on_neither_threads_nor_chunks(tmp_path, monkeypatch, coded):
+    model = mixed(coded)
+    expected = written_bytes(model, tmp_path)
+    as_if_large(monkeypatch, threads=3)
+    assert written_bytes(model, tmp_path) == expected
+
+
+def test_a_file_in_pieces_is_the_same_stream_to_a_reader_that_knows_none(tmp_path, monkeypatch):
+    def inflated():
+        data = load_file(tmp_path / artifacts.PACKED)["#"].numpy().tobytes()
+        assert zlib.crc32(data[4:]) == int.from_bytes(data[:4], "little")
+        line, _, sections = zlib.decompress(data[4:], wbits=-15).partition(b"\n")
+        return json.loads(line), sections
+
+    model = mixed(coded=True)
+    Packed().write(model, tmp_path)
+    whole = inflated()
+    monkeypatch.setattr(coding, "_PIECES_FROM", 0)
+    as_if_large(monkeypatch, threads=1)
+    expected = written_bytes(model, tmp_path)
+    as_if_large(monkeypatch, threads=3)
+    assert written_bytes(model, tmp_path) == expected
+    header, sections = inflated()
+    assert header.pop("pieces") and (header, sections) == whole
+
+
+@pytest.mark.parametrize(("kind", "name"), FORMATS)
+def test_a_model_of_another_dtype_or_layout_loads_too(mlp, tmp_path, kind, name):
+    model = CompressedModel(dense_model(mlp), {"0.weight": mlp[0].weight.detach().relu()})
+    kind.write(model, tmp_path)
+    other = models.mlp()
+    other[0].weight.data, other[2] = torch.ones(12, 48).T, other[2].double()
+    assert_same_state(load_pruned(other, tmp_path / name).float(), model.build())
+
+
+def test_plain_int8_rounds_each_row_to_its_own_step(mlp, tmp_path, monkeypatch):
+    as_if_large(monkeypatch, threads=3)
+    dense, weight = dense_model(mlp), mlp[0].weight.detach()
+    PlainInt8Weights().write(CompressedModel(dense), tmp_path)
+    loaded, steps = PlainInt8Weights().load(dense, tmp_path), weight.abs().amax(1, keepdim=True) / 127
+    assert loaded[0].weight.equal((weight / steps).round() * steps) and loaded[0].bias.equal(mlp[0].bias)
+
+
+def test_threads_keep_the_order_and_the_callers_modes_and_leave_torch_as_it_was(monkeypatch):
+    def seen(item):
+        return item, torch.is_grad_enabled(), torch.get_num_threads(), threading.current_thread() is caller
+
+    monkeypatch.setattr(parallel, "cores", lambda: 3)
+    caller = threading.current_thread()
+    with using_threads(2), torch.no_grad():
+        assert parallel.in_threads(seen, range(9)) == [(item, False, 1, False) for item in range(9)]
+        assert parallel.in_threads(seen, range(2), size_bytes=100) == [(item, False, 2, True) for item in range(2)]
+
+
+def test_a_folder_has_the_hash_of_its_files_hashes(tmp_path):
+    files = {"a": bytes(1 << 20), "b": b"small", "c": bytes(1 << 21)}
+    for name, data in files.items():
+        (tmp_path / name).write_bytes(data)
+    listing = [(name, hashlib.sha256(data).hexdigest()) for name, data in files.items()]
+    assert inputs._hash_path(tmp_path, "model") == hashlib.sha256(json.dumps(listing).encode()).hexdigest()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
+def test_one_weight_that_is_not_finite_is_found(dtype, value):
+    layer = nn.Linear(100, 100, dtype=dtype)
+    layer.weight.data[57, 3] = value
+    with pytest.raises(SpecError, match="NaN or infinite"):
+        dense_model(layer)
 
 
 @pytest.fixture
