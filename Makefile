@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test lint bench bench-all
+.PHONY: demo test lint gpu-check bench bench-all
 
 demo: .venv/.installed
 	$(BIN)/evoprune demo
@@ -23,6 +23,15 @@ build/linked:
 	mkdir -p $@/evoprune
 	cd $@/evoprune && ln -s ../../../evoprune/*.py $(addprefix ../../../,service workers pruning migrations) .
 
+# It installs nothing, since a machine with GPUs may have no network. It takes .venv if that is there, or else PYTHON.
+gpu-check: build/linked build/linked/evoprune.dist-info/METADATA
+	PYTHONPATH="$(CURDIR)/build/linked:$(CURDIR)" $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) -P -m benchmarks.devices.check
+
+# Reports state evoprune's version, which is otherwise known only once it is installed.
+build/linked/evoprune.dist-info/METADATA: pyproject.toml | build/linked
+	mkdir -p $(@D)
+	printf 'Name: evoprune\nVersion: %s\n' $$(sed -n 's/^version = "\(.*\)"/\1/p' $<) > $@
+
 bench: .venv/.installed-bench
 	$(if $(WORKLOADS),,$(error Give the workloads folder: make bench WORKLOADS=DIR. See docs/benchmarks.md))
 	$(BIN)/python -m benchmarks.peers "$(WORKLOADS)" $(if $(QUICK),--quick)
@@ -35,6 +44,7 @@ bench-all: bench
 	$(BIN)/python -m benchmarks.speed "$(WORKLOADS)"
 	$(BIN)/python -m benchmarks.quantization "$(WORKLOADS)"
 	$(BIN)/python -m benchmarks.unlabelled "$(WORKLOADS)"
+	$(BIN)/python -m benchmarks.devices "$(WORKLOADS)"
 	$(BIN)/python -m benchmarks.service
 	$(BIN)/python -m benchmarks.projection
 

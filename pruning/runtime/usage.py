@@ -34,7 +34,8 @@ class Usage:
             for phase, (seconds, *busy) in self._seconds.items()
             if seconds > 0
         }
-        return {"phases": phases, "peak_device_bytes": self._pool.run_on_all(_peak_bytes)}
+        peaks, teams = zip(*self._pool.run_on_all(_own_figures), strict=True)
+        return {"phases": phases, "peak_device_bytes": list(peaks), "trained_in_teams": any(teams)}
 
     def _account(self) -> None:
         now = np.array([time.time(), *self._pool.busy_seconds])
@@ -42,5 +43,5 @@ class Usage:
         self._last = now
 
 
-def _peak_bytes(replica: Replica) -> int | None:
-    return peak_bytes(replica.worker.device)
+def _own_figures(replica: Replica) -> tuple[int | None, bool]:
+    return peak_bytes(replica.worker.device), bool(replica.worker.last_team)

@@ -5,12 +5,10 @@ Run them inside `short_plans()`.
 
 import copy
 from contextlib import contextmanager
-from dataclasses import replace
 from unittest.mock import patch
 
+from benchmarks.devices import memory
 from evoprune.pruning.export import onnx
-from evoprune.pruning.job import planning, preparation
-from evoprune.pruning.runtime import timing
 from tests import encoders, heads, hub, models, residual, texts
 from tests.parts import inputs_of
 from tests.support import blobs, trained
@@ -20,32 +18,12 @@ SHORT = {"workers": 1, "effort": "quick", "generations": 1, "distill_steps": 2}
 RECOVERING = {"distill_steps": None}
 # For jobs that are here for their task and not for the search.
 FEW_CANDIDATES = {"groups": "single", "search": "rules"}
-# The planner gives a GPU 100 times a core's work, and no setting of a job limits these.
-PLAN_LIMITS = {
-    "admm_steps": 4,
-    "survey_size": 8,
-    "recovery_rounds": 2,
-    "spare_rounds": 1,
-    "finalists": 2,
-    "recovery_steps": 10,
-    "most_recovery_steps": 10,
-    "max_checkpoints": 2,
-}
 
 
 @contextmanager
-def short_plans():
-    """For jobs in this process: few steps, few timings, and the ONNX exporter that takes a tenth of the time."""
-
-    def make_plan(*arguments):
-        plan = planning.make_plan(*arguments)
-        return replace(plan, **{name: min(getattr(plan, name), most) for name, most in PLAN_LIMITS.items()})
-
-    with (
-        patch.object(preparation, "make_plan", make_plan),
-        patch.object(timing, "_MOST_TURNS", 5),
-        patch.object(onnx, "_by_export", onnx._by_tracing),
-    ):
+def short_plans(**most):
+    """With the ONNX exporter that takes a tenth of the time, too."""
+    with memory.short_plans(**most), patch.object(onnx, "_by_export", onnx._by_tracing):
         yield
 
 

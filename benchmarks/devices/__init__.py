@@ -1,0 +1,1 @@
+"""Memory on a device, and how well a job uses several."""
