@@ -50,7 +50,8 @@ class CompressedModel:
 
     def build(self) -> nn.Module:
         """A fresh module on the CPU, in eval mode and without gradients."""
-        model, stored = self.unfilled(), {}
+        model = self.unfilled()
+        stored: dict[str, Stored] = {}
         for names in self.dense.tied:
             stored |= dict.fromkeys(names, Stored.of(self.state[names[0]]))
         fill_model(model, stored, cores())

@@ -127,7 +127,8 @@ class PlainInt8Weights(Format):
 
     def load(self, dense: DenseModel, folder: Path) -> nn.Module:
         tensors, model = load_file(folder / PACKED), CompressedModel(dense).unfilled()
-        own, stored = model.state_dict(), {}
+        own = model.state_dict()
+        stored: dict[str, Stored] = {}
         for names in dense.tied:
             name = names[0]
             each = Stored.of(dense.state[name])
