@@ -27,7 +27,6 @@ from evoprune.pruning.runtime.events import Event, Listener, Phase
 from evoprune.pruning.runtime.isolation import isolated
 from evoprune.pruning.runtime.pool import Pool
 from evoprune.pruning.runtime.snapshots import REPEATED_SEARCH, Snapshots
-from evoprune.pruning.runtime.timing import using_threads
 from evoprune.pruning.runtime.usage import Usage
 from evoprune.pruning.search.classic import search_classic
 from evoprune.pruning.search.context import Limit, Search, SearchContext, SearchResult
@@ -91,7 +90,7 @@ class Job:
     ) -> None:
         snapshots.open(inputs.fingerprints)
         saved = snapshots.state
-        self._fingerprint, self._cores = inputs.fingerprints[0], cores
+        self._fingerprint = inputs.fingerprints[0]
         self._inputs = inputs.with_defaults(saved.defaults)
         self.spec, self._pool, self._snapshots = self._inputs.spec, pool, snapshots
         saved.defaults = self._inputs.defaults | saved.defaults
@@ -110,9 +109,7 @@ class Job:
         resuming = ", to resume from a snapshot" if self._snapshots.resumed else ""
         self._begin("check", f"Loading the model and the data{resuming}")
         device = torch.device(pool.devices[0] if pool.is_local else "cpu")
-        # Beside GPUs the host's cores are idle, and their number is the same however many GPUs the job has.
-        with using_threads(self._cores if self._hardware.gpu else 1):
-            self.prepared = prepare_job(self._inputs, self._hardware, saved, device)
+        self.prepared = prepare_job(self._inputs, self._hardware, saved, device)
         spec = self.spec = self.prepared.spec
         workload, compression = self.prepared.workload, self.prepared.compression
         saved.plan, saved.revision = asdict(workload.plan), workload.dense.revision

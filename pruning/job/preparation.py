@@ -20,13 +20,14 @@ from evoprune.pruning.job.splits import assign_rows, split_data, with_training_r
 from evoprune.pruning.models.inspection import Inspection, check_behaviour, inspect_model, takes_channels_last
 from evoprune.pruning.models.loading import load_model
 from evoprune.pruning.models.named_devices import stop_watching, watch_for_devices
-from evoprune.pruning.models.outputs import ModelInput
+from evoprune.pruning.models.parallel import cores, in_threads
 from evoprune.pruning.models.precision import has_bfloat16
 from evoprune.pruning.models.pretrained.base import Pretrained
 from evoprune.pruning.report.outcome import ModelFacts
 from evoprune.pruning.runtime.placement import HOST, borrowed
 from evoprune.pruning.runtime.plan import Plan
 from evoprune.pruning.runtime.snapshots import Hardware, Snapshot
+from evoprune.pruning.runtime.timing import using_threads
 from evoprune.pruning.runtime.workload import Split, Workload
 from evoprune.pruning.search.space import Space
 from evoprune.pruning.spec.errors import SpecError, describe
@@ -40,7 +41,7 @@ from evoprune.pruning.training.retraining import trained_vectors
 _INSPECTION_ROWS, _INSPECTION_BATCH_SIZE, _INSPECTION_MACS = 32, 8, 3e10
 _SAMPLE_ROWS, _SAMPLE_MACS = 2048, 1e10  # for what a few rows do not show, such as a branch that is rarely taken
 _SPREAD_MACS = 3e11
-_HOST_MODEL_BYTES = 1 << 29
+_LARGE_MODEL_BYTES = 1 << 29
 _SCORED: tuple[Split, ...] = "search", "holdout", "test"
 
 
@@ -56,13 +57,13 @@ class PreparedJob:
     warnings: list[str]
 
 
-def hardware_of(spec: JobSpec, devices: list[str], cores: int, device_bytes: int = 0) -> Hardware:
+def hardware_of(spec: JobSpec, devices: list[str], threads: int, device_bytes: int = 0) -> Hardware:
     gpus = sum(device != "cpu" for device in devices)
     return Hardware(
         gpu=gpus > 0,
         bfloat16=has_bfloat16(torch.device("cpu")),
         population=spec.population or max(LEAST_POPULATION, gpus),
-        latency_threads=spec.latency_threads or cores,
+        latency_threads=spec.latency_threads or threads,
         device_bytes=device_bytes,
     )
 
@@ -83,9 +84,10 @@ def prepare_job(
     inputs.limits.check_model(sum(dense.state[names[0]].nbytes for names in dense.tied))
     model = dense.build(own=set())
     model_bytes = sum(parameter.nbytes for parameter in model.parameters())
-    device = device if model_bytes > _HOST_MODEL_BYTES else HOST
+    device, threads = (device, cores()) if model_bytes > _LARGE_MODEL_BYTES else (HOST, 1)
     watch_for_devices(model)
-    datasets = load_datasets(inputs, model, pretrained, warnings)
+    with borrowed(model, device):
+        datasets = load_datasets(inputs, model, pretrained, warnings)
     spec, sets = with_own_f1(spec, datasets.task), datasets.examples
     has_labels = sets["data"].y is not None
     share = earlier.plan.get("search_share", search_share(spec, has_labels))
@@ -93,14 +95,15 @@ def prepare_job(
 
     sample = divided.search.take(draw(divided.search, _SAMPLE_ROWS, set(), spec.seed)[0])
     with borrowed(model, device):
-        inspection = _inspect(model, sample, device, pretrained.keywords, warnings)
+        inspection = _inspect(model, sample, pretrained.keywords, warnings)
     dense = replace(dense, names_a_device=stop_watching(model))
     task = datasets.task.tuned(inspection.outputs)
     may_end_in_relu = spec.model == "builtin:mlp" and "final_activation" not in spec.model_args
     if may_end_in_relu and task.name == "regression" and has_labels:
         warnings += _final_relu(inspection.outputs, divided.search.targets)
     inspected = InspectedModel(spec, dense, model, inspection, pretrained.spared(model), sample, warnings)
-    compression = Compression.plan(inspected, spec.structures)
+    with using_threads(threads):  # Its trials allow for rounding, so the order of their sums does not matter.
+        compression = Compression.plan(inspected, spec.structures)
 
     macs, prunable = sum(inspection.macs.values()), sum(weight.size for weight in compression.weights)
     cost = ModelCost(
@@ -123,7 +126,7 @@ def prepare_job(
     batch_size = _INSPECTION_ROWS if device == HOST else min(_INSPECTION_ROWS, max(plan.most_rows, 2))
     trial_rows = sample.take(range(min(len(sample), cost.rows(_SAMPLE_MACS, 16, 256))))
     with borrowed(model, device):
-        if plan.later_mixed_share and not takes_mixed_inputs(model, _inputs_on(device, trial_rows, batch_size)):
+        if plan.later_mixed_share and not takes_mixed_inputs(model, trial_rows.inputs(batch_size)):
             plan = replace(plan, mixed_share=0.0, later_mixed_share=0.0)
     plan = replace(plan, **{each.name: earlier.plan[each.name] for each in fields(Plan) if each.name in earlier.plan})
     trains_vectors = spec.epochs or compression.changes_shapes or compression.quantization
@@ -136,7 +139,7 @@ def prepare_job(
     )
     fitting_rows = sample.take(range(min(len(sample), rows)))
     with borrowed(model, device):
-        task, divergence = fit_outputs(spec, model, task, list(fitting_rows.batches(batch_size, device)))
+        task, divergence = fit_outputs(spec, model, task, list(fitting_rows.batches(batch_size)))
     splits = assign_rows(sets, divided, task, plan, spec, warnings)
     _check_depths(spec, task, splits["search"])
     labelled = [splits[name].y is not None for name in _SCORED if name in splits]
@@ -163,7 +166,7 @@ def prepare_job(
     parameters = [name for name, _ in model.named_parameters()]
     dense_size = {
         "parameters": sum(dense.state[name].numel() for name in parameters),
-        "nonzero": sum(int(dense.state[name].count_nonzero()) for name in parameters),
+        "nonzero": sum(in_threads(lambda name: int(dense.state[name].count_nonzero()), parameters, model_bytes)),
         "macs": macs,
     }
     transformers_class = type(model).__name__ if type(model).__module__.startswith("transformers.") else None
@@ -180,27 +183,21 @@ def prepare_job(
     return PreparedJob(spec, workload, compression, pretrained, facts, cost, settled, warnings)
 
 
-def _inputs_on(device: torch.device, examples: Examples, batch_size: int) -> list[ModelInput]:
-    return [batch.x for batch in examples.batches(batch_size, device)]
-
-
-def _inspect(
-    model: nn.Module, sample: Examples, device: torch.device, well_behaved: bool, warnings: list[str]
-) -> Inspection:
-    def first(rows: int, batch_size: int) -> list[ModelInput]:
-        return _inputs_on(device, sample.take(range(min(rows, len(sample)))), batch_size)
+def _inspect(model: nn.Module, sample: Examples, well_behaved: bool, warnings: list[str]) -> Inspection:
+    def first(rows: int) -> Examples:
+        return sample.take(range(min(rows, len(sample))))
 
     try:
-        inspection = inspect_model(model, first(2, 2))
+        inspection = inspect_model(model, first(2).inputs(2))
         macs = max(sum(inspection.macs.values()), 1)
         rows = min(_INSPECTION_ROWS, max(2, int(_INSPECTION_MACS / macs)))
         if not well_behaved:
-            warnings += check_behaviour(model, max(first(rows, rows), key=len), sample.source)
+            warnings += check_behaviour(model, max(first(rows).inputs(rows), key=len), sample.source)
         if rows > 2:
-            inspection = inspect_model(model, first(rows, _INSPECTION_BATCH_SIZE))
+            inspection = inspect_model(model, first(rows).inputs(_INSPECTION_BATCH_SIZE))
         unused = any(each.dim() > 1 and name not in inspection.used for name, each in model.named_parameters())
         if unused and _SAMPLE_MACS / macs > rows:
-            more = first(int(_SAMPLE_MACS / macs), _INSPECTION_BATCH_SIZE)
+            more = first(int(_SAMPLE_MACS / macs)).inputs(_INSPECTION_BATCH_SIZE)
             inspection = replace(inspect_model(model, more), outputs=inspection.outputs)
     except SpecError:
         raise

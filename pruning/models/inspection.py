@@ -72,7 +72,7 @@ def inspect_model(model: nn.Module, batches: Sequence[ModelInput]) -> Inspection
             used.update(name for name, _ in module.named_parameters(path))
     rows = sum(len(x) for x in batches)
     macs = {name: total / rows for name, total in counter.macs.items()}
-    return Inspection(used, layouts, macs, torch.cat(outputs).cpu(), Activations(widest_bytes, total_bytes))
+    return Inspection(used, layouts, macs, torch.cat(outputs), Activations(widest_bytes, total_bytes))
 
 
 class _MacCounter(TorchDispatchMode):

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from evoprune.pruning.models.named_devices import on_any_device
-from evoprune.pruning.models.surroundings import surrounded
+from evoprune.pruning.models.surroundings import device_for, surrounded
 
 T = TypeVar("T")
 # What a wrapper passes on from a Hugging Face model's output object.
@@ -124,8 +124,9 @@ def call(model: nn.Module, x: ModelInput) -> Any:
 def _call(model: nn.Module, x: ModelInput) -> Any:
     # Compiled code could not be watched. Only a process that has imported the compiler can hold any.
     eager = torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
-    with eager, surrounded(model, device_of(x)):
-        args, kwargs = arguments_for(model, x)
+    device = device_for(model, device_of(x))
+    with eager, surrounded(model, device):
+        args, kwargs = arguments_for(model, x if device == device_of(x) else x.to(device))
         return model(*args, **kwargs)
 
 

@@ -10,6 +10,7 @@ from torch import nn
 # From the device of the pass's inputs. It must not refer to the model, which would then never be freed.
 Surrounding = Callable[[torch.device], AbstractContextManager[object]]
 _SURROUNDINGS = WeakKeyDictionary[nn.Module, list[Surrounding]]()
+_ELSEWHERE = WeakKeyDictionary[nn.Module, torch.device]()
 
 
 def surround(model: nn.Module, surrounding: Surrounding) -> None:
@@ -23,3 +24,17 @@ def surrounded(model: nn.Module, device: torch.device) -> Iterator[None]:
         for surrounding in _SURROUNDINGS.get(model, ()):
             stack.enter_context(surrounding(device))
         yield
+
+
+@contextmanager
+def running_on(model: nn.Module, device: torch.device) -> Iterator[None]:
+    """Its batches are taken to that device, wherever its callers have them."""
+    _ELSEWHERE[model] = device
+    try:
+        yield
+    finally:
+        del _ELSEWHERE[model]
+
+
+def device_for(model: nn.Module, batch_device: torch.device) -> torch.device:
+    return _ELSEWHERE.get(model, batch_device)

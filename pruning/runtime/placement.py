@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from evoprune.pruning.models.checkpoints import State
-from evoprune.pruning.models.surroundings import surround
+from evoprune.pruning.models.surroundings import running_on, surround
 from evoprune.pruning.models.tensors import tensors_in
 from evoprune.pruning.runtime.accelerators import release_memory
 
@@ -85,10 +85,11 @@ class Placement:
 
 @contextmanager
 def borrowed(model: nn.Module, device: torch.device) -> Iterator[None]:
-    """A model of the host takes its batches on that device for a while."""
+    """A model of the host computes on that device for a while, one layer at a time."""
     placement = Placement(model, device, window_bytes=0)
     try:
-        yield
+        with running_on(model, device):
+            yield
     finally:
         placement.release()
         release_memory(device)

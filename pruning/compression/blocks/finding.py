@@ -7,7 +7,7 @@ what the model gives with that branch's term set to zero.
 import re
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -25,6 +25,7 @@ from evoprune.pruning.models.tensors import Attributes, differ, own_forward, res
 from evoprune.pruning.models.weights import Weight, matches
 from evoprune.pruning.spec.errors import SpecError, describe
 
+_FEW_LAYERS = 8  # With no more, trying each block alone is as quick as trying them together.
 _TOLERANCE = 1e-3  # of an output's norm: more than summing in another order explains in fp32
 # Between a branch's modules, these would run on what the removed ones return, and they need its real shape.
 _NEEDS_SHAPES = re.compile(r"view|reshape|mm$|attention|convolution|split|unbind|cat$|stack")
@@ -53,6 +54,9 @@ class Block:
         return {f"{path}.forward": own_forward(model, path) for path in self.forwards}
 
 
+Trial = tuple[Block, Branch | None]  # with no branch for a whole layer
+
+
 def find_blocks(inspected: InspectedModel, weights: list[Weight]) -> tuple[list[Block], dict[str, str]]:
     """In the order of the pass. Also, for the weights of branches that must stay, why."""
     model = inspected.module
@@ -77,6 +81,8 @@ class _Finder:
         self._modules = dict(self._model.named_modules())
         self._shared = {name for names in self._dense.tied if len(names) > 1 for name in names}
         self._dense_error, self._dense_decodes = training_error(self._model, batches[0]), self._decodes_with_cache()
+        self._noted: list[Trial] | None = None  # While this is a list, trials are only noted in it, and pass.
+        self._cleared: list[Block] = []
         self.reasons: dict[str, str] = {}
 
     def blocks(self) -> list[Block]:
@@ -84,6 +90,32 @@ class _Finder:
         branches = self._graph.branches(self._macs)
         for branch in branches:
             by_layer.setdefault(self._layer_of(branch), []).append(branch)
+        if len(by_layer) > _FEW_LAYERS:
+            # The first layer often does more than the others, such as making a bias that they all use.
+            self._noted = []
+            self._blocks_of(dict(list(by_layer.items())[1:]), branches)
+            noted, self._noted, self.reasons = self._noted, None, {}
+            for is_layer in (False, True):
+                self._clear_together([(block, branch) for block, branch in noted if block.is_layer == is_layer])
+        blocks = self._blocks_of(by_layer, branches)
+        for name in (name for branch in branches for name in branch.matrices):
+            self.reasons.setdefault(name, "its block is not a whole layer, and a config can state only those")
+        return blocks
+
+    def _clear_together(self, trials: list[Trial]) -> None:
+        """One trial for each block would take a time that grows with the square of the depth.
+
+        Half of them go at once, by one bit of their number, so that each has gone while each other one stayed.
+        """
+        halves = (
+            [trial for number, trial in enumerate(trials) if number >> bit & 1 == value]
+            for bit in range((len(trials) - 1).bit_length())
+            for value in (0, 1)
+        )
+        if len(trials) > 1 and not any(map(self._fault, halves)):
+            self._cleared += [block for block, _ in trials]
+
+    def _blocks_of(self, by_layer: dict[str, list[Branch]], branches: list[Branch]) -> list[Block]:
         blocks = []
         for path, own in by_layer.items():
             layer = self._layer(path, own)
@@ -97,8 +129,6 @@ class _Finder:
                 blocks.append(
                     replace(layer, parts=tuple(each.name for each in parts)) if len(parts) == len(own) else layer
                 )
-        for name in (name for branch in branches for name in branch.matrices):
-            self.reasons.setdefault(name, "its block is not a whole layer, and a config can state only those")
         return blocks
 
     def _layer_of(self, branch: Branch) -> str:
@@ -214,7 +244,11 @@ class _Finder:
         return tuple(name for name in state if name.startswith(prefixes) and state[name].dim())
 
     def _passes(self, block: Block, branch: Branch | None) -> bool:
-        reason = self._objection(block) or self._fault(block, branch)
+        reason = self._objection(block)
+        if not reason and self._noted is not None:
+            self._noted.append((block, branch))
+        elif not reason and block not in self._cleared:
+            reason = self._fault([(block, branch)])
         if reason:
             self._explain(set(block.tensors) & self._macs.keys(), reason)
         return not reason
@@ -232,19 +266,21 @@ class _Finder:
             return "its block has a tensor that must stay, as by include or exclude"
         return None
 
-    def _fault(self, block: Block, branch: Branch | None) -> str | None:
-        """What goes wrong without the block. Without a whole layer, the outputs need only keep their shapes."""
-        first, *others = self._batches
-        expected = Graph(self._model, first, [branch.term]).outputs if branch else self._graph.outputs
+    def _fault(self, trials: list[Trial]) -> str | None:
+        """What goes wrong without those blocks. Without whole layers, the outputs need only keep their shapes."""
+        (first, *others), terms = self._batches, [branch.term for _, branch in trials if branch]
+        expected = Graph(self._model, first, terms).outputs if terms else self._graph.outputs
         try:
-            with self._without(block), seeded():
+            with ExitStack() as removed, seeded():
+                for block, _ in trials:
+                    removed.enter_context(self._without(block))
                 found = list(named_outputs(call(self._model, first)).values())
                 for x in others:
                     call(self._model, x)
                 error, decodes = training_error(self._model, first), self._decodes_with_cache()
         except Exception:  # The user's code can fail in any way.
             return "without its block the model failed"
-        tolerance, pairs = _TOLERANCE if branch else torch.inf, zip(expected, found, strict=False)
+        tolerance, pairs = _TOLERANCE if terms else torch.inf, zip(expected, found, strict=False)
         if len(found) != len(expected) or any(differ(a.double(), b.double(), tolerance) for a, b in pairs):
             return "its block does more than add to the residual stream"
         if error and error != self._dense_error:
