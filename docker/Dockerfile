@@ -19,7 +19,12 @@ CMD ["serve"]
 # torch's default build brings the CUDA libraries, and the container runtime brings the driver.
 FROM base AS cuda
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
-RUN pip install --constraint constraints.txt torch
+# The image has no C compiler, which the kernels that torch builds with Triton would need.
+ENV TORCH_DISABLE_NATIVE_JIT=1
+# PyTorch's index for another version of CUDA, where the default build does not support the driver or the GPU.
+ARG TORCH_INDEX_URL=""
+RUN pip install --constraint constraints.txt ${TORCH_INDEX_URL:+--index-url "$TORCH_INDEX_URL"} torch
+RUN python -c "import sys, torch; torch.version.cuda or sys.exit(f'torch {torch.__version__} has no CUDA. Set TORCH_INDEX_URL to an index of CUDA builds, or unset it.')"
 COPY . .
 RUN pip install --constraint constraints.txt ".[hf,onnx,parquet,postgres,ray]"
 USER 10001

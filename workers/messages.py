@@ -18,6 +18,8 @@ ENVIRONMENT = {
     **HUGE_PAGES,
     # Batches of text come in ever new shapes, and oneDNN would keep a thousand kernels with their buffers, twice.
     **dict.fromkeys(("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"), "192"),
+    # Torch would build some CUDA kernels with Triton at first use, which needs a C compiler. It is read at the import.
+    "TORCH_DISABLE_NATIVE_JIT": "1",
 }
 
 

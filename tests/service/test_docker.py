@@ -34,6 +34,17 @@ def test_the_override_gives_the_scheduler_the_gpus_and_no_image_runs_as_root():
     assert all("\nUSER 10001\n" in stage for stage in stages[1:])
 
 
+def test_the_cuda_image_takes_torch_from_the_given_index_and_needs_no_compiler(monkeypatch):
+    monkeypatch.setenv("TORCH_INDEX_URL", "cuda-builds")
+    monkeypatch.setenv("API_TORCH_INDEX_URL", "cpu-builds")
+    merged = services("compose.yaml", "compose.gpu.yaml")
+    indexes = [merged[name]["build"]["args"]["TORCH_INDEX_URL"] for name in ("api", "scheduler")]
+    assert indexes == ["cpu-builds", "cuda-builds"]
+    stage = (DOCKER / "Dockerfile").read_text().partition(" AS cuda\n")[2]
+    assert stage.index("ARG TORCH_INDEX_URL") < stage.index('--index-url "$TORCH_INDEX_URL"} torch')
+    assert "ENV TORCH_DISABLE_NATIVE_JIT=1" in stage
+
+
 def test_its_commands_and_settings_run_a_job(new_database, s3, uploaded, tmp_path):
     composed, (port,) = services("compose.yaml"), free_ports(1)
     addresses = {"EVOPRUNE_DATABASE_URL": new_database(), "AWS_ENDPOINT_URL": s3["AWS_ENDPOINT_URL"]}
