@@ -30,7 +30,7 @@ from evoprune.pruning.tasks.own_score import OwnScore
 from evoprune.service.cli.progress import show_progress
 from evoprune.service.in_memory import as_table, is_sentence_transformer, names_files
 from evoprune.service.out_folder import claim_folder, copy_artifacts
-from evoprune.workers.devices import RAY, devices_for
+from evoprune.workers.devices import RAY, devices_for, without_native_jit
 from evoprune.workers.dispatch import CannotTravelError
 from evoprune.workers.launch import launch
 
@@ -134,14 +134,14 @@ def _inputs(model: nn.Module | str, values: dict[str, Any], own_score: OwnScore 
 
 
 def _run(inputs: Inputs, artifacts: Path, started: float, visible: bool) -> Finished:
-    devices = devices_for(inputs.spec)
-    with show_progress(visible) as show:
+    with show_progress(visible) as show, without_native_jit():
 
         def emit(event: Event) -> None:
             if event.kind == "warning" and not visible:
                 warnings.warn(event.message, stacklevel=1)
             show(event)
 
+        devices = devices_for(inputs.spec, lambda problem: emit(Event("check", "warning", problem)))
         if len(devices) > 1 and devices[0] != RAY:
             try:
                 return launch(inputs, devices, artifacts, emit, started)

@@ -28,9 +28,13 @@ def check(
         with stdout_to_stderr():
             from evoprune.pruning.job.inputs import Inputs
             from evoprune.pruning.job.preview import preview_job
-            from evoprune.workers.devices import grant, local_devices
+            from evoprune.workers.devices import grant, local_devices, without_native_jit
 
-            preview = preview_job(Inputs(spec), grant(local_devices(), spec.workers, spec.population))
+            gpu_problems: list[str] = []
+            devices = grant(local_devices(gpu_problems.append), spec.workers, spec.population)
+            with without_native_jit():
+                preview = preview_job(Inputs(spec), devices)
+        preview["warnings"] = [*gpu_problems, *preview["warnings"]]
         preview["spec"] |= {} if has_goal else {"target": None}
         if as_json:
             print(json.dumps(preview, indent=2))

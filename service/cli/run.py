@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from evoprune.pruning.export.artifacts import RESUME
+from evoprune.pruning.runtime.events import Event
 from evoprune.pruning.runtime.snapshots import Snapshots
 from evoprune.pruning.spec.errors import JobError, SpecError
 from evoprune.pruning.spec.job import JobSpec
@@ -19,7 +20,7 @@ from evoprune.service.cli.progress import show_progress
 from evoprune.service.cli.summary import print_summary
 from evoprune.service.cli.terminal import stdout_to_stderr
 from evoprune.service.out_folder import claim_folder, copy_artifacts
-from evoprune.workers.devices import devices_for
+from evoprune.workers.devices import devices_for, without_native_jit
 from evoprune.workers.folders import scratch_folder
 
 _RESUMABLE = " Run the same command again to go on from the last snapshot."
@@ -47,7 +48,7 @@ def run(
 
 
 def _run(spec: JobSpec, out: Path, started: float) -> dict[str, Any]:
-    with show_progress() as show, scratch_folder() as staging:
+    with show_progress() as show, scratch_folder() as staging, without_native_jit():
         from evoprune.pruning.job.inputs import Inputs
         from evoprune.workers.launch import launch
 
@@ -56,9 +57,8 @@ def _run(spec: JobSpec, out: Path, started: float) -> dict[str, Any]:
         fresh = not (out / RESUME).exists()
         (artifacts := staging / "artifacts").mkdir()
         try:
-            report = launch(
-                inputs, devices_for(spec), artifacts, show, started, snapshots=Snapshots(out / RESUME)
-            ).report
+            devices = devices_for(spec, lambda problem: show(Event("check", "warning", problem)))
+            report = launch(inputs, devices, artifacts, show, started, snapshots=Snapshots(out / RESUME)).report
             copy_artifacts(artifacts, out)
         except SpecError:
             if fresh:

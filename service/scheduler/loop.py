@@ -31,7 +31,8 @@ class Scheduler:
 
     def __init__(self, backends: Backends, allow_code: bool, devices: list[str] | None = None) -> None:
         self._backends, self._allow_code, self.id = backends, allow_code, new_id("scheduler")
-        self.devices = identified(devices) if devices else offered_devices()
+        logged = logging.LoggerAdapter(log, {"scheduler": self.id})
+        self.devices = identified(devices) if devices else offered_devices(logged.info, logged.warning)
         self._leases = Leases(backends.engine, backends.settings, self.id, self.devices)
         self._attempts: list[Attempt] = []
         self._outages, self._paused_until = 0, 0.0

@@ -26,7 +26,7 @@ PACKED = {
 @pytest.fixture
 def folder(tmp_path, monkeypatch, in_process):
     """The working directory. It holds the inputs of the stored jobs, which ran on a CPU."""
-    monkeypatch.setattr("evoprune.service.cli.run.devices_for", lambda _: ["cpu"])
+    monkeypatch.setattr("evoprune.service.cli.run.devices_for", lambda *_: ["cpu"])
     monkeypatch.chdir(shutil.copytree(STORED / "inputs", tmp_path / "job"))
     return tmp_path / "job"
 
