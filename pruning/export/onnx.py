@@ -64,7 +64,10 @@ class Onnx(Format):
         """Write it in the first of the ways that works, and return the format that starts from that one."""
         module, sample = model.build().float(), self.sample.to(_CPU)
         faults: list[Exception] = []
-        for open_axes, way in product((3, 2, 1), self.ways):
+        ways = self.ways
+        if _is_scripted(module):  # torch.export works only if forward never calls the scripted part.
+            ways = ("tracing", *(way for way in ways if way != "tracing"))
+        for open_axes, way in product((3, 2, 1), ways):
             # A length is fixed only if no exporter gets other lengths right.
             if open_axes < 3 and not any(isinstance(each, _LengthError) for each in faults):
                 break
@@ -75,13 +78,16 @@ class Onnx(Format):
                     export = _by_tracing if way == "tracing" else partial(_by_export, way=way)
                     export(flat, folder / ONNX)
                     self._check(module, self.load(model.dense, folder), _rows(sample, 5), open_axes)
-                return replace(self, ways=self.ways[self.ways.index(way) :])
+                return replace(self, ways=ways[ways.index(way) :])
             except _NoAttentionError:
                 continue
             except Exception as error:  # The exporters raise many kinds.
                 faults.append(error)
                 remove_graph(folder / ONNX)
-        raise NotExportableError(describe(faults[0].__cause__ or faults[0]))
+        cause = describe(faults[0].__cause__ or faults[0])
+        if _is_scripted(module):
+            cause += "; only the older exporter takes TorchScript, so try the model unscripted"
+        raise NotExportableError(cause)
 
     def load(self, dense: DenseModel, folder: Path, threads: int = 1) -> OnnxModel:
         return OnnxModel(folder / ONNX, dense, threads)
@@ -153,14 +159,34 @@ def _by_tracing(flat: _Flat, path: Path) -> None:
     """The older exporter, which keeps a recurrent layer's length open and takes a branch on data."""
     names: dict[str, Any] = {"input_names": flat.input_names, "output_names": flat.output_names}
     axes = dict(zip(flat.input_names, flat.axes, strict=True))
+    module = flat
+    if _is_scripted(flat):
+        # The exporter's own tracer refuses to enter a scripted module. This one inlines it, with its branches.
+        module = torch.jit.trace(flat, flat.inputs, check_trace=False)
     # Beyond 2 GB it writes a file for each tensor, so it gets a folder that is thrown away.
-    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+    with tempfile.TemporaryDirectory(dir=path.parent) as scratch, _without_graph_dumps():
         traced = Path(scratch, path.name)
-        torch.onnx.export(flat, flat.inputs, str(traced), dynamic_axes=axes, dynamo=False, **names)
+        torch.onnx.export(module, flat.inputs, str(traced), dynamic_axes=axes, dynamo=False, **names)
         if flat.is_large() or list(Path(scratch).iterdir()) != [traced]:
             save_graph(onnx_module("onnx").load(traced), path, apart=True)
         else:
             traced.replace(path)
+
+
+@contextmanager
+def _without_graph_dumps() -> Iterator[None]:
+    """On a failure, the older exporter prints its whole graph from C++, which `quietly` cannot redirect."""
+    log = torch._C._jit_onnx_log
+    torch._C._jit_onnx_log = lambda *_: None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        torch._C._jit_onnx_log = log
+
+
+def _is_scripted(model: nn.Module) -> bool:
+    """In whole or in part, by torch.jit.script or torch.jit.trace."""
+    return any(isinstance(each, torch.jit.ScriptModule) for each in model.modules())
 
 
 def save_graph(proto: Any, path: Path, apart: bool = False) -> None:

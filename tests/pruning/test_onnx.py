@@ -18,7 +18,7 @@ from evoprune.pruning.export.onnx_session import onnx_module
 from evoprune.pruning.models.outputs import Convention, Named, Tokens, forward, forward_all
 from tests import models, shapes
 from tests.exporting import dense_model, served, session
-from tests.support import quick
+from tests.support import quick, trained
 
 
 def written(kind, module, folder):
@@ -137,16 +137,90 @@ def test_a_large_model_is_a_graph_and_one_data_file_that_can_be_moved(mlp, data,
         check(served(moved / name, input=x)["output"], model(x))
 
 
-def test_a_file_for_each_tensor_is_gathered_into_one(mlp, data, tmp_path, monkeypatch, older_exporter):
+@pytest.fixture
+def a_file_for_each_tensor(monkeypatch, older_exporter):
     def export_as_beyond_2_gb(module, inputs, path, export=torch.onnx.export, **options):
         export(module, inputs, path, **options)
         library = onnx_module("onnx")
         library.save(library.load(path), path, save_as_external_data=True, all_tensors_to_one_file=False)
 
     monkeypatch.setattr(torch.onnx, "export", export_as_beyond_2_gb)
+
+
+def test_a_file_for_each_tensor_is_gathered_into_one(mlp, data, tmp_path, a_file_for_each_tensor):
     written(Onnx(data[0], {}), mlp, tmp_path)
     assert names_in(tmp_path) == ["model.onnx", "model.onnx.data"]
     assert_close(served(tmp_path / "model.onnx", input=data[0])["output"], mlp(data[0]))
+
+
+@pytest.mark.parametrize(
+    ("options", "graphs"),
+    [
+        ({"export": "onnx"}, ["model.int8.onnx", "model.onnx"]),
+        ({"runtime": "onnx", "bits": 32, "minimize": "macs"}, ["model.onnx"]),
+        ({"runtime": "onnx", "bits": 8, "minimize": "macs"}, ["model.onnx"]),
+    ],
+    ids=["export", "served in float", "served in int8"],
+)
+def test_a_job_delivers_large_graphs_with_their_data(
+    data, tmp_path, monkeypatch, a_file_for_each_tensor, options, graphs
+):
+    monkeypatch.setattr(onnx, "_ONE_FILE_BYTES", 0)
+    model = trained(lambda: models.mlp(hidden=256), *data, steps=30)  # Tensors under 1 kB stay in the graph.
+    result = quick(model, data, target="1.2x", structure="channels", search="rules", **options)
+    folder = result.save(tmp_path)
+    assert [name for name in names_in(folder) if "onnx" in name] == [g + end for g in graphs for end in ("", ".data")]
+    expected = result.model(data[0])
+    for name in graphs:
+        assert (served(folder / name, input=data[0])["output"] - expected).norm() < 0.1 * expected.norm()
+    figures = result.report["onnx" if "export" in options else "comparison"]["pruned"]
+    assert figures["bytes"] == sum(each.stat().st_size for each in folder.glob("model.onnx*"))
+
+
+def scripted(model, x):
+    return torch.jit.script(model)
+
+
+def partly_scripted(model, x):
+    return nn.Sequential(torch.jit.script(model[:2]), *model[2:])
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize(
+    ("convert", "options"),
+    [
+        (scripted, {"export": "onnx"}),
+        (torch.jit.trace, {"runtime": "onnx", "structure": "weights"}),
+        (partly_scripted, {"runtime": "onnx", "structure": "channels", "minimize": "macs", "bits": 32}),
+    ],
+    ids=["scripted", "traced", "partly scripted"],
+)
+def test_a_job_exports_torchscript(mlp, data, tmp_path, convert, options):
+    result = quick(convert(mlp, data[0]), data, target="1.5x", search="rules", **options)
+    assert result.report["size"]["compression"] > 1.1
+    assert_close(served(result.save(tmp_path) / "model.onnx", input=data[0])["output"], result.model(data[0]))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@torch.no_grad()
+def test_a_scripted_recurrent_model_takes_any_length(tmp_path):
+    model, longer = models.TiedLm().eval(), torch.randint(40, (5, 23))
+    written(Onnx(torch.randint(40, (3, 8)), {}), torch.jit.script(model), tmp_path)
+    assert_close(served(tmp_path / "model.onnx", input=longer)["output"], model(longer))
+
+
+class WithoutAnOperator(nn.Module):
+    def forward(self, x):
+        return x.lgamma()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("field", ["export", "runtime"])
+def test_torchscript_that_cannot_be_exported_is_refused_quietly_with_the_way_out(mlp, data, capfd, field):
+    model = torch.jit.script(nn.Sequential(*mlp, WithoutAnOperator()))
+    with pytest.raises(SpecError, match=f"aten::lgamma.*try the model unscripted.*Drop {field}"):
+        quick(model, data[0], target="2x", structure="weights", **{field: "onnx"})
+    assert capfd.readouterr().out == ""
 
 
 def test_int8_is_not_tried_where_memory_would_run_out(mlp, data, tmp_path, monkeypatch, older_exporter):
@@ -181,7 +255,7 @@ def test_a_graph_that_gives_other_outputs_leaves_no_file(mlp, data, tmp_path):
     assert names_in(tmp_path) == []
 
 
-def test_a_job_refuses_a_model_that_cannot_be_exported(mlp, data):
+def test_a_job_refuses_a_model_that_cannot_be_exported(mlp, data, older_exporter):
     with pytest.raises(SpecError, match="cannot be written as ONNX"):
         quick(ThroughText(*mlp), data, export="onnx")
 
