@@ -16,6 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from evoprune import JobSpec, SpecError
 from evoprune.pruning.models.standalone import load_pruned
 from tests import models, shapes
+from tests.forking import fork_children
 from tests.parts import prepare
 from tests.support import accuracy, blobs, quick, trained
 
@@ -186,7 +187,8 @@ def test_zeros_and_dtypes_stay(start, mlp, data):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="on GPUs, workers cannot outnumber the devices")
-def test_one_seed_gives_the_same_weights_however_many_processes_run():
+def test_one_seed_gives_the_same_weights_however_many_processes_run(monkeypatch):
+    fork_children(monkeypatch)
     options = {"search": "ncs", "distill_steps": 5, "train": blobs(150, 0, IMAGES), "rounds": 2, "epochs": 0.5}
     one, two = (
         cut(network("resnet"), blobs(200, 1, IMAGES), workers=each, **options).model.state_dict() for each in (1, 2)

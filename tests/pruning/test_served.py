@@ -18,6 +18,7 @@ from evoprune.pruning.models.recording import Layout
 from evoprune.pruning.models.weights import Weight
 from tests import shapes
 from tests.exporting import dense_model, served
+from tests.forking import fork_children
 from tests.support import blobs, quick, trained
 
 
@@ -25,8 +26,8 @@ def kinds(path):
     return [node.op_type for node in onnx_module("onnx").load(path).graph.node]
 
 
-def write(module, x, chosen, folder):
-    """With those of the weights in int8. Returns the ones that were found in the graph."""
+def quantize(module, x, chosen, folder):
+    """Those of the weights, in the graph that the folder holds. Returns them, and the ones that were found in it."""
     model, layouts = CompressedModel(dense_model(module)), inspect_model(module, [x]).layouts
     layers = [
         Weight(name, (name,), tuple(tensor.shape), tensor.numel(), tensor.numel(), layout, 0.0)
@@ -34,7 +35,6 @@ def write(module, x, chosen, folder):
         for tensor in [model.state[name]]
     ]
     kind = ServedOnnx(Onnx(x, {}, TUNED_WAYS), layers, [name for name in layouts if chosen(name)], [x])
-    kind.exporter.write(model, folder)
     return kind.quantized, kind.quantize(model, folder, folder)
 
 
@@ -56,7 +56,7 @@ def test_an_encoder_computes_one_position_after_its_last_attention_and_respects_
     expected = model(**padded).logits
     torch.testing.assert_close(served(tmp_path / "model.onnx", **padded)["output"], expected, rtol=1e-3, atol=1e-4)
 
-    wanted, found = write(model, x, lambda name: "layer.0.intermediate" not in name, tmp_path)
+    wanted, found = quantize(model, x, lambda name: "layer.0.intermediate" not in name, tmp_path)
     assert sorted(found) == sorted(wanted)
     assert kinds(tmp_path / "model.onnx").count("MatMulInteger") == 2 * 6 - 1 + 2
     assert (served(tmp_path / "model.onnx", **padded)["output"] - expected).norm() < 0.1 * expected.norm()
@@ -67,7 +67,8 @@ def test_only_the_chosen_convolutions_are_quantised_though_batch_norms_were_fold
     data = blobs(64, 0, (1, 8, 8))
     model = trained(shapes.resnet, *data, steps=5)
     first = next(name for name, _ in model.named_parameters())
-    wanted, found = write(model, data[0], lambda name: name != first, tmp_path)
+    Onnx(data[0], {}, TUNED_WAYS).write(CompressedModel(dense_model(model)), tmp_path)
+    wanted, found = quantize(model, data[0], lambda name: name != first, tmp_path)
 
     assert sorted(found) == sorted(wanted)
     nodes = onnx_module("onnx").load(tmp_path / "model.onnx").graph.node
@@ -99,7 +100,8 @@ def mlp():
     return trained(wide, *blobs(2000, 0), steps=40)
 
 
-def test_the_report_has_the_figures_of_the_file_that_is_served(mlp, tmp_path):
+def test_the_report_has_the_figures_of_the_file_that_is_served(mlp, tmp_path, monkeypatch):
+    fork_children(monkeypatch, first="import evoprune.pruning.export.onnx as o; o._by_export = o._by_tracing")
     (x, y), serving = blobs(600, 2), {"runtime": "onnx", "latency_batch_size": 50, "latency_threads": 1}
     result = quick(mlp, blobs(1200, 1), test=(x, y), bits=8, workers=2, search="rules", **serving)
     result.save(tmp_path)

@@ -21,6 +21,8 @@ from evoprune.service.server import Server
 from evoprune.service.settings import Settings
 from evoprune.service.storage.backends import backends_at
 from evoprune.workers.launch import launch
+from evoprune.workers.lifeline import start_child
+from tests.forking import fork_children
 from tests.service.support import SCRIPTED_MODULE
 from tests.support import needs
 
@@ -96,11 +98,14 @@ def backends(places, tmp_path):
 def serving(places, notes, tmp_path, monkeypatch):
     """Starts a server on the test's own home, database and store. With no devices it has no scheduler.
 
-    Its jobs are those of `scripted_job`, unless they are `real`.
+    Its jobs are those of `scripted_job`, unless they are `real`. Their processes are forked, unless `fresh`.
     """
 
     @contextmanager
-    def serve(allow_code=True, devices=("cpu",), real=False, **settings):
+    def serve(allow_code=True, devices=("cpu",), real=False, fresh=False, **settings):
+        monkeypatch.setattr(supervision, "start_child", start_child)
+        if devices and not fresh:
+            fork_children(monkeypatch, supervision.__name__)
         monkeypatch.setattr(supervision, "_JOB_MODULE", REAL_MODULE if real else SCRIPTED_MODULE)
         options = allow_code, Settings(**settings), bool(devices), list(devices)
         with (

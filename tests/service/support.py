@@ -10,6 +10,7 @@ import pytest
 from typer.testing import CliRunner
 
 from evoprune.service.cli.app import app
+from tests.forking import forked_processes
 from tests.support import alive
 
 SCRIPTED_MODULE = "tests.service.scripted_job"
@@ -57,4 +58,6 @@ def job_processes(parent=None):
     """Each job's process, followed by its members."""
     children = [each for each in psutil.Process(parent).children() if alive(each)]
     jobs = [each for each in children if any(name in str(each.cmdline()) for name in ("job_process", SCRIPTED_MODULE))]
+    if parent is None:
+        jobs += filter(alive, forked_processes())
     return [process for job in jobs for process in (job, *job.children())]

@@ -22,7 +22,7 @@ def test_a_zipped_project_from_upload_to_checkpoint(serving, uploaded, job, mlp,
     project.mkdir()
     shutil.copy(MODELS, project / "layers.py")
     (project / "net.py").write_text("from layers import mlp")
-    with serving(devices=["cpu", "cpu"], real=True) as http:
+    with serving(devices=["cpu", "cpu"], real=True, fresh=True) as http:
         client, heard = Api(http), []
         model = f"{client.upload(Path(shutil.make_archive(project, 'zip', project)))}:net.py:mlp"
         job_id = client.submit(**uploaded(http) | {"model": model}, name="<b>first</b>; --")

@@ -9,6 +9,7 @@ from sklearn.metrics import f1_score
 from torch.utils.data import DataLoader, TensorDataset
 
 import evoprune
+from tests.forking import fork_children
 from tests.support import blobs, quick, rates
 
 two_processes = pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs CPU processes or two GPUs")
@@ -101,7 +102,8 @@ def test_a_script_needs_no_main_guard(tmp_path):
 
 
 @two_processes
-def test_what_cannot_travel_runs_in_this_process(mlp, data):
+def test_what_cannot_travel_runs_in_this_process(mlp, data, monkeypatch):
+    fork_children(monkeypatch)
     lock = threading.Lock()
     report = quick(
         mlp, data, "score:3%", score=lambda out, y: lock and out.argmax(1) == y, higher_is_better=True, workers=2

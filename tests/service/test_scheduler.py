@@ -38,7 +38,7 @@ def resumed(http, job):
 
 @on_both_backends
 def test_a_job_waits_for_the_devices_until_the_one_that_holds_them_is_cancelled(serving, backends, uploaded, notes):
-    with serving(devices=["cpu", "cpu"]) as http:
+    with serving(devices=["cpu", "cpu"], fresh=True) as http:
         client, spec = Api(http), uploaded(http, **script("save member wait"))
         stuck, waiting = client.submit(**spec), client.submit(**spec | script("raise"), workers=1, seed=1)
         eventually(lambda: (notes / "waiting").exists() and get(http, stuck)["has_snapshot"])
@@ -120,7 +120,7 @@ def test_an_outage_of_the_store_is_waited_out(serving, uploaded, monkeypatch, me
 
 
 def test_a_job_past_the_memory_limit_goes_on_once_that_is_raised(serving, uploaded, seen):
-    with serving(max_job_memory_bytes="150MB") as http:
+    with serving(max_job_memory_bytes="150MB", fresh=True) as http:
         job = ended(http, uploaded(http, **script("save swell wait", "swell")))
         assert (job["status"], job["attempt"], job["has_snapshot"]) == ("failed", 1, True)
         assert "EVOPRUNE_MAX_JOB_MEMORY_BYTES" in job["error"]

@@ -11,9 +11,10 @@ import torch
 
 from evoprune import JobError
 from evoprune.workers.processes import ProcessPool
+from tests.forking import fork_children, forked_command
 from tests.parts import load, prepare, with_plan
 from tests.service.support import invoke
-from tests.support import COMMAND, alive, eventually, flags, quick, troubled
+from tests.support import alive, eventually, flags, quick, troubled
 
 
 def offer(member, fitness, replica):
@@ -54,7 +55,8 @@ def test_a_user_who_asked_for_huge_pages_keeps_them():
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="on GPUs, workers cannot outnumber the devices")
 @pytest.mark.parametrize("search", ["ncs", "classic"])
-def test_one_seed_gives_the_same_weights_however_many_processes_run(mlp, data, search):
+def test_one_seed_gives_the_same_weights_however_many_processes_run(mlp, data, search, monkeypatch):
+    fork_children(monkeypatch)
     one, two = (quick(mlp, data, workers=n, search=search, generations=8) for n in (1, 2))
     assert two.report["devices"] == ["cpu", "cpu"]
     torch.testing.assert_close(one.model.state_dict(), two.model.state_dict(), rtol=0, atol=0)
@@ -62,15 +64,17 @@ def test_one_seed_gives_the_same_weights_however_many_processes_run(mlp, data, s
 
 
 @pytest.mark.parametrize("workers", [1, None])
-def test_a_members_exception_reaches_the_caller_with_its_cause(job, workers):
-    before = psutil.Process().children()
+def test_a_members_exception_reaches_the_caller_with_its_cause(job, workers, monkeypatch):
+    fork_children(monkeypatch)
+    before = psutil.Process().children(recursive=True)
     with pytest.raises(JobError, match=r"KeyError: 'the flux capacitor' \(models.py, line \d+\)") as raised:
         quick(**job | troubled("raise"), workers=workers)
     assert "flux capacitor" in str(raised.value.__cause__)
-    assert set(psutil.Process().children()) <= set(before)
+    assert set(filter(alive, psutil.Process().children(recursive=True))) <= set(before)
 
 
-def test_a_member_that_dies_ends_a_run_with_the_way_on(job, tmp_path):
+def test_a_member_that_dies_ends_a_run_with_the_way_on(job, tmp_path, monkeypatch):
+    fork_children(monkeypatch)
     done = invoke("run", *flags(**job | troubled("die"), workers=1, out=tmp_path))
     assert done.exit_code == 1
     assert "killed by SIGKILL; it may have run out of memory. Run the same command again" in done.stderr
@@ -81,17 +85,15 @@ def test_no_member_outlives_its_parent(job, tmp_path, ending):
     (scratch := tmp_path / "scratch").mkdir()
     arguments = flags(**job | troubled("hang", marker=str(tmp_path / "busy")), workers=1, out=tmp_path / "out")
     environment = os.environ | {"TMPDIR": str(scratch)}
-    hear_interrupts = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # A shell's background jobs ignore them.
-    options = {"stderr": subprocess.PIPE, "text": True, "env": environment, "preexec_fn": hear_interrupts}
-    with subprocess.Popen([*COMMAND, "run", *arguments], **options) as parent:
-        try:
-            eventually((tmp_path / "busy").exists)
-            members = psutil.Process(parent.pid).children(recursive=True)
-            parent.send_signal(ending)
-            eventually(lambda: not any(map(alive, members)), seconds=10)
-            assert "Traceback" not in parent.communicate(timeout=30)[1]
-        finally:
-            parent.kill()
+    # A shell's background jobs ignore them.
+    hear_interrupts = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"
+    with forked_command("run", *arguments, first=hear_interrupts, stderr=subprocess.PIPE, env=environment) as parent:
+        eventually((tmp_path / "busy").exists)
+        members = psutil.Process(parent.pid).children(recursive=True)
+        parent.send_signal(ending)
+        eventually(lambda: not any(map(alive, members)), seconds=10)
+        parent.wait(30)
+        assert b"Traceback" not in parent.stderr.read()
     assert members
     assert parent.returncode == (-ending if ending == signal.SIGKILL else 130)
     assert not list(scratch.rglob("setup.pt"))

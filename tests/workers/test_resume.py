@@ -1,9 +1,7 @@
 """Going on from a snapshot, and getting by with little."""
 
 import json
-import resource
 import shutil
-import subprocess
 import tempfile
 import time
 from dataclasses import replace
@@ -21,9 +19,10 @@ from evoprune.pruning.runtime.snapshots import REPEATED_SEARCH, SNAPSHOT, Snapsh
 from evoprune.workers.launch import launch
 from tests import hub
 from tests.compatibility.stored import STORED, read, unpack
+from tests.forking import forked_command
 from tests.parts import inputs_of
 from tests.service.support import invoke
-from tests.support import COMMAND, blobs, eventually, flags, quick, rates, troubled
+from tests.support import blobs, eventually, flags, quick, rates, troubled
 
 JOBS = {
     "ncs": {"generations": 12},
@@ -65,19 +64,13 @@ def test_a_job_ends_the_same_from_any_of_its_snapshots(job, kind, tmp_path, monk
 
 def test_a_run_needs_few_files_resumes_after_sigkill_and_refuses_another_job_meanwhile(job, tmp_path, in_process):
     """It begins with the default number of members, each in a process of its own, and goes on with one."""
-
-    def few_files():
-        resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
-
+    few_files = "import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))"
     spec = job | troubled("slow", marker=str(tmp_path / "slow"))
     spec |= {"generations": 80, "method": "magnitude", "distill_steps": 0}
     arguments, snapshot = ["run", *flags(**spec, out=tmp_path / "out")], tmp_path / "out/.resume/snapshot.json"
-    with subprocess.Popen([*COMMAND, *arguments], preexec_fn=few_files, stderr=subprocess.DEVNULL) as first:
-        try:
-            eventually(lambda: snapshot.exists() and json.loads(snapshot.read_text())["advances"] > 40)
-            mapped = Path(f"/proc/{first.pid}/maps").read_text()
-        finally:
-            first.kill()
+    with forked_command(*arguments, first=few_files) as first:
+        eventually(lambda: snapshot.exists() and json.loads(snapshot.read_text())["advances"] > 40)
+        mapped = Path(f"/proc/{first.pid}/maps").read_text()
     assert "/memfd:evoprune-results" in mapped and "/dev/shm/torch" not in mapped
     other = invoke(*arguments, "--seed=1")
     assert (other.exit_code, "a different job" in other.stderr) == (2, True)
