@@ -119,7 +119,9 @@ def test_padding_changes_neither_statistics_nor_scores(start):
     short, long = (dict(words(list(lines), padding="max_length", max_length=n, return_tensors="pt")) for n in (16, 48))
     rows = [words(line) | {"labels": int(label)} for line, label in zip(lines, y, strict=True)]
     loader = DataLoader(rows, 7, collate_fn=transformers.DataCollatorWithPadding(words))
-    first, *others = (start(model, data).checkpoint(0.6) for data in ((short, y), (long["input_ids"], y), loader))
+    first, *others = (
+        start(model, data, distill_steps=20).checkpoint(0.6) for data in ((short, y), (long["input_ids"], y), loader)
+    )
     for other in others:
         torch.testing.assert_close(load_file(other.path), load_file(first.path), rtol=0, atol=0)
         assert other.search.mean("loss") == first.search.mean("loss")

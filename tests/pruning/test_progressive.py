@@ -47,12 +47,18 @@ def _short_rounds(monkeypatch):
     monkeypatch.setattr(planning, "_MOST_RECOVERY_STEPS", 12)
 
 
-def narrowed(budget=None, **options):
+@functools.cache
+def shallow_network():
+    """For tests of the schedule of rounds, which does not depend on the model."""
+    return trained(lambda: residual.Stack(residual.Parallel, depth=1), *blobs(1000, 0, SEQUENCES), steps=40)
+
+
+def narrowed(budget=None, model=network, **options):
     data = blobs(500, 1, SEQUENCES)
     unlabelled = {"x": blobs(300, 3, SEQUENCES)[0]}
     defaults = BOTH | {"workers": 1, "generations": 1, "effort": "quick", "train": unlabelled}
     with warnings.catch_warnings(action="ignore"):
-        return evoprune.prune(network(), data, budget, **defaults | options)
+        return evoprune.prune(model(), data, budget, **defaults | options)
 
 
 def weights_of(result):
@@ -60,13 +66,13 @@ def weights_of(result):
 
 
 def test_more_effort_has_every_checkpoint_of_less_and_a_point_is_built_again_exactly():
-    less, more = (narrowed(target="8x", effort=effort) for effort in ("quick", "normal"))
+    less, more = (narrowed(model=shallow_network, target="8x", effort=effort) for effort in ("quick", "normal"))
     assert all(point in more.report["frontier"] for point in less.report["frontier"])
     recovery = more.report["recovery"]
     assert recovery["after"]["divergence"] <= less.report["recovery"]["after"]["divergence"]
     assert recovery["after"]["divergence"] < recovery["before"]["divergence"] and recovery["steps"] > 0
     assert more.report["size"]["prunable"]["nonzero"] < more.report["size"]["prunable"]["parameters"] / 7
-    assert weights_of(narrowed(rates=more.report)) == weights_of(more)
+    assert weights_of(narrowed(model=shallow_network, rates=more.report)) == weights_of(more)
 
 
 @pytest.mark.parametrize("confidence", [0.5, 0.9])
@@ -86,7 +92,8 @@ def test_max_works_until_the_time_limit(monkeypatch):
     """Training reads the clock at each step, so this one counts work."""
     ticks = itertools.count()
     monkeypatch.setattr(time, "time", lambda: next(ticks) * 0.4)
-    report = narrowed(target="4x", effort="max", time_limit="1000s", search="rules", structure="channels").report
+    options = {"effort": "max", "time_limit": "1000s", "search": "rules", "structure": "channels"}
+    report = narrowed(model=shallow_network, target="4x", **options).report
     assert 800 < report["seconds"] <= 1000 and report["size"]["compression"] > 3
     assert {each["trunk"]["effort"] for each in report["frontier"]} == {"quick", "normal", "thorough", "max"}
 
@@ -99,13 +106,13 @@ def test_a_job_that_was_cut_off_keeps_its_rounds_and_gives_the_same_weights(tmp_
         if len(snapshots.state.checkpoints) >= 4:
             raise CutOff
 
-    unbroken = narrowed(target="6x")
+    unbroken = narrowed(model=shallow_network, target="6x")
     snapshots = Snapshots(tmp_path, stop_in_the_third_round)
     monkeypatch.setattr("evoprune.workers.launch.Snapshots", lambda *_: snapshots)
     with pytest.raises(CutOff):
-        narrowed(target="6x")
+        narrowed(model=shallow_network, target="6x")
     kept, snapshots = list(snapshots.state.files), Snapshots(tmp_path)
-    assert weights_of(narrowed(target="6x")) == weights_of(unbroken)
+    assert weights_of(narrowed(model=shallow_network, target="6x")) == weights_of(unbroken)
     assert snapshots.state.files[:4] == kept
 
 
