@@ -177,7 +177,7 @@ def _by_tracing(flat: _Flat, path: Path) -> None:
 def _without_graph_dumps() -> Iterator[None]:
     """On a failure, the older exporter prints its whole graph from C++, which `quietly` cannot redirect."""
     log = torch._C._jit_onnx_log
-    torch._C._jit_onnx_log = lambda *_: None  # type: ignore[assignment]
+    torch._C._jit_onnx_log = lambda *_: None
     try:
         yield
     finally:
