@@ -144,7 +144,7 @@ class MemberSetup:
             student.on_change = InputRounding(student.model, compression.quantization).follow
         sources = Sources(workload, worker.scratch, worker.device, worker.warnings)
         member = Member(worker, workload, data, teacher, student, compression, sources)
-        worker.make_room = member.make_room
+        worker.make_room, worker.close = member.make_room, member.close
         return member
 
     def input_files(self) -> list[tuple[Path, list[Path]]]:

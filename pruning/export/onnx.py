@@ -35,6 +35,7 @@ from evoprune.pruning.models.outputs import (
     main_output,
     named_outputs,
 )
+from evoprune.pruning.models.surroundings import surrounded
 from evoprune.pruning.models.tensors import differ, tensors_in
 from evoprune.pruning.spec.errors import describe
 
@@ -127,7 +128,8 @@ class _Flat(nn.Module):
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         given = iter(tensors)
         args, kwargs = tree_map_only(Tensor, lambda _: next(given), self.arguments)
-        returned = self.model(*args, **kwargs)
+        with surrounded(self.model, _CPU):
+            returned = self.model(*args, **kwargs)
         named = named_outputs(returned) if self.others else {}
         # Cloned, since a tensor that is returned twice would get only one of its names.
         return main_output(returned), *(named[name].clone() for name in self.others)

@@ -10,7 +10,8 @@ from evoprune.pruning.spec.errors import EvopruneError, JobError, describe
 
 _MISPLACED = re.compile(r"same device|at least two devices|Input type \(.*\) and weight type|is on cpu", re.IGNORECASE)
 _DISK_FULL = re.compile(r"No space left on device|Disk quota exceeded")
-_ASKED_FOR = re.compile(r"allocate ([\d.]+) (bytes|KiB|MiB|GiB)")
+_AMOUNT = r"([\d.]+) (bytes|KiB|MiB|GiB)"
+_ASKED_FOR, _FREE = re.compile(f"allocate {_AMOUNT}"), re.compile(f"of which {_AMOUNT} is free")
 _UNITS = {"bytes": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30}
 DISK_FULL = "The disk is full. Free some of it, or point TMPDIR at one with room for about ten copies of the model."
 
@@ -33,16 +34,22 @@ def is_disk_full(error: BaseException) -> bool:
 
 def out_of_memory(error: BaseException, device: torch.device) -> JobError:
     """For when nothing else can be tried. Call it while the error still holds the tensors of the call that failed."""
-    asked = _ASKED_FOR.search(str(error))
-    asked_bytes = float(asked[1]) * _UNITS[asked[2]] if asked else 0
+    asked_bytes, free_bytes = (_stated_bytes(each, str(error)) for each in (_ASKED_FOR, _FREE))
     if device.type == "cpu":
-        amount = f" It needed another {_size(asked_bytes)}." if asked else ""
+        amount = f" It needed another {_size(asked_bytes)}." if asked_bytes else ""
         return JobError(f"Memory ran out, even with one row at a time.{amount} Give fewer workers or shorter inputs.")
+    total_bytes = memory_bytes(device)
+    taken_bytes = held_bytes(device) if free_bytes is None else total_bytes - free_bytes
     return JobError(
         f"{device} ran out of memory, even with one row at a time and the model on the host. It needed at least "
-        f"{_size(held_bytes(device) + asked_bytes)}, and has {_size(memory_bytes(device))}, some of which other "
-        "programs may hold. Use a larger or an idle GPU, give shorter inputs, or set CUDA_VISIBLE_DEVICES= for the CPU."
+        f"{_size(taken_bytes + (asked_bytes or 0))}, with what other programs hold, and has {_size(total_bytes)}. "
+        "Use a larger or an idle GPU, give shorter inputs, or set CUDA_VISIBLE_DEVICES= to use the CPU."
     )
+
+
+def _stated_bytes(pattern: re.Pattern[str], message: str) -> float | None:
+    found = pattern.search(message)
+    return float(found[1]) * _UNITS[found[2]] if found else None
 
 
 def _size(size_bytes: float) -> str:

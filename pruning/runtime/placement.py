@@ -56,8 +56,9 @@ class Placement:
 
     def discard(self) -> None:
         """Free the device at once, whoever still refers to the model."""
-        for parameter in self._movable.values():
-            parameter.data = torch.empty(0, dtype=parameter.dtype)
+        if self._device != HOST:
+            for tensor in (*self._model.parameters(), *self._model.buffers()):
+                tensor.data = torch.empty(0, dtype=tensor.dtype)
 
     def release(self) -> None:
         """The model is an ordinary one of the host again."""

@@ -87,6 +87,7 @@ class Worker:
     heartbeat: Callable[[], None] = lambda: None  # says that a long call is still moving
     warnings: list[str] = field(default_factory=list)  # The pool collects them after each call.
     make_room: Callable[[], bool] = lambda: False  # frees memory after a call has run out, if it still can
+    close: Callable[[], None] = lambda: None  # frees the device for good
     open_store: Callable[[str], Any] | None = None  # one of torch.distributed, at which workers meet by a name
     seat: Seat | None = None  # in the present call, until its training begins
     last_team: str = ""
@@ -166,11 +167,11 @@ class InProcessPool(Generic[S]):
         self.devices, self.scratch, self._heartbeat = [device], scratch, heartbeat
         self.warnings: list[str] = []
         self.device_bytes, self.is_local, self.busy_seconds = memory_bytes(torch.device(device)), True, [0.0]
+        nothing = ResultTensor.empty(0, 0)
+        self._worker = Worker(torch.device(device), scratch, nothing, heartbeat=heartbeat, warnings=self.warnings)
 
     def load(self, setup: Setup[S], members: int, decisions: int) -> None:
-        self.results = ResultTensor.empty(members, decisions)
-        device = torch.device(self.devices[0])
-        self._worker = Worker(device, self.scratch, self.results, heartbeat=self._heartbeat, warnings=self.warnings)
+        self.results = self._worker.results = ResultTensor.empty(members, decisions)
         self._state = self._attempt(partial(setup.start, self._worker))
 
     def run(
@@ -191,9 +192,8 @@ class InProcessPool(Generic[S]):
         return self.run([call])
 
     def close(self) -> None:
-        """Free the device now. Hooks and the worker refer back to the state, so counting references would not."""
-        vars(self).pop("_state", None)
-        vars(self).pop("_worker", None)
+        """Free the device now, even if an error's traceback still refers to the state."""
+        self._worker.close()
         release_memory(torch.device(self.devices[0]))
 
     def _attempt(self, call: Callable[[], T]) -> T:

@@ -47,6 +47,10 @@ class Replica:
                 return True
         return False
 
+    def close(self) -> None:
+        for runner in (self.teacher, self.student):
+            runner.placement.discard()
+
     def note_smaller_batches(self) -> None:
         self.worker.warnings.append(_SMALLER_BATCHES)
 

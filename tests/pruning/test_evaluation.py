@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from evoprune.pruning.compression.sparsity import compressor
+from evoprune.pruning.compression.sparsity import rules
 from evoprune.pruning.compression.sparsity.admm import Admm
 from evoprune.pruning.compression.sparsity.layers import LayerPruner
 from evoprune.pruning.compression.sparsity.methods import IllConditionedError
@@ -77,7 +77,7 @@ def test_rules_from_a_sample_of_the_weights_are_near_those_from_all(start, monke
     job = start(model, blobs(100, seed=0), method="magnitude")
     exact = job.space.rule_at(job.compression.rules(job.source)[rule], job.space.high, 60_000)
     monkeypatch.setattr(rules, "_SAMPLED_FROM", 20_000)
-    monkeypatch.setattr(compressor, "_SAMPLE", 10_000)
+    monkeypatch.setattr(rules, "_SAMPLE", 10_000)
     sampled = job.space.rule_at(job.compression.rules(job.source)[rule], job.space.high, 60_000)
     assert sampled == pytest.approx(exact, abs=0.05)
     assert (sampled != exact).any()

@@ -11,10 +11,12 @@ import tempfile
 import time
 import traceback
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 
 from benchmarks.devices import standin
+from evoprune.pruning.job import device_memory
 from evoprune.pruning.spec.errors import EvopruneError
 from evoprune.workers.launch import launch
 from tests.workers.standin_checks import check_device
@@ -26,14 +28,15 @@ ROOMY = 1 << 30
 def run(job, capacity_bytes=ROOMY, taken_bytes=0, **plan):
     """`taken_bytes` of the device are another program's, which the plan does not know of. `plan` limits its numbers."""
     device = standin.install(capacity_bytes)
-    with tempfile.TemporaryDirectory() as name, short_plans(**plan):
+    # A tiny model's own share would have each of its layers calibrated in a pass of its own.
+    share = patch.object(device_memory, "_WORKING_SHARE", device_memory._WORKING_SHARE if "deep" in job else 4)
+    with tempfile.TemporaryDirectory() as name, short_plans(**plan), share:
         torch.manual_seed(0)
         inputs, out = JOBS[job](Path(name)), Path(name, "out")
         out.mkdir()
-        gc.collect()
+        gc.freeze()  # Or each collection would go through all that has been imported.
         before = device.memory_allocated()
         device.reset_peak_memory_stats()
-        device.capacity_bytes = capacity_bytes
         device.allocate(taken_bytes)
         gc.disable()  # What only the collector would free counts as left behind.
         try:
@@ -43,7 +46,7 @@ def run(job, capacity_bytes=ROOMY, taken_bytes=0, **plan):
         finally:
             gc.enable()
             device.free(taken_bytes)
-    peak_bytes = device.max_memory_allocated() - taken_bytes - before
+    peak_bytes = device.max_memory_allocated() - taken_bytes
     return answer | {"peak_bytes": peak_bytes, "left_bytes": device.memory_allocated() - before}
 
 
@@ -53,5 +56,6 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     standin.install(ROOMY)
     check_device()
+    gc.collect()
     for line in sys.stdin:
         print(json.dumps(run(**json.loads(line))), file=answers, flush=True)

@@ -5,7 +5,11 @@ Run them inside `short_plans()`.
 
 import copy
 from contextlib import contextmanager
+from functools import partial
 from unittest.mock import patch
+
+import torch
+from torch import nn
 
 from benchmarks.devices import memory
 from evoprune.pruning.export import onnx
@@ -92,7 +96,43 @@ def ranking(folder):
     return _inputs(model, pairs, "agreement:25pt", structure="channels")
 
 
+class Deep(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList(nn.Sequential(nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 64)) for _ in range(24))
+
+    def forward(self, x):
+        for block in self.blocks:
+            x = x + block(x)
+        return x
+
+
+DEEP_BYTES = 24 * 2 * 65 * 64 * 4
+
+
+def deep(folder, dtype=torch.float32, steps=0):
+    inputs = torch.randn(96, 64), torch.randn(256, 64)
+    return _inputs(Deep().to(dtype), inputs[0], train=inputs[1], target="50%", distill_steps=steps, **FEW_CANDIDATES)
+
+
+class NamesItsDevice(nn.Sequential):
+    """As on the machine of someone who has a GPU."""
+
+    device = "cuda:3"
+
+    def forward(self, x):
+        return super().forward(x.to(self.device) + torch.zeros(12)) + torch.zeros(4, device=self.device)
+
+
+def named_device(folder):
+    return _inputs(NamesItsDevice(*trained(models.mlp, *blobs(500, seed=0), steps=30)), blobs(200, seed=1))
+
+
 JOBS = {
+    "deep": deep,
+    "deep-bfloat16": partial(deep, dtype=torch.bfloat16),
+    "deep-distilled": partial(deep, steps=24),
+    "named-device": named_device,
     "weights": lambda folder: _mlp("accuracy:3pt"),
     "sparsegpt": lambda folder: _mlp(method="sparsegpt"),
     "2:4": lambda folder: _mlp(structure="2:4", target="25%"),

@@ -1,60 +1,87 @@
-"""Training on two pool processes at once, through a process group on loopback."""
+"""Several devices at work on one checkpoint: on the GPUs if there are two, and otherwise on CPU processes."""
 
 import copy
-import os
 import time
-from dataclasses import dataclass
 from functools import partial
 
+import pytest
 import torch
-from torch import distributed, nn
+from safetensors.torch import load_file
+from torch import nn
 
+from evoprune.pruning.compression.member import Sources, calibrate, sharing_refits
 from evoprune.pruning.runtime.clock import Deadline
-from evoprune.pruning.training.loop import Schedule, TrainingRun, train
+from evoprune.pruning.runtime.teams import run_in_teams, team_of
+from evoprune.pruning.search.space import Space
+from evoprune.pruning.training.checkpoints import build
+from evoprune.pruning.training.loop import Schedule, Step, TrainingRun, train
 from evoprune.workers.processes import ProcessPool
+from tests.forking import fork_children
+from tests.parts import load, prepare
 from tests.support import blobs
 
 STEPS = 12
+DEVICES = ["cuda:0", "cuda:1"] if torch.cuda.device_count() > 1 else ["cpu", "cpu"]
 
 
-@dataclass
-class Setup:
-    model: nn.Module
-
-    def start(self, worker):
-        return self.model, worker.scratch
-
-
-def join(rank, state):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"  # Or gloo would look up this machine's name.
-    distributed.init_process_group(
-        "gloo", store=distributed.FileStore(str(state[1] / "store"), 2), rank=rank, world_size=2
-    )
-
-
-@torch.enable_grad()
-def trained(model, rows, **options):
-    """On those rows of each batch."""
-    model, batches = copy.deepcopy(model), (blobs(16, seed) for seed in range(STEPS))
-    losses = (nn.functional.cross_entropy(model(x[rows]), y[rows]) for x, y in batches)
-    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
-    run = train(optimizer, losses, Schedule(STEPS, 0.1, 0.5), clip_norm=1.0, **options)
-    return run, {name: each.tolist() for name, each in model.state_dict().items()}
+@pytest.fixture(scope="module")
+def started(_mlp, tmp_path_factory):
+    """A pool with a calibrated job, that job, and its dense source."""
+    job = prepare(_mlp, blobs(1200, seed=1), device=DEVICES[0], distill_steps=STEPS)
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        if DEVICES[0] == "cpu":
+            fork_children(monkeypatch)
+        with ProcessPool(DEVICES, tmp_path_factory.mktemp("pool")) as pool:
+            load(pool, job)
+            source = Sources(job.workload, pool.scratch, torch.device("cpu"), []).dense
+            calibrate(pool, job.compression, source, Deadline())
+            yield pool, job, source
 
 
-def trained_together(late_rank, state):
-    rank = distributed.get_rank()
-    deadline = Deadline(time.time()) if rank == late_rank else Deadline()
-    return trained(state[0], slice(rank, None, 2), group=distributed.group.WORLD, deadline=deadline)
+def trained(model, trouble, member):
+    """On batches of an odd size, which do not divide evenly. `trouble` befalls the helper."""
+    model, device = copy.deepcopy(model).to(member.worker.device), member.worker.device
+
+    def loss(seed, rows):
+        if team.rank and trouble == "error" and seed == 5:
+            raise KeyError
+        if team.rank and trouble == "memory" and rows.stop - rows.start > 2:
+            raise torch.OutOfMemoryError
+        x, y = blobs(15, seed)
+        return nn.functional.cross_entropy(model(x[rows].to(device)), y[rows].to(device))
+
+    with team_of(member.worker) as team, torch.enable_grad():
+        steps = [Step(15, partial(loss, seed)) for seed in range(STEPS)]
+        deadline = Deadline(time.time()) if team.rank and trouble == "late" else Deadline()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+        run = train(optimizer, steps, Schedule(STEPS, 0.1, 0.5), clip_norm=1.0, team=team, deadline=deadline)
+    return team.size, run, model.cpu().state_dict()
 
 
-def test_two_processes_train_as_one_does_on_both_halves_and_stop_together(mlp, tmp_path):
-    with ProcessPool(["cpu", "cpu"], tmp_path) as pool:
-        pool.load(Setup(mlp), 2, 1)
-        pool.run([partial(join, rank) for rank in range(2)], range(2))
-        first, second = pool.run_on_all(partial(trained_together, None))
-        hurried = pool.run_on_all(partial(trained_together, 1))
-    run, expected = trained(mlp, slice(None))
-    assert first == second and first[0] == run == TrainingRun(STEPS, cut_short=False)
-    torch.testing.assert_close(first[1], expected, rtol=0, atol=1e-5)
-    assert hurried[0] == hurried[1] and hurried[0][0] == TrainingRun(1, cut_short=True)
+@pytest.mark.parametrize(("trouble", "size"), [(None, 2), ("memory", 2), ("error", 1)])
+def test_a_team_trains_as_one_device_does_and_its_leader_goes_on_alone_after_an_error(started, mlp, trouble, size):
+    pool, call = started[0], partial(trained, mlp, trouble)
+    (together,), (alone,) = run_in_teams(pool, [call], most_trainers=2), run_in_teams(pool, [call], most_trainers=1)
+    assert (together[0], alone[0]) == (size, 1)
+    assert together[1] == alone[1] == TrainingRun(STEPS, cut_short=False)
+    torch.testing.assert_close(together[2], alone[2], rtol=0, atol=1e-5)
+    assert not torch.equal(alone[2]["0.weight"], mlp[0].weight)
+
+
+def test_a_team_stops_when_any_member_is_late(started, mlp):
+    ((size, run, _),) = run_in_teams(started[0], [partial(trained, mlp, "late")], most_trainers=2)
+    assert (size, run) == (2, TrainingRun(1, cut_short=True))
+
+
+def test_a_checkpoint_that_all_devices_refit_and_distil_is_that_of_one(started):
+    pool, job, source = started
+    space = Space(job.compression, job.spec.rate_bounds)
+    recipe = space.recipe_at(space.high, space.most_cost / 8)
+    calls = [partial(build, None, True, recipe, pool.scratch / f"{name}.safetensors", Deadline()) for name in "ab"]
+    with sharing_refits(pool, job.compression, source, [recipe], Deadline()):
+        assert len(list(pool.scratch.glob("finished-*"))) == len(job.compression.weights)
+        (together,) = run_in_teams(pool, calls[:1], most_trainers=2)
+    (alone,) = pool.run(calls[1:])
+    assert together.distilled and together.nonzero == alone.nonzero
+    torch.testing.assert_close(load_file(together.path), load_file(alone.path), rtol=0, atol=3e-3)
+    assert not [*pool.scratch.glob("finished-*"), *pool.scratch.glob("*helper*")]

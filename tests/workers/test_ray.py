@@ -17,7 +17,11 @@ from benchmarks.service.requests import Api
 from evoprune.workers.cluster import mirror
 from evoprune.workers.cluster.mirror import Mirror, pieces
 from tests import hub
-from tests.support import COMMAND, command, eventually, flags, needs, quick, rates, troubled
+from tests.support import COMMAND, eventually, flags, needs, quick, rates, troubled
+
+# The command, with a planner for which any model is worth training on several devices.
+_EAGER = "from evoprune.pruning.job import planning; planning._rows_per_trainer = lambda *_: 1"
+IN_TEAMS = [sys.executable, "-P", "-c", f"{_EAGER}; from evoprune.__main__ import main; main()"]
 
 
 @pytest.fixture
@@ -51,11 +55,15 @@ def actors(cluster):
 def test_actors_give_the_same_answer_though_one_is_killed_with_its_node(cluster, job, tmp_path):
     process, environment = cluster
     images = {"model": hub.saved(hub.image_classifier(), tmp_path / "vit"), "structure": "channels", "target": "1.3x"}
-    images |= {"data": hub.write_pictures(tmp_path / "images", 48, seed=1), "generations": 1, "distill_steps": 0}
-    done = command("run", *flags(**images, out=tmp_path / "out"), "--json", env=environment)
+    images |= {"data": hub.write_pictures(tmp_path / "images", 48, seed=1), "search": "rules", "distill_steps": 3}
+    arguments = ["run", *flags(**images, out=tmp_path / "out"), "--json"]
+    done = subprocess.run([*IN_TEAMS, *arguments], capture_output=True, text=True, timeout=300, env=environment)
     assert done.returncode == 0, done.stderr
-    assert json.loads(done.stdout)["metrics"] == quick(**images).report["metrics"]
-    assert len(json.loads(done.stdout)["devices"]) == 2
+    on_ray, alone = json.loads(done.stdout), quick(**images).report
+    assert len(on_ray["devices"]) == 2 and on_ray["usage"]["trained_in_teams"]
+    (pretend_gpus,) = set(on_ray["warnings"]) - set(alone["warnings"])
+    assert "torch cannot use it" in pretend_gpus and rates(on_ray) == rates(alone)
+    assert on_ray["metrics"]["holdout"]["pruned"] == pytest.approx(alone["metrics"]["holdout"]["pruned"], rel=1e-3)
 
     spec, (port,) = job | troubled("slow", marker=str(tmp_path / "slow")) | {"generations": 30}, free_ports(1)
     arguments = [*COMMAND, "serve", "--home", tmp_path / "home", f"--port={port}", "--allow-code"]

@@ -1,5 +1,6 @@
 """A worker on any node: one device, one replica and a scratch folder of its own, for the whole job."""
 
+import socket
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -16,6 +17,7 @@ from evoprune.workers.folders import scratch_folder
 from evoprune.workers.messages import SETUP_FILE, Partway, reply_to
 
 Offer = tuple[int, float, Sequence[float]]
+_NO_CUDA = "Ray offers a GPU on {}, but torch cannot use it, so that member runs on the CPU. Try evoprune check there."
 
 
 class _Offers(ResultTensor):
@@ -35,7 +37,7 @@ class Actor:
         self._mirror = Mirror(self._cleanup.enter_context(scratch_folder()))
         self._state: Any = None
         self._notes: dict[str, bytes] = {}
-        self._warnings: list[str] = []
+        self._warnings = [_NO_CUDA.format(socket.gethostname())] if gpu and self._device == "cpu" else []
         self._offers, self._news = _Offers(), list[Partway]()
 
     def device(self) -> tuple[str, int]:
