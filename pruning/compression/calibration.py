@@ -38,7 +38,7 @@ def passes(sizes: Mapping[int, int], replica: Replica, deadline: Deadline) -> It
     """
     plan = replica.workload.plan
     # Where memory has run out and batches have shrunk, the room shrinks too.
-    room_bytes = plan.statistics_bytes / (1 if replica.data.most_rows == plan.most_rows else _SHRUNK)
+    room_bytes = plan.statistics_bytes / (_SHRUNK if replica.data.has_shrunk else 1)
     parts = runs_within(sizes, room_bytes)
     for done, part in enumerate(parts):
         yield part, deadline.share(1 / (len(parts) - done))

@@ -181,7 +181,7 @@ def on_source(path: Path | None, call: Callable[[Source], int], member: Member) 
 
 
 def time_layers(member: Member) -> dict[str, Any]:
-    with member.timing(member.teacher):
+    with member.timing(member.teacher, must_be_whole=True):
         return {key: each for kind in member.compression.compressors for key, each in kind.time_layers(member).items()}
 
 

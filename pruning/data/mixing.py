@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from evoprune.pruning.models.outputs import ModelInput, Named, forward
+from evoprune.pruning.spec.errors import is_out_of_memory
 
 
 def mixed(x: ModelInput, share: float, generator: torch.Generator) -> ModelInput:
@@ -41,5 +42,7 @@ def takes_mixed_inputs(model: nn.Module, batches: Sequence[ModelInput]) -> bool:
     generator = torch.Generator().manual_seed(0)
     try:
         return not any(forward(model, mixed(x, 1.0, generator)).isnan().any() for x in batches)
-    except Exception:  # The user's code can refuse them in any way.
+    except Exception as error:  # The user's code can refuse them in any way.
+        if is_out_of_memory(error):
+            raise
         return False

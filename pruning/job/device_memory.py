@@ -14,7 +14,9 @@ _LEAST_BATCH_SHARE = 1 / 256
 # How many are alive at once, with some margin over what benchmarks/devices measures: copies of a pass's widest
 # activation, of the outputs in fp32 while they are scored, and of one weight and its Gram matrix in a refit.
 _ACTIVATION_COPIES, _OUTPUT_COPIES, _WEIGHT_COPIES, _GRAM_COPIES = 6, 8, 16, 6
-_MOST_BYTES_PER_TRAINED_WEIGHT = 34  # with the masks and curvatures of gradual pruning, and with rounding
+_WEIGHTS_SHARE = 0.65  # of the memory that training has. The rest is for what its backward passes save.
+# Beside TRAINING_BYTES_PER_WEIGHT: autocast's copy and the optimiser's temporaries; and what gradual masks or grids keep.
+_TEMPORARY_BYTES_PER_WEIGHT, _CONSTRAINT_BYTES_PER_WEIGHT = 4, 13
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Footprint:
     weights: list[Weight]  # that are refitted or rounded
     activations: Activations
     outputs: int  # numbers, for one example
+    is_constrained: bool  # whether training prunes gradually or rounds
 
     @property
     def working_bytes(self) -> int:
@@ -38,6 +41,11 @@ class Footprint:
     @property
     def refit_bytes(self) -> int:
         return max(_WEIGHT_COPIES * 4 * each.size + _GRAM_COPIES * gram_bytes(each) for each in self.weights)
+
+    @property
+    def bytes_per_trained_weight(self) -> int:
+        constraint_bytes = _CONSTRAINT_BYTES_PER_WEIGHT if self.is_constrained else 0
+        return TRAINING_BYTES_PER_WEIGHT + _TEMPORARY_BYTES_PER_WEIGHT + constraint_bytes
 
     @property
     def trained_weights(self) -> int:
@@ -60,20 +68,20 @@ def fitted_to_device(plan: Plan, model: Footprint, device_bytes: int, trained_ro
 
     usable_bytes = _USABLE * device_bytes if device_bytes else float("inf")
     resident = int(min(max((usable_bytes - beside_bytes) / model.model_bytes, 0), 2))
-    # A model that is timed is whole on the device in any case.
     held_bytes = resident * model.model_bytes + (2 - resident) * working_bytes
-    peak_bytes = max(held_bytes + beside_bytes, model.model_bytes + rows * model.row_bytes)
+    peak_bytes = held_bytes + beside_bytes
 
     pass_bytes = 2 * trained_rows * model.row_bytes
     free_bytes = usable_bytes - held_bytes - pass_bytes if device_bytes else host_training_bytes(model.model_bytes)
-    whole_bytes = TRAINING_BYTES_PER_WEIGHT * model.trained_weights
-    training_bytes = int(max(min(0.6 * free_bytes, 2 * whole_bytes), working_bytes))
-    activation_bytes = int(max(0.25 * free_bytes, working_bytes))
+    # Blocks are sized for plain training, so those that need more must be smaller.
+    room_bytes = _WEIGHTS_SHARE * free_bytes * TRAINING_BYTES_PER_WEIGHT / model.bytes_per_trained_weight
+    training_bytes = int(max(room_bytes, working_bytes))
+    activation_bytes = int(max((1 - _WEIGHTS_SHARE) * free_bytes, working_bytes))
     if trained_rows:
-        weights = min(model.trained_weights, training_bytes / TRAINING_BYTES_PER_WEIGHT)
+        at_once = max(training_bytes / TRAINING_BYTES_PER_WEIGHT, *(each.size for each in model.weights))
+        weights_bytes = model.bytes_per_trained_weight * min(model.trained_weights, at_once)
         saved_bytes = min(activation_bytes, 2 * trained_rows * model.activations.total_bytes)
-        training_peak = held_bytes + pass_bytes + _MOST_BYTES_PER_TRAINED_WEIGHT * weights + saved_bytes
-        peak_bytes = max(peak_bytes, int(min(training_peak, max(usable_bytes, peak_bytes))))
+        peak_bytes = max(peak_bytes, int(held_bytes + pass_bytes + weights_bytes + saved_bytes))
     return replace(
         plan,
         most_rows=most_rows,

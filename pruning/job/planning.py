@@ -96,7 +96,9 @@ def make_plan(spec: JobSpec, compression: Compression, cost: ModelCost, train_ro
     trained_rows = plan.train_batch_size if spec.epochs else trained_rows
     plan = replace(plan, most_trainers=_most_trainers(compression, cost, trained_rows))
     if cost.hardware.gpu:
-        footprint = Footprint(cost.model_bytes, compression.layers, cost.activations, cost.outputs)
+        is_gradual = compression.prunes_gradually and (spec.epochs or plan.recovery_rounds)
+        is_constrained = bool(is_gradual or compression.quantization)
+        footprint = Footprint(cost.model_bytes, compression.layers, cost.activations, cost.outputs, is_constrained)
         plan = fitted_to_device(plan, footprint, cost.hardware.device_bytes, trained_rows)
         plan = replace(
             plan,

@@ -24,13 +24,14 @@ from evoprune.pruning.models.parallel import cores, in_threads
 from evoprune.pruning.models.precision import has_bfloat16
 from evoprune.pruning.models.pretrained.base import Pretrained
 from evoprune.pruning.report.outcome import ModelFacts
+from evoprune.pruning.runtime.accelerators import release_memory
 from evoprune.pruning.runtime.placement import HOST, borrowed
 from evoprune.pruning.runtime.plan import Plan
 from evoprune.pruning.runtime.snapshots import Hardware, Snapshot
 from evoprune.pruning.runtime.timing import using_threads
 from evoprune.pruning.runtime.workload import Split, Workload
 from evoprune.pruning.search.space import Space
-from evoprune.pruning.spec.errors import SpecError, describe
+from evoprune.pruning.spec.errors import SpecError, describe, is_out_of_memory
 from evoprune.pruning.spec.job import LEAST_POPULATION, JobSpec
 from evoprune.pruning.spec.metrics import OUTPUT_ERROR, OWN_SCORE, RECALL, depth, family
 from evoprune.pruning.tasks.base import Task
@@ -75,6 +76,16 @@ def prepare_job(
 
     A large model's passes over whole examples borrow `device`, since the host would take minutes for them.
     """
+    try:
+        return _prepare(inputs, hardware, earlier, device)
+    except Exception as error:
+        if device == HOST or not is_out_of_memory(error.__cause__ or error):
+            raise
+    release_memory(device)
+    return _prepare(inputs, hardware, earlier, HOST)
+
+
+def _prepare(inputs: Inputs, hardware: Hardware, earlier: Snapshot | None, device: torch.device) -> PreparedJob:
     spec, warnings, earlier = inputs.spec, list[str](), earlier or Snapshot()
     if inputs.own_score is None and any(budget.metric == OWN_SCORE for budget in spec.budgets):
         raise SpecError("budget: 'score' is your own function's, which only evoprune.prune(score=...) can be given.")

@@ -29,7 +29,7 @@ from evoprune.pruning.runtime.timing import latency_batch
 from evoprune.pruning.runtime.workload import Split
 from evoprune.pruning.search.context import SearchContext
 from evoprune.pruning.search.limits import SECONDS_EACH
-from evoprune.pruning.spec.errors import JobError, SpecError, describe
+from evoprune.pruning.spec.errors import JobError, SpecError, describe, is_out_of_memory
 from evoprune.pruning.spec.job import JobSpec
 from evoprune.pruning.tasks.budgets import ESTIMATE
 from evoprune.pruning.tasks.scores import Scores
@@ -187,6 +187,8 @@ def _fault_in_scoring(dense: OnnxFile, member: Member) -> str | None:
     try:
         score_graph(dense, dense, "probe", member)
     except Exception as error:  # onnxruntime and the model's own code raise many kinds.
+        if is_out_of_memory(error):
+            raise
         return describe(error)
     return None
 

@@ -43,6 +43,10 @@ class DeviceData:
     def device(self) -> torch.device:
         return self.worker.device
 
+    @property
+    def has_shrunk(self) -> bool:
+        return self.most_rows < self.workload.plan.most_rows
+
     def has_stretches(self, split: Split) -> bool:
         """Whether each row of a batch goes on from that row of the batch before."""
         return bool(self.workload.plan.stretch_rows) and self.workload.splits[split].running

@@ -19,6 +19,7 @@ from evoprune.pruning.runtime.workload import Workload
 
 _SMALLER_BATCHES = "Memory ran out, so batches were made smaller. The same seed may give another answer."
 _SMALLER_BLOCKS = "Memory ran out, so fewer layers were trained at a time. The same seed may give another answer."
+_TIMED_OFFLOADED = "The model does not fit the device, so the times in the report are mostly those of the bus."
 _OFFLOADED = "Memory ran out, so the {} was kept on the host and brought over a layer at a time, which is slower."
 
 
@@ -73,12 +74,15 @@ class Replica:
             visitor.placement.discard()
 
     @contextmanager
-    def timing(self, runner: Runner) -> Iterator[nn.Module]:
-        """Its model, whole on the device and the only one there. Offloaded, it would only show the bus's speed."""
+    def timing(self, runner: Runner, must_be_whole: bool = False) -> Iterator[nn.Module]:
+        """Its model, as the only one on the device. It is whole there, unless not even one model has fitted."""
         for other in (self.teacher, self.student):
             if other is not runner:
                 other.vacate()
-        runner.placement.move_in()
+        if must_be_whole or self.student.is_resident:
+            runner.placement.move_in()
+        else:
+            self.worker.warnings.append(_TIMED_OFFLOADED)
         try:
             yield runner.model
         finally:

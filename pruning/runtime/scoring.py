@@ -8,7 +8,7 @@ from torch import Tensor
 
 from evoprune.pruning.data.examples import Batch
 from evoprune.pruning.data.text import Seq2SeqCollator
-from evoprune.pruning.models.outputs import Outputs, Tokens
+from evoprune.pruning.models.outputs import Outputs, Tokens, moved
 from evoprune.pruning.models.surroundings import surrounded
 from evoprune.pruning.runtime.replica import Replica
 from evoprune.pruning.runtime.runners import Runner, Teacher
@@ -47,7 +47,7 @@ def score(
     for batch, outputs in zip(batches, own_outputs, strict=True):
         # Observations stay on the device until the last batch is done, so that a GPU never waits for the host.
         observed.append(task.observe(outputs, batch) if metrics and batch.y is not None else {})
-        sizes.append(task.counts(batch).to(outputs[0].device))
+        sizes.append(moved(task.counts(batch), outputs[0].device))
         if compares:
             dense = outputs if runner is teacher else next(dense_outputs)
             observed[-1] |= _comparisons(workload, outputs, dense, batch)

@@ -6,7 +6,7 @@ there. If anything fails on a helper, the leader makes the call again by itself.
 
 import secrets
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import partial
 from typing import Any, TypeVar
@@ -14,14 +14,16 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, distributed
 
+from evoprune.pruning.runtime.accelerators import release_memory
 from evoprune.pruning.runtime.pool import Pool, Progress, Seat, Worker
 from evoprune.pruning.runtime.replica import Replica
+from evoprune.pruning.spec.errors import describe
 
 T = TypeVar("T")
 R = TypeVar("R", bound=Replica)
 _PATIENCE = timedelta(days=1)  # The pool notices a lost member, and ends the others.
 _BUCKET_NUMBERS = 1 << 22  # Gradients are summed this many at a time.
-_ALONE = "A device failed while it helped to train, so that training was repeated on one."
+_ALONE = "The devices could not train a model together, so one did it alone{}."
 
 
 class _Dismissed(Exception):
@@ -37,7 +39,7 @@ def run_in_teams(
 ) -> list[T]:
     """Calls that each train a model. They run side by side, and devices that would be left over help them."""
     size = min(len(pool.devices) // max(len(calls), 1), most_trainers)
-    if size < 2:
+    if size < 2 or len({torch.device(each).type for each in pool.devices}) > 1:  # A CPU has no NCCL.
         return pool.run(calls, progress=progress)
     names = [f"team-{secrets.token_hex(8)}" for _ in calls]
     seated = [
@@ -59,8 +61,8 @@ def _seated(seat: Seat, call: Callable[[R], T], replica: R) -> T | None:
         return call(replica)
     except _Dismissed:
         return None
-    except _Disbanded:
-        worker.warnings.append(_ALONE)
+    except _Disbanded as error:
+        worker.warnings.append(_ALONE.format(f" ({describe(error.__cause__)})" if error.__cause__ else ""))
     finally:
         worker.seat = None
     return call(replica)
@@ -141,20 +143,36 @@ def team_of(worker: Worker) -> Iterator[Team]:
     assert worker.open_store is not None
     team = _Group(seat, worker.device)
     worker.seat, worker.last_team = None, seat.name
-    backend = "nccl" if worker.device.type == "cuda" else "gloo"
-    store = worker.open_store(seat.name)
-    distributed.init_process_group(backend, store=store, rank=seat.rank, world_size=seat.size, timeout=_PATIENCE)
+    release_memory(worker.device)  # NCCL allocates outside torch's cache.
     try:
-        yield team
-        team.largest(0)
-    except _Disbanded:
+        with _process_group(seat, worker.device, worker.open_store(seat.name)):
+            try:
+                yield team
+            except _Disbanded:
+                raise
+            except Exception:
+                with suppress(RuntimeError):  # The exchange itself may be what failed.
+                    team.largest(0, failed=True)
+                raise
+            team.largest(0)
+    except distributed.DistError as error:
         if not seat.rank:
-            raise
+            raise _Disbanded from error
     except Exception:
-        team.largest(0, failed=True)
         if not seat.rank:
             raise
-    finally:
-        distributed.destroy_process_group()
     if seat.rank:
         raise _Dismissed
+
+
+@contextmanager
+def _process_group(seat: Seat, device: torch.device, store: Any) -> Iterator[None]:
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    try:
+        distributed.init_process_group(backend, store=store, rank=seat.rank, world_size=seat.size, timeout=_PATIENCE)
+    except (RuntimeError, ValueError) as error:  # as where this build of torch lacks the backend
+        raise _Disbanded from error
+    try:
+        yield
+    finally:
+        distributed.destroy_process_group()

@@ -5,15 +5,14 @@ Each is scored on the search data as it is made. The held-out data plays no part
 
 import math
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 from operator import itemgetter
 from pathlib import Path
 from typing import TypeVar
 
 from safetensors.torch import load_file
-from torch import Tensor
 
 from evoprune.pruning.compression.base import Recipe, Refit, to_stored
 from evoprune.pruning.compression.member import Member
@@ -23,6 +22,7 @@ from evoprune.pruning.models.outputs import tensor_at
 from evoprune.pruning.models.precision import in_bfloat16
 from evoprune.pruning.runtime.clock import Deadline
 from evoprune.pruning.runtime.memory import write_tensors
+from evoprune.pruning.runtime.placement import HOST
 from evoprune.pruning.runtime.scoring import probe_divergence, score
 from evoprune.pruning.spec.errors import SpecError, describe, is_out_of_memory
 from evoprune.pruning.tasks.scores import Scores
@@ -64,10 +64,9 @@ def build(
     started = time.time()
     member.release_search_memory()
     refit = Refit("full", deadline if thorough else Deadline(0))
-    with _own_file(path, member) as path:
-        write_tensors(member.apply(member.sources.of(start), recipe, refit), path)
-        late = refit.deadline.passed()
-        checkpoint = _distilled(recipe, path, member.workload.plan.distill_steps, deadline, started, member)
+    refitted = _set_aside(member.apply(member.sources.of(start), recipe, refit), path, member)
+    late = refit.deadline.passed()
+    checkpoint = _distilled(recipe, refitted, path, member.workload.plan.distill_steps, deadline, started, member)
     return replace(checkpoint, cut_short=checkpoint.cut_short or late)
 
 
@@ -78,23 +77,17 @@ def build_child(parent: Checkpoint, recipe: Recipe, path: Path, deadline: Deadli
     source = replace(member.sources.of(parent.path), folder=member.sources.dense.folder, facts={})
     share = min(1.0, _LEAST_CHILD_SHARE + math.log(parent.recipe.cost / recipe.cost))
     steps = math.ceil(share * member.workload.plan.distill_steps)
-    with _own_file(path, member) as path:
-        write_tensors(member.apply(source, recipe, Refit("short")), path)
-        return replace(_distilled(recipe, path, steps, deadline, started, member), parent=parent.recipe)
+    refitted = _set_aside(member.apply(source, recipe, Refit("short")), path, member)
+    return replace(_distilled(recipe, refitted, path, steps, deadline, started, member), parent=parent.recipe)
 
 
-@contextmanager
-def _own_file(path: Path, member: Member) -> Iterator[Path]:
-    """A device that only helps to train must not write the leader's."""
+def _set_aside(tensors: State, path: Path, member: Member) -> Callable[[], State]:
+    """A way to get them back. Where training needs the host's memory, they wait in a file that only the leader has."""
     seat = member.worker.seat
-    if seat is None or not seat.rank:
-        yield path
-        return
-    own = path.with_stem(f"{path.stem}-helper{seat.rank}")
-    try:
-        yield own
-    finally:
-        own.unlink(missing_ok=True)
+    if member.worker.device != HOST or not member.workload.plan.distill_steps or (seat and seat.rank):
+        return lambda: tensors
+    write_tensors(tensors, path)
+    return partial(load_file, path)
 
 
 def build_retrained(
@@ -168,7 +161,7 @@ def _recovered(
 
     names, run = _in_some_precision(attempt, damage, member) or ([], TrainingRun(0, cut_short=False))
     trained = refitted | _stored(names, member)
-    if not names or not all(_is_finite(trained[name], member) for name in names):
+    if not names or not _is_finite(names, member):
         return refitted, replace(run, steps=0)
     # On few rows training also forgets, and weights half way back lose less (WiSE-FT; Wortsman and others, 2022).
     start = member.workload.dense.state | refitted
@@ -213,7 +206,7 @@ def open_checkpoint(recipe: Recipe, path: Path, member: Member) -> Checkpoint:
     search = validation = score(student, member.teacher, "search", divergence=True, decode=workload.decodes, fast=True)
     if workload.validation != "search":
         validation = score(student, member.teacher, workload.validation, divergence=True, fast=True)
-    finite = math.isfinite(search.divergence) and all(_is_finite(tensor, member) for tensor in tensors.values())
+    finite = math.isfinite(search.divergence) and _is_finite(tensors.keys() & workload.dense.state.keys(), member)
     weights = [tensor_at(student.model, weight.name) for weight in member.compression.weights]
     sound = finite and all(weight.any() for weight in weights if weight.numel())
     nonzero = sum(int(parameter.count_nonzero()) for parameter in student.model.parameters())
@@ -221,46 +214,56 @@ def open_checkpoint(recipe: Recipe, path: Path, member: Member) -> Checkpoint:
 
 
 def _distilled(
-    recipe: Recipe, path: Path, steps: int, deadline: Deadline, started: float, member: Member
+    recipe: Recipe,
+    refitted: Callable[[], State],
+    path: Path,
+    steps: int,
+    deadline: Deadline,
+    started: float,
+    member: Member,
 ) -> Checkpoint:
-    """The checkpoint from the refitted tensors in `path`, distilled if that brings it closer to the dense model."""
+    """The checkpoint from the refitted tensors, distilled if that brings it closer to the dense model."""
     trainable = {weight.name for weight in member.compression.weights}
     if member.compression.changes_shapes or member.compression.quantization:
         trainable.update(member.workload.vectors)  # They are cut or rounded too, and so no longer the input's anyway.
-    names = [name for name, tensor in load_file(path).items() if name in trainable and tensor.numel()]
-    helped, cut_short, quantizer = False, False, member.quantizer(recipe)
+    names = [name for name, tensor in refitted().items() if name in trainable and tensor.numel()]
+    distilled, cut_short, quantizer = None, False, member.quantizer(recipe)
     if steps and names:
         paused = time.time()
-        helped, cut_short = _distill_file(path, names, steps, deadline, quantizer, member)
+        distilled, cut_short = _distill(refitted, names, steps, deadline, quantizer, member)
         started += time.time() - paused
-    if member.compression.quantization:
-        write_tensors(quantizer.finished(load_file(path), was_trained=helped), path)
+    helped = distilled is not None
+    write_tensors(quantizer.finished(distilled or refitted(), was_trained=helped), path)
+    del distilled  # Scoring needs the room.
     checkpoint = open_checkpoint(recipe, path, member)
     return replace(checkpoint, cut_short=cut_short, untrained_seconds=time.time() - started, distilled=helped)
 
 
-def _distill_file(
-    path: Path, names: list[str], steps: int, deadline: Deadline, quantizer: Quantizer, member: Member
-) -> tuple[bool, bool]:
-    """Whether it helped, and whether the deadline had a say. The refitted tensors wait in the file, not in memory."""
-    before = _probed(quantizer.nearest(load_file(path), names), member)
+def _distill(
+    refitted: Callable[[], State],
+    names: list[str],
+    steps: int,
+    deadline: Deadline,
+    quantizer: Quantizer,
+    member: Member,
+) -> tuple[State | None, bool]:
+    """The tensors if it helped, and whether the deadline had a say."""
+    before = _probed(quantizer.nearest(refitted(), names), member)
 
     def attempt(bfloat16: bool) -> TrainingRun:
-        member.student.load(load_file(path))
+        member.student.load(refitted())
         return distill(member, names, steps, before, deadline, bfloat16, quantizer)
 
     run = _in_some_precision(attempt, before, member)
     if run is None:
-        return False, False
-    distilled = load_file(path) | _stored(names, member)
-    helped = _probed(distilled, member) < before and all(_is_finite(distilled[name], member) for name in names)
-    if helped:
-        write_tensors(distilled, path)
-    return helped, run.cut_short
+        return None, False
+    is_finite, distilled = _is_finite(names, member), refitted() | _stored(names, member)
+    return distilled if is_finite and _probed(distilled, member) < before else None, run.cut_short
 
 
-def _is_finite(tensor: Tensor, member: Member) -> bool:
-    return bool(tensor.to(member.worker.device).isfinite().all())
+def _is_finite(names: Iterable[str], member: Member) -> bool:
+    """Whether the student's tensors of those names are. They are on the device already."""
+    return all(tensor_at(member.student.model, name).isfinite().all() for name in names)
 
 
 def _stored(names: list[str], member: Member) -> State:

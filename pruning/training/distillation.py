@@ -9,7 +9,7 @@ from contextlib import nullcontext
 from functools import partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from evoprune.pruning.compression.base import Constraint
 from evoprune.pruning.compression.quantization.quantizer import Quantizer
@@ -83,6 +83,8 @@ def trains_in_bfloat16(replica: Replica, damage: float) -> bool:
     device, workload, teacher = replica.worker.device, replica.workload, replica.teacher
     if not has_bfloat16(device):
         return False
+    if device.type == "cuda" and any(isinstance(each, nn.RNNBase) for each in teacher.model.modules()):
+        return False  # cuDNN may autocast those to float16, in which small gradients vanish.
     is_stored_in_half = any(map(is_half, teacher.model.parameters()))
     if is_stored_in_half and workload.plan.keeps_half_precision:  # The trial would need it in fp32.
         return True

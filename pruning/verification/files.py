@@ -30,7 +30,7 @@ from evoprune.pruning.runtime.timing import (
     using_threads,
 )
 from evoprune.pruning.runtime.workload import Split
-from evoprune.pruning.spec.errors import describe
+from evoprune.pruning.spec.errors import describe, is_out_of_memory
 from evoprune.pruning.tasks.scores import Scores
 from evoprune.pruning.verification.comparison import folder_bytes
 
@@ -56,6 +56,8 @@ def score_file(file_format: Format, folder: Path, split: Split, replica: Replica
 def measure_latency(files: dict[str, tuple[Format, Path]], shapes_changed: bool, replica: Replica) -> dict[str, Any]:
     """The report's `latency`, of the dense model and these files in torch."""
     device, threads, x = replica.worker.device, replica.workload.plan.latency_threads, latency_batch(replica.data)
+    if replica.data.has_shrunk:
+        x = x[: replica.data.most_rows]
     seconds = _TIMING_SECONDS if shapes_changed else _GLANCE_SECONDS
     models = {name: kind.load(replica.workload.dense, folder) for name, (kind, folder) in files.items()}
     with using_threads(threads):
@@ -69,7 +71,7 @@ def measure_latency(files: dict[str, tuple[Format, Path]], shapes_changed: bool,
                     timings |= in_turns({name: partial(forward, model, x)}, device, seconds / (1 + len(files)))
             turns = min(map(len, timings.values()))
             timings = {name: each[-turns:] for name, each in timings.items()}
-    return latency_figures(timings, shapes_changed, "torch", replica)
+    return latency_figures(timings, shapes_changed, "torch", replica) | {"batch_size": len(x)}
 
 
 def latency_figures(timings: Timings, kernels_changed: bool, runtime: str, replica: Replica) -> dict[str, Any]:
@@ -129,6 +131,8 @@ def score_onnx(files: OnnxFiles, name: str, replica: Replica) -> dict[Split, Sco
     try:
         return {split: score_graph(files["dense"], files[name], split, replica) for split in splits}
     except Exception as error:  # onnxruntime raises kinds of its own.
+        if is_out_of_memory(error):
+            raise
         return describe(error)
 
 

@@ -17,6 +17,8 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a C
 
 def placement(member):
     member.become(member.sources.dense, member.compression.recipe((100, 100, 50)))
+    for runner in (member.teacher, member.student):
+        runner.reset()
     models = member.teacher.model, member.student.model
     tensors = [member.data.batches("search")[0].x, *(each for model in models for each in model.parameters())]
     return {str(each.device) for each in tensors}

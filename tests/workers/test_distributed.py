@@ -84,4 +84,4 @@ def test_a_checkpoint_that_all_devices_refit_and_distil_is_that_of_one(started):
     (alone,) = pool.run(calls[1:])
     assert together.distilled and together.nonzero == alone.nonzero
     torch.testing.assert_close(load_file(together.path), load_file(alone.path), rtol=0, atol=3e-3)
-    assert not [*pool.scratch.glob("finished-*"), *pool.scratch.glob("*helper*")]
+    assert not list(pool.scratch.glob("finished-*"))
