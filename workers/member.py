@@ -28,6 +28,7 @@ def _serve(connection: Connection, device: str, scratch: Path, memory: int) -> N
     import torch
     from torch.distributed import FileStore  # type: ignore[attr-defined]
 
+    import evoprune.pruning.job.pipeline  # noqa: F401 (Calls will need it, and the parent is still reading its inputs.)
     from evoprune.pruning.runtime.isolation import isolated
     from evoprune.pruning.runtime.pool import Worker
     from evoprune.workers.shared import map_results

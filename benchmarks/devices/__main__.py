@@ -18,7 +18,7 @@ from benchmarks.workloads import DEFAULT_CACHE
 from evoprune.pruning.spec.job import JobSpec
 
 _PARTS = "sharing", "depth", "memory"  # The last changes torch for good.
-_HALF = {"target": "50%"}
+_HALF, _NARROWING = {"target": "50%"}, {"structure": "blocks,channels", "budget": "accuracy:1pt"}
 # By name: the dtype, the device's memory over the model's bytes, and the job.
 _MEMORY: dict[str, tuple[torch.dtype, float, dict[str, Any]]] = {
     "weights, float32": (torch.float32, 8, _HALF),
@@ -31,8 +31,8 @@ _MEMORY: dict[str, tuple[torch.dtype, float, dict[str, Any]]] = {
 }
 # By name: the workload, and the job.
 _SHARING: dict[str, tuple[str, dict[str, Any]]] = {
-    "lenet5, blocks and channels": ("lenet5-fashion", {"structure": "blocks,channels", "budget": "accuracy:1pt"}),
-    "resnet14, blocks and channels": ("resnet14-fashion", {"structure": "blocks,channels", "budget": "accuracy:1pt"}),
+    "lenet5, blocks and channels": ("lenet5-fashion", _NARROWING),
+    "resnet14, the same at effort quick": ("resnet14-fashion", _NARROWING | {"effort": "quick"}),
     "resnet14, retrained": ("resnet14-fashion", {"target": "10x", "epochs": 1, "rounds": 2}),
 }
 

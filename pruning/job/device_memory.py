@@ -15,7 +15,7 @@ _LEAST_BATCH_SHARE = 1 / 256
 # activation, of the outputs in fp32 while they are scored, and of one weight and its Gram matrix in a refit.
 _ACTIVATION_COPIES, _OUTPUT_COPIES, _WEIGHT_COPIES, _GRAM_COPIES = 6, 8, 16, 6
 _WEIGHTS_SHARE = 0.65  # of the memory that training has. The rest is for what its backward passes save.
-# Beside TRAINING_BYTES_PER_WEIGHT: autocast's copy and the optimiser's temporaries; and what gradual masks or grids keep.
+# Beside TRAINING_BYTES_PER_WEIGHT: for autocast's copy and other temporaries, and for gradual masks and grids.
 _TEMPORARY_BYTES_PER_WEIGHT, _CONSTRAINT_BYTES_PER_WEIGHT = 4, 13
 
 

@@ -5,6 +5,7 @@ there. If anything fails on a helper, the leader makes the call again by itself.
 """
 
 import secrets
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -80,6 +81,12 @@ class Team:
     def largest(self, value: float) -> float:
         """Of the members' values. All other exchanges follow one of these, by which they hear of a failure."""
         return value
+
+    def require_same(self, facts: object) -> None:
+        """Members with other tensors or steps would wait for each other for ever, or sum the wrong gradients."""
+        checksum = zlib.crc32(repr(facts).encode())
+        if self.largest(checksum) != -self.largest(-checksum):
+            raise _Disbanded
 
     def follow_leader(self, tensors: Sequence[Tensor]) -> None:
         """Give these the leader's values."""

@@ -226,7 +226,7 @@ def _distilled(
     trainable = {weight.name for weight in member.compression.weights}
     if member.compression.changes_shapes or member.compression.quantization:
         trainable.update(member.workload.vectors)  # They are cut or rounded too, and so no longer the input's anyway.
-    names = [name for name, tensor in refitted().items() if name in trainable and tensor.numel()]
+    names = sorted(name for name, tensor in refitted().items() if name in trainable and tensor.numel())
     distilled, cut_short, quantizer = None, False, member.quantizer(recipe)
     if steps and names:
         paused = time.time()

@@ -52,7 +52,7 @@ def train_student(replica: Replica, training: Training, deadline: Deadline) -> T
                 worker.report_progress((done + progress) / len(blocks))
 
             with _trainable(replica, list(block.values()), training.bfloat16):
-                team.largest(0)
+                team.require_same([schedule, *((name, each.shape, each.dtype) for name, each in block.items())])
                 team.follow_leader(list(block.values()))
                 run = train(
                     training.optimizer_for(block),

@@ -2,6 +2,7 @@
 
 import copy
 import time
+from collections import OrderedDict
 from functools import partial
 
 import pytest
@@ -27,7 +28,9 @@ DEVICES = ["cuda:0", "cuda:1"] if torch.cuda.device_count() > 1 else ["cpu", "cp
 @pytest.fixture(scope="module")
 def started(_mlp, tmp_path_factory):
     """A pool with a calibrated job, that job, and its dense source."""
-    job = prepare(_mlp, blobs(1200, seed=1), device=DEVICES[0], distill_steps=STEPS)
+    # A file has its keys in alphabetical order, and this model does not.
+    model = nn.Sequential(OrderedDict(zip("edcba", _mlp, strict=True)))
+    job = prepare(model, blobs(1200, seed=1), device=DEVICES[0], distill_steps=STEPS)
     with pytest.MonkeyPatch.context() as monkeypatch:
         if DEVICES[0] == "cpu":
             fork_children(monkeypatch)
@@ -51,6 +54,7 @@ def trained(model, trouble, member):
         return nn.functional.cross_entropy(model(x[rows].to(device)), y[rows].to(device))
 
     with team_of(member.worker) as team, torch.enable_grad():
+        team.require_same(team.rank if trouble == "mismatch" else 0)
         steps = [Step(15, partial(loss, seed)) for seed in range(STEPS)]
         deadline = Deadline(time.time()) if team.rank and trouble == "late" else Deadline()
         optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
@@ -58,7 +62,7 @@ def trained(model, trouble, member):
     return team.size, run, model.cpu().state_dict()
 
 
-@pytest.mark.parametrize(("trouble", "size"), [(None, 2), ("memory", 2), ("error", 1)])
+@pytest.mark.parametrize(("trouble", "size"), [(None, 2), ("memory", 2), ("error", 1), ("mismatch", 1)])
 def test_a_team_trains_as_one_device_does_and_its_leader_goes_on_alone_after_an_error(started, mlp, trouble, size):
     pool, call = started[0], partial(trained, mlp, trouble)
     (together,), (alone,) = run_in_teams(pool, [call], most_trainers=2), run_in_teams(pool, [call], most_trainers=1)
@@ -75,6 +79,7 @@ def test_a_team_stops_when_any_member_is_late(started, mlp):
 
 def test_a_checkpoint_that_all_devices_refit_and_distil_is_that_of_one(started):
     pool, job, source = started
+    earlier_warnings = list(pool.warnings)
     space = Space(job.compression, job.spec.rate_bounds)
     recipe = space.recipe_at(space.high, space.most_cost / 8)
     calls = [partial(build, None, True, recipe, pool.scratch / f"{name}.safetensors", Deadline()) for name in "ab"]
@@ -82,6 +87,7 @@ def test_a_checkpoint_that_all_devices_refit_and_distil_is_that_of_one(started):
         assert len(list(pool.scratch.glob("finished-*"))) == len(job.compression.weights)
         (together,) = run_in_teams(pool, calls[:1], most_trainers=2)
     (alone,) = pool.run(calls[1:])
+    assert pool.warnings == earlier_warnings
     assert together.distilled and together.nonzero == alone.nonzero
     torch.testing.assert_close(load_file(together.path), load_file(alone.path), rtol=0, atol=3e-3)
     assert not list(pool.scratch.glob("finished-*"))

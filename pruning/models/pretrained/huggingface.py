@@ -54,7 +54,9 @@ def quiet_transformers() -> Iterator[Any]:
 
 
 def is_hugging_face(model: nn.Module) -> bool:
-    return "transformers" in sys.modules and isinstance(model, sys.modules["transformers"].PreTrainedModel)
+    """Without importing anything, which would take seconds."""
+    models = sys.modules.get("transformers.modeling_utils")
+    return models is not None and isinstance(model, models.PreTrainedModel)
 
 
 @dataclass(frozen=True)
