@@ -65,6 +65,5 @@ def _serve(connection: Connection, device: str, scratch: Path, memory: int) -> N
     with isolated():
         while True:
             reply = reply_to(partial(answer, connection.recv_bytes()), device)
-            connection.send_bytes(
-                pickle.dumps(reply)
-            )  # `send` would share tensors in a way that the parent cannot open.
+            # `send` would share tensors in a way that the parent cannot open.
+            connection.send_bytes(pickle.dumps(reply))
