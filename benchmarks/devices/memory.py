@@ -37,7 +37,8 @@ def short_plans(**most: int) -> Iterator[None]:
 
     def make_plan(*arguments: Any) -> Plan:
         plan = planning.make_plan(*arguments)
-        return replace(plan, **{name: min(getattr(plan, name), each) for name, each in (_MOST | most).items()})
+        limited: dict[str, Any] = {name: min(getattr(plan, name), each) for name, each in (_MOST | most).items()}
+        return replace(plan, **limited)
 
     with patch.object(preparation, "make_plan", make_plan), patch.object(timing, "_MOST_TURNS", 5):
         yield

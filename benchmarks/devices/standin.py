@@ -25,7 +25,7 @@ NAME = "standin"
 aten = torch.ops.aten
 _CPU = torch.device("cpu")
 _CPU_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
-_AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)
+_AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)  # type: ignore[attr-defined]
 _CpuGenerator = torch.Generator
 
 
@@ -190,7 +190,7 @@ def _point(tensor: Tensor, storage: UntypedStorage, like: Tensor) -> Tensor:
 def _adopt(value: Any) -> Any:
     """A CPU kernel's result as the device's, without a copy."""
     if isinstance(value, Tensor):
-        empty = torch._C._acc.create_empty_tensor((0,), value.dtype)  # type: ignore[attr-defined]
+        empty = torch._C._acc.create_empty_tensor((0,), value.dtype)
         return _point(empty, _adopt_storage(value.untyped_storage()), value)
     if isinstance(value, tuple | list):
         return type(value)(map(_adopt, value))
@@ -486,7 +486,7 @@ def _kernels() -> dict[OpOverload, Callable[..., Any]]:
         aten._thnn_fused_gru_cell.default: _gru_cell,
         aten._thnn_fused_gru_cell_backward.default: _gru_cell_backward,
     }.items():
-        kernels[op] = _Kernel(op, function)
+        kernels[op] = _Kernel(op, function)  # type: ignore[arg-type]
     return kernels | {
         aten.copy_.default: _copy,
         aten._to_copy.default: _to_copy,
@@ -509,7 +509,7 @@ def _libraries() -> list[torch.library.Library]:
     for names, dtype in ((_LOWER_PRECISION, None), (_FLOAT32, torch.float32)):
         for op in map(_op, names.split()):
             library.impl(op, partial(_autocast, op, dtype), "AutocastPrivateUse1")
-    torch.Generator = _Generator  # type: ignore[misc, assignment]
+    torch.Generator = _Generator  # type: ignore[misc]
     UntypedStorage.clone = _clone_storage  # type: ignore[method-assign, assignment]
     UntypedStorage.to = _move_storage  # type: ignore[method-assign, assignment]
     # Backward passes stay in the caller's thread, where the stack at the peak shows who started them.

@@ -78,6 +78,7 @@ def test_rules_from_a_sample_of_the_weights_are_near_those_from_all(start, monke
     exact = job.space.rule_at(job.compression.rules(job.source)[rule], job.space.high, 60_000)
     monkeypatch.setattr(rules, "_SAMPLED_FROM", 20_000)
     monkeypatch.setattr(rules, "_SAMPLE", 10_000)
+    job.source.facts.clear()
     sampled = job.space.rule_at(job.compression.rules(job.source)[rule], job.space.high, 60_000)
     assert sampled == pytest.approx(exact, abs=0.05)
     assert (sampled != exact).any()

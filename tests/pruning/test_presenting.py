@@ -1,3 +1,5 @@
+from unittest.mock import Mock
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -90,7 +92,7 @@ def test_the_time_left_counts_the_generations_to_come(monkeypatch):
 
 @given(st.integers(1, 150), st.integers(1, 3), st.integers(0, 5))
 def test_a_long_or_resumed_search_leaves_a_short_history_in_order(generations, rounds, repeated):
-    journal = Journal(lambda _: None, Snapshot())
+    journal = Journal(lambda _: None, Snapshot(), Mock())
     for round in range(1, rounds + 1):
         for number in [*range(1, min(repeated, generations) + 1), *range(1, generations + 1)]:
             journal.tell(generation(number, round=round))

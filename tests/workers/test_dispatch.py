@@ -11,6 +11,7 @@ class Simulated(RemotePool):
     def __init__(self, workers):
         super().__init__(None, lambda: None)
         self.devices, self.now, self._running = ["cpu"] * workers, 0, {}
+        self.busy_seconds = [0.0] * workers
 
     def _send(self, worker, request):
         name, duration = request

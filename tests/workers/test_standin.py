@@ -80,6 +80,6 @@ def test_a_model_too_large_to_train_whole_is_trained_by_blocks(on_standin):
 
 def test_a_device_that_nothing_fits_says_how_much_was_needed(on_standin):
     answer = on_standin("deep", capacity_bytes=DEEP_BYTES // 10)
-    needed, has = map(float, re.search(r"needed at least ([\d.]+) MB, and has ([\d.]+) MB", answer["error"]).groups())
+    needed, has = map(float, re.search(r"needed at least ([\d.]+) MB.* has ([\d.]+) MB", answer["error"]).groups())
     assert needed > has == pytest.approx(DEEP_BYTES / 1e7, rel=0.01)
     assert answer["left_bytes"] == 0
