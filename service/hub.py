@@ -34,7 +34,7 @@ def checked_token(token: str | None) -> str | None:
     """None for an empty one. The error never repeats it."""
     token = (token or "").strip()
     if token and not _TOKEN.fullmatch(token):
-        raise SpecError("hub_token: it is too short, or holds characters that no token has. Copy it again.")
+        raise SpecError("it is too short, or holds characters that no token has. Copy it again.", field="hub_token")
     return token or None
 
 

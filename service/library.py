@@ -87,10 +87,10 @@ def prune(
     """
     started = time.time()
     if score is not None and higher_is_better is None:
-        raise SpecError("score: say which way it points, with higher_is_better=True or False.")
+        raise SpecError("say which way it points, with higher_is_better=True or False.", field="score")
     has_goal = budget is not None or options.get("target") or options.get("rates")
     if score is not None and not has_goal:
-        raise SpecError("budget: is needed with score, as in score:2% or score:0.01abs.")
+        raise SpecError("is needed with score, as in score:2% or score:0.01abs.", field="budget")
     if not has_goal:
         budget = "accuracy:1pt"
     own_score = OwnScore(score, bool(higher_is_better)) if score is not None else None
@@ -116,7 +116,9 @@ def prune(
 def _inputs(model: nn.Module | str, values: dict[str, Any], own_score: OwnScore | None, scratch: Path) -> Inputs:
     """Texts and a model of sentence-transformers are saved in `scratch`, to be read as their files would be."""
     if not isinstance(model, nn.Module | str):
-        raise SpecError(f"model: a {type(model).__name__} is no model. Give a torch.nn.Module or FILE.py:callable.")
+        raise SpecError(
+            f"a {type(model).__name__} is no model. Give a torch.nn.Module or FILE.py:callable.", field="model"
+        )
     live = {field: values.get(field) for field in DATA_FIELDS}
     live = {field: value for field, value in live.items() if value is not None and not names_files(value)}
     tables = {field: path for field, value in live.items() if (path := as_table(value, scratch / f"{field}.jsonl"))}

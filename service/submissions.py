@@ -26,8 +26,9 @@ def submitted_files(spec: JobSpec, files: Files, allow_code: bool) -> dict[str, 
     reference = parse_model(spec.model)
     if reference.is_code and not allow_code:
         raise CodeRefusedError(
-            f"model: '{spec.model}' is code, which this server does not run. "
-            f"Start it with --allow-code, or give a Hugging Face model or builtin:NAME, one of {', '.join(BUILTINS)}."
+            f"'{spec.model}' is code, which this server does not run. "
+            f"Start it with --allow-code, or give a Hugging Face model or builtin:NAME, one of {', '.join(BUILTINS)}.",
+            field="model",
         )
     if reference.kind in ("timm", "torchvision"):
         _check_arguments(spec)
@@ -40,8 +41,9 @@ def submitted_files(spec: JobSpec, files: Files, allow_code: bool) -> dict[str, 
             found[field] = files.get(file_id)
         except NotFoundError:
             raise SpecError(
-                f"{field}: '{file_id}' is not the id of an uploaded file. Upload it with POST /v1/files, and give the "
-                "id from the answer. Paths and URLs are never read."
+                f"'{file_id}' is not the id of an uploaded file. Upload it with POST /v1/files, and give the "
+                "id from the answer. Paths and URLs are never read.",
+                field=field,
             ) from None
     return found
 
@@ -55,7 +57,7 @@ def check_limits(spec: JobSpec, files: dict[str, FileRecord], settings: Settings
     }
     for name, (field, amount) in asked.items():
         if amount > getattr(settings, name):
-            raise SpecError(f"{field}: {amount:,.0f} is too much: {settings.limit(name)}. Ask for less.")
+            raise SpecError(f"{amount:,.0f} is too much: {settings.limit(name)}. Ask for less.", field=field)
 
 
 def with_hub_commit(spec: JobSpec, token: Callable[[], str | None]) -> JobSpec:
@@ -71,8 +73,9 @@ def _check_arguments(spec: JobSpec) -> None:
     for name, value in spec.model_args.items():
         if name not in SAFE_ARGUMENTS or not re.fullmatch(r"[\w.]{0,16}|\[\d+, \d+\]", str(value)):
             raise SpecError(
-                f"model_args: '{name}' is not taken over HTTP with that value. Give only plain values for "
-                f"{', '.join(SAFE_ARGUMENTS)}."
+                f"'{name}' is not taken over HTTP with that value. Give only plain values for "
+                f"{', '.join(SAFE_ARGUMENTS)}.",
+                field="model_args",
             )
 
 

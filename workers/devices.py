@@ -93,7 +93,7 @@ def grant(free: Sequence[str], workers: int | None, population: int | None) -> l
     if free[0] == CPU:
         return [CPU] * (workers or min(len(free), max(population or 0, LEAST_POPULATION)))
     if (workers or 0) > len(free):
-        raise SpecError(f"workers: {workers} GPUs were asked for, but there are {len(free)}. Ask for fewer.")
+        raise SpecError(f"{workers} GPUs were asked for, but there are {len(free)}. Ask for fewer.", field="workers")
     return list(free[: workers or population])
 
 

@@ -11,7 +11,7 @@ import torch
 
 from evoprune.pruning.runtime.failures import DISK_FULL
 from evoprune.pruning.runtime.pool import Members, Needs, Progress, S, Setup, T
-from evoprune.pruning.spec.errors import EvopruneError, JobError, describe
+from evoprune.pruning.spec.errors import JobError, describe
 from evoprune.workers.messages import SETUP_FILE, Partway, Reply
 
 
@@ -97,8 +97,7 @@ class RemotePool(ABC, Generic[S]):
 
     def _accepted(self, reply: Reply) -> Any:
         if reply.failure:
-            kind: type[EvopruneError]
-            kind, message, trace = reply.failure
-            raise kind(message) from MemberTraceback(f"\n{trace}")
+            error, trace = reply.failure
+            raise error from MemberTraceback(f"\n{trace}")
         self.warnings += reply.warnings
         return reply.answer

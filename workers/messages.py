@@ -34,7 +34,7 @@ class Partway:
 class Reply:
     answer: Any
     warnings: list[str] = field(default_factory=list)
-    failure: tuple[type[EvopruneError], str, str] | None = None  # kind, message and traceback
+    failure: tuple[EvopruneError, str] | None = None  # with its traceback as text
 
 
 def reply_to(work: Callable[[], tuple[Any, list[str]]], device: str) -> Reply:
@@ -44,8 +44,7 @@ def reply_to(work: Callable[[], tuple[Any, list[str]]], device: str) -> Reply:
     try:
         answer, warnings = work()
     except BaseException as error:
-        failure = member_failure(error, device)
-        return Reply(None, failure=(type(failure), str(failure), traceback.format_exc()))
+        return Reply(None, failure=(member_failure(error, device), traceback.format_exc()))
     reply = Reply(answer, list(warnings))
     warnings.clear()
     return reply

@@ -236,7 +236,7 @@ class Compressor(ABC):
 
     def time_layers(self, replica: Replica) -> dict[str, Any]:
         """For `minimize: latency`: a table of measurements, as JSON."""
-        raise SpecError("minimize: this structure cannot be timed. Give macs or weights.")
+        raise SpecError("this structure cannot be timed. Give macs or weights.", field="minimize")
 
     def latency_model(self, table: dict[str, Any], weights: list[Weight], later: CostModel) -> CostModel:
         """Milliseconds by that table. `later` gives them for what the later compressors change."""

@@ -227,15 +227,17 @@ def collect(value: Any, field: str) -> Mapping[str, Any]:
     batches = [_by_name(batch) for batch in loader] if isinstance(loader, Iterable) else []
     if not batches or not all(batches):
         raise SpecError(
-            f"{field}: this {type(value).__name__} gives no (x, y) batches. "
-            "Give a pair of tensors, a Dataset or DataLoader of such pairs, or a path."
+            f"this {type(value).__name__} gives no (x, y) batches. "
+            "Give a pair of tensors, a Dataset or DataLoader of such pairs, or a path.",
+            field=field,
         )
     try:
         return {name: _concatenate(batches, name) for name in batches[0]}
     except (RuntimeError, TypeError, ValueError, KeyError) as error:
         raise SpecError(
-            f"{field}: its batches do not join ({describe(error)}). Pad them to one shape, "
-            "and wrap single examples in a DataLoader."
+            f"its batches do not join ({describe(error)}). Pad them to one shape, "
+            "and wrap single examples in a DataLoader.",
+            field=field,
         ) from None
 
 

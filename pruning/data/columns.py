@@ -48,8 +48,9 @@ def find_column(table: Table, name: str, field: str) -> str:
     found = [each for each in table.columns if plain_name(each) == plain_name(name)]
     if len(found) != 1:
         raise SpecError(
-            f"{field}: {table.source} has no one column '{name}'.{suggest(name, table.columns)} "
-            f"It has {listing(list(table.columns), 12)}."
+            f"{table.source} has no one column '{name}'.{suggest(name, table.columns)} "
+            f"It has {listing(list(table.columns), 12)}.",
+            field=field,
         )
     return found[0]
 

@@ -102,7 +102,9 @@ def choose_transform(spec: JobSpec, model: nn.Module, own: Transform | None, fir
     for field in ("mean", "std"):
         count = len(getattr(spec, field))
         if count not in (0, 1, channels):
-            raise SpecError(f"{field}: has {count} values, but the model takes {channels} channels. Give one for each.")
+            raise SpecError(
+                f"has {count} values, but the model takes {channels} channels. Give one for each.", field=field
+            )
     size = (spec.image_size[0], spec.image_size[-1]) if spec.image_size else (height, width)
     return DefaultTransform({1: "L", 3: "RGB", 4: "RGBA"}[channels], size, bool(spec.image_size), spec.mean, spec.std)
 

@@ -70,7 +70,7 @@ def class_map(given: list[str], own: list[str] | None, labels: set[str], count: 
     if given:
         if len(given) != count or len(set(given)) != count:
             raise SpecError(
-                f"classes: has {len(set(given))} different names, but the model has {count}. Give each once."
+                f"has {len(set(given))} different names, but the model has {count}. Give each once.", field="classes"
             )
         return ClassMap(given, "classes", numbers=all(_integer(name) is None for name in given))
     # ImageNet's folders are named by WordNet ids, which models do not list but are ordered by.

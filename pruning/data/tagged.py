@@ -106,7 +106,9 @@ def _tag_column(columns: list[list[str]], is_numbered: bool, given: str | None, 
     """The last that holds entities' tags; else CoNLL-U's part of speech, or the last."""
     if given:
         if not given.isdecimal() or not 2 <= int(given) <= len(columns):
-            raise SpecError(f"label_column: the columns of {source} go by number. Give one from 2 to {len(columns)}.")
+            raise SpecError(
+                f"the columns of {source} go by number. Give one from 2 to {len(columns)}.", field="label_column"
+            )
         return int(given) - 1
     fitting = [index for index, cells in enumerate(columns) if index and all(map(_ENTITY_TAG.fullmatch, cells))]
     return fitting[-1] if fitting else 3 if is_numbered and len(columns) == 10 else len(columns) - 1

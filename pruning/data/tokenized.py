@@ -25,7 +25,9 @@ def window_for(spec: JobSpec, config: Any, tokenizer: Any, usual: int = DEFAULT_
         positions -= 2  # Their position ids start at 2.
     most = min(limit for limit in (positions, tokenizer.model_max_length) if limit > 0)
     if spec.window and not 2 <= spec.window <= most:
-        raise SpecError(f"window: is {spec.window}, but the model takes 2 to {most} tokens. Give one within that.")
+        raise SpecError(
+            f"is {spec.window}, but the model takes 2 to {most} tokens. Give one within that.", field="window"
+        )
     return spec.window or min(most, usual)
 
 

@@ -53,8 +53,9 @@ def read_parallel(texts: list[str], field: str, encoding: str) -> tuple[Lines, L
     lengths = [max(number for number, words in enumerate(side.words, 1) if words) for side in (source, target)]
     if len(source.words) != len(target.words) and lengths[0] != lengths[1]:
         raise SpecError(
-            f"{field}: the parallel files differ in length: '{texts[0]}' has {len(source.words):,} lines and "
-            f"'{texts[1]}' has {len(target.words):,}. Line i of one must translate line i of the other."
+            f"the parallel files differ in length: '{texts[0]}' has {len(source.words):,} lines and "
+            f"'{texts[1]}' has {len(target.words):,}. Line i of one must translate line i of the other.",
+            field=field,
         )
     pairs = [pair for pair in zip(source.words, target.words, strict=False) if any(pair)]
     return Lines([pair[0] for pair in pairs], source.source), Lines([pair[1] for pair in pairs], target.source)

@@ -113,7 +113,7 @@ def _hash_file(path: Path, field: str) -> str:
     try:
         return sha256_of(path)
     except OSError as error:
-        raise SpecError(f"{field}: '{path}' cannot be read ({error.strerror}). Replace or remove it.") from None
+        raise SpecError(f"'{path}' cannot be read ({error.strerror}). Replace or remove it.", field=field) from None
 
 
 def _hash_tensors(values: Iterable[Any]) -> str:

@@ -39,7 +39,9 @@ def write_dense_onnx(pool: Pool[Member], field: str) -> OnnxFiles:
     """Before the search, so that a model which cannot be exported costs no time."""
     (written,) = pool.run([partial(_write_onnx, None, pool.scratch / "dense")])
     if isinstance(written, str):
-        raise SpecError(f"{field}: the model cannot be written as ONNX ({written}). Drop {field}, or change that code.")
+        raise SpecError(
+            f"the model cannot be written as ONNX ({written}). Drop {field}, or change that code.", field=field
+        )
     return {"dense": OnnxFile(written, pool.scratch / "dense")}
 
 

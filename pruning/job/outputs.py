@@ -87,20 +87,26 @@ def _counted(spec: JobSpec, model: nn.Module, task: Task, x: ModelInput) -> Othe
     for field in ("outputs", "ignore_outputs"):
         for glob in (glob for glob in getattr(spec, field) if not _matching(known, [glob])):
             has = f"It has {listing(known)}." if found else "It has only one. Drop this."
-            raise SpecError(f"{field}: the model has no output '{glob}'.{suggest(glob, known)} {has}")
+            raise SpecError(f"the model has no output '{glob}'.{suggest(glob, known)} {has}", field=field)
     ignored = _matching(known, spec.ignore_outputs)
     counted = [name for name in _matching(known, spec.outputs or ["*"]) if name not in ignored]
     missing = [name for name in task.further_outputs if name not in counted]
     if missing or (known and main not in counted and not isinstance(task, AnyOutputs) and spec.outputs):
-        raise SpecError(f"outputs: {task.name} scores '{[*missing, main][0]}'. Let it count, or give task: outputs.")
+        raise SpecError(
+            f"{task.name} scores '{[*missing, main][0]}'. Let it count, or give task: outputs.", field="outputs"
+        )
     if not known or main in counted or not isinstance(task, AnyOutputs):
         if main in spec.ignore_outputs:
-            raise SpecError(f"ignore_outputs: '{main}' is what {task.name} scores. Drop it, or give task: outputs.")
+            raise SpecError(
+                f"'{main}' is what {task.name} scores. Drop it, or give task: outputs.", field="ignore_outputs"
+            )
         names = sorted((name for name in counted if name != main), key=lambda name: name not in task.further_outputs)
         return {name: found[name] for name in names}
     first = next((name for name in counted if found[name] == 0), None)
     if first is None:
-        raise SpecError(f"outputs: none that has a row for each example is left of {listing(known)}. Let one count.")
+        raise SpecError(
+            f"none that has a row for each example is left of {listing(known)}. Let one count.", field="outputs"
+        )
     return WithOtherMain({name: found[name] for name in counted if name != first}, first)
 
 
@@ -119,13 +125,14 @@ def _distance(
 ) -> Divergence:
     """The output's error, unless the budgets take it for scores of classes, which lie along its last axis but time."""
     if isinstance(error, Disagreement) and KL in wanted:
-        raise SpecError("budget: kl needs scores, and the model gives whole numbers. Give one on agreement.")
+        raise SpecError("kl needs scores, and the model gives whole numbers. Give one on agreement.", field="budget")
     if isinstance(error, Disagreement) or not wanted & {AGREEMENT, KL}:
         return error
     if time_axis and output.dim() > 3:
         raise SpecError(
-            f"budget: agreement and kl need one set of classes at each position, and the output has {output.dim()} "
-            "axes. Give one on output-error."
+            f"agreement and kl need one set of classes at each position, and the output has {output.dim()} "
+            "axes. Give one on output-error.",
+            field="budget",
         )
     axis = next((each for each in range(output.dim() - 1, 0, -1) if each != time_axis), None)
     classes = KlDivergence(1) if axis is None else KlDivergence(output.shape[axis], class_axis=axis)

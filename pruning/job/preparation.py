@@ -88,7 +88,9 @@ def prepare_job(
 def _prepare(inputs: Inputs, hardware: Hardware, earlier: Snapshot | None, device: torch.device) -> PreparedJob:
     spec, warnings, earlier = inputs.spec, list[str](), earlier or Snapshot()
     if inputs.own_score is None and any(budget.metric == OWN_SCORE for budget in spec.budgets):
-        raise SpecError("budget: 'score' is your own function's, which only evoprune.prune(score=...) can be given.")
+        raise SpecError(
+            "'score' is your own function's, which only evoprune.prune(score=...) can be given.", field="budget"
+        )
     for module in ONNX_MODULES if spec.export or spec.runtime == "onnx" else ():
         onnx_module(module)
     dense, pretrained = load_model(spec, inputs.model, inputs.open, earlier.revision)
@@ -228,8 +230,9 @@ def _check_depths(spec: JobSpec, task: Task, search: Examples) -> None:
         if family(budget.metric) == RECALL and depth(budget.metric) >= most:
             among = "other examples in the search data" if groups is None else "passages for a query"
             raise SpecError(
-                f"budget: any model would meet {budget}, since there are only {most} {among}. Give a smaller number "
-                f"after the @, more data, or {task.suggested[1]}."
+                f"any model would meet {budget}, since there are only {most} {among}. Give a smaller number "
+                f"after the @, more data, or {task.suggested[1]}.",
+                field="budget",
             )
 
 

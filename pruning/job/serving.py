@@ -58,9 +58,13 @@ class OnnxServing:
         calls: list[Callable[[Member], Any]] = [_write_tuned, partial(_fault_in_scoring, self._dense)]
         found, fault = pool.run(calls)
         if fault:
-            raise SpecError(f"runtime: the model cannot be scored in onnxruntime ({fault}). Give runtime: torch.")
+            raise SpecError(
+                f"the model cannot be scored in onnxruntime ({fault}). Give runtime: torch.", field="runtime"
+            )
         if isinstance(found, str):
-            raise SpecError(f"runtime: onnxruntime cannot serve this model ({found}). Try bits: 32, or runtime: torch.")
+            raise SpecError(
+                f"onnxruntime cannot serve this model ({found}). Try bits: 32, or runtime: torch.", field="runtime"
+            )
         self._format, self._tuned = found
         self._unchanged = _Written(self._tuned.in_float or self._tuned.file, [])  # the dense model's tuned float graph
         self._written: dict[Path, _Written] = {}  # by checkpoint
@@ -249,7 +253,7 @@ def _candidate_ms(served: ServedOnnx, path: Path | None, recipe: Recipe, member:
 
 def _unwritable(cause: str) -> JobError:
     return JobError(
-        f"runtime: a pruned model could not be written as ONNX ({cause}). Try one structure alone, or bits: 32."
+        f"a pruned model could not be written as ONNX ({cause}). Try one structure alone, or bits: 32.", field="runtime"
     )
 
 

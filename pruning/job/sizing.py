@@ -26,7 +26,8 @@ def within_size(
             break
         if attempt > _TRIES:
             raise JobError(
-                f"target: the file stayed at {chosen.cost:,.0f} bytes, over {context.spec.target}. Give a larger one."
+                f"the file stayed at {chosen.cost:,.0f} bytes, over {context.spec.target}. Give a larger one.",
+                field="target",
             )
         base, path = chosen.checkpoint, pool.scratch / f"smaller-{attempt}.safetensors"
         space = store.context_on(base, context.clock.share(0.1)).space

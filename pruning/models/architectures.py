@@ -74,7 +74,7 @@ class Shapes:
         """The first choice is the default."""
         value = str(self.arguments.get(name, choices[0])).lower()
         if value not in choices:
-            raise SpecError(f"model_args: {name} is '{value}', but must be one of {', '.join(choices)}.")
+            raise SpecError(f"{name} is '{value}', but must be one of {', '.join(choices)}.", field="model_args")
         return value
 
     def takes(self, *names: str) -> None:
@@ -82,8 +82,9 @@ class Shapes:
         unknown = [name for name in self.arguments if name not in names]
         if unknown:
             raise SpecError(
-                f"model_args: builtin:{self.architecture} reads its sizes from the checkpoint, and takes "
-                f"{'only ' + ', '.join(names) if names else 'no model_args'}. Remove {listing(unknown)}."
+                f"builtin:{self.architecture} reads its sizes from the checkpoint, and takes "
+                f"{'only ' + ', '.join(names) if names else 'no model_args'}. Remove {listing(unknown)}.",
+                field="model_args",
             )
 
     def misfit(self, expectation: str) -> SpecError:
@@ -167,7 +168,7 @@ def _chained(shapes: Shapes, dimensions: int) -> list[str]:
     sizes = {name: shapes.by_key[f"{name}.weight"] for name in names}
     given = [name for name in map(str, shapes.arguments.get("order") or []) if name in names]
     if "order" in shapes.arguments and sorted(given) != sorted(names):
-        raise SpecError(f"model_args: order must list each of the layers {listing(names, 12)} once.")
+        raise SpecError(f"order must list each of the layers {listing(names, 12)} once.", field="model_args")
 
     def chains(order: Sequence[str]) -> bool:
         return all(sizes[first][0] == sizes[second][1] for first, second in pairwise(order))

@@ -35,7 +35,7 @@ def read_safetensors(path: Path, field: str) -> State:
     try:
         return load_file(path)
     except (SafetensorError, ValueError) as error:
-        raise SpecError(f"{field}: '{path}' is cut off or damaged ({error}). Write or copy it again.") from None
+        raise SpecError(f"'{path}' is cut off or damaged ({error}). Write or copy it again.", field=field) from None
 
 
 def read_checkpoint(path: Path) -> dict[str, State]:
@@ -43,7 +43,7 @@ def read_checkpoint(path: Path) -> dict[str, State]:
     content = _read_shards(path) if path.is_dir() or path.name.endswith(".index.json") else _read_file(path)
     sets = dict(_tensor_sets(content, "", depth=3))
     if not sets:
-        raise SpecError(f"weights: '{path}' holds no named tensors. Save the model's state_dict().")
+        raise SpecError(f"'{path}' holds no named tensors. Save the model's state_dict().", field="weights")
     return sets
 
 
@@ -58,13 +58,13 @@ def _read_shards(path: Path) -> Any:
     try:
         names = sorted({Path(name).name for name in shard_names(indices[0])}) if indices else []
     except ValueError:
-        raise SpecError(f"weights: '{indices[0].name}' has no weight_map. Write or copy it again.") from None
+        raise SpecError(f"'{indices[0].name}' has no weight_map. Write or copy it again.", field="weights") from None
     others = [each for each in folder.iterdir() if each.suffix in (".pt", ".pth", ".bin", ".ckpt")]
     files = [folder / name for name in names] or sorted(folder.glob("*.safetensors")) or sorted(others)
     absent = [each.name for each in files if not each.is_file()]
     if absent:
         raise SpecError(
-            f"weights: the shards {listing(absent)} are missing. Give the whole folder; over HTTP, as a zip."
+            f"the shards {listing(absent)} are missing. Give the whole folder; over HTTP, as a zip.", field="weights"
         )
     if len(files) == 1:
         return _read_file(files[0])
@@ -72,7 +72,9 @@ def _read_shards(path: Path) -> Any:
     for file in files:
         shard = _read_file(file)
         if not isinstance(shard, Mapping) or merged.keys() & shard.keys():
-            raise SpecError(f"weights: {listing([each.name for each in files])} are not shards of one model. Give one.")
+            raise SpecError(
+                f"{listing([each.name for each in files])} are not shards of one model. Give one.", field="weights"
+            )
         merged |= shard
     return merged
 
@@ -97,12 +99,14 @@ def _read_torch(path: Path) -> Any:
         found = re.search(r"GLOBAL (\S+)", str(error)) if isinstance(error, pickle.UnpicklingError) else None
         if found or "TorchScript" in str(error):
             raise SpecError(
-                f"weights: '{path}' holds pickled code or objects ({found[1] if found else 'TorchScript'}), which are "
-                f"never loaded. If you trust the file, convert it: {_CONVERT}"
+                f"'{path}' holds pickled code or objects ({found[1] if found else 'TorchScript'}), which are "
+                f"never loaded. If you trust the file, convert it: {_CONVERT}",
+                field="weights",
             ) from None
         raise SpecError(
-            f"weights: '{path}' is cut off, damaged, or neither a safetensors file nor a torch checkpoint. "
-            "Write or copy it again."
+            f"'{path}' is cut off, damaged, or neither a safetensors file nor a torch checkpoint. "
+            "Write or copy it again.",
+            field="weights",
         ) from None
 
 
@@ -136,14 +140,16 @@ def match_checkpoint(model: nn.Module, sets: dict[str, State], file: str) -> Mat
     fitting = list({each.place: each for each in best if not each.misfits}.values())
     if len(fitting) > 1:
         raise SpecError(
-            f"weights: '{file}' holds several sets that fit the model: {listing([each.place for each in fitting])}. "
-            f"Which is meant? Save that one alone: torch.save(checkpoint['{fitting[0].place}'], 'weights.pt')"
+            f"'{file}' holds several sets that fit the model: {listing([each.place for each in fitting])}. "
+            f"Which is meant? Save that one alone: torch.save(checkpoint['{fitting[0].place}'], 'weights.pt')",
+            field="weights",
         )
     if not fitting:
         closest = min(best, key=lambda each: each.misfits)
         raise SpecError(
-            f"weights: '{file}' does not fit the model. {' '.join(closest.problems)} "
-            "Check that model and model_args build the architecture that was saved."
+            f"'{file}' does not fit the model. {' '.join(closest.problems)} "
+            "Check that model and model_args build the architecture that was saved.",
+            field="weights",
         )
     return fitting[0]
 

@@ -71,7 +71,7 @@ class LiveModel:
             return copy.deepcopy(self.model, computed | copies).cpu()
         except Exception as error:
             raise SpecError(
-                f"model: it cannot be copied ({describe(error)}). Give it as FILE.py:callable, with weights."
+                f"it cannot be copied ({describe(error)}). Give it as FILE.py:callable, with weights.", field="model"
             ) from error
 
 
@@ -119,22 +119,24 @@ class CodeModel:
             module = _import_file(self.file) if self.file else importlib.import_module(location)
         except (Exception, SystemExit) as error:
             hint = " Check that it imports on its own, with its packages installed."
-            raise SpecError(f"model: importing '{location}' failed with {describe(error)}.{hint}") from error
+            raise SpecError(f"importing '{location}' failed with {describe(error)}.{hint}", field="model") from error
         try:
             builder = reduce(getattr, name.split("."), module)
         except AttributeError:
             known = [key for key, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__]
             hint = suggest(name, known) or f" It defines: {listing(known) or 'nothing'}."
-            raise SpecError(f"model: '{location}' has no '{name}'.{hint}") from None
+            raise SpecError(f"'{location}' has no '{name}'.{hint}", field="model") from None
         if isinstance(builder, nn.Module):
             return builder
         try:
             model = builder(**self.arguments)  # type: ignore[operator]
         except (Exception, SystemExit) as error:
             hint = _ABSENT_FILE if isinstance(error, FileNotFoundError) else "Check model_args."
-            raise SpecError(f"model: calling '{name}' failed with {describe(error)}. {hint}") from error
+            raise SpecError(f"calling '{name}' failed with {describe(error)}. {hint}", field="model") from error
         if not isinstance(model, nn.Module):
-            raise SpecError(f"model: '{name}' returned a {type(model).__name__}. It must return a torch.nn.Module.")
+            raise SpecError(
+                f"'{name}' returned a {type(model).__name__}. It must return a torch.nn.Module.", field="model"
+            )
         return model
 
 
@@ -185,9 +187,10 @@ def within_project(reference: ModelReference, folder: Path) -> ModelReference:
         found = [name for name, path in sources.items() if definition.search(path.read_bytes())]
     if len(found) != 1:
         raise SpecError(
-            f"model: in '{reference.location}', {listing(found) or 'no file'} {'fit' if found else 'fits'} "
+            f"in '{reference.location}', {listing(found) or 'no file'} {'fit' if found else 'fits'} "
             f"'{reference.inner or reference.name}'. Name one, as in {reference.location}:FILE.py:{reference.name}. "
-            f"It has {listing(list(sources)) or 'no Python file'}."
+            f"It has {listing(list(sources)) or 'no Python file'}.",
+            field="model",
         )
     return replace(reference, location=str(sources[found[0]]))
 
@@ -226,7 +229,7 @@ class DenseModel:
             model.load_state_dict(self.state)
         except RuntimeError as error:
             raise SpecError(
-                f"model: it does not load its own state_dict ({describe(error)}). Make it do so."
+                f"it does not load its own state_dict ({describe(error)}). Make it do so.", field="model"
             ) from error
         for parameter in model.parameters():
             parameter.requires_grad_(False)
@@ -246,7 +249,9 @@ def load_model(
         source, original, pretrained = LiveModel(live), live, _pretrained_of(live, spec)
     lazy = [name for name, each in original.named_parameters() if nn.parameter.is_lazy(each) or each.is_meta]
     if lazy:
-        raise SpecError(f"model: {listing(lazy)} have no values yet. Run the model once before you hand it over.")
+        raise SpecError(
+            f"{listing(lazy)} have no values yet. Run the model once before you hand it over.", field="model"
+        )
 
     # The user's own module is never changed, not even moved to the CPU.
     is_users = live is not None or (isinstance(source, CodeModel) and source.shared)
@@ -269,7 +274,7 @@ def load_model(
     finite = in_threads(_is_finite, [state[name] for name in names], sum(state[name].nbytes for name in names))
     broken = [name for name, is_finite in zip(names, finite, strict=True) if not is_finite]
     if broken:
-        raise SpecError(f"weights: {listing(broken)} hold NaN or infinite values. Use an earlier checkpoint.")
+        raise SpecError(f"{listing(broken)} hold NaN or infinite values. Use an earlier checkpoint.", field="weights")
     pooling = pretrained.pooling if isinstance(pretrained, HuggingFace) else None
     dense = DenseModel(source, state, tied, overlapping, checkpoint, pretrained.keywords, pretrained.revision, pooling)
     return dense, pretrained
@@ -308,7 +313,7 @@ def _open(
         return named, model, named.preprocessing_and_labels(model, pretrained=not sets)
     if reference.kind == "builtin":
         if not sets:
-            raise SpecError(f"model: {spec.model} reads its sizes from the checkpoint. Give that as weights.")
+            raise SpecError(f"{spec.model} reads its sizes from the checkpoint. Give that as weights.", field="model")
         # A training checkpoint also holds smaller sets of tensors, such as its losses.
         largest = max(sets.values(), key=lambda state: sum(tensor.numel() for tensor in state.values()))
         built = BuiltinModel(Shapes.of(reference.name, largest, spec.model_args))

@@ -23,8 +23,9 @@ def tied_names(model: nn.Module) -> list[list[str]]:
     for key, tensor in model.state_dict().items():
         if not isinstance(tensor, Tensor) or tensor.layout != torch.strided or tensor.is_quantized:
             raise SpecError(
-                f"model: its state '{key}' is not an ordinary tensor, so safetensors cannot hold it. "
-                "Make it one, or a buffer with persistent=False."
+                f"its state '{key}' is not an ordinary tensor, so safetensors cannot hold it. "
+                "Make it one, or a buffer with persistent=False.",
+                field="model",
             )
         # Empty tensors all have the same address.
         names[(tensor.data_ptr(), tensor.shape, tensor.stride()) if tensor.numel() else key].append(key)

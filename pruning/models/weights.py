@@ -94,7 +94,8 @@ def check_globs(field: str, globs: list[str], names: list[str]) -> None:
         if not matches(names, [glob]):
             module = f" Did you mean '{glob}.*'?" if matches(names, [f"{glob}.*"]) else ""
             raise SpecError(
-                f"{field}: '{glob}' matches no weight.{module or suggest(glob, names)} The names are {listing(names)}."
+                f"'{glob}' matches no weight.{module or suggest(glob, names)} The names are {listing(names)}.",
+                field=field,
             )
 
 
@@ -177,10 +178,13 @@ def _by_globs(groups: dict[str, list[str]], weights: list[Weight]) -> list[str]:
         if len(owners) > 1:
             tied = f" (one tensor, tied as {listing(weight.names)})" if len(weight.names) > 1 else ""
             raise SpecError(
-                f"groups: {' and '.join(map(repr, owners))} overlap in {weight.name}{tied}. "
-                "A weight has one rate: narrow the globs so that only one group matches it."
+                f"{' and '.join(map(repr, owners))} overlap in {weight.name}{tied}. "
+                "A weight has one rate: narrow the globs so that only one group matches it.",
+                field="groups",
             )
         if not owners and weight.name in groups:
-            raise SpecError(f"groups: '{weight.name}' is also the name of a weight outside that group. Rename it.")
+            raise SpecError(
+                f"'{weight.name}' is also the name of a weight outside that group. Rename it.", field="groups"
+            )
         names.append(owners[0] if owners else weight.name)
     return names

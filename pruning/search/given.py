@@ -53,7 +53,7 @@ class GivenRates:
         """Warnings about the rates. Raises SpecError if they are not for these groups, or remove nothing."""
         recipe, warnings = space.recipe(self.point(space)), []
         if recipe.cost >= space.compression.dense_cost and not np.array(recipe.rates)[space.precisions].any():
-            raise SpecError("rates: they remove nothing from this model. Give higher ones.")
+            raise SpecError("they remove nothing from this model. Give higher ones.", field="rates")
         if absent := [name for name in space.names if name not in self.rates]:
             warnings.append(f"rates: none is given for {listing(absent)}, so those are pruned as little as can be.")
         built = dict(zip(space.names, recipe.rates, strict=True))

@@ -34,15 +34,17 @@ def cost_of_target(context: SearchContext, limit: Limit) -> float:
         return np.inf
     if least > limit.amount and spec.target_bytes:
         raise SpecError(
-            f"target: {spec.target} is out of reach. The smallest possible file still takes {least:,.0f} bytes, with "
-            "what is not pruned. Give a target well above that, or name more weights in include."
+            f"{spec.target} is out of reach. The smallest possible file still takes {least:,.0f} bytes, with "
+            "what is not pruned. Give a target well above that, or name more weights in include.",
+            field="target",
         )
     if least > limit.amount:
         threads = f"{plan.latency_threads} thread{'s' * (plan.latency_threads > 1)}"
         raise SpecError(
-            f"target: {spec.target} is out of reach. For a batch of {plan.latency_batch_size} on {threads}, "
+            f"{spec.target} is out of reach. For a batch of {plan.latency_batch_size} on {threads}, "
             f"the dense model takes {dense:.3g} ms, and the smallest possible one still takes {least:.3g} ms. "
-            "Give a target well above that, or the latency_batch_size that you serve."
+            "Give a target well above that, or the latency_batch_size that you serve.",
+            field="target",
         )
     guess = float(np.interp(limit.highest, [least, dense], [space.least_cost, space.most_cost]))
     point = space.with_bits(space.high, 4 if spec.target_bytes else 8)

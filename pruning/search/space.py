@@ -70,7 +70,9 @@ class Space:
         if spec.initial_rate is not None:
             self.named_rates(spec.initial_rate, np.zeros(len(self.names)), "initial_rate")
         if spec.bounds and self.least_cost >= dense_cost and not (self.is_smooth or self.precisions.any()):
-            raise SpecError(f"bounds: no group can take a rate above 0 and up to {spec.bounds[1]:g}. Widen them.")
+            raise SpecError(
+                f"no group can take a rate above 0 and up to {spec.bounds[1]:g}. Widen them.", field="bounds"
+            )
         if (
             spec.target
             and not (spec.target_ms or spec.target_bytes)
@@ -80,8 +82,9 @@ class Space:
             if spec.minimize == "latency":
                 causes.append("part of the time does not depend on them")
             raise SpecError(
-                f"target: {spec.target} is out of reach. At most {dense_cost / self.least_cost:.4g}x is possible, "
-                f"since {' and '.join(causes)}, within bounds. Lower the target or widen the bounds."
+                f"{spec.target} is out of reach. At most {dense_cost / self.least_cost:.4g}x is possible, "
+                f"since {' and '.join(causes)}, within bounds. Lower the target or widen the bounds.",
+                field="target",
             )
 
     def named_rates(self, given: float | dict[str, float], default: Array, field: str) -> Array:
@@ -91,8 +94,9 @@ class Space:
         for name in given:
             if name not in self.names:
                 raise SpecError(
-                    f"{field}: '{name}' is not a group.{suggest(name, self.names)} "
-                    f"The groups are {listing(self.names)}. They depend on structure and groups."
+                    f"'{name}' is not a group.{suggest(name, self.names)} "
+                    f"The groups are {listing(self.names)}. They depend on structure and groups.",
+                    field=field,
                 )
         return np.array([given.get(name, rate) for name, rate in zip(self.names, default, strict=True)])
 
@@ -272,5 +276,5 @@ def _allowed(decision: Decision, bounds: tuple[float, float], limit: int) -> Seq
     rates = [min(decision.rate(option), HIGHEST_RATE) for option in possible]
     within = [option for option, rate in zip(possible, rates, strict=True) if lowest - _TINY <= rate <= highest + _TINY]
     if not within and rates[-1] < lowest:
-        raise SpecError(f"bounds: {decision.name} can take no rate from {lowest:g} to {highest:g}. Widen them.")
+        raise SpecError(f"{decision.name} can take no rate from {lowest:g} to {highest:g}. Widen them.", field="bounds")
     return within or possible[-1:]

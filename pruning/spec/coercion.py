@@ -203,7 +203,7 @@ def read_document(text: str | Path, field: str) -> Any:
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         reason = " ".join(str(error).replace('in "<unicode string>", ', "at ").split())
         hint = " Quote a value that starts with *." if "alias" in reason else ""
-        raise SpecError(f"{field}: '{text}' does not read as YAML or JSON: {reason}.{hint}") from None
+        raise SpecError(f"'{text}' does not read as YAML or JSON: {reason}.{hint}", field=field) from None
 
 
 def read_rates(text: str | Path) -> tuple[dict[str, float], dict[str, float] | None]:
@@ -212,7 +212,7 @@ def read_rates(text: str | Path) -> tuple[dict[str, float], dict[str, float] | N
     try:
         return rates_in(document), trunk_in(document)
     except SpecError as error:
-        raise SpecError(f"rates: '{text}' {error}") from None
+        raise SpecError(f"'{text}' {error}", field="rates") from None
 
 
 def _parse(content: str) -> Any:

@@ -3,21 +3,38 @@
 import difflib
 import importlib
 import traceback
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 
 class EvopruneError(Exception):
-    """Base of every error that evoprune raises on purpose."""
+    """Base of every error that evoprune raises on purpose.
+
+    `field` is the spec's field that it is about, if any, and `detail` the message without that field's name.
+    """
+
+    def __init__(self, detail: str = "", *, field: str | None = None) -> None:
+        super().__init__(f"{field}: {detail}" if field else detail)
+        self.detail, self.field = detail, field
+        self.parts: list[EvopruneError] = []  # where it is about several fields
+
+    @property
+    def by_field(self) -> list[dict[str, str]]:
+        """As the API gives them. One of two parallel files, such as `data.source`, counts as its field."""
+        about_fields = (each for each in self.parts or [self] if each.field)
+        return [{"field": str(each.field).partition(".")[0], "detail": each.detail} for each in about_fields]
 
 
 class SpecError(EvopruneError, ValueError):
     """Bad input. The message names the cause and the way out."""
 
-    def __init__(self, message: str = "", parts: Sequence[str] = ()) -> None:
-        super().__init__(message)
-        self.parts = list(parts)  # of the message, where it is about several fields
+    @classmethod
+    def of(cls, parts: Sequence["SpecError"]) -> "SpecError":
+        error = cls(" ".join(map(str, parts)))
+        error.parts = list(parts)
+        return error
 
 
 class JobError(EvopruneError, RuntimeError):
@@ -30,6 +47,16 @@ class TransientError(JobError):
 
 class MemberLostError(JobError):
     """A worker process died without reporting an error, so the job is worth another attempt."""
+
+
+@contextmanager
+def about(field: str) -> Iterator[None]:
+    """Bad input in here is that field's, unless it names another. Its message stays as it is."""
+    try:
+        yield
+    except SpecError as error:
+        error.field = error.field or field
+        raise
 
 
 def describe(error: BaseException) -> str:

@@ -37,11 +37,11 @@ def existing_file(text: str | Path, field: str) -> Path:
         with path.open("rb") as file:
             empty = not file.read(1)
     except FileNotFoundError:
-        raise SpecError(f"{field}: the file '{text}' does not exist. Check the path.") from None
+        raise SpecError(f"the file '{text}' does not exist. Check the path.", field=field) from None
     except OSError as error:
-        raise SpecError(f"{field}: '{text}' cannot be read ({error.strerror}). Give a readable file.") from None
+        raise SpecError(f"'{text}' cannot be read ({error.strerror}). Give a readable file.", field=field) from None
     if empty:
-        raise SpecError(f"{field}: the file '{text}' is empty. Write or copy it again.")
+        raise SpecError(f"the file '{text}' is empty. Write or copy it again.", field=field)
     return path
 
 
@@ -130,8 +130,9 @@ class InputLimits:
     def check_model(self, size_bytes: int) -> None:
         if self.model_bytes is not None and size_bytes > self.model_bytes:
             raise SpecError(
-                f"model: it has {size_bytes:,} bytes, and this server takes {self.model_bytes:,}. "
-                "Give a smaller one, or have EVOPRUNE_MAX_MODEL_BYTES raised."
+                f"it has {size_bytes:,} bytes, and this server takes {self.model_bytes:,}. "
+                "Give a smaller one, or have EVOPRUNE_MAX_MODEL_BYTES raised.",
+                field="model",
             )
 
 
@@ -170,7 +171,7 @@ class Unpacker:
                 _unpack(path, folder, field, self._most_bytes)
             except (zipfile.BadZipFile, zlib.error, OSError, EOFError, RuntimeError) as error:
                 raise SpecError(
-                    f"{field}: '{path}' does not unpack ({error}). Zip it again, with no password."
+                    f"'{path}' does not unpack ({error}). Zip it again, with no password.", field=field
                 ) from None
             while [each.is_dir() for each in folder.iterdir()] == [True]:
                 (folder,) = folder.iterdir()
@@ -185,9 +186,10 @@ def _unpack(path: Path, folder: Path, field: str, most_bytes: int) -> None:
         limit = min(most_bytes, max(_SMALL_BYTES, _MOST_RATIO * path.stat().st_size))
         if size_bytes > min(limit, shutil.disk_usage(folder).free) or len(entries) > MOST_ENTRIES:
             raise SpecError(
-                f"{field}: '{path}' would unpack to {size_bytes:,} bytes in {len(entries):,} files. The limits are "
+                f"'{path}' would unpack to {size_bytes:,} bytes in {len(entries):,} files. The limits are "
                 f"{most_bytes:,} bytes, {_MOST_RATIO} times the zip's size, the free disk space and "
-                f"{MOST_ENTRIES:,} files. Give a smaller one, or run the job on the folder itself."
+                f"{MOST_ENTRIES:,} files. Give a smaller one, or run the job on the folder itself.",
+                field=field,
             )
         for entry in entries:
             entry.filename = entry.filename.replace("\\", "/")  # as some Windows tools write it
@@ -195,8 +197,9 @@ def _unpack(path: Path, folder: Path, field: str, most_bytes: int) -> None:
             outside = name.anchor or ".." in name.parts
             if outside or stat.S_ISLNK(entry.external_attr >> 16):
                 raise SpecError(
-                    f"{field}: '{entry.filename}' in '{path}' is a link or points outside its folder. "
-                    "Zip the folder itself, with links replaced by their files."
+                    f"'{entry.filename}' in '{path}' is a link or points outside its folder. "
+                    "Zip the folder itself, with links replaced by their files.",
+                    field=field,
                 )
             if not is_hidden(name.parts):
                 archive.extract(entry, folder)

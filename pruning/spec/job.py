@@ -225,11 +225,10 @@ class JobSpec(BaseModel):
         try:
             super().__init__(**values)
         except ValidationError as error:
-            problems: dict[tuple[Any, ...], str] = {}
+            problems: dict[tuple[Any, ...], SpecError] = {}
             for each in error.errors():  # A union type fails once for each of its members: the first will do.
                 problems.setdefault(each["loc"][:1], _explain(each))
-            parts = list(problems.values())
-            raise SpecError(" ".join(parts), parts) from None
+            raise SpecError.of(list(problems.values())) from None
 
     @model_validator(mode="before")
     @classmethod
@@ -391,10 +390,11 @@ def _asks_for_speed(values: dict[str, Any]) -> bool:
     return coercion.word(values["minimize"]) == "latency"
 
 
-def _explain(error: Mapping[str, Any]) -> str:
-    field = f"{error['loc'][0]}: " if error["loc"] else ""
+def _explain(error: Mapping[str, Any]) -> SpecError:
+    field = str(error["loc"][0]) if error["loc"] else None
     if error["type"] == "missing":
-        return f"{field}is required. {JobSpec.model_fields[error['loc'][0]].description}"
-    if error["type"] == "value_error":
-        return f"{field}{error['ctx']['error']}"
-    return f"{field}{error['msg']}, not {ascii(error['input'])[:80]}."
+        return SpecError(f"is required. {JobSpec.model_fields[error['loc'][0]].description}", field=field)
+    if error["type"] != "value_error":
+        return SpecError(f"{error['msg']}, not {ascii(error['input'])[:80]}.", field=field)
+    cause = error["ctx"]["error"]
+    return cause if field is None and isinstance(cause, SpecError) else SpecError(str(cause), field=field)

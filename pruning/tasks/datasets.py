@@ -113,7 +113,9 @@ def _is_word_level_text(inputs: DataInputs, model: nn.Module) -> bool:
 def _text_task(inputs: DataInputs, model: nn.Module, sets: dict[str, Examples]) -> Task:
     data = sets["data"]
     if inputs.own_score:
-        raise SpecError("score: takes arrays, not text. Give the token ids as x and y, or use a built-in metric.")
+        raise SpecError(
+            "takes arrays, not text. Give the token ids as x and y, or use a built-in metric.", field="score"
+        )
     for examples in sets.values():
         if type(examples.collator) is not type(data.collator):
             raise SpecError(f"{examples.source} is not text of the kind that data is. Give all in one form.")
@@ -185,10 +187,14 @@ def _scores_each_position(model: nn.Module, examples: Examples, sample: Tensor) 
 def _as_the_data_allows(spec: JobSpec, told: str | None, data: Examples) -> str | None:
     """Two tasks need more than arrays can say."""
     if told == "ranking" and data.groups is None:
-        raise SpecError("task: ranking takes a Hugging Face model and a table of queries and passages. Give outputs.")
+        raise SpecError(
+            "ranking takes a Hugging Face model and a table of queries and passages. Give outputs.", field="task"
+        )
     if told == "question-answering" and not isinstance(data.collator, QuestionCollator):
         if spec.task:
-            raise SpecError(f"task: {told} takes a Hugging Face model for it, and SQuAD's JSON. Give task: outputs.")
+            raise SpecError(
+                f"{told} takes a Hugging Face model for it, and SQuAD's JSON. Give task: outputs.", field="task"
+            )
         return None
     return told
 

@@ -76,7 +76,8 @@ def fitting_tasks(spec: JobSpec, told: str | None, outputs: Tensor, y: Tensor | 
     shape = f"[{', '.join(['n', *map(str, outputs.shape[1:])])}]"
     if y is None:
         raise SpecError(
-            f"task: {spec.task} does not fit the model's output, {shape}, with no labels. Drop task, or give outputs."
+            f"{spec.task} does not fit the model's output, {shape}, with no labels. Drop task, or give outputs.",
+            field="task",
         )
     raise SpecError(
         f"{source}: y is {list(y.shape)} ({str(y.dtype).removeprefix('torch.')}) and the model's output is "
@@ -105,7 +106,7 @@ def by_budgets(spec: JobSpec, fitting: list[Task], y: Tensor | None) -> Task:
 def text_task(spec: JobSpec, vocabulary_size: int, parallel: bool) -> Task:
     task = (Translation if parallel else LanguageModel)(vocabulary_size)
     if spec.task not in (None, task.name):
-        raise SpecError(f"task: plain text is for {task.name}, not {spec.task}. Drop task, or give arrays.")
+        raise SpecError(f"plain text is for {task.name}, not {spec.task}. Drop task, or give arrays.", field="task")
     if _foreign_metrics(spec, task):
         raise _wrong_metrics(spec, task)
     return task
@@ -121,8 +122,9 @@ def without_labels(spec: JobSpec, task: Task | None, source: str) -> SpecError:
         )
     remedy = "" if isinstance(task, Embedding) else ", or add the labels"
     return SpecError(
-        f"budget: {budget} needs labels, and {source} has none. Give one that compares with the dense model, such as "
-        f"{instead}{remedy}."
+        f"{budget} needs labels, and {source} has none. Give one that compares with the dense model, such as "
+        f"{instead}{remedy}.",
+        field="budget",
     )
 
 
@@ -158,6 +160,7 @@ def _wrong_metrics(spec: JobSpec, task: Task, hint: str = "") -> SpecError:
         name for name in dict.fromkeys([*task.metrics, *task.comparisons, *task.on_request]) if task.has_metric(name)
     ]
     return SpecError(
-        f"budget: {', '.join(_foreign_metrics(spec, task))} does not apply to {task.name}. "
-        f"Give a budget on {' or '.join(known)}, as in {suggested_budget(task, bool(task.metrics))}.{hint}"
+        f"{', '.join(_foreign_metrics(spec, task))} does not apply to {task.name}. "
+        f"Give a budget on {' or '.join(known)}, as in {suggested_budget(task, bool(task.metrics))}.{hint}",
+        field="budget",
     )

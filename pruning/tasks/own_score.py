@@ -35,7 +35,9 @@ class OwnScore:
         if score.numel() == rows:
             return score.numpy()
         if score.numel() != 1:
-            raise SpecError(f"score: it returned {score.numel()} numbers for {rows} rows. Return one, or one per row.")
+            raise SpecError(
+                f"it returned {score.numel()} numbers for {rows} rows. Return one, or one per row.", field="score"
+            )
         blocks = min(_BLOCKS, rows)
         block = torch.arange(rows) % blocks
         left_out = torch.cat([self._call(outputs, y, block != each) for each in range(blocks)])
@@ -48,7 +50,9 @@ class OwnScore:
         try:
             return torch.as_tensor(self.function(*arguments), dtype=torch.float64).flatten()
         except Exception as error:
-            raise SpecError(f"score: it raised {describe(error)}. It is called as score(outputs, y).") from error
+            raise SpecError(
+                f"it raised {describe(error)}. It is called as score(outputs, y).", field="score"
+            ) from error
 
 
 class NestedOutputs:

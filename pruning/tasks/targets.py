@@ -44,7 +44,7 @@ def find_classes(
         and not (spec.classes or pretrained.label_names())
         and None in map(number, labels)
     ):
-        raise SpecError("classes: the model has no names for its tags. Give them, in the order of its outputs.")
+        raise SpecError("the model has no names for its tags. Give them, in the order of its outputs.", field="classes")
     numbers = {number(label) for label in labels}
     if width == 1 and None not in numbers and not numbers <= {0, 1} and not spec.classes:
         return None

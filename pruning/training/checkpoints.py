@@ -106,7 +106,8 @@ def build_retrained(
         if is_out_of_memory(error):
             raise
         raise SpecError(
-            f"epochs: the model could not be trained ({describe(error)}). Make it differentiable, or drop epochs."
+            f"the model could not be trained ({describe(error)}). Make it differentiable, or drop epochs.",
+            field="epochs",
         ) from error
     started = time.time()
     write_tensors(quantizer.finished(tensors | _stored(trained, member), was_trained=True), path)

@@ -122,8 +122,9 @@ class Attempt(threading.Thread):
             paths[field] = local_path(file, code=field == "model" and parse_model(spec.model).is_code)
             if not self._fetch(Stored(file_key(file.id), file.size_bytes, file.sha256), folder / paths[field]):
                 raise JobError(
-                    f"{field}: the store's copy of '{file.name}' does not match the SHA-256 of its upload. Restore it "
-                    f"and resume the job, or DELETE /v1/files/{file.id} and submit the job again."
+                    f"the store's copy of '{file.name}' does not match the SHA-256 of its upload. Restore it "
+                    f"and resume the job, or DELETE /v1/files/{file.id} and submit the job again.",
+                    field=field,
                 )
         if snapshot := self._queue.snapshot(self.claim):
             (folder / SNAPSHOT_FOLDER).mkdir()

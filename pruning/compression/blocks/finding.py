@@ -67,7 +67,7 @@ def find_blocks(inspected: InspectedModel, weights: list[Weight]) -> tuple[list[
             return finder.blocks(), finder.reasons
     except Exception as error:  # The user's code can fail in any way.
         raise SpecError(
-            f"structure: the model's blocks could not be followed ({describe(error)}). Try structure: channels."
+            f"the model's blocks could not be followed ({describe(error)}). Try structure: channels.", field="structure"
         ) from error
 
 

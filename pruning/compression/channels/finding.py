@@ -212,7 +212,8 @@ def _traced(model: nn.Module, sample: Examples, layers: set[str]) -> tuple[Trace
                 break
     except Exception as error:
         raise SpecError(
-            f"structure: the model's channels could not be followed ({describe(error)}). Try structure: weights."
+            f"the model's channels could not be followed ({describe(error)}). Try structure: weights.",
+            field="structure",
         ) from error
     return tracer, parts
 

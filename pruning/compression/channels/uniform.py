@@ -49,8 +49,9 @@ def stated_by_config(dense: DenseModel, widths: dict[ChannelSet, list[int]]) -> 
                 break
     if not families:
         raise SpecError(
-            "uniform_widths: this model's config cannot state a narrower shape for any of its layers. Drop it, and "
-            "open the result with load.py."
+            "this model's config cannot state a narrower shape for any of its layers. Drop it, and "
+            "open the result with load.py.",
+            field="uniform_widths",
         )
     return families
 
@@ -59,7 +60,7 @@ class _Config:
     def __init__(self, dense: DenseModel) -> None:
         model: Any = dense.source.build()
         if not is_hugging_face(model):
-            raise SpecError("uniform_widths: applies to a Hugging Face model, and this is none. Drop it.")
+            raise SpecError("applies to a Hugging Face model, and this is none. Drop it.", field="uniform_widths")
         self._model_class, self._state = type(model), dense.state
         self._config = model.config
         self._values: dict[str, Any] = self._config.to_dict()

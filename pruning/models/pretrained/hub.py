@@ -50,11 +50,13 @@ def download(name: str, revision: str | None = None) -> Path:
     except Exception as error:
         if is_transient(error):
             raise TransientError(
-                f"model: {shown} could not be fetched just now ({describe(error)}). Check the network, and try again."
+                f"{shown} could not be fetched just now ({describe(error)}). Check the network, and try again.",
+                field="model",
             ) from None
         raise SpecError(
-            f"model: {shown} could not be fetched ({describe(error)}). Check the id, the revision and HF_TOKEN. "
-            "A folder is given by its path, without hf:."
+            f"{shown} could not be fetched ({describe(error)}). Check the id, the revision and HF_TOKEN. "
+            "A folder is given by its path, without hf:.",
+            field="model",
         ) from None
     return folder
 
@@ -95,15 +97,20 @@ def checked_config(folder: Path, shown: str) -> dict[str, Any]:
         shards = [shard for index in folder.glob("*.index.json") for shard in shard_names(index)]
     except (OSError, ValueError, TypeError) as error:
         raise SpecError(
-            f"model: '{shown}' is no whole Hugging Face folder ({describe(error)}). Give one with config.json, as "
-            "save_pretrained writes it. For your own code, write FILE.py:callable or PROJECT.zip:FILE.py:callable."
+            f"'{shown}' is no whole Hugging Face folder ({describe(error)}). Give one with config.json, as "
+            "save_pretrained writes it. For your own code, write FILE.py:callable or PROJECT.zip:FILE.py:callable.",
+            field="model",
         ) from None
     if any(Path(shard).name != shard for shard in shards) or (folder / "adapter_config.json").exists():
-        raise SpecError(f"model: '{shown}' needs weights from outside its folder. Merge them, and use save_pretrained.")
+        raise SpecError(
+            f"'{shown}' needs weights from outside its folder. Merge them, and use save_pretrained.", field="model"
+        )
     # The keys of label2id are the user's class names, and one may well be "file".
     for key, value in _entries({key: value for key, value in settings.items() if key != "label2id"}):
         if (key in _REFUSED and value) or (_IMPLEMENTATION.fullmatch(key) and value not in (None, "eager", "sdpa")):
-            raise SpecError(f"model: '{shown}' sets {key} in config.json. Give the plain model, without that setting.")
+            raise SpecError(
+                f"'{shown}' sets {key} in config.json. Give the plain model, without that setting.", field="model"
+            )
     return settings
 
 

@@ -125,7 +125,8 @@ class HuggingFace(Pretrained):
                 return getattr(transformers, auto_class).from_pretrained(self._safe_folder.name, **LOCAL_ONLY)
             except Exception as error:
                 raise SpecError(
-                    f"model: {auto_class} cannot open it ({describe(error)}). Save it again with save_pretrained."
+                    f"{auto_class} cannot open it ({describe(error)}). Save it again with save_pretrained.",
+                    field="model",
                 ) from error
 
     @cached_property

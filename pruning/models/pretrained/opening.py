@@ -40,7 +40,7 @@ def open_folder(folder: Path, spec: JobSpec, needs_weights: bool) -> tuple[nn.Mo
     unknown = [name for name in spec.model_args if name != "dtype"]
     if unknown:
         raise SpecError(
-            f"model_args: a Hugging Face model takes only dtype, as in bfloat16. Remove {listing(unknown)}."
+            f"a Hugging Face model takes only dtype, as in bfloat16. Remove {listing(unknown)}.", field="model_args"
         )
     sentences = SentenceEmbedder.read(folder, spec.model)
     folder = folder / sentences.transformer if sentences else folder
@@ -53,7 +53,7 @@ def open_folder(folder: Path, spec: JobSpec, needs_weights: bool) -> tuple[nn.Mo
             model, found = kind.from_pretrained(folder, ignore_mismatched_sizes=True, **options)
         except Exception as error:
             raise SpecError(
-                f"model: '{spec.model}' does not open ({describe(error)}). Check that its files are whole."
+                f"'{spec.model}' does not open ({describe(error)}). Check that its files are whole.", field="model"
             ) from error
     faulty, pretrained = left_random(found), HuggingFace.of(model, folder)
     if embeds:
@@ -62,8 +62,9 @@ def open_folder(folder: Path, spec: JobSpec, needs_weights: bool) -> tuple[nn.Mo
         faulty = [name for name in faulty if name not in untrained]
     if needs_weights and faulty:
         raise SpecError(
-            f"model: in '{spec.model}', {listing(faulty)} are missing or have the wrong shape, so they would be "
-            "random. Give a model that was trained for this task."
+            f"in '{spec.model}', {listing(faulty)} are missing or have the wrong shape, so they would be "
+            "random. Give a model that was trained for this task.",
+            field="model",
         )
     return model, pretrained
 
@@ -101,8 +102,9 @@ def _class_name(transformers: Any, settings: dict[str, Any], spec: JobSpec, is_e
     known = {kind: getattr(tables, table).get(model_type) for kind, table in _AUTO_CLASSES.items()}
     if not any(known.values()):
         raise SpecError(
-            f"model: '{spec.model}' is of the type '{model_type}', which transformers does not know, and its own code "
-            "is never run. Update transformers, or build it in your own FILE.py:callable."
+            f"'{spec.model}' is of the type '{model_type}', which transformers does not know, and its own code "
+            "is never run. Update transformers, or build it in your own FILE.py:callable.",
+            field="model",
         )
     classes = {kind: {each} if isinstance(each, str) else set(each or ()) for kind, each in known.items()}
     saved_kind = next((kind for kind in classes if classes[kind] & set(saved_as)), None)
@@ -120,8 +122,9 @@ def _class_name(transformers: Any, settings: dict[str, Any], spec: JobSpec, is_e
     elif spec.task and known[kind := _BY_TASK.get(spec.task, "AutoModelForSequenceClassification")]:
         return kind, False  # The config names no class that fits, so the user's word decides.
     raise SpecError(
-        f"model: '{spec.model}' is a {listing(saved_as) or model_type}, whose outputs no labels score. Give a budget "
-        "such as output-error:5%, or task: embedding with cosine:0.02abs. If it has a trained head, name its task."
+        f"'{spec.model}' is a {listing(saved_as) or model_type}, whose outputs no labels score. Give a budget "
+        "such as output-error:5%, or task: embedding with cosine:0.02abs. If it has a trained head, name its task.",
+        field="model",
     )
 
 

@@ -48,13 +48,14 @@ class SentenceEmbedder:
             kinds = [_kind(each) for each in modules]
             if kinds[:2] != ["Transformer", "Pooling"] or set(kinds[2:]) - {"Dense", "Normalize", "Dropout"}:
                 raise SpecError(
-                    f"model: '{shown}' is made of {', '.join(kinds)}. Give one with a Transformer and a Pooling, and "
-                    "then only Dense and Normalize; or build it in your own FILE.py:callable, with task: outputs."
+                    f"'{shown}' is made of {', '.join(kinds)}. Give one with a Transformer and a Pooling, and "
+                    "then only Dense and Normalize; or build it in your own FILE.py:callable, with task: outputs.",
+                    field="model",
                 )
             return cls._of(folder, modules)
         except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
             raise SpecError(
-                f"model: '{shown}' is no whole sentence-transformers folder ({describe(error)}). Save it again."
+                f"'{shown}' is no whole sentence-transformers folder ({describe(error)}). Save it again.", field="model"
             ) from None
 
     @classmethod

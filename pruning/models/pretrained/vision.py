@@ -23,7 +23,9 @@ class VisionModel:
         library = require(self.library, "vision", f"{self.library}:{self.name}")
         known = library.list_models() if self.library == "timm" else library.models.list_models()
         if self.name.partition(".")[0].lower() not in known:
-            raise SpecError(f"model: {self.library} has no '{self.name}'.{suggest(self.name, known)} Check the name.")
+            raise SpecError(
+                f"{self.library} has no '{self.name}'.{suggest(self.name, known)} Check the name.", field="model"
+            )
         try:
             if self.library == "timm":
                 return library.create_model(self.name, pretrained=pretrained, **self.arguments)
