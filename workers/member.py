@@ -33,6 +33,9 @@ def _serve(connection: Connection, device: str, scratch: Path, memory: int) -> N
     from evoprune.pruning.runtime.pool import Worker
     from evoprune.workers.shared import map_results
 
+    if not connection.poll():  # The parent is still busy, and the first optimizer would import this.
+        import torch._dynamo
+
     warnings: list[str] = []
 
     def start(import_path: list[str], members: int, decisions: int) -> tuple[Worker, Any]:

@@ -23,6 +23,7 @@ from evoprune.pruning.tasks.budgets import BudgetCheck
 from evoprune.pruning.tasks.scores import Array, Scores
 from evoprune.pruning.training.checkpoints import Checkpoint, build_retrained
 from evoprune.pruning.training.retraining import Retraining
+from evoprune.pruning.training.teacher_outputs import record_outputs
 
 Status = Literal["recovered", "missed", "diverged"]
 _VERBS = {"recovered": "recovered", "missed": "did not recover", "diverged": "diverged"}
@@ -103,6 +104,8 @@ class Rounds:
         # Classic prunes to the end of the budget and no further, as it was published.
         context, step = self._context, 0.0 if self._spec.search == "classic" else FIRST_STEP
         dense_cost = self._compression.dense_cost
+        if self._spec.epochs >= 1:
+            record_outputs(self._pool, len(self._workload.splits["train"]))
         self._begin(1)
         first = found = self._find(replace(context, reach=math.exp(-step)), self._next_cost(dense_cost, None))
         start = base = self._refit(None, context.space.recipe_at(first.point, first.cost * math.exp(step)), "start")

@@ -18,18 +18,17 @@ from evoprune.pruning.compression.member import Member
 from evoprune.pruning.compression.quantization.quantizer import Quantizer
 from evoprune.pruning.data.examples import Batch, Rows
 from evoprune.pruning.models.loading import DenseModel
-from evoprune.pruning.models.outputs import Outputs, concatenated, moved, tensor_at
+from evoprune.pruning.models.outputs import moved, tensor_at
 from evoprune.pruning.models.precision import in_bfloat16
 from evoprune.pruning.models.weights import NORMS, Weight, matches
 from evoprune.pruning.runtime.clock import Deadline
-from evoprune.pruning.runtime.memory import tensor_bytes
-from evoprune.pruning.runtime.placement import HOST
 from evoprune.pruning.runtime.replica import Replica
 from evoprune.pruning.runtime.workload import Workload
 from evoprune.pruning.spec.job import JobSpec
 from evoprune.pruning.training.distillation import trains_in_bfloat16
 from evoprune.pruning.training.loop import FixedMasks, Schedule, Step, adamw, tracking_statistics, typical_size
 from evoprune.pruning.training.student import Block, Training, train_student
+from evoprune.pruning.training.teacher_outputs import recorded_outputs
 
 # These were tuned on the workloads of benchmarks/retraining.py.
 _LABEL_SHARE = 0.3
@@ -39,7 +38,6 @@ _DECAY = 0.03  # times the relative rate. It drains weights that do little, so t
 _WARM_UP, _DECAY_FROM = 0.05, 0.4
 _REFIT_BELOW = 15  # Rate times steps. Training that can move weights further chooses them better than a refit does.
 
-_TEACHER_BYTES = 1 << 28
 _IDLE_FROM, _IDLE_HALVINGS = 0.6, 4
 
 
@@ -167,7 +165,7 @@ def _steps(replica: Replica, settings: Retraining, bfloat16: bool) -> Iterator[S
     workload, device = replica.workload, replica.worker.device
     task, examples = workload.task, workload.splits["train"]
     replica.teacher.reset()
-    known = _teacher_outputs(replica) if settings.epochs >= 1 else None
+    known = recorded_outputs(replica)
 
     def loss_on(whole: Batch, numbers: Rows, rows: slice) -> Tensor:
         batch = whole[rows].to(device)
@@ -189,23 +187,6 @@ def _steps(replica: Replica, settings: Retraining, bfloat16: bool) -> Iterator[S
             batch = examples.collator.batch(examples, numbers)
             loss = partial(loss_on, batch, numbers)
             yield Step.whole(loss) if is_whole else Step(len(batch.x), loss)
-
-
-@torch.no_grad()
-def _teacher_outputs(replica: Replica) -> Outputs | None:
-    """For all rows of `train` in their order, where each row's are small and of one shape."""
-    if None in replica.workload.divergence.axes.values():  # Such an output belongs to its whole batch.
-        return None
-    examples = replica.workload.splits["train"]
-    one = [output[0] for output in next(replica.teacher.outputs("probe"))]
-    if examples.running or any(each.dim() > 1 for each in one) or tensor_bytes(one) * len(examples) > _TEACHER_BYTES:
-        return None
-    batches = examples.batches(replica.workload.plan.batch_size).divided(replica.data.most_rows)
-    forward = replica.teacher.forward_for("train")
-    parts = [moved(forward(batch.x.to(replica.worker.device)), HOST) for batch in batches]
-    if len({tuple(each.shape[1:] for each in part) for part in parts}) > 1:
-        return None
-    return tuple(output[batches.order().argsort()] for output in concatenated(parts))
 
 
 class _IdleEntries(Constraint):
