@@ -52,6 +52,15 @@ def over_job_file(text: str | Path | None, given: dict[str, Any]) -> dict[str, A
     return values | given
 
 
+def has_goal(values: dict[str, Any]) -> bool:
+    return any(map(values.get, ("budget", "target", "rates")))
+
+
+def with_some_goal(values: dict[str, Any]) -> dict[str, Any]:
+    """For a check, which needs none. It is a target that any model can be given."""
+    return values if has_goal(values) else values | {"target": "50%"}
+
+
 def _is_path(model: str) -> bool:
     try:
         return parse_model(model).is_path

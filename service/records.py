@@ -23,6 +23,8 @@ class FileRecord(Record):
     size_bytes: int
     sha256: str
     created_at: Time
+    pinned: bool = False
+    expires_at: Time | None = None
 
 
 class ArtifactRecord(Record):
@@ -40,11 +42,19 @@ class Job(Record):
     phase: str | None
     message: str
     waiting_for: str | None = None
+    place: int | None = None
     progress: dict[str, Any]
     attempt: int
     error: str | None
     error_kind: ErrorKind | None
+    error_field: str | None = None
     has_snapshot: bool = False
+    priority: int = 0
+    pinned: bool = False
+    webhook: str | None = None
+    webhook_status: str | None = None
+    stored_bytes: int = 0
+    file_names: dict[str, str] = {}
     spec: dict[str, Any]
     resolved_spec: dict[str, Any] | None = None
     report: dict[str, Any] | None
@@ -52,10 +62,47 @@ class Job(Record):
     created_at: Time
     started_at: Time | None
     finished_at: Time | None
+    expires_at: Time | None = None
 
     @property
     def ended(self) -> bool:
         return self.status not in ACTIVE
+
+
+class Check(Record):
+    """A job's first step alone. `findings` is what `evoprune check --json` prints."""
+
+    id: str
+    status: Status
+    message: str
+    error: str | None
+    error_kind: ErrorKind | None
+    error_field: str | None
+    findings: dict[str, Any] | None
+
+    @classmethod
+    def of(cls, job: Job) -> "Check":
+        return cls(**dict(job), findings=job.report)
+
+
+class AttemptRecord(Record):
+    number: int
+    devices: list[str]
+    started_at: Time
+    finished_at: Time | None
+    message: str | None
+
+
+class Usage(Record):
+    """What an owner has, and may have. A limit of None is no limit."""
+
+    owner: str
+    stored_bytes: int
+    max_stored_bytes: int | None
+    devices: int
+    max_devices: int | None
+    expire_days: float | None
+    webhook_hosts: list[str]
 
 
 class EventRecord(Record):
@@ -76,7 +123,7 @@ class KeyRecord(Record):
     revoked_at: Time | None
 
 
-class WorkerRecord(Record):
+class DeviceRecord(Record):
     id: str
     host: str
     device: str

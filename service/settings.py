@@ -19,6 +19,10 @@ class Settings(BaseSettings):
     log_format: Literal["json", "text"] | None = None
     share_hub_login: bool = False  # with the jobs that bring no token of their own, on a server with keys
 
+    webhook_hosts: str = ""  # HOST or HOST:PORT, joined by commas
+    expire_days: float | None = Field(None, gt=0, le=100_000)
+
+    turn_seconds: float = Field(30.0, ge=0)  # that a job runs before it may have to give way
     lease_seconds: float = Field(30.0, ge=1)
     progress_seconds: float = Field(2 * _HOUR, gt=0)
     max_attempts: int = Field(10, ge=1)  # in a row, without a newer snapshot
@@ -34,7 +38,12 @@ class Settings(BaseSettings):
     max_generations: int = Field(10**6, ge=0)
     max_job_memory_bytes: ByteSize = Field(default_factory=lambda: ByteSize(0.9 * psutil.virtual_memory().total))
     max_job_seconds: float = Field(7 * 24 * _HOUR, gt=0)
-    max_queued_jobs: int = Field(1000, ge=1)  # of one owner
+    max_check_seconds: float = Field(600.0, gt=0)
+
+    # For each owner. `evoprune owners set` replaces the last two for one.
+    max_queued_jobs: int = Field(1000, ge=1)
+    max_devices: int | None = Field(None, ge=1)
+    max_stored_bytes: ByteSize | None = None
 
     def __init__(self, **values: Any) -> None:
         try:
@@ -42,6 +51,10 @@ class Settings(BaseSettings):
         except ValidationError as error:
             faults = (f"{variable(str(each['loc'][0]))}: {each['msg']}." for each in error.errors())
             raise SpecError(f"{' '.join(faults)} Correct it or unset it.") from None
+
+    @property
+    def expire_seconds(self) -> float | None:
+        return self.expire_days and self.expire_days * 24 * _HOUR
 
     def pause_seconds(self, failures: int) -> float:
         """After this many passing errors in a row. By default ten attempts span about half an hour."""

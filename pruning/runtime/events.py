@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 Phase = Literal["check", "calibrate", "search", "retrain", "verify", "export"]
-Kind = Literal["phase", "estimate", "generation", "training", "round", "rung", "warning"]
+Kind = Literal["phase", "estimate", "generation", "training", "round", "rung", "warning", "status"]
 
 
 @dataclass(frozen=True)

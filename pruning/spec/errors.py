@@ -50,7 +50,7 @@ class MemberLostError(JobError):
 
 
 @contextmanager
-def about(field: str) -> Iterator[None]:
+def about(field: str | None) -> Iterator[None]:
     """Bad input in here is that field's, unless it names another. Its message stays as it is."""
     try:
         yield

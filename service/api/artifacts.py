@@ -7,12 +7,26 @@ from typing import Annotated
 
 from fastapi import APIRouter, Header, HTTPException, Request, Response
 from fastapi.responses import StreamingResponse
+from pydantic import BaseModel
 
 from evoprune.service.api.context import Service
+from evoprune.service.storage.keys import Keys
 
 router = APIRouter(prefix="/v1/jobs/{job_id}/artifacts", tags=["artifacts"])
 _RANGE = re.compile(r"bytes=([0-9]{0,19})-([0-9]{0,19})")
 OptionalHeader = Annotated[str | None, Header()]
+
+
+class Ticket(BaseModel):
+    ticket: str
+
+
+@router.post("/{name:path}")
+def create_ticket(service: Service, job_id: str, name: str) -> Ticket:
+    """For a minute, this address then opens with `?ticket=` and no key, as a browser's download needs."""
+    service.jobs.artifact(job_id, name)
+    path = f"{router.prefix.format(job_id=job_id)}/{name}"
+    return Ticket(ticket=Keys(service.backends.engine).create_ticket(service.owner, path))
 
 
 @router.head("/{name:path}", include_in_schema=False)

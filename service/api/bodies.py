@@ -28,7 +28,7 @@ class SmallBodies:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http" and ("\0" in scope["path"] or re.search(rb"%00|\0", scope["query_string"])):
             return await problem(422, "The address holds a NUL character. Remove it.")(scope, receive, send)
-        if scope["type"] != "http" or scope["method"] != "POST" or scope["path"] == "/v1/files":
+        if scope["type"] != "http" or scope["method"] not in ("POST", "PATCH") or scope["path"] == "/v1/files":
             return await self._app(scope, receive, send)
         if isinstance(body := await self._read(Request(scope, receive)), Response):
             return await body(scope, receive, send)

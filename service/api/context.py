@@ -26,13 +26,16 @@ class Context:
 class Caller(Context):
     """One request's view, which holds only its owner's files and jobs."""
 
+    owner: str
     files: Files
     jobs: Jobs
+    checks: Jobs
 
 
 async def _caller(request: Request, _: Annotated[object, Depends(_BEARER)]) -> Caller:
     context, owner = request.app.state.context, request.state.owner
-    return Caller(**vars(context), files=context.backends.files(owner), jobs=context.backends.jobs(owner))
+    jobs, checks = context.backends.jobs(owner), context.backends.jobs(owner, "check")
+    return Caller(**vars(context), owner=owner, files=context.backends.files(owner), jobs=jobs, checks=checks)
 
 
 Service = Annotated[Caller, Depends(_caller)]

@@ -2,7 +2,7 @@
 
 from urllib.parse import urlsplit
 
-from fastapi import Response
+from fastapi import Request, Response
 from fastapi.concurrency import run_in_threadpool
 from sqlalchemy.exc import SQLAlchemyError
 from starlette.datastructures import Headers
@@ -55,6 +55,8 @@ class Guard:
             return None
         scheme, _, secret = headers.get("authorization", "").partition(" ")
         state["owner"] = self._keys.owner_of(secret.strip()) if scheme.lower() == "bearer" else None
+        if not secret and scope["method"] in ("GET", "HEAD") and (ticket := Request(scope).query_params.get("ticket")):
+            state["owner"] = self._keys.owner_of_ticket(ticket, scope["path"])
         fault = "The API key is unknown or revoked." if secret else "This server needs an API key."
         detail = f"{fault} Send one from `evoprune keys create` as Authorization: Bearer KEY, or set EVOPRUNE_API_KEY."
         return None if state["owner"] else problem(401, detail, {"WWW-Authenticate": "Bearer"})

@@ -1,56 +1,38 @@
 """/v1/jobs"""
 
-import json
 from typing import Annotated
 
 from fastapi import APIRouter, Header, Query, Response
+from pydantic import BaseModel
 
 from evoprune.pruning.report.summary import Summary, summarize
-from evoprune.pruning.spec.errors import SpecError
-from evoprune.pruning.spec.job import JobSpec
-from evoprune.service.api.bodies import json_depth
-from evoprune.service.api.context import After, Caller, Limit, Service
-from evoprune.service.hub import TOKEN_HEADER, checked_token, own_token
-from evoprune.service.records import Job, Page, Status
+from evoprune.service.api.admitting import HubToken, admit
+from evoprune.service.api.context import After, Limit, Service
+from evoprune.service.hub import checked_token
+from evoprune.service.records import AttemptRecord, Job, Page, Status
 from evoprune.service.storage.rows import NotFoundError
-from evoprune.service.submissions import check_limits, submitted_files, with_hub_commit
+from evoprune.service.submission import Priority, Submission
 
 router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
-_TOKEN_HELP = "Your Hugging Face token, for a private or gated model. It is erased when the job ends."
-HubToken = Annotated[str | None, Header(alias=TOKEN_HEADER, description=_TOKEN_HELP)]
+
+
+class JobChange(BaseModel, extra="forbid"):
+    priority: Priority | None = None
+    pinned: bool | None = None
 
 
 @router.post("", status_code=201)
 def submit_job(
     service: Service,
-    spec: JobSpec,
+    submission: Submission,
     response: Response,
     idempotency_key: Annotated[str | None, Header(min_length=1, max_length=255)] = None,
     hub_token: HubToken = None,
 ) -> Job:
     """The job spec, with an uploaded file's id wherever a path would stand, as in `"model": "FILE_ID:lenet5"`."""
-    try:
-        json.dumps(vars(spec), allow_nan=False, ensure_ascii=False).encode()
-        depth = json_depth(spec.model_dump_json(exclude_defaults=True).encode())  # Some fields take JSON as text.
-    except (ValueError, RecursionError):
-        raise SpecError("The spec holds NaN, broken Unicode or too deep a nesting. Send plain JSON.") from None
-    if depth > (settings := service.backends.settings).max_json_depth:
-        raise SpecError(f"The spec is nested too deeply: {settings.limit('max_json_depth')}. Flatten it.")
-    if (job := service.jobs.earlier(spec, idempotency_key)) is None:  # Its files may be gone by now.
-        files = submitted_files(spec, service.files, service.allow_code)
-        check_limits(spec, files, settings)
-        hub_token = checked_token(hub_token)
-        pinned = with_hub_commit(spec, lambda: hub_token or _operators_token(service))
-        file_ids = [file.id for file in files.values()]
-        job = service.jobs.submit(spec, file_ids, idempotency_key, pinned=pinned, hub_token=hub_token)
+    job = admit(service, service.jobs, submission, hub_token, idempotency_key)
     response.headers["Location"] = f"{router.prefix}/{job.id}"
     return job
-
-
-def _operators_token(service: Caller) -> str | None:
-    """Only where the job itself would get it: a commit would give away that a private model exists."""
-    shared = service.backends.hub_folder(service.jobs.owner, has_token=False) is None
-    return own_token() if shared else None
 
 
 @router.get("")
@@ -59,7 +41,9 @@ def list_jobs(
     after: After = None,
     limit: Limit = 100,
     status: Status | None = None,
-    search: Annotated[str, Query(max_length=4096, description="A part of the name or the id.")] = "",
+    search: Annotated[
+        str, Query(max_length=4096, description="A part of the name, or six or more characters of the id.")
+    ] = "",
     reports: Annotated[bool, Query(description="False leaves each job's report out.")] = True,
 ) -> Page[Job]:
     """Newest first."""
@@ -69,6 +53,18 @@ def list_jobs(
 @router.get("/{job_id}")
 def get_job(service: Service, job_id: str) -> Job:
     return service.jobs.get(job_id)
+
+
+@router.patch("/{job_id}")
+def change_job(service: Service, job_id: str, change: JobChange) -> Job:
+    """Its priority among your queued jobs, or whether it and its files are kept from expiring."""
+    return service.jobs.change(job_id, change.priority, change.pinned)
+
+
+@router.get("/{job_id}/attempts")
+def list_attempts(service: Service, job_id: str) -> Page[AttemptRecord]:
+    """Each time that it ran, on which devices, and how that ended."""
+    return Page(data=service.jobs.attempts(job_id), has_more=False)
 
 
 @router.get("/{job_id}/summary")

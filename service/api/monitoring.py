@@ -13,9 +13,9 @@ from sqlalchemy import Engine, func, select
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from evoprune.service.api.context import After, Limit, Service
-from evoprune.service.records import STATUSES, Page, WorkerRecord
-from evoprune.service.storage.tables import jobs, orphans
-from evoprune.service.storage.workers import list_workers
+from evoprune.service.records import STATUSES, DeviceRecord, Page
+from evoprune.service.storage.devices import list_devices
+from evoprune.service.storage.tables import jobs, orphans, webhooks
 
 log = logging.getLogger(__name__)
 router = APIRouter(tags=["operations"])
@@ -44,10 +44,10 @@ def metrics(request: Request, _: Service) -> Response:
 
 
 @router.get("/v1/workers")
-def workers(service: Service, after: After = None, limit: Limit = 1000) -> Page[WorkerRecord]:
+def workers(service: Service, after: After = None, limit: Limit = 1000) -> Page[DeviceRecord]:
     """The devices of all live schedulers, by id. Other owners' jobs are not named."""
     with service.backends.engine.connect() as connection:
-        rows = [each for each in list_workers(connection, service.jobs.owner) if each.id > (after or "")]
+        rows = [each for each in list_devices(connection, service.owner) if each.id > (after or "")]
     return Page(data=rows[:limit], has_more=len(rows) > limit)
 
 
@@ -57,16 +57,19 @@ class _FromDatabase(Collector):
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         with self._engine.connect() as connection:
-            rows = connection.execute(select(jobs.c.status, func.count()).group_by(jobs.c.status))
+            rows = connection.execute(select(jobs.c.status, func.count()).filter_by(kind="job").group_by(jobs.c.status))
             counts = dict.fromkeys(STATUSES, 0) | {status: count for status, count in rows}  # noqa: C416
-            devices = [each.status for each in list_workers(connection)]
-            noted = connection.execute(select(func.count()).select_from(orphans)).scalar_one()
+            devices = [each.status for each in list_devices(connection)]
+            noted, unsent = (
+                connection.execute(select(func.count()).select_from(each)).scalar_one() for each in (orphans, webhooks)
+            )
         for name, values in {"jobs": counts, "devices": {s: devices.count(s) for s in ("free", "busy")}}.items():
             gauge = GaugeMetricFamily(f"evoprune_{name}", f"All {name}, by status.", labels=["status"])
             for status, count in values.items():
                 gauge.add_metric([status], count)
             yield gauge
         yield GaugeMetricFamily("evoprune_orphans", "Prefixes in the store that wait to be removed.", noted)
+        yield GaugeMetricFamily("evoprune_webhooks", "Webhooks that wait to be sent.", unsent)
 
 
 def new_registry(engine: Engine) -> CollectorRegistry:

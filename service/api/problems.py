@@ -2,7 +2,6 @@
 
 import json
 import logging
-import re
 from collections.abc import Mapping
 from http import HTTPStatus
 from typing import Any
@@ -14,23 +13,23 @@ from sqlalchemy.exc import SQLAlchemyError
 from starlette.exceptions import HTTPException
 
 from evoprune.pruning.spec.errors import EvopruneError, SpecError
-from evoprune.pruning.spec.job import JobSpec
-from evoprune.service.storage.rows import ConflictError, NotFoundError, QueueFullError
+from evoprune.service.admission import CodeRefusedError
+from evoprune.service.storage.rows import ConflictError, NotFoundError, QueueFullError, QuotaError
 from evoprune.service.storage.store import DiskFullError, StoreError
-from evoprune.service.submissions import CodeRefusedError
 
 log = logging.getLogger(__name__)
 PROBLEM = "application/problem+json"
-_ABOUT = re.compile(rf"({'|'.join(JobSpec.model_fields)}|hub_token)(?:\.source|\.target)?: (.*)", re.DOTALL)
-_STATUSES = {
-    SpecError: 422,
-    CodeRefusedError: 403,
-    NotFoundError: 404,
-    ConflictError: 409,
-    QueueFullError: 429,
-    StoreError: 503,
-    DiskFullError: 507,
+_REFUSALS: dict[type[EvopruneError], tuple[int, str]] = {
+    SpecError: (422, "bad-input"),
+    CodeRefusedError: (403, "code-refused"),
+    NotFoundError: (404, "not-found"),
+    ConflictError: (409, "conflict"),
+    QuotaError: (413, "quota"),
+    QueueFullError: (429, "queue-full"),
+    StoreError: (503, "store"),
+    DiskFullError: (507, "disk-full"),
 }
+_CODES = {401: "key", 403: "forbidden", 404: "not-found", 413: "too-large", 503: "database", 507: "disk-full"}
 
 
 class FieldError(BaseModel):
@@ -42,6 +41,7 @@ class Problem(BaseModel):
     type: str = "about:blank"
     title: str
     status: int
+    code: str = Field(description="What kind of refusal it is, for programs. The wording of `detail` may change.")
     detail: str
     errors: list[FieldError] = Field([], description="The parts of `detail` that are about fields of a job spec.")
 
@@ -49,11 +49,17 @@ class Problem(BaseModel):
 def problem(
     status: int, detail: str, headers: Mapping[str, str] | None = None, cause: BaseException | None = None
 ) -> Response:
-    body = {"type": "about:blank", "title": HTTPStatus(status).phrase, "status": status, "detail": detail}
-    parts = (isinstance(cause, SpecError) and cause.parts) or [detail] * (cause is not None)
-    if errors := [{"field": found[1], "detail": found[2]} for part in parts if (found := _ABOUT.fullmatch(part))]:
-        body["errors"] = errors
+    body: dict[str, Any] = {"type": "about:blank", "title": HTTPStatus(status).phrase, "status": status}
+    body |= {"code": _CODES.get(status, "bad-input" if status < 500 else "failure"), "detail": detail}
+    if isinstance(cause, EvopruneError):
+        body["code"] = _refusal(cause)[1]
+        if cause.by_field:
+            body["errors"] = cause.by_field
     return Response(json.dumps(body), status, headers, PROBLEM)
+
+
+def _refusal(error: EvopruneError) -> tuple[int, str]:
+    return next((_REFUSALS[kind] for kind in type(error).__mro__ if kind in _REFUSALS), (500, "failure"))
 
 
 def database_failed(error: SQLAlchemyError) -> Response:
@@ -68,7 +74,7 @@ def answer_errors(app: FastAPI) -> None:
     def refused(_: Request, error: EvopruneError) -> Response:
         if isinstance(error, StoreError):
             log.error("The store failed", exc_info=error)
-        return problem(_STATUSES.get(type(error), 500), str(error), cause=error)
+        return problem(_refusal(error)[0], str(error), cause=error)
 
     app.exception_handler(SQLAlchemyError)(lambda _, error: database_failed(error))
 
@@ -89,7 +95,7 @@ def answer_errors(app: FastAPI) -> None:
 def _explain(error: Mapping[str, Any]) -> str:
     if error["type"] == "value_error":
         return str(error["ctx"]["error"])
-    if error["loc"][0] == "body":
+    if (error["loc"][0] == "body" and not isinstance(error["loc"][-1], str)) or error["loc"] == ("body",):
         reason = error.get("ctx", {}).get("error", error["msg"])
         return f"The body must be a JSON object, sent with Content-Type: application/json ({reason})."
     return f"{error['loc'][-1]}: {error['msg']}."

@@ -7,7 +7,7 @@ from typing import Annotated, Any, TypeVar
 import typer
 
 from evoprune.pruning.spec.job import PAIRED_FIELDS, JobSpec
-from evoprune.service.job_files import local_file, over_job_file
+from evoprune.service.job_files import has_goal, local_file, over_job_file, with_some_goal
 
 Command = TypeVar("Command", bound=Callable[..., None])
 _REPEATED = (
@@ -48,8 +48,7 @@ def given_values(job_file: str | None, flags: dict[str, Any]) -> dict[str, Any]:
 def checked_spec(job_file: str | None, flags: dict[str, Any], needs_goal: bool = True) -> tuple[JobSpec, bool]:
     """The spec, once its files are known to exist, and whether it has a budget, a target or rates."""
     values = given_values(job_file, flags)
-    has_goal = any(map(values.get, ("budget", "target", "rates")))
-    spec = JobSpec(**values | ({} if has_goal or needs_goal else {"target": "50%"}))
+    spec = JobSpec(**values if needs_goal else with_some_goal(values))
     for field in spec.files():
         local_file(spec, field)
-    return spec, has_goal
+    return spec, has_goal(values)

@@ -36,6 +36,10 @@ def show_progress(visible: bool = True) -> Iterator[Listener]:
         task, progress = bar.add_task("Starting", total=1), Progress()
 
         def show(event: Event) -> None:
+            if event.kind == "status":  # The command itself says how the job has ended.
+                if event.data["status"] == "queued":
+                    screen.print(text(event.message), soft_wrap=True)
+                return
             if event.kind == "warning":
                 screen.print(text(f"Warning: {event.message}", "yellow"), soft_wrap=True)
                 return

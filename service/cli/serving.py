@@ -25,7 +25,7 @@ keys = typer.Typer(
     add_completion=False,
     help="API keys. Give these commands the server's home or database.",
 )
-_HOME = Path("~/.evoprune")
+HOME = Path("~/.evoprune")
 _HOME_HELP = "For work in progress, and for the database and the store unless their URLs are set."
 _CODE_HELP = "Accept FILE.py: and module: models. Whoever can submit a job then has a shell's power here."
 Home = Annotated[Path, typer.Option(envvar="EVOPRUNE_HOME", help=_HOME_HELP)]
@@ -33,7 +33,7 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 def serve(
-    home: Home = _HOME,
+    home: Home = HOME,
     host: Annotated[str, typer.Option(envvar="EVOPRUNE_HOST", help="Beyond loopback, a key must exist.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(envvar="EVOPRUNE_PORT", min=0, max=65535, help="0 takes a free one.")] = 8000,
     allow_code: Annotated[bool, typer.Option("--allow-code", envvar="EVOPRUNE_ALLOW_CODE", help=_CODE_HELP)] = False,
@@ -52,10 +52,10 @@ def serve(
 
 
 def scheduler(
-    home: Home = _HOME,
+    home: Home = HOME,
     allow_code: Annotated[
         bool, typer.Option(envvar="EVOPRUNE_ALLOW_CODE", help="Run the code that a server with --allow-code took.")
-    ] = True,
+    ] = False,
 ) -> None:
     """Run jobs from the same database and store as a server, on this machine's devices."""
     with plain_errors():
@@ -86,7 +86,7 @@ def _keys_at(home: Path, as_json: bool) -> Iterator["Keys"]:
 @keys.command()
 def create(
     owner: Annotated[str, typer.Argument(help="Whose jobs and files it opens. `local` has those made without a key.")],
-    home: Home = _HOME,
+    home: Home = HOME,
     as_json: AsJson = False,
 ) -> None:
     """Print a new key. From the first one on, the server needs a key for every request."""
@@ -97,7 +97,7 @@ def create(
 
 
 @keys.command("list")
-def list_keys(home: Home = _HOME, as_json: AsJson = False) -> None:
+def list_keys(home: Home = HOME, as_json: AsJson = False) -> None:
     """Their ids and owners. The keys themselves are not stored."""
     with _keys_at(home, as_json) as stored:
         if as_json:
@@ -114,7 +114,7 @@ def list_keys(home: Home = _HOME, as_json: AsJson = False) -> None:
 
 @keys.command()
 def revoke(
-    key: Annotated[str, typer.Argument(help="Its id, or the key itself.")], home: Home = _HOME, as_json: AsJson = False
+    key: Annotated[str, typer.Argument(help="Its id, or the key itself.")], home: Home = HOME, as_json: AsJson = False
 ) -> None:
     """No further request is taken with it. Its owner's jobs and files stay."""
     with _keys_at(home, as_json) as stored:

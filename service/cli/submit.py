@@ -28,6 +28,9 @@ def submit(
     job_file: Annotated[str | None, typer.Argument(help="A YAML or JSON job spec. Flags override it.")] = None,
     wait: Annotated[bool, typer.Option("--wait", help="Show the job's progress, and pull its result.")] = False,
     out: Annotated[Path | None, typer.Option(help="Where to pull it; implies --wait. Default: result.")] = None,
+    priority: Annotated[int | None, typer.Option(help="Of your own queued jobs, the highest goes first.")] = None,
+    pinned: Annotated[bool | None, typer.Option("--pinned", help="The job and its files never expire.")] = None,
+    webhook: Annotated[str | None, typer.Option(help="A URL that is told when the job ends.")] = None,
     send_token: SendToken = False,
     server: Server = None,
     api_key: ApiKey = None,
@@ -41,6 +44,7 @@ def submit(
             check_writable(folder)
             if (folder / REPORT).exists():
                 raise SpecError(f"out: '{folder}' already holds a job's files. Choose another folder, or remove them.")
+        flags |= {"priority": priority, "pinned": pinned, "webhook": webhook}
         job = client.submit(**given_values(job_file, flags))
         say(f"Submitted {job.id}. Watch it at {client.server}/#/jobs/{job.id}")
         if not wait:

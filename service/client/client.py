@@ -13,9 +13,10 @@ from pydantic import BaseModel, ValidationError
 from evoprune.pruning.spec.errors import JobError, SpecError
 from evoprune.service.client.connection import Connection
 from evoprune.service.hub import TOKEN_HEADER, checked_token, comes_from_hub
-from evoprune.service.records import EventRecord, Job, Page
+from evoprune.service.records import EventRecord, FileRecord, Job, Page, Usage
 
 Record = TypeVar("Record", bound=BaseModel)
+Listed = TypeVar("Listed", Job, FileRecord)
 _DEFAULT_SERVER = "http://127.0.0.1:8000"
 _PAGE, _POLL_SECONDS = 1000, 0.3
 
@@ -65,12 +66,15 @@ class Client:
         return upload(self._connection, existing_path(os.fspath(path), "upload"))
 
     def submit(self, job_file: str | os.PathLike[str] | None = None, /, **fields: Any) -> Job:
-        """Queue a job. `fields` are those of JobSpec, on top of the job file's. Local files are uploaded."""
-        from evoprune.pruning.spec.job import JobSpec
+        """Queue a job. `fields` go on top of the job file's, and local files are uploaded.
+
+        They are those of JobSpec, and `priority`, `pinned` and `webhook`.
+        """
         from evoprune.service.client.uploads import with_uploads
         from evoprune.service.job_files import over_job_file
+        from evoprune.service.submission import Submission
 
-        spec = JobSpec(**over_job_file(os.fspath(job_file) if job_file else None, fields))
+        spec = Submission(**over_job_file(os.fspath(job_file) if job_file else None, fields))
         try:
             spec.model_dump_json()
         except ValueError:
@@ -81,15 +85,19 @@ class Client:
 
     def jobs(self, status: str | None = None, search: str = "", limit: int = 100) -> list[Job]:
         """Newest first, without their reports. `search` is a part of the name or the id."""
-        found, more = list[Job](), True
-        while more and len(found) < limit:
-            wanted = {"status": status, "search": search, "after": found[-1].id if found else None, "reports": "false"}
-            params = {name: value for name, value in wanted.items() if value} | {
-                "limit": min(limit - len(found), _PAGE)
-            }
-            page = self._ask(Page[Job], "GET", "/v1/jobs", params=params)
-            found, more = found + page.data, page.has_more
-        return found
+        return self._listed(Job, "/v1/jobs", limit, status=status, search=search, reports="false")
+
+    def files(self, limit: int = 100) -> list[FileRecord]:
+        """Your uploads, newest first."""
+        return self._listed(FileRecord, "/v1/files", limit)
+
+    def usage(self) -> Usage:
+        """The bytes and devices that you use, and your limits."""
+        return self._ask(Usage, "GET", "/v1/usage")
+
+    def webhook_secret(self, renew: bool = False) -> str:
+        """With which your jobs' webhooks are signed. `renew` replaces it."""
+        return self._connection.json("POST" if renew else "GET", "/v1/webhook-secret")["secret"]
 
     def status(self, job: Job | str) -> Job:
         """The job as it is now."""
@@ -103,6 +111,18 @@ class Client:
         """Queue a failed job again, to go on from its snapshot. A queued or running one stays as it is."""
         headers = self._hub_headers(self.status(job).spec["model"])  # The server erased the token when the job failed.
         return self._ask(Job, "POST", f"{_path(job)}/resume", headers=headers)
+
+    def set_priority(self, job: Job | str, priority: int) -> Job:
+        """Of your own queued jobs, the highest goes first."""
+        return self._ask(Job, "PATCH", _path(job), json={"priority": priority})
+
+    def pin(self, job_or_file: Job | FileRecord | str, pinned: bool = True) -> None:
+        """What is pinned never expires, and nor do a pinned job's files."""
+        self._connection.json("PATCH", _path(job_or_file, or_file=True), json={"pinned": pinned})
+
+    def delete(self, job_or_file: Job | FileRecord | str) -> None:
+        """A job that has ended, with its result; or an upload that no queued or running job needs."""
+        self._connection.json("DELETE", _path(job_or_file, or_file=True))
 
     def wait(
         self, job: Job | str, on_event: Callable[[EventRecord], None] | None = None, timeout: float | None = None
@@ -131,6 +151,15 @@ class Client:
         download(self._connection, job, path := Path(folder).expanduser())
         return path
 
+    def _listed(self, kind: type[Listed], path: str, limit: int, **filters: str | None) -> list[Listed]:
+        found, more = list[Listed](), True
+        while more and len(found) < limit:
+            wanted = filters | {"after": found[-1].id if found else None, "limit": str(min(limit - len(found), _PAGE))}
+            params = {name: value for name, value in wanted.items() if value}
+            page = self._ask(Page[kind], "GET", path, params=params)  # type: ignore[valid-type]
+            found, more = found + page.data, page.has_more
+        return found
+
     def _hub_headers(self, model: str) -> dict[str, str]:
         return {TOKEN_HEADER: self._hub_token} if self._hub_token and comes_from_hub(model) else {}
 
@@ -141,8 +170,8 @@ class Client:
             raise self._connection.foreign() from None
 
 
-def _path(job: Job | str) -> str:
-    job_id = job.id if isinstance(job, Job) else job.strip()
-    if not job_id.replace("_", "").isalnum():
-        raise SpecError(f"'{job_id}' is no job's id. `evoprune jobs` lists them.")
-    return f"/v1/jobs/{quote(job_id)}"
+def _path(item: Job | FileRecord | str, or_file: bool = False) -> str:
+    item_id = item.strip() if isinstance(item, str) else item.id
+    if not item_id.replace("_", "").isalnum():
+        raise SpecError(f"'{item_id}' is no job's id. `evoprune jobs` lists them.")
+    return f"/v1/{'files' if or_file and item_id.startswith('file_') else 'jobs'}/{quote(item_id)}"

@@ -47,7 +47,7 @@ class Connection:
         with self.stream(method, path, **options) as response:
             response.read()
             try:
-                return response.json()
+                return None if response.status_code == 204 else response.json()
             except ValueError:
                 raise self.foreign() from None
 

@@ -61,6 +61,7 @@ def _upload_file(connection: Connection, path: Path, name: str) -> str:
             if known["sha256"] == digest and Path(known["name"]).suffix == Path(name).suffix:
                 connection.log(f"The server already has {name}")
                 return known["id"]
+        connection.json_once("GET", "/v1/files/room", params={"size_bytes": path.stat().st_size})
         connection.log(f"Uploading {name} ({path.stat().st_size:,} bytes)")
         with path.open("rb") as file:
             stored = connection.json_once("POST", "/v1/files", params={"name": name}, content=file, timeout=_STORING)

@@ -6,8 +6,10 @@ import logging
 import math
 import tempfile
 import threading
+import time
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from sqlalchemy.exc import SQLAlchemyError
 
@@ -15,10 +17,11 @@ from evoprune.pruning.export.artifacts import REPORT
 from evoprune.pruning.report.wording import gain, headline
 from evoprune.pruning.runtime.events import Event
 from evoprune.pruning.runtime.snapshots import SNAPSHOT
-from evoprune.pruning.spec.errors import JobError, MemberLostError, SpecError, TransientError, describe
+from evoprune.pruning.spec.errors import JobError, MemberLostError, SpecError, TransientError, about, describe
 from evoprune.pruning.spec.job import JobSpec
 from evoprune.pruning.spec.quantities import parse_duration
 from evoprune.pruning.spec.references import parse_model
+from evoprune.service.admission import CodeRefusedError, local_path, submitted_files
 from evoprune.service.hub import TOKEN_HEADER
 from evoprune.service.out_folder import artifacts_in
 from evoprune.service.progress import Progress
@@ -28,13 +31,14 @@ from evoprune.service.storage.backends import Backends
 from evoprune.service.storage.files import file_key
 from evoprune.service.storage.hub_tokens import read_token
 from evoprune.service.storage.leases import Leases
-from evoprune.service.storage.queue import Claim, ClaimLostError, Queue, Snapshot, snapshot_prefix
+from evoprune.service.storage.queue import Claim, ClaimLostError, Queue
+from evoprune.service.storage.snapshots import Snapshot, snapshot_prefix
 from evoprune.service.storage.store import Stored, StoreError, store_errors
-from evoprune.service.submissions import CodeRefusedError, local_path, submitted_files
 
 log = logging.getLogger(__name__)
 _ERRORS = {"bad-input": SpecError, "passing": TransientError, "lost": MemberLostError, "raised": JobError}
 _NO_TOKEN = f" This job has no token. Send yours with --send-hub-token, in the form, or in the {TOKEN_HEADER} header."
+_STARTS_PER_TURN = 5  # A job that has started again runs so many times as long as that took, before it gives way.
 
 
 class _InterruptedError(Exception):
@@ -58,6 +62,8 @@ class Attempt(threading.Thread):
         self._process: JobProcess | None = None
         self._snapshot: Snapshot | None = None
         self._interrupted = threading.Event()
+        self._began, self._start_seconds = time.monotonic(), 0.0  # The second is until it got past calibration.
+        self._findings: dict[str, Any] = {}  # of a check
         self.met_outage = False  # of the store or the disk
 
     def interrupt(self) -> None:
@@ -92,11 +98,14 @@ class Attempt(threading.Thread):
                     self._execute(Path(folder))
                 finally:
                     self._leases.release(claim)
-                self._store(Path(folder) / ARTIFACTS_FOLDER)
+                if claim.is_check:
+                    queue.finish(claim, "Checked", {}, self._findings, {})
+                else:
+                    self._store(Path(folder) / ARTIFACTS_FOLDER)
         except _InterruptedError:
             queue.hand_back(claim)
         except (SpecError, CodeRefusedError) as error:
-            queue.fail(claim, str(error), "bad-input")
+            queue.fail(claim, str(error), "bad-input", next((each["field"] for each in error.by_field), None))
         except JobError as error:
             if self._interrupted.is_set():
                 return queue.hand_back(claim)
@@ -136,10 +145,13 @@ class Attempt(threading.Thread):
                         "or submit the job again."
                     )
         self._snapshot = snapshot
+        if self.claim.attempt > 1:
+            self._remove_unused_snapshot_files()
         description = {
             "spec": spec.with_files(paths).model_dump(mode="json"),
             "given_fields": self.claim.given_fields,
             "devices": self._devices,
+            "is_check": self.claim.is_check,
             "lease_seconds": settings.lease_seconds,
             "limits": {"unpacked_bytes": settings.max_unpacked_bytes, "model_bytes": settings.max_model_bytes},
         }
@@ -166,30 +178,62 @@ class Attempt(threading.Thread):
         self._progress = Progress(parse_duration(limit) - used_seconds if limit else math.inf)
         hub_token = read_token(self._backends.engine, self._backends.store, self.claim.job_id)
         hub_folder = self._backends.hub_folder(self.claim.owner, has_token=hub_token is not None)
+        used_seconds -= self.claim.resumed_after_seconds
         with JobProcess(self.claim.job_id, folder, self._settings, hub_token, hub_folder) as self._process:
-            for message in self._process.messages(used_seconds - self.claim.resumed_after_seconds):
+            for message in self._process.messages(used_seconds):
                 self._check_interrupted()
                 match message:
                     case {"done": _}:
                         return
-                    case {"error": error, "ending": ending}:
+                    case {"findings": findings}:
+                        self._findings = findings
+                    case {"error": error, "ending": ending, "field": field}:
                         if "HF_TOKEN" in error and hub_folder and not hub_token:  # The owner cannot set it here.
                             error += _NO_TOKEN
-                        raise _ERRORS[ending](error)
+                        with about(field):
+                            raise _ERRORS[ending](error)
                     case {"event": event}:
-                        self._queue.record(self.claim, Event(**event), self._progress.after(Event(**event)))
+                        self._record(Event(**event))
                     case {"snapshot": _}:
-                        self._save_snapshot(folder / SNAPSHOT_FOLDER)
+                        if self._save_snapshot(folder / SNAPSHOT_FOLDER) and self._gives_way():
+                            raise ClaimLostError
+                if self.claim.is_check and time.monotonic() - self._began > self._settings.max_check_seconds:
+                    limit = self._settings.limit("max_check_seconds")
+                    raise JobError(f"The check took too many seconds: {limit}. Submit the job without it.")
 
-    def _save_snapshot(self, folder: Path) -> None:
-        """Its files first, so that the row never names one that is missing."""
+    def _record(self, event: Event) -> None:
+        if not self._start_seconds and event.phase not in ("check", "calibrate"):
+            self._start_seconds = time.monotonic() - self._began
+        self._queue.record(self.claim, event, self._progress.after(event))
+
+    def _gives_way(self) -> bool:
+        """Asked only when new work has just been saved, so every turn gets the job further."""
+        assert self._snapshot is not None
+        repeated_seconds = _STARTS_PER_TURN * self._start_seconds if self.claim.attempt > 1 else 0
+        if time.monotonic() - self._began < max(self._settings.turn_seconds, repeated_seconds):
+            return False
+        return self._leases.give_way(self.claim, len(self._devices), self._snapshot.depends_on_devices)
+
+    def _save_snapshot(self, folder: Path) -> bool:
+        """Whether the job has got further. Its files go first, so that the row never names one that is missing."""
         state, before = json.loads(text := (folder / SNAPSHOT).read_text(encoding="utf-8")), self._snapshot
         files = {name: each for name, each in before.files.items() if name in state["files"]} if before else {}
         for name in [Path(each).name for each in state["files"] if each not in files]:
             key = f"{snapshot_prefix(self.claim.job_id)}/{self.claim.attempt}-{name}"
             files[name] = self._backends.store.put_file(key, folder / name)
         self._snapshot = Snapshot(state["advances"], text, files)
-        self._queue.save_snapshot(self.claim, self._snapshot, state["advances"] > (before.advances if before else 0))
+        further = state["advances"] > (before.advances if before else 0)
+        self._queue.save_snapshot(self.claim, self._snapshot, further)
+        return further
+
+    def _remove_unused_snapshot_files(self) -> None:
+        """An earlier attempt may have been cut off between storing a file and naming it."""
+        store, prefix = self._backends.store, snapshot_prefix(self.claim.job_id)
+        used = {each.key for each in self._snapshot.files.values()} if self._snapshot else set()
+        for key in set(store.keys(prefix)) - used:
+            attempt = key.removeprefix(f"{prefix}/").partition("-")[0]
+            if attempt.isdecimal() and int(attempt) < self.claim.attempt:  # This one may have been replaced by now.
+                store.delete_object(key)
 
     def _store(self, folder: Path) -> None:
         backends, prefix = self._backends, self.claim.prefix

@@ -51,7 +51,8 @@ def main() -> None:
             if ending == "raised":
                 traceback.print_exc()
             message = str(error) if isinstance(error, EvopruneError) else f"The job raised {describe(error)}."
-            channel.send(error=message.replace(f"{folder.resolve()}/", ""), ending=ending)
+            field = next((each["field"] for each in error.by_field), None) if isinstance(error, EvopruneError) else None
+            channel.send(error=message.replace(f"{folder.resolve()}/", ""), ending=ending, field=field)
         else:
             channel.send(done=True)
 
@@ -74,13 +75,20 @@ def read_spec(job: dict[str, Any]) -> JobSpec:
 
 def _run(job: dict[str, Any], folder: Path, channel: _Channel, started: float) -> None:
     from evoprune.pruning.job.inputs import Inputs
+    from evoprune.pruning.job.preview import preview_job
+    from evoprune.workers.devices import grant
     from evoprune.workers.launch import launch
 
+    inputs = Inputs(read_spec(job), limits=InputLimits(**job["limits"]))
+    if job["is_check"]:
+        workers = inputs.spec.workers and min(inputs.spec.workers, len(job["devices"]))
+        channel.send(findings=preview_job(inputs, grant(job["devices"], workers, inputs.spec.population)))
+        return
     artifacts = folder / ARTIFACTS_FOLDER
     artifacts.mkdir()
     in_process = job["devices"] == ["cpu"]  # A second process would only take time and memory.
     launch(
-        Inputs(read_spec(job), limits=InputLimits(**job["limits"])),
+        inputs,
         job["devices"],
         artifacts,
         lambda event: channel.send(event=asdict(event)),

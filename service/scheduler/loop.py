@@ -1,6 +1,7 @@
-"""The scheduler: first come, first served, as devices fall free. Any number of them may share a database."""
+"""The scheduler: it starts jobs as devices fall free, and does the housekeeping. Any number may share a database."""
 
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -10,17 +11,20 @@ from typing import Self
 from sqlalchemy.exc import SQLAlchemyError
 
 from evoprune.service.scheduler.attempt import Attempt
+from evoprune.service.scheduler.webhooks import send_due
 from evoprune.service.storage.backends import Backends
-from evoprune.service.storage.leases import Leases
+from evoprune.service.storage.expiry import expire
+from evoprune.service.storage.leases import Grant, Leases
 from evoprune.service.storage.queue import ClaimLostError, Queue
 from evoprune.service.storage.rows import new_id
-from evoprune.workers.devices import grant, identified, offered_devices
+from evoprune.workers.devices import CPU, identified, offered_devices
 from evoprune.workers.folders import abandoned, held_folder
 
 log = logging.getLogger(__name__)
 _POLL_SECONDS, _RECOVERY_SECONDS, _ORPHAN_SECONDS, _PAUSE_SECONDS = 0.1, 1.0, 30.0, 1.0
 _HEARTBEATS_PER_LEASE, _LONGEST_HEARTBEAT_SECONDS = 5, 5.0
 _SHUTDOWN_SECONDS = 3
+_WEBHOOK_SENDERS, _WEBHOOK_SECONDS = 3, 1.0  # Several, so that a host which hangs does not hold up the others.
 
 
 class Scheduler:
@@ -48,6 +52,9 @@ class Scheduler:
             self._repeat(stack, self._recover, _RECOVERY_SECONDS)
             self._repeat(stack, self._schedule, _POLL_SECONDS)
             self._repeat(stack, self._backends.orphans.collect, _ORPHAN_SECONDS)
+            self._repeat(stack, self._expire, min(_ORPHAN_SECONDS, self._backends.settings.expire_seconds or math.inf))
+            for _ in range(_WEBHOOK_SENDERS):
+                self._repeat(stack, self._send_webhooks, _WEBHOOK_SECONDS)
             self._cleanup = stack.pop_all()
         return self
 
@@ -84,6 +91,12 @@ class Scheduler:
             self._leases.expire(folder.name.partition("-")[0])
         self._leases.recover()
 
+    def _expire(self) -> None:
+        expire(self._backends)
+
+    def _send_webhooks(self) -> None:
+        send_due(self._backends)
+
     def _schedule(self) -> None:
         ended = [each for each in self._attempts if not each.is_alive()]
         self._attempts = [each for each in self._attempts if each not in ended]
@@ -96,29 +109,24 @@ class Scheduler:
         for each in self._attempts:
             if (each.claim.job_id, each.claim.attempt) not in held:
                 each.interrupt()
-        while time.monotonic() >= self._paused_until and self._start_next():
-            pass
+        if time.monotonic() < self._paused_until:
+            return
+        while grant := self._leases.claim_job(before=self._check_store):
+            self._start(grant)
+        if not any(each.claim.is_check for each in self._attempts) and (grant := self._leases.claim_check()):
+            self._start(grant)
 
-    def _start_next(self) -> bool:
-        waiting = self._leases.next_job()
-        if waiting is None:
-            return False
-        job_id, spec = waiting
-        free = self._leases.free()
-        workers = min(spec.get("workers", 0), len(self.devices)) or None
-        if (workers or 1) > len(free):
-            return False
+    def _check_store(self) -> None:
         # An attempt's job is back in the queue before its thread ends, which is when its outage is counted.
         if self._outages or any(each.met_outage for each in self._attempts):
             self._backends.store.ping()
-        granted = free[: len(grant([self.devices[each] for each in free], workers, spec.get("population")))]
-        if (claim := self._leases.claim(job_id, granted)) is None:
-            return False
-        devices = [self.devices[each] for each in granted]
-        attempt = Attempt(claim, devices, self._backends, self._leases, self._work, self._allow_code)
+
+    def _start(self, grant: Grant) -> None:
+        # A check without a GPU runs on one core, but estimates the time on as many as a job would get.
+        devices = grant.devices or [each for each in self.devices.values() if each == CPU] or [CPU]
+        attempt = Attempt(grant.claim, devices, self._backends, self._leases, self._work, self._allow_code)
         attempt.start()
         self._attempts = [*self._attempts, attempt]
-        return True
 
     def _hand_back(self) -> None:
         deadline = time.monotonic() + _SHUTDOWN_SECONDS

@@ -12,9 +12,10 @@ from evoprune.pruning.spec.errors import SpecError
 from evoprune.service.settings import Settings
 from evoprune.service.storage.database import open_database
 from evoprune.service.storage.files import Files
-from evoprune.service.storage.jobs import Jobs
+from evoprune.service.storage.jobs import JobKind, Jobs
 from evoprune.service.storage.keys import Keys
 from evoprune.service.storage.orphans import Orphans
+from evoprune.service.storage.owners import Owners
 from evoprune.service.storage.permissions import database_files, make_private_folders
 from evoprune.service.storage.store import Store
 
@@ -34,6 +35,10 @@ class Backends:
         """For uploads and jobs in progress."""
         return self.home / _WORK
 
+    @property
+    def owners(self) -> Owners:
+        return Owners(self.engine, self.settings)
+
     def hub_folder(self, owner: str, has_token: bool) -> Path | None:
         """The owner's own Hugging Face cache. None where the job may use the operator's login and cache instead.
 
@@ -46,10 +51,10 @@ class Backends:
         return self.home / _HUB / hashlib.sha256(owner.encode()).hexdigest()[:32]
 
     def files(self, owner: str) -> Files:
-        return Files(self.engine, self.store, self.orphans, owner)
+        return Files(self.engine, self.store, self.orphans, self.settings, owner)
 
-    def jobs(self, owner: str) -> Jobs:
-        return Jobs(self.engine, self.store, self.orphans, self.settings, owner)
+    def jobs(self, owner: str, kind: JobKind = "job") -> Jobs:
+        return Jobs(self.engine, self.store, self.orphans, self.settings, owner, kind)
 
 
 @contextmanager

@@ -8,7 +8,10 @@ from sqlalchemy import Engine, func, insert, select, update
 from evoprune.pruning.spec.errors import SpecError
 from evoprune.service.records import KeyRecord
 from evoprune.service.storage.rows import new_id
-from evoprune.service.storage.tables import keys
+from evoprune.service.storage.sql import Now
+from evoprune.service.storage.tables import keys, tickets
+
+_TICKET_SECONDS = 60
 
 
 def _hashed(secret: str) -> str:
@@ -47,6 +50,20 @@ class Keys:
             with self._engine.connect() as connection:
                 self._required = connection.scalar(select(keys.c.id).limit(1)) is not None
         return self._required
+
+    def create_ticket(self, owner: str, path: str) -> str:
+        """It stands in for the owner's key, for that one address and for a minute."""
+        secret = secrets.token_urlsafe(24)
+        values = {"sha256": _hashed(secret), "owner": owner, "path": path}
+        with self._engine.begin() as connection:
+            connection.execute(insert(tickets).values(**values, lease_ends=Now() + _TICKET_SECONDS))
+        return secret
+
+    def owner_of_ticket(self, secret: str, path: str) -> str | None:
+        query = select(tickets).filter_by(sha256=_hashed(secret)).where(tickets.c.lease_ends > Now())
+        with self._engine.connect() as connection:
+            row = connection.execute(query).first()
+        return row.owner if row and row.path == path else None
 
     def owner_of(self, secret: str) -> str | None:
         query = select(keys.c.owner).where(keys.c.sha256 == _hashed(secret), keys.c.revoked_at.is_(None))

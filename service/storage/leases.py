@@ -1,57 +1,109 @@
 """Which scheduler holds which job and which devices, and until when."""
 
 import socket
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
-from typing import Any
+from dataclasses import dataclass
 
-from sqlalchemy import Engine, delete, func, insert, select, tuple_, update
-from sqlalchemy.exc import IntegrityError
+from sqlalchemy import Connection, Engine, delete, insert, select, tuple_, update
 
+from evoprune.service.fairness import must_give_way, next_grant
 from evoprune.service.settings import Settings
-from evoprune.service.storage.queue import READY, Claim, ClaimLostError, Queue
-from evoprune.service.storage.sql import Now
-from evoprune.service.storage.tables import grants, jobs, schedulers
+from evoprune.service.storage.owners import held_devices
+from evoprune.service.storage.queue import Claim, ClaimLostError, Queue
+from evoprune.service.storage.sql import Now, take_turns
+from evoprune.service.storage.tables import grants, jobs, reservations, schedulers, tickets
+from evoprune.service.storage.transitions import transition
+from evoprune.service.storage.waiting import READY, waiting_jobs
+from evoprune.workers.devices import grant
 
 Held = tuple[str, int]  # a job's id and attempt
+_Choice = tuple[str, list[str]]  # a job's id and the ids of its devices
 _MARGIN = 1.25  # A job's process gives up after one lease without a heartbeat, and so before its lease has ended.
+_GAVE_WAY = "It gave way to an owner who had no device, and will go on from its snapshot."
+
+
+@dataclass(frozen=True)
+class Grant:
+    claim: Claim
+    devices: list[str]  # as torch names them
 
 
 class Leases:
     """One scheduler's. `devices` maps the ids that all schedulers share to the names that torch knows."""
 
     def __init__(self, engine: Engine, settings: Settings, scheduler_id: str, devices: dict[str, str]) -> None:
-        self._engine, self._id, self._devices = engine, scheduler_id, devices
+        self._engine, self._settings, self._id, self._devices = engine, settings, scheduler_id, devices
         self._queue, self._ends = Queue(engine, settings), Now() + _MARGIN * settings.lease_seconds
 
-    def next_job(self) -> tuple[str, dict[str, Any]] | None:
-        """The id and spec of the job that has waited longest, and is not pausing after an error."""
-        query = select(jobs.c.id, jobs.c.spec).where(READY).order_by(jobs.c.number).limit(1)
-        with self._engine.connect() as connection:
-            row = connection.execute(query).first()
-        return (row.id, row.spec) if row else None
+    def claim_job(self, before: Callable[[], None] = lambda: None) -> Grant | None:
+        """The job whose turn it is, if one can start here. `before` is called once there is one."""
+        return self._claim(self._next_job, before)
 
-    def free(self) -> list[str]:
-        with self._engine.connect() as connection:
-            taken = set(connection.scalars(select(grants.c.device_id)))
-        return [device_id for device_id in self._devices if device_id not in taken]
+    def claim_check(self) -> Grant | None:
+        """The oldest. It borrows a GPU if one is idle, and otherwise runs beside the jobs, on no device."""
+        return self._claim(self._next_check, lambda: None)
 
-    def claim(self, job_id: str, device_ids: Collection[str]) -> Claim | None:
-        """The job and all these devices, or None if someone was quicker for any."""
-        lease = {"scheduler_id": self._id, "lease_ends": self._ends}
-        values = {"status": "running", "attempt": jobs.c.attempt + 1, "message": "Starting", **lease}
-        statement = update(jobs).where(jobs.c.id == job_id, READY)
-        statement = statement.values(**values, started_at=func.coalesce(jobs.c.started_at, func.now()))
-        try:
-            with self._engine.begin() as connection:
-                row = connection.execute(statement.returning(jobs)).first()
-                for device_id in sorted(device_ids) if row else ():
-                    assert row is not None
-                    grant = {"device_id": device_id, "job_id": job_id, "attempt": row.attempt}
-                    connection.execute(insert(grants).values(**grant, **lease))
-        except IntegrityError:
+    def give_way(self, claim: Claim, devices: int, needs_as_many: bool) -> bool:
+        """Queue the job again if the policy says so. It keeps its devices until they are released."""
+        with self._engine.connect() as connection:
+            if not self._must_give_way(connection, claim, devices):
+                return False
+        with self._engine.begin() as connection:
+            take_turns(connection, "scheduling")
+            if not self._must_give_way(connection, claim, devices):
+                return False
+            fixed = devices if needs_as_many else None
+            return bool(transition(connection, self._settings, claim.held, "queued", _GAVE_WAY, fixed_devices=fixed))
+
+    def _claim(self, choose: Callable[[Connection], _Choice | None], before: Callable[[], None]) -> Grant | None:
+        with self._engine.connect() as connection:  # As a rule there is none, which needs no lock.
+            if choose(connection) is None:
+                return None
+        before()
+        with self._engine.begin() as connection:
+            take_turns(connection, "scheduling")  # Otherwise two schedulers could each give an owner their last device.
+            if (choice := choose(connection)) is None:
+                return None
+            job_id, ids = choice
+            lease = {"scheduler_id": self._id, "lease_ends": self._ends}
+            job = transition(
+                connection, self._settings, jobs.c.id == job_id, "running", "Starting", devices=ids, **lease
+            )
+            if job is None:  # It has just been cancelled.
+                return None
+            for device_id in ids:
+                values = {"device_id": device_id, "job_id": job_id, "attempt": job.attempt}
+                connection.execute(insert(grants).values(**values, **lease))
+        return Grant(Claim.of(job), [self._devices[each] for each in ids])
+
+    def _next_job(self, connection: Connection) -> _Choice | None:
+        if not (free := self._free(connection)):
             return None
-        return Claim.of(row) if row else None
+        waiting, total = waiting_jobs(connection, self._settings), len(self._devices)
+        if (chosen := next_grant(waiting, len(free), total, self._settings.turn_seconds)) is None:
+            return None
+        job, share = chosen
+        population = connection.scalar(select(jobs.c.spec["population"].as_integer()).filter_by(id=job.job_id))
+        usable = grant([self._devices[each] for each in free[:share]], job.workers and share, population)
+        return job.job_id, free[: len(usable)]
+
+    def _next_check(self, connection: Connection) -> _Choice | None:
+        query = select(jobs.c.id).where(jobs.c.kind == "check", READY).order_by(jobs.c.changed_at).limit(1)
+        if (job_id := connection.scalar(query)) is None:
+            return None
+        return job_id, [each for each in self._free(connection) if self._devices[each].startswith("cuda")][:1]
+
+    def _must_give_way(self, connection: Connection, claim: Claim, devices: int) -> bool:
+        running = (jobs.c.id == grants.c.job_id) & (jobs.c.attempt == grants.c.attempt) & (jobs.c.status == "running")
+        busy = set(connection.scalars(select(grants.c.device_id).join(jobs, running & (jobs.c.kind != "check"))))
+        free, total = len(self._devices.keys() - busy), len(self._devices)
+        held, waiting = held_devices(connection), waiting_jobs(connection, self._settings)
+        return must_give_way(claim.owner, devices, held, waiting, free, total, self._settings.turn_seconds)
+
+    def _free(self, connection: Connection) -> list[str]:
+        taken = set(connection.scalars(select(grants.c.device_id)))
+        return [device_id for device_id in self._devices if device_id not in taken]
 
     def held(self) -> set[Held]:
         query = select(jobs.c.id, jobs.c.attempt).filter_by(status="running", scheduler_id=self._id)
@@ -89,13 +141,13 @@ class Leases:
             connection.execute(delete(grants).filter_by(scheduler_id=scheduler_id))
 
     def recover(self) -> None:
-        """Take back what any scheduler's leases have stopped covering."""
+        """Take back what leases have stopped covering, whoever held them."""
         ended = jobs.c.lease_ends <= Now()
         with self._engine.connect() as connection:
             rows = connection.execute(select(jobs).filter_by(status="running").where(ended)).all()
         for row in rows:
             with suppress(ClaimLostError):
                 self._queue.retry(Claim.of(row), "Its scheduler died or lost the database.", lapsed=ended)
-        for table in (grants, schedulers):
+        for table in (grants, schedulers, reservations, tickets):
             with self._engine.begin() as connection:
                 connection.execute(delete(table).where(table.c.lease_ends <= Now()))

@@ -1,11 +1,13 @@
-"""What all kinds of rows share: ids, paging and errors."""
+"""What all kinds of rows share: ids, paging, expiry and errors."""
 
 import secrets
+from datetime import UTC, datetime
 from typing import Any
 
 from sqlalchemy import Connection, Select, Table, select
 
 from evoprune.pruning.spec.errors import EvopruneError
+from evoprune.service.settings import Settings
 from evoprune.service.storage.sql import prefer_indexes
 
 
@@ -21,8 +23,16 @@ class QueueFullError(EvopruneError):
     pass
 
 
+class QuotaError(EvopruneError):
+    pass
+
+
 def new_id(kind: str) -> str:
     return f"{kind}_{secrets.token_hex(10)}"
+
+
+def expiry_of(since: float, settings: Settings) -> datetime | None:
+    return datetime.fromtimestamp(since + settings.expire_seconds, UTC) if settings.expire_seconds else None
 
 
 def newest_first(connection: Connection, table: Table, owner: str, after: str | None, limit: int) -> Select[Any]:

@@ -103,8 +103,16 @@ class Store:
             yield bytes(chunk)
 
     def keys(self, prefix: str = "") -> list[str]:
+        return list(self.sizes(prefix))
+
+    def sizes(self, prefix: str = "") -> dict[str, int]:
+        """In bytes, by key."""
         with store_errors():
-            return [each["path"] for each in self._objects.list(prefix).collect()]
+            return {each["path"]: each["size"] for each in self._objects.list(prefix).collect()}
+
+    def delete_object(self, key: str) -> None:
+        with store_errors(), suppress(FileNotFoundError):
+            self._objects.delete(key)
 
     def delete(self, prefix: str) -> None:
         """Everything under `prefix`. In a folder, that includes what a broken write has left."""

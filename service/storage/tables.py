@@ -3,6 +3,7 @@
 from sqlalchemy import (
     JSON,
     BigInteger,
+    Boolean,
     CheckConstraint,
     Column,
     DateTime,
@@ -16,6 +17,7 @@ from sqlalchemy import (
     Table,
     Text,
     UniqueConstraint,
+    false,
     func,
 )
 
@@ -33,6 +35,27 @@ metadata = MetaData(
     }
 )
 
+owners = Table(
+    "owners",
+    metadata,
+    Column("name", String(255), primary_key=True),
+    Column("max_devices", Integer),  # This and the next replace the server's settings.
+    Column("max_stored_bytes", BigInteger),
+    Column("stored_bytes", BigInteger, nullable=False, server_default="0"),  # of its files and its jobs
+    Column("served_at", Double, nullable=False, server_default="0"),  # when it last took or gave up a device
+    Column("webhook_secret", Text),
+)
+
+# Bytes that count against an owner's quota while their upload lasts.
+reservations = Table(
+    "reservations",
+    metadata,
+    Column("id", String(40), primary_key=True),
+    Column("owner", String(255), nullable=False),
+    Column("size_bytes", BigInteger, nullable=False),
+    Column("lease_ends", Double, nullable=False),
+)
+
 files = Table(
     "files",
     metadata,
@@ -43,6 +66,8 @@ files = Table(
     Column("sha256", String(64), nullable=False),
     Column("created_at", DateTime, nullable=False, server_default=func.now()),  # All times are UTC.
     Column("owner", String(255), nullable=False, server_default=LOCAL_OWNER),
+    Column("pinned", Boolean, nullable=False, server_default=false()),
+    Column("used_at", Double, nullable=False, server_default="0"),  # from when its expiry is counted
     Index("ix_files_owner_number", "owner", "number"),
 )
 
@@ -72,6 +97,16 @@ jobs = Table(
     Column("resolved_spec", JSON(none_as_null=True)),  # with its defaults and its hub commit; none before revision 0003
     Column("not_before", Double, nullable=False, server_default="0"),  # the end of the pause after a passing error
     Column("resumed_after_seconds", Double, nullable=False, server_default="0"),  # of running, which no longer count
+    Column("kind", String(16), nullable=False, server_default="job"),  # or "check", which is a job's first step alone
+    Column("folded_name", AnyText, nullable=False, server_default=""),  # SQLite ignores the case of ASCII only.
+    Column("error_field", String(64)),
+    Column("priority", Integer, nullable=False, server_default="0"),
+    Column("fixed_devices", Integer),  # as many as it had when it gave way, where its answer depends on that
+    Column("changed_at", Double, nullable=False, server_default="0"),  # its status or its pin
+    Column("pinned", Boolean, nullable=False, server_default=false()),
+    Column("stored_bytes", BigInteger, nullable=False, server_default="0"),  # of its snapshot or its artifacts
+    Column("webhook", Text),
+    Column("webhook_status", AnyText),
     UniqueConstraint("owner", "idempotency_key"),
     CheckConstraint("status IN ('queued', 'running', 'succeeded', 'failed', 'cancelled')", name="status"),
     CheckConstraint("(status = 'succeeded') = (report IS NOT NULL)", name="report"),
@@ -79,6 +114,32 @@ jobs = Table(
     Index(None, "status", "number"),
     Index("ix_jobs_owner_number", "owner", "number"),
     Index("ix_jobs_owner_status_number", "owner", "status", "number"),
+    Index(None, "pinned", "changed_at"),
+)
+Index("ix_jobs_queue", jobs.c.kind, jobs.c.status, jobs.c.owner, jobs.c.priority.desc(), jobs.c.number)
+
+attempts = Table(
+    "attempts",
+    metadata,
+    Column("job_id", ForeignKey("jobs.id", ondelete="CASCADE"), primary_key=True),
+    Column("number", Integer, primary_key=True),
+    Column("devices", JSON, nullable=False),
+    Column("started_at", DateTime, nullable=False, server_default=func.now()),
+    Column("finished_at", DateTime),
+    Column("message", AnyText),  # how it ended
+)
+
+# The outbox. A row outlasts its job, so it has no foreign key.
+webhooks = Table(
+    "webhooks",
+    metadata,
+    Column("id", String(40), primary_key=True),
+    Column("job_id", String(40), nullable=False),
+    Column("owner", String(255), nullable=False),
+    Column("url", Text, nullable=False),
+    Column("body", Text, nullable=False),
+    Column("tries", Integer, nullable=False),
+    Column("due", Double, nullable=False),
 )
 
 job_files = Table(
@@ -121,6 +182,16 @@ keys = Table(
     Column("sha256", String(64), nullable=False, unique=True),
     Column("created_at", DateTime, nullable=False, server_default=func.now()),
     Column("revoked_at", DateTime),
+)
+
+# Each opens one address for a short time, since a browser's download cannot send a key.
+tickets = Table(
+    "tickets",
+    metadata,
+    Column("sha256", String(64), primary_key=True),
+    Column("owner", String(255), nullable=False),
+    Column("path", Text, nullable=False),
+    Column("lease_ends", Double, nullable=False),
 )
 
 schedulers = Table(

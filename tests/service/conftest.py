@@ -20,10 +20,12 @@ from evoprune.service.scheduler import supervision
 from evoprune.service.server import Server
 from evoprune.service.settings import Settings
 from evoprune.service.storage.backends import backends_at
+from evoprune.service.storage.leases import Leases
+from evoprune.service.storage.queue import Queue
 from evoprune.workers.launch import launch
 from evoprune.workers.lifeline import start_child
 from tests.forking import fork_children
-from tests.service.support import SCRIPTED_MODULE
+from tests.service.support import GPUS, SCRIPTED_MODULE
 from tests.support import needs
 
 ROOT = Path(__file__).parents[2]
@@ -92,6 +94,22 @@ def places(request, monkeypatch):
 def backends(places, tmp_path):
     with backends_at(tmp_path / "home", Settings()) as backends:
         yield backends
+
+
+@pytest.fixture
+def jobs(backends):
+    return backends.jobs("local")
+
+
+@pytest.fixture
+def queue(backends):
+    return Queue(backends.engine, backends.settings)
+
+
+@pytest.fixture
+def scheduler(backends):
+    """A scheduler's leases, which run nothing."""
+    return lambda name="s", devices=GPUS, **settings: Leases(backends.engine, Settings(**settings), name, devices)
 
 
 @pytest.fixture

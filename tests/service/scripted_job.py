@@ -49,6 +49,11 @@ def run(job, folder, channel, started):
         elif step == "save":
             save(snapshot, attempt + 1)
             channel.send(snapshot=True)
+        elif step == "work":  # It gets further until it is told to end.
+            while not (notes / "go").exists():
+                save(snapshot, 1 + max(int(path.stem) for path in [Path("0"), *snapshot.glob("*.safetensors")]))
+                channel.send(snapshot=True)
+                time.sleep(0.1)
         elif step == "member":
             subprocess.Popen([sys.executable, "-c", "import time; time.sleep(120)"])
         elif step == "swell":
@@ -74,7 +79,8 @@ def save(folder, advances):
     (folder / f"{advances}.safetensors").write_text(f"weights {advances}")
     files = [path.name for path in folder.glob("*.safetensors")]
     state = {"format": 2, "fingerprint": "", "advances": advances, "files": files, "seconds": 100.0 * advances}
-    (folder / "snapshot.json").write_text(json.dumps(state))
+    (folder / "part").write_text(json.dumps(state))
+    (folder / "part").replace(folder / "snapshot.json")
 
 
 def replay(recorded, artifacts, channel):

@@ -10,9 +10,12 @@ import pytest
 from typer.testing import CliRunner
 
 from evoprune.service.cli.app import app
+from evoprune.service.submission import Submission
 from tests.forking import forked_processes
 from tests.support import alive
 
+SPEC = Submission(model="builtin:mlp", data="file_0", target="2x")
+GPUS = {"gpu-a": "cuda:0", "gpu-b": "cuda:1"}
 SCRIPTED_MODULE = "tests.service.scripted_job"
 _WITH_SCRIPTED_JOBS = f"""
 from evoprune.__main__ import main
@@ -23,6 +26,10 @@ main()
 
 # Other tests get SQLite and a folder.
 on_both_backends = pytest.mark.parametrize("places", ["sqlite and a folder", "postgresql and s3"], indirect=True)
+
+
+def spec_with(**changes):
+    return Submission(**SPEC.model_dump(exclude_unset=True) | changes)
 
 
 def bearer(key):

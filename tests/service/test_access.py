@@ -21,6 +21,7 @@ from evoprune.service.server import Server
 from evoprune.service.settings import Settings
 from evoprune.service.storage.backends import backends_at
 from evoprune.service.storage.keys import Keys
+from evoprune.service.storage.tables import tickets
 from tests.service.support import bearer, invoke, on_both_backends
 from tests.support import MODELS, assert_problem, eventually
 
@@ -213,3 +214,18 @@ TEXT = st.text('[]{}"\\a')
 @given(st.recursive(TEXT, lambda inner: st.lists(inner) | st.dictionaries(TEXT, inner), max_leaves=8))
 def test_the_depth_of_json_is_told_without_parsing_it(value):
     assert json_depth(json.dumps(value).encode()) == depth(value)
+
+
+def test_a_ticket_opens_one_download_for_a_short_time(serving, backends, uploaded):
+    key = bearer(Keys(backends.engine).create("ann")[1])
+    with serving() as http:
+        http.headers.update(key)
+        job = f"/v1/jobs/{Api(http).wait(Api(http).submit(**uploaded(http)))['id']}"
+        ticket = http.post(path := f"{job}/artifacts/model/model.safetensors").json()
+        del http.headers["Authorization"]
+        assert http.get(path, params=ticket).content == http.get(path, headers=key).content
+        others = ("GET", f"{job}/artifacts/load.py"), ("GET", job), ("POST", path)
+        assert {http.request(*each, params=ticket).status_code for each in others} == {401}
+        with backends.engine.begin() as connection:
+            connection.execute(tickets.update().values(lease_ends=0))
+        assert http.get(path, params=ticket).status_code == 401

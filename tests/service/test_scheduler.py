@@ -197,7 +197,10 @@ def test_a_killed_server_leaves_no_process_and_its_job_goes_on(serving, uploaded
 @pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGSTOP])
 def test_a_stopped_or_frozen_schedulers_job_frees_its_device_and_goes_on(serving, uploaded, notes, tmp_path, ending):
     lease = {"EVOPRUNE_LEASE_SECONDS": "2" if ending == signal.SIGSTOP else "600"}
-    with started("scheduler", "--home", tmp_path / "home", **lease) as (scheduler, _), serving(devices=()) as http:
+    with (
+        started("scheduler", "--allow-code", "--home", tmp_path / "home", **lease) as (scheduler, _),
+        serving(devices=()) as http,
+    ):
         job_id = Api(http).submit(**uploaded(http, **script("wait"), workers=1))
         eventually((notes / "waiting").exists)
         (process,) = job_processes(scheduler.pid)

@@ -19,14 +19,12 @@ from evoprune.service.storage.backends import backends_at
 from evoprune.service.storage.database import open_database
 from evoprune.service.storage.leases import Leases
 from evoprune.service.storage.orphans import note_orphan
-from evoprune.service.storage.queue import ClaimLostError, Queue, Snapshot, snapshot_prefix
+from evoprune.service.storage.queue import ClaimLostError
+from evoprune.service.storage.snapshots import Snapshot, snapshot_prefix
 from evoprune.service.storage.store import DiskFullError, Store
 from evoprune.service.storage.tables import grants, metadata, orphans
 from evoprune.service.storage.tables import jobs as job_rows
-from tests.service.support import on_both_backends
-
-SPEC = JobSpec(model="builtin:mlp", data="file_0", target="2x")
-GPUS = {"gpu-a": "cuda:0", "gpu-b": "cuda:1"}
+from tests.service.support import GPUS, SPEC, on_both_backends, spec_with
 
 
 @pytest.fixture
@@ -34,19 +32,11 @@ def place(places, tmp_path):
     return os.environ.get("EVOPRUNE_DATABASE_URL") or tmp_path / "odd %name?.db"
 
 
-@pytest.fixture
-def jobs(backends):
-    return backends.jobs("local")
-
-
-@pytest.fixture
-def queue(backends):
-    return Queue(backends.engine, backends.settings)
-
-
-@pytest.fixture
-def scheduler(backends):
-    return lambda name: Leases(backends.engine, backends.settings, name, GPUS)
+def claimed(leases):
+    """The next job, whose devices are free again at once."""
+    claim = leases.claim_job().claim
+    leases.release(claim)
+    return claim
 
 
 def expire(backends):
@@ -93,7 +83,7 @@ def test_a_home_of_the_first_revision_opens_whole_and_its_running_job_goes_on(pl
         "VALUES (:id, :id, 'n', :spec, :status, 'm', '{}', 1, 0, :report)"
     )
     with (old := open_database(tmp_path / "evoprune.db", "0001")).begin() as connection:
-        spec = SPEC.model_dump_json(exclude_defaults=True)
+        spec = SPEC.spec.model_dump_json(exclude_defaults=True)
         connection.execute(text(job), {"id": "job_1", "spec": spec, "status": "succeeded", "report": '{"format": 1}'})
         connection.execute(text(job), {"id": "job_2", "spec": spec, "status": "running", "report": None})
         for statement in (
@@ -111,7 +101,8 @@ def test_a_home_of_the_first_revision_opens_whole_and_its_running_job_goes_on(pl
         assert (backends.files("local").get("file_0").name, jobs.submit(SPEC, [], "job_1").id) == ("f", "job_1")
         Leases(backends.engine, backends.settings, "new", GPUS).recover()
         assert jobs.get("job_2").status == "queued"
-        assert JobSpec(**Leases(backends.engine, backends.settings, "new", GPUS).claim("job_2", []).spec) == SPEC
+        assert JobSpec(**Leases(backends.engine, backends.settings, "new", GPUS).claim_job().claim.spec) == SPEC.spec
+        assert backends.owners.usage("local").stored_bytes == 4
 
 
 @pytest.mark.parametrize("state", [{"format": 1, "job": {"seconds": 7}}, {"format": 2, "seconds": 7}])
@@ -121,12 +112,12 @@ def test_the_time_used_is_read_from_either_format_of_snapshot(state):
 
 @on_both_backends
 def test_each_job_is_claimed_once_and_in_order(jobs, scheduler):
-    submitted = [jobs.submit(SPEC, []).id for _ in range(60)]
+    submitted = [jobs.submit(spec_with(workers=1), []).id for _ in range(40)]
 
     def claim_all(name):
-        leases, claimed = scheduler(name), []
-        while head := leases.next_job():
-            claimed += [claim.job_id] if (claim := leases.claim(head[0], [])) else []
+        leases, claimed = scheduler(name, {f"{name}{n}": f"cuda:{n}" for n in range(40)}), []
+        while grant := leases.claim_job():
+            claimed.append(grant.claim.job_id)
         return claimed
 
     with ThreadPoolExecutor(4) as threads:
@@ -137,33 +128,32 @@ def test_each_job_is_claimed_once_and_in_order(jobs, scheduler):
 
 @on_both_backends
 def test_no_device_is_granted_twice_and_a_waiting_job_says_why(jobs, scheduler):
-    first, second, third = (jobs.submit(SPEC.model_copy(update={"workers": n}), []).id for n in (1, 2, 1))
+    first, second, third = (jobs.submit(spec_with(workers=n), []).id for n in (1, 2, 1))
     assert "none is running" in jobs.get(first).message
     assert abs(jobs.get(first).created_at - datetime.now(UTC)) < timedelta(minutes=5)
     one, other = scheduler("one"), scheduler("other")
     one.renew([])
-    claim = one.claim(first, ["gpu-a"])
-    assert other.claim(second, ["gpu-b", "gpu-a"]) is None
-    assert (jobs.get(second).attempt, other.free()) == (0, ["gpu-b"])
+    claim = one.claim_job().claim
+    assert other.claim_job() is None
     assert jobs.get(second).waiting_for == "2 devices, with 1 of 2 free"
     assert jobs.get(third).message.startswith("Waiting for 1 earlier job")
     jobs.cancel(first)
-    assert other.free() == ["gpu-b"]  # Its processes have not ended yet.
+    assert other.claim_job() is None  # Its processes have not ended yet.
     one.release(claim)
-    assert other.claim(second, GPUS)
+    assert other.claim_job().devices == ["cuda:0", "cuda:1"]
 
 
 @on_both_backends
 def test_a_stalled_scheduler_cannot_overwrite_its_replacement(backends, jobs, queue, scheduler):
     job_id, first, second = jobs.submit(SPEC, []).id, scheduler("first"), scheduler("second")
-    stalled = first.claim(job_id, GPUS)
+    stalled = first.claim_job().claim
     second.recover()
-    assert (first.renew([(job_id, 1)]), second.free()) == ({(job_id, 1)}, [])
+    assert (first.renew([(job_id, 1)]), second.claim_job()) == ({(job_id, 1)}, None)
     expire(backends)
     second.recover()
-    replacement = second.claim(job_id, GPUS)
+    replacement = second.claim_job().claim
     first.release(stalled)
-    assert (first.renew([(job_id, 1)]), first.free()) == (set(), [])
+    assert (first.renew([(job_id, 1)]), backends.owners.usage("local").devices) == (set(), 2)
     for write in (
         lambda: queue.record(stalled, Event("search", "phase", "stale"), {}),
         lambda: queue.save_snapshot(stalled, Snapshot(1, "{}", {}), True),
@@ -175,14 +165,15 @@ def test_a_stalled_scheduler_cannot_overwrite_its_replacement(backends, jobs, qu
     queue.record(replacement, Event("search", "phase", "odd \0 \ud800"), {})
     queue.finish(replacement, "done", {}, {"verdict": "verified"}, {})
     assert jobs.get(job_id).report == {"verdict": "verified"}
-    assert [each.attempt for each in jobs.events(job_id, 0, 10).data] == [1, 2]
+    assert [each.attempt for each in jobs.events(job_id, 0, 10).data] == [1, 2, 2]
+    assert [(each.number, each.devices) for each in jobs.attempts(job_id)] == [(1, [*GPUS]), (2, [*GPUS])]
 
 
 @on_both_backends
 def test_attempts_are_capped_unless_they_get_further(backends, jobs, queue, scheduler):
     job_id, leases, most = jobs.submit(SPEC, []).id, scheduler("s"), backends.settings.max_attempts
     for attempt in range(2 * most - 1):
-        claim = leases.claim(job_id, [])
+        claim = claimed(leases)
         stored = backends.store.put(f"{snapshot_prefix(job_id)}/{attempt}", io.BytesIO(b"weights"))
         queue.save_snapshot(claim, Snapshot(1, json.dumps({}), {"0": stored}), further=attempt < most)
         assert queue.snapshot(claim).files == {"0": stored}
@@ -199,9 +190,9 @@ def test_a_job_pauses_after_a_passing_error_and_others_go_first(backends, jobs, 
     first, second, leases = jobs.submit(SPEC, []).id, jobs.submit(SPEC, []).id, scheduler("s")
     leases.renew([])
     for seconds in (5, 15, 45, 135, 300, 300):
-        assert leases.next_job()[0] == first
-        queue.retry(leases.claim(first, []), "The hub is busy.", pause=True)
-        assert (leases.next_job()[0], leases.claim(first, [])) == (second, None)
+        queue.retry(claimed(leases), "The hub is busy.", pause=True)
+        assert (other := claimed(leases)).job_id == second
+        queue.hand_back(other)
         assert seconds - 3 < int(jobs.get(first).waiting_for.split()[-2]) <= seconds
         with backends.engine.begin() as connection:
             connection.execute(update(job_rows).values(not_before=0))
@@ -213,9 +204,17 @@ def test_a_job_keeps_the_defaults_of_its_submission(backends, jobs, scheduler):
     assert job.resolved_spec.keys() == JobSpec.model_fields.keys() and "search" not in job.spec
     with backends.engine.begin() as connection:  # as if a release with another default had taken it
         connection.execute(update(job_rows).values(resolved_spec=job.resolved_spec | {"search": "rules"}))
-    claim = scheduler("s").claim(job.id, [])
+    claim = claimed(scheduler())
     spec = read_spec({"spec": claim.spec, "given_fields": claim.given_fields})
     assert (spec.search, spec.model_fields_set) == ("rules", {"model", "data", "target"})
+
+
+@on_both_backends
+def test_a_search_ignores_case_in_any_script_and_finds_no_short_word_in_an_id(jobs):
+    names = {name: jobs.submit(spec_with(name=name), []).id for name in ("Übung", "ΟΔΟΣ", "Straße 100%", "other")}
+    searches = {"übung": "Übung", "οδος": "ΟΔΟΣ", "STRASSE": "Straße 100%", "%": "Straße 100%", "b": "Übung"}
+    for search, name in (searches | {names["other"][6:14].upper(): "other"}).items():
+        assert [each.name for each in jobs.page(None, 9, search=search).data] == [name]
 
 
 @on_both_backends

@@ -1,4 +1,4 @@
-"""A spec as it is sent over HTTP: a file's id stands wherever a path would, so it can never name a path or a URL."""
+"""Which specs a server takes. A file's id stands wherever a path would, so one can never name a path or a URL."""
 
 import re
 from collections.abc import Callable

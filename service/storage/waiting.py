@@ -1,0 +1,88 @@
+"""The queue as the scheduling policy sees it, and why each job in it waits."""
+
+import math
+from collections.abc import Sequence
+
+from sqlalchemy import Connection, func, select
+
+from evoprune.service.fairness import Waiting, in_turn, place_of
+from evoprune.service.records import Job, Usage
+from evoprune.service.settings import Settings
+from evoprune.service.storage.devices import list_devices
+from evoprune.service.storage.owners import held_devices, usage_of
+from evoprune.service.storage.sql import Now, prefer_indexes
+from evoprune.service.storage.tables import jobs, owners
+
+READY = (jobs.c.status == "queued") & (jobs.c.not_before <= Now())
+_QUEUED = (jobs.c.kind == "job") & (jobs.c.status == "queued")
+_OWN_ORDER = jobs.c.priority.desc(), jobs.c.number
+
+# One look-up in an index for each owner, so its time does not grow with the queue.
+_NEXT = select(jobs.c.number).where(jobs.c.kind == "job", READY, jobs.c.owner == owners.c.name)
+_NEXT = _NEXT.order_by(*_OWN_ORDER).limit(1).correlate(owners)
+_JOB = jobs.alias("next")
+_NEXT_OF_EACH = select(
+    *(_JOB.c[name] for name in ("id", "number", "attempt", "fixed_devices", "changed_at")),
+    _JOB.c.spec["workers"].as_integer().label("workers"),
+    *(owners.c[name] for name in ("name", "max_devices", "max_stored_bytes", "stored_bytes", "served_at")),
+    Now().label("now"),
+).join_from(owners, _JOB, _JOB.c.number == _NEXT.scalar_subquery())
+
+
+def waiting_jobs(connection: Connection, settings: Settings) -> list[Waiting]:
+    """Each owner's next job, in turn. An owner who is over their quota starts no new one."""
+    prefer_indexes(connection)
+    rows, waiting = connection.execute(_NEXT_OF_EACH).all(), []
+    held = held_devices(connection) if rows else {}
+    for job_id, number, attempt, fixed, queued_at, workers, owner, devices, quota, used, served_at, now in rows:
+        quota = settings.max_stored_bytes if quota is None else quota
+        if attempt or quota is None or used <= quota:
+            limit, waited_seconds = devices or settings.max_devices, now - max(queued_at, served_at)
+            waiting.append(
+                Waiting(owner, job_id, number, fixed or workers, held.get(owner, 0), limit, served_at, waited_seconds)
+            )
+    return in_turn(waiting)
+
+
+def explain_waiting(
+    connection: Connection, settings: Settings, owner: str, queued: Sequence[Job], are_checks: bool
+) -> None:
+    """Set the `place` and `waiting_for` of that owner's jobs, and add the second to their messages."""
+    if not queued:
+        return
+    # The pauses first: a job whose pause ends between the queries is then in both, rather than in neither.
+    pausing = select(jobs.c.id, jobs.c.not_before - Now()).where(jobs.c.id.in_([job.id for job in queued]), ~READY)
+    pauses = {job_id: seconds for job_id, seconds in connection.execute(pausing) if seconds > 0}
+    own = connection.scalars(select(jobs.c.id).where(_QUEUED, READY, jobs.c.owner == owner).order_by(*_OWN_ORDER))
+    ahead = {job_id: count for count, job_id in enumerate(own)}
+    rows = connection.execute(select(jobs.c.owner, func.count()).where(_QUEUED).group_by(jobs.c.owner))
+    counts = {name: count for name, count in rows}  # noqa: C416
+    waiting, devices = waiting_jobs(connection, settings), list_devices(connection)
+    usage, free = usage_of(connection, owner, settings), sum(each.status == "free" for each in devices)
+    next_own = next((each for each in waiting if each.owner == owner), None)
+    for job in queued:
+        if job.id in ahead and next_own:
+            job.place = place_of(owner, ahead[job.id], waiting, counts)
+        if not devices:
+            job.waiting_for = "a scheduler, since none is running"
+        elif job.id in pauses:
+            job.waiting_for = f"its next attempt, in {math.ceil(pauses[job.id])} s"
+        elif are_checks:
+            job.waiting_for = "a scheduler, each of which runs one check at a time"
+        else:
+            job.waiting_for = _obstacle(job.place, next_own, usage, free, len(devices))
+        earlier = "" if job.message.startswith("Waiting") else f". {job.message}"
+        job.message = f"Waiting for {job.waiting_for}{earlier}"
+
+
+def _obstacle(place: int | None, next_own: Waiting | None, usage: Usage, free: int, total: int) -> str:
+    if next_own is None or place is None:
+        if usage.max_stored_bytes is not None and usage.stored_bytes > usage.max_stored_bytes:
+            return f"room, since you store {usage.stored_bytes:,} bytes and your limit is {usage.max_stored_bytes:,}"
+        return "its start"  # It has left the queue this moment.
+    wanted = next_own.needs(total)
+    if next_own.takes(total) < wanted:
+        return f"your other jobs, which hold {usage.devices} of the {usage.max_devices} devices that you may have"
+    if place > 1:
+        return f"{place - 1:,} earlier job{'s' * (place > 2)}, with {free} of {total} devices free"
+    return f"{wanted} device{'s' * (wanted > 1)}, with {free} of {total} free"
