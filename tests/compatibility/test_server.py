@@ -129,7 +129,7 @@ def test_the_bytes_that_were_stored_are_counted(http, client):
     jobs = [client.wait(each, timeout=300) for each in IDS.values()]
     artifacts = [each.size_bytes for job in jobs for each in job.artifacts]
     assert client.usage().stored_bytes == sum(artifacts) + sum(each["size_bytes"] for each in THEN["files"])
-    assert [each.id for each in client.jobs(search=jobs[0].name.upper())][0] == jobs[0].id
+    assert client.jobs(search=jobs[0].name.upper())[0].id == jobs[0].id
 
 
 def test_every_route_is_still_there_with_its_parameters_and_fields(http):

@@ -191,7 +191,8 @@ def test_a_job_pauses_after_a_passing_error_and_others_go_first(backends, jobs, 
     leases.renew([])
     for seconds in (5, 15, 45, 135, 300, 300):
         queue.retry(claimed(leases), "The hub is busy.", pause=True)
-        assert (other := claimed(leases)).job_id == second
+        other = claimed(leases)
+        assert other.job_id == second
         queue.hand_back(other)
         assert seconds - 3 < int(jobs.get(first).waiting_for.split()[-2]) <= seconds
         with backends.engine.begin() as connection:
