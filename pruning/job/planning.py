@@ -24,6 +24,7 @@ _SLOW_REFIT_MACS = 1.5e10  # for one step of ADMM over all weights, as from Dist
 _REFIT_MACS_PER_SECOND = 2e8  # counted as one step, for a whole thorough refit on a core
 _LEAST_USEFUL_STEPS = 20  # of distillation
 _VECTORS_PER_INPUT = 5  # that a large layer must see for its refit not to overfit
+_SURVEY_MACS = 5e12  # It pays for a whole survey of ResNet-18 on small images.
 _MOST_WORK = 1000  # under effort: max, where the time limit ends each distillation
 # Progressive narrowing at normal effort. These keep DistilBERT under 20 minutes on two cores, and ResNet-14 under 10.
 _RECOVERY_MACS, _COSTLY_BELOW_STEPS = 2.2e13, 600  # of a pass; the steps are those of the dense model
@@ -146,8 +147,12 @@ def _plan_of_work(spec: JobSpec, compression: Compression, cost: ModelCost, trai
     if plan.survey_size and steps and not spec.epochs:  # Rounds of retraining have their own steps onward.
         plan = replace(plan, parent_reach=2.5, finishing_gain=0.88 * plan.finishing_gain)
     generations = cost.rows((5e10 if plan.survey_size else 3e11) / plan.probe_rows, 10, 100)
+    # A deeper model has more decisions and dearer candidates, so a survey's time would grow with the square of its
+    # depth. One with fewer points than decisions tells little, and the saliencies guess in its place.
+    survey_size = cost.rows(max(work, 1) * _SURVEY_MACS / plan.probe_rows, 0, plan.survey_size)
     return replace(
         plan,
+        survey_size=survey_size if survey_size >= min(len(compression.decisions), plan.survey_size) else 0,
         distill_steps=steps,
         generations=math.ceil(min(work, EFFORTS["thorough"]) * min(30 + 10 * len(compression.weights), generations)),
     )

@@ -155,3 +155,11 @@ def test_a_deep_models_blocks_are_tried_together_and_found_as_if_alone(monkeypat
     (names, trials), (with_odd, _) = blocks_and_trials(alike), blocks_and_trials(one_odd)
     assert len(names) == 34 and trials <= 21
     assert "layers.5.left" not in with_odd and "layers.6.left" in with_odd
+
+
+def test_a_survey_that_cannot_afford_a_candidate_for_each_decision_is_left_out(mlp, data, monkeypatch):
+    job = prepare(mlp, data)
+    candidate_macs = job.cost.macs * job.workload.plan.probe_rows
+    for candidates, expected in [(1000, 160), (3.5, 3), (2.5, 0)]:
+        monkeypatch.setattr("evoprune.pruning.job.planning._SURVEY_MACS", candidates * candidate_macs)
+        assert prepare(mlp, data).workload.plan.survey_size == expected
