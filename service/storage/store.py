@@ -82,7 +82,7 @@ class Store:
     def put(self, key: str, source: BinaryIO) -> Stored:
         """Whole or not at all, and on disk before any row can refer to it."""
         source.seek(0)
-        digest, size_bytes = hashlib.file_digest(source, "sha256").hexdigest(), source.tell()  # type: ignore[call-overload]
+        digest, size_bytes = hashlib.file_digest(source, "sha256").hexdigest(), source.seek(0, os.SEEK_END)  # type: ignore[call-overload]
         source.seek(0)
         with store_errors():
             self._objects.put(key, source, chunk_size=max(_PART_BYTES, size_bytes // _MOST_PARTS), max_concurrency=2)

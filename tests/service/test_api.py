@@ -132,7 +132,7 @@ def test_an_idempotency_key_makes_one_job(http, uploaded):
 
 def test_probes_and_the_openapi_document_answer(http):
     assert [http.get(path).status_code for path in ("/healthz", "/readyz", "/docs")] == [200] * 3
-    assert "budget" in http.get("/openapi.json").json()["components"]["schemas"]["JobSpec"]["properties"]
+    assert "budget" in http.get("/openapi.json").json()["components"]["schemas"]["Submission"]["properties"]
     assert_problem(http.get("/nowhere"), 404, "Not Found")
 
 

@@ -96,15 +96,16 @@ def test_uploads_that_race_never_pass_the_quota_together(backends):
 
 def test_a_result_is_kept_over_the_quota_but_no_new_job_starts(serving, backends, uploaded, notes):
     with serving() as http:
-        api, spec = Api(http), uploaded(http, **script("wait"))
+        api, spec = Api(http), uploaded(http)
         backends.owners.set_limits("local", max_stored_bytes=backends.owners.usage("local").stored_bytes)
-        first, second = api.submit(**spec), api.submit(**spec)
+        # The second may start while the first one's result is being stored.
+        first, _, last = (api.submit(**spec | script(steps)) for steps in ("wait", "bad-input", ""))
         (notes / "go").touch()
         assert api.wait(first)["artifacts"]
-        assert http.get(f"/v1/jobs/{second}").json()["waiting_for"].startswith("room, since you store")
+        assert http.get(f"/v1/jobs/{last}").json()["waiting_for"].startswith("room, since you store")
         assert_problem(http.post("/v1/jobs", json=spec), 413, "your limit is")
         http.delete(f"/v1/jobs/{first}")
-        assert api.wait(second)["status"] == "succeeded"
+        assert api.wait(last)["status"] == "succeeded"
 
 
 @on_both_backends

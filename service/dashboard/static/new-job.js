@@ -15,7 +15,7 @@ export async function newJobPage({ root, signal, query }) {
   await poll(signal, 1500, async () => {
     // The first request asks for a key, if one is needed, before anything has been typed.
     earlier = query.has("from") ? await get(jobPath(query.get("from"))) : void (await get("v1/files", { limit: 1 }));
-    schemas = (await get("openapi.json")).components.schemas.JobSpec.properties;
+    schemas = (await get("openapi.json")).components.schemas.Submission.properties;
     return false;
   });
   if (signal.aborted) return;
