@@ -4,12 +4,13 @@ import argparse
 from contextlib import ExitStack
 
 from benchmarks.backends import postgresql, seaweedfs
-from benchmarks.service.failures import kills, once
+from benchmarks.service.failures import kills
+from benchmarks.service.granting import granting
 from benchmarks.service.load import fuzzing, listing, polling, starting, streaming
 
 
 def main() -> None:
-    benchmarks = {each.__name__: each for each in (listing, polling, streaming, starting, fuzzing, once, kills)}
+    benchmarks = {each.__name__: each for each in (listing, polling, streaming, starting, fuzzing, granting, kills)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=benchmarks, default=list(benchmarks))
     parser.add_argument("--on", nargs="+", choices=["sqlite", "postgresql"], default=["sqlite", "postgresql"])

@@ -4,11 +4,11 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import httpx
 import torch
@@ -17,6 +17,8 @@ from torch import Tensor, nn
 
 from benchmarks.backends import free_ports, wait_for_http
 from benchmarks.service.requests import Api
+from evoprune.service.settings import Settings
+from evoprune.service.storage.backends import Backends, backends_at
 
 
 def examples(rows: int, seed: int) -> tuple[Tensor, Tensor]:
@@ -44,6 +46,12 @@ class Cluster:
         self.port, self.processes = free_ports(1)[0], list["subprocess.Popen[bytes]"]()
         self.http = httpx.Client(base_url=f"http://127.0.0.1:{self.port}", trust_env=False, timeout=600)
 
+    @contextmanager
+    def backends(self) -> Iterator[Backends]:
+        """The same database and store, in this process."""
+        with patch.dict(os.environ, self._environment), backends_at(self.home, Settings()) as backends:
+            yield backends
+
     def start(self, *arguments: str) -> "subprocess.Popen[bytes]":
         with (self.home / "log").open("ab") as log:
             command = [sys.executable, "-m", "evoprune", *arguments]
@@ -67,16 +75,6 @@ class Cluster:
     def jobs(self) -> list[dict[str, Any]]:
         """Oldest first."""
         return self.http.get("/v1/jobs?limit=1000").json()["data"][::-1]
-
-    def active(self) -> bool:
-        return any(
-            self.http.get(f"/v1/jobs?limit=1&status={s}").json()["data"] for s in ("queued", "running", "queued")
-        )
-
-    def drain(self) -> list[dict[str, Any]]:
-        while self.active():
-            time.sleep(1)
-        return self.jobs()
 
 
 @contextmanager
