@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from sqlalchemy import exists, false, select
+from sqlalchemy import ColumnElement, exists, false, select
 
 from evoprune.service.records import ACTIVE
 from evoprune.service.storage.backends import Backends
@@ -16,17 +16,21 @@ _AT_ONCE = 1000
 
 def expire(backends: Backends) -> None:
     """Each deletion tests its condition again, in its owner's turn, so a pin or a new job that came first holds."""
-    seconds, ended = backends.settings.expire_seconds, jobs.c.status.not_in(ACTIVE)
-    old_jobs = [(jobs.c.kind == "check") & ended & (jobs.c.changed_at < Now() - _CHECK_SECONDS)]
-    if seconds:
-        old_jobs.append((jobs.c.pinned == false()) & ended & (jobs.c.changed_at < Now() - seconds))
-    for is_old in old_jobs:
-        with backends.engine.connect() as connection:
-            rows = connection.execute(select(jobs.c.id, jobs.c.owner, jobs.c.kind).where(is_old).limit(_AT_ONCE)).all()
-        for job_id, owner, kind in rows:
-            backends.jobs(owner, kind).delete_if(job_id, is_old)
-    if not seconds:
-        return
+    _expire_jobs(backends, jobs.c.kind == "check", _CHECK_SECONDS)
+    if seconds := backends.settings.expire_seconds:
+        _expire_jobs(backends, jobs.c.pinned == false(), seconds)
+        _expire_files(backends, seconds)
+
+
+def _expire_jobs(backends: Backends, which: ColumnElement[bool], seconds: float) -> None:
+    is_old = which & jobs.c.status.not_in(ACTIVE) & (jobs.c.changed_at < Now() - seconds)
+    with backends.engine.connect() as connection:
+        rows = connection.execute(select(jobs.c.id, jobs.c.owner, jobs.c.kind).where(is_old).limit(_AT_ONCE)).all()
+    for job_id, owner, kind in rows:
+        backends.jobs(owner, kind).delete_if(job_id, is_old)
+
+
+def _expire_files(backends: Backends, seconds: float) -> None:
     # A job that has ended still needs its files, to be resumed or to have another point of its frontier built.
     is_old = ~files.c.pinned & (files.c.used_at < Now() - seconds) & ~exists().where(job_files.c.file_id == files.c.id)
     with backends.engine.connect() as connection:

@@ -4,6 +4,7 @@ import socket
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 from sqlalchemy import Connection, Engine, delete, insert, select, tuple_, update
 
@@ -66,7 +67,7 @@ class Leases:
             if (choice := choose(connection)) is None:
                 return None
             job_id, ids = choice
-            lease = {"scheduler_id": self._id, "lease_ends": self._ends}
+            lease: dict[str, Any] = {"scheduler_id": self._id, "lease_ends": self._ends}
             job = transition(
                 connection, self._settings, jobs.c.id == job_id, "running", "Starting", devices=ids, **lease
             )
