@@ -63,7 +63,7 @@ def fitted_to_device(plan: Plan, model: Footprint, device_bytes: int, trained_ro
     most_rows = max(1, int(max(working_bytes, _LEAST_BATCH_SHARE * device_bytes) / model.row_bytes))
     rows = min(most_rows, max(plan.batch_size, plan.gradient_batch_size, plan.latency_batch_size))
     largest_gram = max(map(gram_bytes, model.weights))
-    calibration_bytes = max(working_bytes, largest_gram) + 2 * largest_gram + working_bytes
+    calibration_bytes = max(working_bytes, largest_gram) + 3 * largest_gram + working_bytes
     beside_bytes = max(model.refit_bytes, calibration_bytes + rows * model.row_bytes)
 
     usable_bytes = _USABLE * device_bytes if device_bytes else float("inf")
@@ -81,7 +81,10 @@ def fitted_to_device(plan: Plan, model: Footprint, device_bytes: int, trained_ro
         at_once = max(training_bytes / TRAINING_BYTES_PER_WEIGHT, *(each.size for each in model.weights))
         weights_bytes = model.bytes_per_trained_weight * min(model.trained_weights, at_once)
         saved_bytes = min(activation_bytes, 2 * trained_rows * model.activations.total_bytes)
-        peak_bytes = max(peak_bytes, int(held_bytes + pass_bytes + weights_bytes + saved_bytes))
+        trained_peak_bytes = int(held_bytes + pass_bytes + weights_bytes + saved_bytes)
+        if device_bytes:  # A batch that does not fit is run in parts.
+            trained_peak_bytes = min(trained_peak_bytes, device_bytes)
+        peak_bytes = max(peak_bytes, trained_peak_bytes)
     return replace(
         plan,
         most_rows=most_rows,
