@@ -30,8 +30,8 @@ class Progress:
         self._note_best(event)
         return self._fields | {"done": round(self._percent / 100, 4), "seconds_left": self._seconds_left(event)}
 
-    def at_end(self, best: str | None) -> dict[str, Any]:
-        return self._fields | {"best": best, "done": 1.0, "seconds_left": 0}
+    def at_end(self, best: str | None, outcome: str) -> dict[str, Any]:
+        return self._fields | {"best": best, "outcome": outcome, "done": 1.0, "seconds_left": 0}
 
     def _position(self, event: Event) -> float:
         start, end = self._span(event)

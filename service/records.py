@@ -1,9 +1,11 @@
 """What the API answers with, and what the client returns."""
 
 from datetime import UTC, datetime
-from typing import Annotated, Any, Generic, Literal, TypeVar, get_args
+from typing import Annotated, Any, Generic, Literal, Self, TypeVar, get_args
 
-from pydantic import AfterValidator, BaseModel, ConfigDict
+from pydantic import AfterValidator, BaseModel, ConfigDict, model_validator
+
+from evoprune.pruning.report.verdict import JobOutcome, outcome_of
 
 Time = Annotated[datetime, AfterValidator(lambda time: time.replace(tzinfo=UTC))]  # SQLite drops the zone.
 Status = Literal["queued", "running", "succeeded", "failed", "cancelled"]
@@ -39,6 +41,7 @@ class Job(Record):
     id: str
     name: str
     status: Status
+    outcome: JobOutcome | None = None
     phase: str | None
     message: str
     waiting_for: str | None = None
@@ -67,6 +70,26 @@ class Job(Record):
     @property
     def ended(self) -> bool:
         return self.status not in ACTIVE
+
+    @property
+    def why_not_compared(self) -> str:
+        """For a job that has no report."""
+        advice = "Leave it out." if self.ended else "Wait until it has succeeded, or leave it out."
+        return f"'{self.name}' ({self.id}) has no result to compare, as its status is {self.status}. {advice}"
+
+    @model_validator(mode="after")
+    def _with_outcome(self) -> Self:
+        if self.status == "succeeded" and self.outcome is None:
+            self.outcome = self.progress.get("outcome") or self._unrecorded_outcome()
+        return self
+
+    def _unrecorded_outcome(self) -> JobOutcome | None:
+        """For a job that the first release finished. Only its report tells whether given rates held their budget."""
+        if self.report is not None:
+            return outcome_of(self.report) if "verdict" in self.report else None  # A check has findings there.
+        if self.message.startswith("Unchanged"):
+            return "unchanged"
+        return "measured" if self.spec.get("target") or self.spec.get("rates") else "held"
 
 
 class Check(Record):

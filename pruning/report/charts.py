@@ -2,8 +2,10 @@
 
 from typing import TYPE_CHECKING, Any
 
-from evoprune.pruning.report.tables import best_rule, result_point, size_of, size_scale
-from evoprune.pruning.report.wording import GAINS, Report, lost, measure_for, measure_of, rule_name
+from evoprune.pruning.compression.gains import GAINS, size_scale
+from evoprune.pruning.report.points import best_rule, result_point, size_of
+from evoprune.pruning.report.verdict import outcome_of
+from evoprune.pruning.report.wording import Report, lost, measure_for, measure_of, rule_name
 from evoprune.pruning.spec.quantities import Budget
 
 if TYPE_CHECKING:
@@ -28,11 +30,13 @@ def _axes(
     return {
         "groups": groups,
         "size": {"title": GAINS[minimized], "whole": whole, "fixed": fixed},
-        "loss": {
-            "title": f"loss in {measure.metric}{_UNITS[measure.unit]}",
-            "budget": measure.amount if budgeted else None,
-        },
+        "loss": {"title": loss_title(measure), "budget": measure.amount if budgeted else None},
     }
+
+
+def loss_title(measure: Budget) -> str:
+    lost = "rise in loss" if measure.metric == "loss" else f"loss in {measure.metric}"
+    return f"{lost}{_UNITS[measure.unit]}"
 
 
 def charts_of(report: Report) -> dict[str, Any]:
@@ -51,6 +55,7 @@ def charts_of(report: Report) -> dict[str, Any]:
 
 def _points(report: Report, rule: Report | None) -> list[dict[str, Any]]:
     result = filter(None, [result_point(report)])
+    is_missed = outcome_of(report) == "missed"
     sources = [
         *(("search", each, "search", each["search"]) for each in report["frontier"]),
         *(("holdout", each, "holdout", each["holdout"]) for each in report["ladder"]),
@@ -62,9 +67,9 @@ def _points(report: Report, rule: Report | None) -> list[dict[str, Any]]:
             "kind": kind,
             "cost": point["cost"],
             "loss": loss,
-            "misses": kind == "holdout" and point.get("within_budget") is False,
+            "misses": is_missed if kind == "result" else kind == "holdout" and point.get("within_budget") is False,
+            "size": size_of(report, point),
         }
-        | {"size": size_of(report, point)}
         for kind, point, split, scores in sources
         if (loss := lost(report, split, scores)) is not None
     ]

@@ -1,26 +1,34 @@
 """All that is shown of a finished job."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from typing import Any
 
-from evoprune.pruning.export.artifacts import ONNX, PACKED
+from evoprune.pruning.compression.gains import times
+from evoprune.pruning.export.artifacts import ARTIFACTS, ONNX, PACKED
+from evoprune.pruning.report.beside import beside
+from evoprune.pruning.report.budgets import BudgetLine, budget_lines
 from evoprune.pruning.report.charts import charts_of
-from evoprune.pruning.report.tables import Table, best_rule, served_file, tables_of
+from evoprune.pruning.report.files import described_files
+from evoprune.pruning.report.glossary import glossary_of
+from evoprune.pruning.report.points import best_rule, result_point, size_of
+from evoprune.pruning.report.tables import Table, tables_of
+from evoprune.pruning.report.verdict import JobOutcome, headline, outcome_of
 from evoprune.pruning.report.wording import (
     Report,
     amount,
     change,
     duration,
     file_size,
-    headline,
     is_served_as_onnx,
     measure_of,
     rounded,
     rule_name,
+    served_file,
     shown_value,
     speed,
-    times,
 )
+from evoprune.pruning.spec.quantities import Budget, parse_target
 
 
 @dataclass(frozen=True)
@@ -36,27 +44,50 @@ class Summary:
 
     name: str
     verdict: str
+    outcome: JobOutcome
     headline: str
+    budgets: list[BudgetLine]
+    beside: Table  # the dense model, plain int8 and the result
     figures: list[Figure]
     tables: dict[str, Table]
     charts: dict[str, Any]
     warnings: list[str]
     notes: list[str]
     loading: str  # Python that loads the checkpoint, from within its folder
+    files: dict[str, str]  # what each artifact is
+    glossary: dict[str, str]  # of the terms that the rest uses
 
 
-def summarize(report: Report) -> Summary:
-    return Summary(
+def summarize(report: Report, artifacts: Iterable[str] = ARTIFACTS) -> Summary:
+    summary = Summary(
         name=report["spec"]["name"],
         verdict=report["verdict"],
+        outcome=outcome_of(report),
         headline=headline(report),
+        budgets=budget_lines(report),
+        beside=beside(report),
         figures=_figures(report),
         tables=tables_of(report),
         charts=charts_of(report),
-        warnings=report["warnings"],
-        notes=[*_about_the_rule(report), *report["notes"]],
+        warnings=list(dict.fromkeys(report["warnings"])),
+        notes=[*_about_the_target(report), *_about_the_rule(report), *report["notes"]],
         loading=_loading(report),
+        files=described_files(report, artifacts),
+        glossary={},
     )
+    return replace(summary, glossary=glossary_of(_words(summary)))
+
+
+def _words(summary: Summary) -> str:
+    """All that its pages say, with the charts' own labels."""
+    words = [summary.headline, *summary.notes, *summary.warnings, *(each.words for each in summary.budgets)]
+    for table in (summary.beside, *summary.tables.values()):
+        words += [table.title, *table.columns, *table.notes]
+        if table.title not in ("Groups", "Classes", "Skipped layers"):  # Their rows hold the user's names.
+            words += [cell for row in table.rows for cell in row]
+    if summary.charts["history"]:
+        words.append("member, generation, fitness")
+    return "\n".join(words)
 
 
 def _figures(report: Report) -> list[Figure]:
@@ -66,7 +97,7 @@ def _figures(report: Report) -> list[Figure]:
     scored = f"was {shown_value(measure.metric, before)}"
     if None not in (interval := holdout["lost"][measure.metric]["interval"]):
         low, high = (measure.in_unit(each, before) for each in interval)
-        scored += f"; loses {rounded(low)} to {amount(high, measure)} at 95%"
+        scored += f"; at 95%, {_interval(low, high, measure)}"
     figures = [
         Figure("non-zero weights", f"{pruned['nonzero']:,}", f"of {dense['parameters']:,}"),
         Figure(f"held-out {measure.metric}", shown_value(measure.metric, after), scored),
@@ -79,6 +110,32 @@ def _figures(report: Report) -> list[Figure]:
         *figures[: 1 if report["verdict"] == "unchanged" else None],
         Figure("time", duration(report["seconds"]), candidates),
     ]
+
+
+def _interval(low: float, high: float, measure: Budget) -> str:
+    """Of the loss."""
+    if low == high == 0:
+        return "no worse"
+    if low >= 0:
+        return f"{rounded(low)} to {amount(high, measure)} worse"
+    if high <= 0:
+        return f"{rounded(abs(high))} to {amount(-low, measure)} better"
+    return f"between {amount(-low, measure)} better and {amount(high, measure)} worse"
+
+
+def _about_the_target(report: Report) -> list[str]:
+    """A share or a factor is asked of the prunable weights alone, and every figure is of the whole model."""
+    target, minimized, point = report["spec"]["target"], report["spec"]["minimize"], result_point(report)
+    if not (target and point):
+        return []
+    notes = ["The job had a target and no budget, so nothing limited its loss. Give a budget to have one held."]
+    prunable, whole = report["search"]["dense_cost"] / max(point["cost"], 1e-9), size_of(report, point)
+    if parse_target(target).share and minimized in ("weights", "macs") and times(prunable) != times(whole):
+        notes.append(
+            f"The target counts only the layers that can be pruned, which shrank {times(prunable)}. With the rest, "
+            f"such as biases, the whole model shrank {times(whole)}."
+        )
+    return notes
 
 
 def _about_the_rule(report: Report) -> list[str]:

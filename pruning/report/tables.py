@@ -1,23 +1,20 @@
 """A report's tables, as text."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from evoprune.pruning.export.artifacts import ONNX
+from evoprune.pruning.compression.gains import GAINS, times
+from evoprune.pruning.report.points import best_rule, is_same, result_point, size_of
 from evoprune.pruning.report.wording import (
-    GAINS,
     Report,
     change,
-    file_size,
-    is_served_as_onnx,
     lost,
     measure_of,
     milliseconds,
     rule_name,
-    shown_loss,
+    served_file,
     shown_value,
     speed,
-    times,
 )
 from evoprune.pruning.spec.errors import listing
 from evoprune.pruning.spec.metrics import BLEU, COSINE, RECALL, family, is_metric, metric_named
@@ -32,39 +29,14 @@ class Table:
     columns: list[str]
     rows: list[list[str]]
     numbers: bool = True  # whether the columns after the first hold figures
+    notes: list[str] = field(default_factory=list)  # to stand below it
+    result_row: int | None = None  # which a page marks, and scrolls into view
 
 
 def tables_of(report: Report) -> dict[str, Table]:
     """Those that have rows."""
-    makers = (plain_int8, comparison, recovery, frontier, rounds, onnx, groups, classes, skipped)
+    makers = (comparison, recovery, frontier, rounds, onnx, groups, classes, skipped)
     return {make.__name__: table for make in makers if (table := make(report)).rows}
-
-
-def best_rule(report: Report) -> Report | None:
-    """If it was built at the result's size."""
-    return next((each for each in report["baselines"] if "holdout" in each), None)
-
-
-def served_file(report: Report) -> str:
-    """The one whose bytes the report counts."""
-    return ONNX if is_served_as_onnx(report) and report["spec"]["minimize"] != "bytes" else "packed file"
-
-
-def plain_int8(report: Report) -> Table:
-    """Only a job that quantises, or is for onnxruntime, has rows."""
-    found, metric, latency = report.get("comparison") or {}, measure_of(report).metric, report["latency"]
-    labels = {"dense": "dense", "plain_int8": "plain int8", "pruned": "result"}
-    if not is_served_as_onnx(report):
-        labels["plain_int8"] = "plain int8 weights"
-    rows = []
-    for name, each in ((name, found[name]) for name in labels if name in found):
-        held = all(budget["held"] for budget in each.get("budgets", ()))
-        lost = shown_loss(metric, each["lost"]["holdout"].get(metric)) + ("" if held else " (over budget)")
-        rows.append(
-            [labels[name], milliseconds(each["latency_ms"]), file_size(each["bytes"]), lost if name != "dense" else ""]
-        )
-    setting = f"{latency.get('runtime')}, batch of {latency['batch_size']}"
-    return Table("Beside plain int8", [setting, "time (quartiles)", "size", f"{metric} lost, held out"], rows)
 
 
 def comparison(report: Report) -> Table:
@@ -98,19 +70,6 @@ def comparison(report: Report) -> Table:
                 before, after = (shown_value(metric, each) for each in values)
                 beside = shown_value(metric, rule[split][metric]) if rule and metric in rule.get(split, ()) else ""
                 rows.append([f"{metric}, {label}", before, beside, after, change(metric, *values)])
-    for budget in report.get("budgets", ()):  # Reports of the first release have none.
-        if budget["bound"] is not None:
-            metric, outcome = budget["metric"], "within" if budget["held"] else "over"
-            label = f"{metric} lost, {report['spec']['confidence']:.0%} bound"
-            rows.append(
-                [
-                    label,
-                    "",
-                    "",
-                    shown_loss(metric, budget["bound"]),
-                    f"{outcome} {shown_loss(metric, budget['allowed'])}",
-                ]
-            )
     columns = ["", "dense", f"best rule ({rule_name(rule['name'])})" if rule else "", "result", "change"]
     if not rule:
         columns, *rows = (row[:2] + row[3:] for row in (columns, *rows))
@@ -142,31 +101,16 @@ def frontier(report: Report) -> Table:
     metric, dense = measure_of(report).metric, {key: each["dense"] for key, each in report["metrics"].items()}
     rows, result = [], result_point(report)
     for number, point in enumerate(report["frontier"]):
-        trial: Report = next((each for each in report["ladder"] if _is_same(each, point)), {})
+        trial: Report = next((each for each in report["ladder"] if is_same(each, point)), {})
         holdout, status = trial.get("holdout"), _outcome(report, trial)
         if point is result:
             holdout, status = report["metrics"]["holdout"]["pruned"], "the result"
         on_search = change(metric, dense["search"][metric], point["search"].get(metric))
         held_out = change(metric, dense["holdout"][metric], holdout.get(metric)) if holdout else ""
         rows.append([str(number), times(size_of(report, point)), on_search, held_out, status])
-    return Table(
-        "Frontier", ["point", GAINS[report["spec"]["minimize"]], f"{metric}, search data", "held out", ""], rows
-    )
-
-
-def size_scale(minimized: str, dense_cost: float, dense: dict[str, float]) -> tuple[float, float]:
-    """A cost's size is `whole / (fixed + cost)`: a factor over the whole model, with what cannot be pruned."""
-    sizes = {"weights": (dense["parameters"], dense["nonzero"]), "macs": (dense["macs"], dense["macs"])}
-    whole, before = sizes.get(minimized, (dense_cost, dense_cost))
-    return max(whole, dense_cost), max(before - dense_cost, 0)
-
-
-def size_of(report: Report, point: Report) -> float:
-    """How many times less than the whole dense model it costs."""
-    if (minimized := report["spec"]["minimize"]) == "weights":
-        return point["compression"]
-    whole, fixed = size_scale(minimized, report["search"]["dense_cost"], report["size"]["dense"])
-    return whole / (fixed + point["cost"])
+    columns = ["point", GAINS[report["spec"]["minimize"]], f"{metric}, search data", "held out", ""]
+    result_row = next((number for number, point in enumerate(report["frontier"]) if point is result), None)
+    return Table("Frontier", columns, rows, result_row=result_row)
 
 
 def _outcome(report: Report, trial: Report) -> str:
@@ -183,18 +127,6 @@ def _outcome(report: Report, trial: Report) -> str:
         if trial["holdout"][budget["metric"]] is None or trial["holdout"][budget["metric"]] > budget["allowed"]:
             return f"over {budget['metric']}"
     return "bound over budget" if holds_a_bound else "over budget"
-
-
-def _is_same(first: Report, second: Report) -> bool:
-    """Two checkpoints of one size differ in their scores, as when only one was retrained."""
-    return all(first[key] == second[key] for key in ("nonzero", "search"))
-
-
-def result_point(report: Report) -> Report | None:
-    """The point of the frontier that was exported."""
-    fitting = [each for each in report["frontier"] if each["nonzero"] == report["size"]["pruned"]["nonzero"]]
-    passed = [each for each in fitting if any(t.get("within_budget") and _is_same(t, each) for t in report["ladder"])]
-    return next(iter(passed or fitting), None) if report["verdict"] != "unchanged" else None
 
 
 def rounds(report: Report) -> Table:

@@ -18,7 +18,7 @@ _MOST_ROWS = 20
 def print_summary(report: Report, folder: Path | None = None) -> None:
     screen, summary = console(), summarize(report)
     screen.print(text(f"{summary.name}: {summary.headline} ({summary.verdict}).", "bold"), soft_wrap=True)
-    for name in ("plain_int8", "comparison", "recovery", "rounds", "onnx", "groups"):
+    for name in ("comparison", "recovery", "rounds", "onnx", "groups"):
         if name in summary.tables:
             screen.print("", _grid(summary.tables[name]))
     screen.print()

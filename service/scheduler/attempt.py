@@ -14,7 +14,7 @@ from typing import Any
 from sqlalchemy.exc import SQLAlchemyError
 
 from evoprune.pruning.export.artifacts import REPORT
-from evoprune.pruning.report.wording import gain, headline
+from evoprune.pruning.report.verdict import gain, headline, outcome_of
 from evoprune.pruning.runtime.events import Event
 from evoprune.pruning.runtime.snapshots import SNAPSHOT
 from evoprune.pruning.spec.errors import JobError, MemberLostError, SpecError, TransientError, about, describe
@@ -241,4 +241,5 @@ class Attempt(threading.Thread):
             stored = {name: backends.store.put_file(f"{prefix}/{name}", folder / name) for name in artifacts_in(folder)}
             report = json.loads((folder / REPORT).read_text(encoding="utf-8"))
             best = gain(report) if report["verdict"] != "unchanged" else None
-            self._queue.finish(self.claim, headline(report), self._progress.at_end(best), report, stored)
+            progress = self._progress.at_end(best, outcome_of(report))
+            self._queue.finish(self.claim, headline(report), progress, report, stored)

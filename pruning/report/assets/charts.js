@@ -1,6 +1,7 @@
-// A job's charts, for the dashboard and for report.html. pruning/presenting/charts.py describes the data.
+// A job's charts, for the dashboard and for report.html. pruning/report/charts.py and comparing.py make the data.
 
 const FACTORS = [1, 10, 100, 1000, 10000].flatMap((power) => [power, 2 * power, 5 * power]);
+const HEIGHT = 300;
 const dark = matchMedia("(prefers-color-scheme: dark)");
 const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
 
@@ -49,15 +50,38 @@ function members({ history }) {
   return { traces, layout };
 }
 
+/** Only a result that held its budget is a green star. */
+function resultMarker(outcome) {
+  const [symbol, size, tone] = { held: ["star", 17, "good"], missed: ["x", 14, "bad"], unchanged: ["square", 11, "warn"], measured: ["hexagram", 16, "accent"] }[outcome];
+  return { symbol, size, color: colour(tone) };
+}
+
+/** Axes that take in these sizes, these losses and the budget. */
+function lossLayout({ size, loss: { budget, title } }, sizes, losses) {
+  const wide = Math.max(...sizes) > 6 * Math.min(...sizes);
+  const [low, high] = [Math.min(0, ...losses), Math.max(budget ?? 0, ...losses)];
+  const room = 0.12 * (high - low) || 1;
+  const drawn = budget === null ? [] : [budget];
+  return {
+    xaxis: axis(size.title, wide ? { type: "log", tickvals: FACTORS, ticktext: FACTORS.map((each) => `${each}x`) } : { ticksuffix: "x" }),
+    yaxis: axis(title, { range: [low - room / 2, high + room] }),
+    shapes: drawn.map((y) => ({ type: "line", xref: "paper", x0: 0, x1: 1, y0: y, y1: y, line: { color: colour("bad"), dash: "dash", width: 1.5 } })),
+    annotations: drawn.map((y) => ({ text: "budget", xref: "paper", x: 0, y, xanchor: "left", yanchor: "bottom", showarrow: false, font: { color: colour("bad") } })),
+    showlegend: true,
+  };
+}
+
 function loss({ plan, points }) {
   if (!plan || !points.length) return "Points appear as candidates are measured against the budget.";
-  const { size, loss: { budget, title } } = plan;
+  const { size, loss: { budget } } = plan;
   const kinds = {
     estimate: ["early estimate", "markers", { symbol: "circle-open", size: 8, color: colour("faint") }],
     search: ["search data", "lines+markers", { size: 6, color: colour("faint") }],
     holdout: [points.some((point) => point.misses) ? "held out (✖ misses)" : "held out", "lines+markers", { size: 8, color: colour("accent") }],
     rule: ["best rule", "markers", { symbol: "diamond", size: 11, color: colour("warn") }],
-    result: ["result", "markers", { symbol: "star", size: 17, color: colour("good") }],
+    result: points.some((point) => point.kind === "result" && point.misses)
+      ? ["result (misses)", "markers", resultMarker("missed")]
+      : ["result", "markers", resultMarker(budget === null ? "measured" : "held")],
   };
   const factor = (point) => point.size ?? size.whole / (size.fixed + point.cost);
   const traces = Object.entries(kinds).flatMap(([kind, [name, mode, marker]]) => {
@@ -68,21 +92,33 @@ function loss({ plan, points }) {
     const trace = { name, mode, marker, text, line: { width: 1.5, color: marker.color }, hovertemplate: "%{x:.3~r}x: %{y:.3~r}%{text}" };
     return own.length ? [{ ...trace, x: own.map(factor), y: own.map((point) => point.loss) }] : [];
   });
-  const sizes = points.map(factor);
-  const wide = Math.max(...sizes) > 6 * Math.min(...sizes);
-  // A wild early point would flatten all that matters.
-  const losses = points.filter((point) => point.kind === "result" || !budget || point.loss < 4 * budget).map((point) => point.loss);
-  const [low, high] = [Math.min(0, ...losses), Math.max(budget ?? 0, ...losses)];
-  const room = 0.12 * (high - low) || 1;
-  const drawn = budget === null ? [] : [budget];
-  const layout = {
-    xaxis: axis(size.title, wide ? { type: "log", tickvals: FACTORS, ticktext: FACTORS.map((each) => `${each}x`) } : { ticksuffix: "x" }),
-    yaxis: axis(title, { range: [low - room / 2, high + room] }),
-    shapes: drawn.map((y) => ({ type: "line", xref: "paper", x0: 0, x1: 1, y0: y, y1: y, line: { color: colour("bad"), dash: "dash", width: 1.5 } })),
-    annotations: drawn.map((y) => ({ text: "budget", xref: "paper", x: 0, y, xanchor: "left", yanchor: "bottom", showarrow: false, font: { color: colour("bad") } })),
-    showlegend: true,
-  };
-  return { traces, layout };
+  // A few wild early points would flatten all that matters. Where most lie far out, they are what there is to see.
+  const near = points.filter((point) => !budget || point.loss < 4 * budget);
+  const inView = 2 * near.length > points.length ? points.filter((point) => near.includes(point) || ["result", "rule", "holdout"].includes(point.kind)) : points;
+  return { traces, layout: lossLayout(plan, points.map(factor), inView.map((point) => point.loss)) };
+}
+
+function comparison(chart) {
+  const points = chart.points.filter((point) => point.loss !== null);
+  if (!points.length) return "These jobs share no metric, so there is nothing to draw.";
+  const traces = [...new Set(points.map((point) => point.outcome))].map((outcome) => {
+    const own = points.filter((point) => point.outcome === outcome);
+    return {
+      name: outcome,
+      x: own.map((point) => point.size),
+      y: own.map((point) => point.loss),
+      mode: "markers+text",
+      marker: resultMarker(outcome),
+      text: own.map((point) => String(point.number)),
+      textposition: "top center",
+      textfont: { color: colour("text") },
+      hovertext: own.map((point) => asText(`${point.number}. ${point.name}`)),
+      hovertemplate: "%{hovertext}: %{x:.3~r}x, %{y:.3~r}",
+      cliponaxis: false,
+    };
+  });
+  const layout = lossLayout(chart, points.map((point) => point.size), points.map((point) => point.loss));
+  return { traces, layout: { ...layout, height: 340 } };
 }
 
 /** Bars stand at numbered places, so that equal or numeric names stay apart. */
@@ -90,10 +126,10 @@ function bars(names, values, format, width) {
   const y = names.map((_, index) => index);
   const trace = { type: "bar", orientation: "h", y, x: values, hovertext: names.map(asText), hovertemplate: `%{hovertext}: %{x:${format}}<extra></extra>` };
   const every = Math.ceil(names.length / 40);
-  const shown = y.filter((index) => index % every === 0);
-  const ticktext = shown.map((index) => asText(shortened(names[index], width < 420 ? 16 : 30)));
-  const yaxis = axis("", { tickvals: shown, ticktext, range: [names.length - 0.4, -0.6], showgrid: false, zeroline: false });
-  return { trace, layout: { yaxis, height: Math.max(180, 90 + 22 * shown.length), bargap: 0.35 } };
+  const labelled = y.filter((index) => index % every === 0);
+  const ticktext = labelled.map((index) => asText(shortened(names[index], width < 420 ? 16 : 30)));
+  const yaxis = axis("", { tickvals: labelled, ticktext, range: [names.length - 0.4, -0.6], showgrid: false, zeroline: false });
+  return { trace, layout: { yaxis, height: Math.max(180, 90 + 22 * labelled.length), bargap: 0.35 } };
 }
 
 function rates({ plan, rates: values, rule }, width) {
@@ -115,19 +151,32 @@ function classes({ classes: rows }, width) {
 }
 
 const CHARTS = { members, loss, rates, classes };
-let latest = null;
+const shown = new Map(); // Each element with what makes its chart, to draw it again at another width or theme.
 
-function draw(element, data) {
-  const chart = CHARTS[element.dataset.chart](data, element.clientWidth);
+function draw(element) {
+  if (!element.isConnected) {
+    widths.unobserve(element);
+    shown.delete(element);
+    return;
+  }
+  const width = element.clientWidth;
+  if (!width) return; // It is hidden, and is drawn when it gets a width.
+  const entry = shown.get(element);
+  const chart = entry.make(width);
   const empty = typeof chart === "string";
+  entry.width = width;
   if (empty || element.classList.contains("waiting")) {
     Plotly.purge(element);
-    element.textContent = empty ? (data.ended ? "There is nothing to show." : chart) : "";
+    element.textContent = empty ? chart : "";
   }
   element.classList.toggle("waiting", empty);
+  element.style.height = empty ? "" : `${chart.layout.height ?? HEIGHT}px`;
+  element.role = empty ? null : "img";
+  element.ariaLabel = empty ? null : `Chart: ${element.parentElement.querySelector("h2")?.textContent ?? "loss against size"}`;
   if (empty) return;
   const layout = {
-    height: 300,
+    width,
+    height: HEIGHT,
     margin: { t: 8, r: 16, b: 8, l: 8 },
     paper_bgcolor: "transparent",
     plot_bgcolor: "transparent",
@@ -137,15 +186,37 @@ function draw(element, data) {
     dragmode: false,
     ...chart.layout,
   };
-  element.setAttribute("role", "img");
-  element.setAttribute("aria-label", `Chart: ${element.parentElement.querySelector("h2").textContent}`);
-  Plotly.react(element, chart.traces, layout, { displayModeBar: false, responsive: true, typesetMath: false });
+  // Not Plotly's `responsive`: it takes the height from the element, which takes it from the chart, and both end at 0.
+  Plotly.react(element, chart.traces, layout, { displayModeBar: false, typesetMath: false });
+}
+
+// A frame later, since drawing changes the height of what is observed.
+const widths = new ResizeObserver((changes) => {
+  const isStale = (element) => shown.has(element) && shown.get(element).width !== element.clientWidth;
+  requestAnimationFrame(() => changes.forEach(({ target }) => isStale(target) && draw(target)));
+});
+
+function show(element, make) {
+  shown.set(element, { make, width: null });
+  widths.observe(element);
+  draw(element);
 }
 
 /** Fill each element under `root` that names a chart in `data-chart`. */
 export function drawCharts(root, data) {
-  latest = () => root.querySelectorAll("[data-chart]").forEach((element) => element.offsetParent && draw(element, data));
-  latest();
+  for (const element of root.querySelectorAll("[data-chart]")) {
+    if (!(element.dataset.chart in CHARTS)) continue;
+    show(element, (width) => {
+      const chart = CHARTS[element.dataset.chart](data, width);
+      return typeof chart === "string" && data.ended ? "There is nothing to show." : chart;
+    });
+  }
 }
 
-dark.addEventListener("change", () => latest?.());
+/** Fill `element` with the `chart` of GET /v1/comparison. */
+export function drawComparison(element, chart) {
+  element.style.overflow = "hidden"; // Otherwise the chart's width would keep the element from narrowing.
+  show(element, () => comparison(chart));
+}
+
+dark.addEventListener("change", () => [...shown.keys()].forEach(draw));

@@ -1,0 +1,100 @@
+"""Whether each budget held, and by how much."""
+
+from dataclasses import dataclass
+
+from evoprune.pruning.report.wording import Report, amount, higher_is_better, lost
+from evoprune.pruning.spec.quantities import Budget, parse_budget
+
+_PLACES = {"search": "On the search data, which must agree at this confidence,", "torch": "In torch, which must agree,"}
+_MOST_DIGITS = 6
+
+
+@dataclass(frozen=True)
+class BudgetLine:
+    budget: str
+    held: bool
+    words: str
+    share: float | None  # that the deciding figure takes of it: 0 for a gain, None where it is no number
+
+
+def budget_lines(report: Report) -> list[BudgetLine]:
+    """Those of the spec, and then those of further outputs."""
+    given = [parse_budget(each) for each in report["spec"]["budget"]]
+    rows = report["budgets"] if "budgets" in report else [_from_the_scores(report, each) for each in given]
+    lines = []
+    for place, row in enumerate(rows):
+        if place < len(given):
+            budget = given[place]
+            one = Budget(budget.metric, 1, budget.unit).allowed(report["metrics"]["holdout"]["dense"][budget.metric])
+        else:  # A further output's error is a share already.
+            budget, one = Budget(row["metric"], 100 * row["allowed"], "%"), 0.01
+        lines.append(_line(report, row, budget, one or 1.0))
+    return lines
+
+
+def _from_the_scores(report: Report, budget: Budget) -> Report:
+    """Reports of the first release have no `budgets`."""
+    metrics = report["metrics"]
+    loss, allowed = (
+        metrics["holdout"]["lost"][budget.metric],
+        budget.allowed(metrics["holdout"]["dense"][budget.metric]),
+    )
+    deciding = loss.get("bound", loss["estimate"])
+    held = report["verdict"] != "measured" or (deciding is not None and deciding <= allowed)
+    row = {"allowed": allowed, "used": loss["estimate"], "bound": loss.get("bound"), "held": held}
+    on_search = lost(report, "search", metrics["search"]["pruned"], budget) or 0.0
+    if report["verdict"] == "measured" and held and "bound" not in loss and on_search > budget.amount:
+        used = metrics["search"]["lost"][budget.metric]["estimate"]
+        there = budget.allowed(metrics["search"]["dense"][budget.metric])
+        row["missed_elsewhere"] = {"on": "search", "allowed": there, "used": used, "bound": None}
+    return row
+
+
+def _line(report: Report, row: Report, budget: Budget, one: float) -> BudgetLine:
+    """`one` is the budget's unit in the metric's own."""
+    allowed = f"The budget allows {amount(budget.amount, budget, _MOST_DIGITS)}"
+    if report["verdict"] == "unchanged":
+        return BudgetLine(str(budget), True, f"The weights are the input's, so nothing is lost. {allowed}.", 0.0)
+    words = f"It {_loss(report, row, budget, one)}."
+    if elsewhere := row.get("missed_elsewhere"):
+        if budget.amount and elsewhere["allowed"]:  # A share is of the dense model's score there.
+            one = elsewhere["allowed"] / budget.amount
+        words += f" {_PLACES[elsewhere['on']]} it {_loss(report, elsewhere, budget, one)}."
+    share, held = _share(elsewhere or row), row["held"] and not elsewhere
+    if share:
+        taken = f"{share:.0%}" if held or share >= 1.01 else "just over 100%"
+        taker = "the loss" if (elsewhere or row)["bound"] is None else "the bound"
+        allowed += f", and {taker} takes {taken} of that"
+    return BudgetLine(str(budget), held, f"{words} {allowed}.", share)
+
+
+def _share(row: Report) -> float | None:
+    deciding = row["used"] if row["bound"] is None else row["bound"]
+    if deciding is None or (deciding > 0 and not row["allowed"]):
+        return None
+    return deciding / row["allowed"] if deciding > 0 else 0.0
+
+
+def _loss(report: Report, row: Report, budget: Budget, one: float) -> str:
+    if row["used"] is None:
+        return f"has no {budget.metric} that is a number"
+    used = _apart(row["used"] / one, budget)
+    if higher_is_better(report, budget.metric):
+        words = f"loses {used} of {budget.metric}" if row["used"] > 0 else f"loses no {budget.metric}"
+    else:
+        words = f"raises {budget.metric} by {used}" if row["used"] > 0 else f"does not raise {budget.metric}"
+    if row["bound"] is None:
+        return words
+    confidence = f"{100 * report['spec']['confidence']:g}% confidence"
+    if row["bound"] <= 0:
+        return f"{words}, with {confidence}"
+    return f"{words}, with a bound of {_apart(row['bound'] / one, budget)} at {confidence}"
+
+
+def _apart(value: float, budget: Budget) -> str:
+    """With enough digits to tell it from the budget."""
+    for digits in range(2, _MOST_DIGITS):
+        shown = amount(value, budget, digits)
+        if shown != amount(budget.amount, budget, digits):
+            return shown
+    return amount(value, budget, _MOST_DIGITS)
