@@ -13,10 +13,40 @@ _ROUNDS_END = 85
 _ESTIMATES_SHARE = 0.25  # of a search, before its first generation
 
 
+class _Best:
+    """The smallest model that nothing has ruled out: a verified one, else a round's, else the search's estimate."""
+
+    def __init__(self) -> None:
+        self._verified: dict[float, str] = {}  # this and the next: gains by cost
+        self._recovered: dict[float, str] = {}
+        self._estimate: str | None = None
+
+    @property
+    def words(self) -> str | None:
+        if self._verified:
+            return f"{self._verified[min(self._verified)]}, verified"
+        if self._recovered:
+            return f"{self._recovered[min(self._recovered)]}, not yet verified"
+        return self._estimate and f"about {self._estimate}, not yet verified"
+
+    def note(self, event: Event) -> None:
+        data = event.data
+        if event.kind == "generation":
+            self._estimate = data["gain"]
+        elif event.kind in ("round", "rung"):  # A real checkpoint has taken the estimate's place.
+            self._estimate = None
+        if event.kind == "round" and data["status"] == "recovered":
+            self._recovered[data["cost"]] = data["gain"]
+        elif event.kind == "rung" and data["within_budget"]:
+            self._verified[data["cost"]] = data["gain"]
+        elif event.kind == "rung":
+            self._recovered = {cost: gain for cost, gain in self._recovered.items() if cost > data["cost"]}
+
+
 class Progress:
     def __init__(self, limit_seconds: float = math.inf) -> None:
         self._limit_seconds, self._started = limit_seconds, time.monotonic()
-        self._percent, self._retraining, self._verified_cost = 0.0, False, math.inf
+        self._percent, self._retraining, self._best = 0.0, False, _Best()
         self._first_generation: tuple[int, float] | None = None  # of this search that was heard, and when
         self._fields: dict[str, Any] = {"generation": 0, "best": None}
 
@@ -27,7 +57,8 @@ class Progress:
             self._percent = max(self._percent, self._position(event))
         if event.kind == "generation":
             self._fields |= {"generation": event.generation, **event.data}
-        self._note_best(event)
+        self._best.note(event)
+        self._fields["best"] = self._best.words
         return self._fields | {"done": round(self._percent / 100, 4), "seconds_left": self._seconds_left(event)}
 
     def at_end(self, best: str | None, outcome: str) -> dict[str, Any]:
@@ -54,15 +85,6 @@ class Progress:
         width = (_ROUNDS_END - first) / event.data["rounds"]
         start, end = (first + width * (event.data["round"] - 1 + each) for each in _ROUND_SPANS[event.phase])
         return start, end
-
-    def _note_best(self, event: Event) -> None:
-        data = event.data
-        if event.kind == "rung" and data["within_budget"] and data["cost"] < self._verified_cost:
-            self._verified_cost, self._fields["best"] = data["cost"], f"{data['gain']}, verified"
-        elif event.kind == "round" and data["status"] == "recovered":
-            self._fields["best"] = f"{data['gain']}, not yet verified"
-        elif event.kind == "generation" and data["round"] == 1:
-            self._fields["best"] = f"about {data['gain']}, not yet verified"
 
     def _seconds_left(self, event: Event) -> int | None:
         """In proportion to the time so far, but no less than the generations to come would take."""

@@ -22,6 +22,7 @@ from evoprune.pruning.compression.base import (
     Source,
 )
 from evoprune.pruning.compression.cost import BITS, VALUES, CodedSize, CostModel, CountedCost
+from evoprune.pruning.compression.gains import GAINS, size_scale, times
 from evoprune.pruning.compression.onnx_latency import OnnxLatency
 from evoprune.pruning.compression.quantization.decisions import Quantization
 from evoprune.pruning.models.checkpoints import State
@@ -34,12 +35,6 @@ from evoprune.pruning.tasks.scores import Array
 
 COST_DIGITS = 5  # of a recipe, so that a count of weights is a whole number
 _LEAST_COST = 1e-4  # Without any of its blocks, a model may have no prunable weight left.
-_GAINS = {
-    "weights": "fewer prunable weights",
-    "macs": "fewer prunable MACs",
-    "latency": "faster by the table",
-    "bytes": "smaller",
-}
 
 
 @dataclass(frozen=True)
@@ -51,6 +46,7 @@ class Compression:
     latency_table: dict[str, Any] | None = None  # Until it is measured, MACs stand in for latency.
     quantization: Quantization | None = None
     coded_size: CodedSize | None = None  # under minimize: bytes
+    dense_size: dict[str, float] | None = None  # of the whole model. Without it, a gain counts only prunable layers.
 
     @classmethod
     def plan(cls, model: InspectedModel, structures: list[str]) -> Self:
@@ -154,10 +150,21 @@ class Compression:
             return self.coded_size.dense_bytes
         return self.recipe(tuple(decision.dense_option for decision in self.decisions)).cost
 
-    def gain(self, cost: float) -> str:
-        """What a recipe of that cost gains, in words."""
-        factor = self.dense_cost / cost
-        return f"{factor:.{1 if factor >= 3 else 2}f}x {_GAINS[self.minimized]}"
+    def factor(self, cost: float, nonzero: int | None = None) -> float:
+        """How many times less than the whole dense model it costs.
+
+        A checkpoint gives its `nonzero` parameters, which are fewer than its cost says once dead units are cleared.
+        """
+        if self.dense_size is None:
+            return self.dense_cost / cost
+        if self.minimized == "weights" and nonzero is not None:
+            return self.dense_size["parameters"] / max(nonzero, 1)
+        whole, fixed = size_scale(self.minimized, self.dense_cost, self.dense_size)
+        return whole / (fixed + cost)
+
+    def gain(self, cost: float, nonzero: int | None = None) -> str:
+        """That factor in words."""
+        return f"{times(self.factor(cost, nonzero))} {GAINS[self.minimized]}"
 
     def rules(self, source: Source) -> dict[str, Rule]:
         """Each compressor's own, which leave the decisions of the others alone. The last compressor's come first."""

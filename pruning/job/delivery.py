@@ -2,8 +2,10 @@
 
 import math
 import shutil
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from safetensors.torch import load_file
 
@@ -18,6 +20,7 @@ from evoprune.pruning.export.weight_files import (
     has_the_narrow_shapes,
     is_hugging_face_folder,
 )
+from evoprune.pruning.job.plain_int8 import PlainInt8, is_rival
 from evoprune.pruning.job.preparation import PreparedJob
 from evoprune.pruning.models.pretrained.base import Pretrained
 from evoprune.pruning.report.outcome import Delivery
@@ -26,7 +29,7 @@ from evoprune.pruning.runtime.scoring import score_dense
 from evoprune.pruning.runtime.workload import Split
 from evoprune.pruning.spec.errors import JobError
 from evoprune.pruning.tasks.scores import Scores
-from evoprune.pruning.verification.comparison import Compared, comparison, folder_bytes
+from evoprune.pruning.verification.comparison import Compared, comparison
 from evoprune.pruning.verification.files import (
     measure_latency,
     measure_time_shares,
@@ -44,10 +47,12 @@ def deliver_weights(
     Packed().write(model, folder)
     test = workload.reported_splits  # They are first scored here.
     splits: list[Split] = [*test, "search", "holdout"]
-    calls = [partial(score_dense, split) for split in test]
-    scores = pool.run([*calls, *(partial(score_file, Packed(), folder, split) for split in splits)])
+    plain = PlainInt8(job, pool)
+    calls: list[Callable[[Member], Any]] = [partial(score_dense, split) for split in test]
+    calls += [partial(score_file, Packed(), folder, split) for split in splits]
+    scores = pool.run([*calls, *plain.calls])
     dense: dict[Split, Scores] = {"holdout": held_out.in_torch.dense, **dict(zip(test, scores, strict=False))}
-    pruned = dict(zip(splits, scores[len(test) :], strict=True))
+    pruned = dict(zip(splits, scores[len(test) : len(calls)], strict=True))
     if chosen and chosen.spent <= 1 and held_out.in_torch.spent(pruned["holdout"]) > 1:
         raise JobError(
             "The reloaded model misses the budget that its weights met before. The model must give the same "
@@ -58,25 +63,20 @@ def deliver_weights(
     if job.spec.runtime == "onnx":  # There it is timed.
         return Delivery(model, dense, pruned, {}, {}, *opens)
 
+    rows = {
+        "dense": Compared(dense_bytes(workload.dense, folder), dense),
+        "pruned": Compared((folder / PACKED).stat().st_size, pruned),
+        "plain_int8": plain.compared(scores[len(calls) :], folder),
+    }
     files: dict[str, tuple[Format, Path]] = {"pruned": (Packed(), folder)}
-    if job.compression.quantization or job.compression.coded_size:
-        files["plain_int8"] = PlainInt8Weights(), pool.scratch / "plain-int8"
-        files["plain_int8"][1].mkdir()
-        PlainInt8Weights().write(CompressedModel(workload.dense), files["plain_int8"][1])
+    if is_rival(job) and not rows["plain_int8"].not_scored:
+        files["plain_int8"] = PlainInt8Weights(), plain.folder
     (latency,) = pool.run([partial(measure_latency, files, job.compression.changes_shapes)])
-    shares, compared = {}, None
-    if "plain_int8" in files:
-        plain = pool.run([partial(score_file, *files["plain_int8"], split) for split in dense])
-        rows = {
-            "dense": Compared(dense_bytes(workload.dense, folder), dense),
-            "pruned": Compared((folder / PACKED).stat().st_size, pruned),
-            "plain_int8": Compared(folder_bytes(files["plain_int8"][1]), dict(zip(dense, plain, strict=True))),
-        }
-        compared = comparison(rows, latency, held_out.check)
+    shares = {}
     if job.compression.changes_shapes and job.compression.skipped:
         sides = {"dense": None, "pruned": folder}
         shares = {side: pool.run([partial(measure_time_shares, each)])[0] for side, each in sides.items()}
-    return Delivery(model, dense, pruned, latency, shares, *opens, comparison=compared)
+    return Delivery(model, dense, pruned, latency, shares, *opens, comparison=comparison(rows, latency, held_out.check))
 
 
 def _write_model_folder(job: PreparedJob, pool: Pool[Member], model: CompressedModel, folder: Path) -> None:

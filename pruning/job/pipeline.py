@@ -15,10 +15,12 @@ from evoprune.pruning.job.inputs import Inputs
 from evoprune.pruning.job.journal import Journal
 from evoprune.pruning.job.ladder import Ladder
 from evoprune.pruning.job.onnx_export import deliver_onnx, write_dense_onnx
+from evoprune.pruning.job.plain_int8 import is_scored
 from evoprune.pruning.job.preparation import PreparedJob, hardware_of, prepare_job
 from evoprune.pruning.job.serving import OnnxServing
 from evoprune.pruning.job.sizing import within_size
 from evoprune.pruning.models.loading import DenseModel
+from evoprune.pruning.report.budgets import missed_warning
 from evoprune.pruning.report.charts import axes_of
 from evoprune.pruning.report.outcome import Delivery, Outcome, Searched, Selection
 from evoprune.pruning.report.writing import write_report
@@ -148,7 +150,9 @@ class Job:
             if saved.latency_table is None:
                 saved.latency_table = self.serving.latency_table() if self.serving else pool.run([time_layers])[0]
             compression = replace(compression, latency_table=saved.latency_table)
-            self.prepared = replace(self.prepared, compression=compression)
+        dense_size = self.prepared.facts.dense_size
+        compression = replace(compression, dense_size=dense_size)
+        self.prepared = replace(self.prepared, compression=compression)
         space = Space(compression, spec.rate_bounds)
         space.check(spec)
         self._snapshots.write()
@@ -156,7 +160,6 @@ class Job:
         cost = parse_target(spec.target).cost(compression.dense_cost) if spec.target else None
         if self._inputs.given:
             cost = space.recipe(self._inputs.given.point(space)).cost
-        dense_size = self.prepared.facts.dense_size
         self._journal.axes = axes_of(spec, space.names, compression.dense_cost, dense_size, list(workload.metrics))
         evaluator = Evaluator(pool, workload, compression, self._sources.dense)
         deadline = clock.share(_SEARCH_SHARE)
@@ -240,11 +243,8 @@ class Job:
         """Write the files, and score them as a user would open them."""
         spec, chosen = self.spec, selection.chosen
         warnings = baseline.broken_holdout(spec, self.prepared.workload, self._pool)
-        if chosen and chosen.spent > 1:
-            budgets = " and ".join(spec.budget)
-            warnings.append(
-                f"These rates miss the budget {budgets}. They were built all the same, so the verdict is measured."
-            )
+        if chosen and chosen.misses:
+            warnings.append(missed_warning(chosen.misses, spec.confidence))
         self._journal.warn(warnings)
         self._begin("export", "Writing the checkpoint, and scoring it as reloaded")
         delivery = deliver_weights(self.prepared, self._pool, chosen, held_out, folder)
@@ -324,6 +324,8 @@ class Job:
         """What a time limit must leave for the end. The baseline's pass took about twice as long as later ones."""
         rows = {split: len(examples) for split, examples in self.prepared.workload.splits.items()}
         scored = rows["search"] + rows["holdout"] + 2 * rows.get("test", 0)
+        if is_scored(self.prepared):
+            scored += rows["holdout"]
         seconds = 3 if self.prepared.compression.changes_shapes else 1  # for writing and timing
         if self.spec.export or self.spec.runtime == "onnx":
             scored, seconds = scored + 4 * (rows["holdout"] + rows.get("test", 0)), seconds + 10

@@ -84,7 +84,7 @@ def _notes(report: Report) -> list[str]:
             "so it saves bytes and no time."
         )
     if plain and plain.get("not_scored"):
-        notes.append(f"Its size is counted from the shapes, and it was not scored: {plain['not_scored']}.")
+        notes.append(f"It was not scored: {plain['not_scored']}.")
     exported = report["onnx"] or {}
     if "dense_int8" in exported:
         dense, int8, result = (_time(exported[each]["latency_ms"]) for each in ("dense", "dense_int8", "pruned"))

@@ -1,9 +1,16 @@
 """Whether each budget held, and by how much."""
 
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from evoprune.pruning.report.wording import Report, amount, higher_is_better, lost
+from evoprune.pruning.spec.metrics import is_metric
 from evoprune.pruning.spec.quantities import Budget, parse_budget
+
+if TYPE_CHECKING:
+    from evoprune.pruning.verification.held_out import Miss
 
 _PLACES = {"search": "On the search data, which must agree at this confidence,", "torch": "In torch, which must agree,"}
 _MOST_DIGITS = 6
@@ -26,10 +33,28 @@ def budget_lines(report: Report) -> list[BudgetLine]:
         if place < len(given):
             budget = given[place]
             one = Budget(budget.metric, 1, budget.unit).allowed(report["metrics"]["holdout"]["dense"][budget.metric])
-        else:  # A further output's error is a share already.
-            budget, one = Budget(row["metric"], 100 * row["allowed"], "%"), 0.01
+        else:
+            budget, one = as_shown(Budget(row["metric"], row["allowed"], "abs")), 0.01
         lines.append(_line(report, row, budget, one or 1.0))
     return lines
+
+
+def as_shown(budget: Budget) -> Budget:
+    """The limit on a further output's error is a share, and is shown in percent as `max_output_error` gives it."""
+    return budget if is_metric(budget.metric) else Budget(budget.metric, 100 * budget.amount, "%")
+
+
+def missed_warning(misses: Iterable["Miss"], confidence: float) -> str:
+    """For rates that the user gave."""
+    causes = []
+    for miss in misses:
+        budget = as_shown(miss.budget)
+        over = budget.in_unit(miss.use.bound, miss.dense) if budget == miss.budget else 100 * miss.use.bound
+        figure = _apart(over, budget) if math.isfinite(over) else "not a number"
+        deciding = f"the bound at {100 * confidence:g}% confidence" if confidence > 0.5 else "the loss"
+        place = {"holdout": "the held-out data", "torch": "the held-out data in torch", "search": "the search data"}
+        causes.append(f"the budget {budget} (on {place[miss.on]}, {deciding} is {figure})")
+    return f"These rates miss {' and '.join(causes)}. They were built all the same."
 
 
 def _from_the_scores(report: Report, budget: Budget) -> Report:

@@ -12,7 +12,6 @@ from evoprune.pruning.report.summary import summarize
 from evoprune.pruning.report.wording import Report
 
 ASSETS = Path(__file__).with_name("assets")
-_START = 'drawCharts(document.body, JSON.parse(document.getElementById("charts").textContent));'
 
 
 def plotly_script() -> Path:
@@ -23,15 +22,18 @@ def plotly_script() -> Path:
 
 
 def write_page(report: Report, path: Path) -> None:
-    path.write_bytes(_template().render(summary=summarize(report), report=report).encode(errors="replace"))
+    """Into the folder that holds the job's other files."""
+    others = [each.relative_to(path.parent).as_posix() for each in path.parent.rglob("*") if each.is_file()]
+    summary = summarize(report, [*others, path.name])
+    path.write_bytes(_template().render(summary=summary, report=report).encode(errors="replace"))
 
 
 @cache
 def _template() -> Template:
-    source, style, charts = (
-        (ASSETS / name).read_text(encoding="utf-8") for name in ("report.html", "look.css", "charts.js")
+    source, style, charts, own = (
+        (ASSETS / name).read_text(encoding="utf-8") for name in ("report.html", "look.css", "charts.js", "report.js")
     )
-    scripts = {"plotly": plotly_script().read_text(encoding="utf-8"), "script": charts + _START}
+    scripts = {"plotly": plotly_script().read_text(encoding="utf-8"), "script": charts + own}
     hashes = [base64.b64encode(hashlib.sha256(each.encode()).digest()).decode() for each in scripts.values()]
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
     return environment.from_string(source, {**scripts, "style": style, "hashes": hashes})

@@ -8,7 +8,6 @@ from evoprune.pruning.report.points import best_rule, is_same, result_point, siz
 from evoprune.pruning.report.wording import (
     Report,
     change,
-    lost,
     measure_of,
     milliseconds,
     rule_name,
@@ -18,7 +17,6 @@ from evoprune.pruning.report.wording import (
 )
 from evoprune.pruning.spec.errors import listing
 from evoprune.pruning.spec.metrics import BLEU, COSINE, RECALL, family, is_metric, metric_named
-from evoprune.pruning.spec.quantities import parse_budget
 
 _SPLITS = {"holdout": "held out", "search": "search data", "test": "test", "other_text": "general text"}
 
@@ -104,7 +102,7 @@ def frontier(report: Report) -> Table:
         trial: Report = next((each for each in report["ladder"] if is_same(each, point)), {})
         holdout, status = trial.get("holdout"), _outcome(report, trial)
         if point is result:
-            holdout, status = report["metrics"]["holdout"]["pruned"], "the result"
+            holdout, status = report["metrics"]["holdout"]["pruned"], _the_result(report, trial)
         on_search = change(metric, dense["search"][metric], point["search"].get(metric))
         held_out = change(metric, dense["holdout"][metric], holdout.get(metric)) if holdout else ""
         rows.append([str(number), times(size_of(report, point)), on_search, held_out, status])
@@ -113,20 +111,18 @@ def frontier(report: Report) -> Table:
     return Table("Frontier", columns, rows, result_row=result_row)
 
 
+def _the_result(report: Report, trial: Report) -> str:
+    return f"the result, which {_outcome(report, trial)}" if trial.get("within_budget") is False else "the result"
+
+
 def _outcome(report: Report, trial: Report) -> str:
-    """A miss names its cause, which may be a budget or a bound that the row's figures do not show."""
+    """Among several budgets a miss names its own, since the row shows only the first."""
     if "within_budget" not in trial or trial["within_budget"]:
         return "within budget" if "within_budget" in trial else "not tested"
-    holds_a_bound = (report["spec"]["confidence"] or 0.5) > 0.5
-    judged = ["holdout"] if holds_a_bound else ["search", "holdout"]
-    for budget in map(parse_budget, report["spec"]["budget"]):
-        losses = (lost(report, split, trial[split], budget) for split in judged)
-        if any(loss is None or loss > budget.amount for loss in losses):
-            return f"over {budget}" if len(report["spec"]["budget"]) > 1 else "over budget"
-    for budget in report.get("budgets", ())[len(report["spec"]["budget"]) :]:  # those of further outputs
-        if trial["holdout"][budget["metric"]] is None or trial["holdout"][budget["metric"]] > budget["allowed"]:
-            return f"over {budget['metric']}"
-    return "bound over budget" if holds_a_bound else "over budget"
+    missed = trial.get("missed")  # Reports of the first release name none.
+    if missed and len(report["budgets"]) > 1:
+        return f"misses {' and '.join(missed)}"
+    return "misses the budget" if len(report["spec"]["budget"]) == 1 else "misses a budget"
 
 
 def rounds(report: Report) -> Table:

@@ -52,7 +52,8 @@ def duration(seconds: float) -> str:
 
 
 def rule_name(name: str) -> str:
-    return _RULES.get(name, name)
+    rule, comma, bits = name.partition(",")  # as in "lamp, 4 bits"
+    return f"{_RULES.get(rule, rule)}{comma}{bits}"
 
 
 def measure_for(budgets: list[str], metrics: list[str]) -> Budget:

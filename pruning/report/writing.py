@@ -10,6 +10,7 @@ from typing import Any
 from evoprune.pruning.compression.base import Recipe
 from evoprune.pruning.export.artifacts import PACKED, PAGE, REPORT
 from evoprune.pruning.export.weight_files import dense_bytes
+from evoprune.pruning.report.budgets import as_shown
 from evoprune.pruning.report.outcome import PLAIN_INT8, Outcome
 from evoprune.pruning.report.page import write_page
 from evoprune.pruning.runtime.events import plain
@@ -42,7 +43,7 @@ def _report(outcome: Outcome, folder: Path) -> Json:
     return {
         "format": REPORT_FORMAT,
         "verdict": _verdict(outcome),
-        "budgets": budget_rows(check, delivery.pruned["holdout"]),
+        "budgets": _budgets(outcome, check),
         "spec": _spec(outcome),
         "metrics": {split: _metrics(outcome, split) for split in delivery.dense},
         "classes": _classes(outcome),
@@ -93,6 +94,21 @@ def _verdict(outcome: Outcome) -> str:
     if chosen is None:
         return "unchanged"
     return "verified" if chosen.spent <= 1 else "measured"
+
+
+def _budgets(outcome: Outcome, check: BudgetCheck) -> list[Json]:
+    rows, chosen = budget_rows(check, outcome.delivery.pruned["holdout"]), outcome.selection.chosen
+    for miss in chosen.misses if chosen else ():
+        row = rows[check.budgets.index(miss.budget)]
+        if miss.on != "holdout":
+            bound = miss.use.bound if check.confidence > ESTIMATE else None
+            row["missed_elsewhere"] = {
+                "on": miss.on,
+                "allowed": miss.use.allowed,
+                "used": miss.use.used,
+                "bound": bound,
+            }
+    return rows
 
 
 def _spec(outcome: Outcome) -> Json:
@@ -282,6 +298,7 @@ def _trial(outcome: Outcome, trial: Trial) -> Json:
     row["holdout"] = outcome.workload.values(trial.holdout)
     if outcome.spec.budget:
         row.update(budget_spent=trial.spent, within_budget=trial.spent <= 1)
+        row["missed"] = [str(as_shown(each.budget)) for each in trial.misses]
     return row
 
 

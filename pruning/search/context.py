@@ -134,6 +134,13 @@ def evolve(
     save(ended=True)
 
 
+def share_of_budget(spent: float) -> str:
+    """A candidate may score better than the dense model, or have no score that is a number."""
+    if spent <= 0:
+        return "none of the budget"
+    return f"about {spent:.0%} of the budget" if spent < 10 else "over ten times the budget"
+
+
 def _announce(context: SearchContext, ncs: Ncs) -> None:
     space, results = context.space, context.evaluator.pool.results
     fitness, rates = results.best()

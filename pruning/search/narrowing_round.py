@@ -11,7 +11,7 @@ from evoprune.pruning.runtime.clock import Deadline
 from evoprune.pruning.runtime.events import Kind, Phase, round_event
 from evoprune.pruning.runtime.plan import Plan
 from evoprune.pruning.runtime.teams import run_in_teams
-from evoprune.pruning.search.context import Search, SearchContext, SearchResult
+from evoprune.pruning.search.context import Search, SearchContext, SearchResult, share_of_budget
 from evoprune.pruning.search.evaluator import TYPICAL_SLOPE
 from evoprune.pruning.search.limits import within_limit
 from evoprune.pruning.search.store import CheckpointStore, side_by_side
@@ -176,7 +176,7 @@ class NarrowingRounds:
         data = self._store.described(
             checkpoint, "missed" if spent > 1 or not checkpoint.sound else "recovered", self._check
         )
-        outcome = f"spends {max(spent, 0):.0%} of the budget" if self._check else "is distilled"
+        outcome = f"spends {share_of_budget(spent)}" if self._check else "is distilled"
         self._say(
             "retrain", "round", f"{data['gain']} {outcome} (divergence {checkpoint.validation.divergence:.3g})", **data
         )

@@ -9,7 +9,7 @@ import numpy as np
 from evoprune.pruning.runtime.events import Event, plain
 from evoprune.pruning.runtime.snapshots import RuleComparison
 from evoprune.pruning.search.allocation import PointAtCost, allocate, fixed_rules, profile
-from evoprune.pruning.search.context import SearchContext, SearchResult
+from evoprune.pruning.search.context import SearchContext, SearchResult, share_of_budget
 from evoprune.pruning.search.crossing import Crossing
 from evoprune.pruning.search.evaluator import LOG_DIVERGENCE, TYPICAL_SLOPE, DivergenceAtCost
 from evoprune.pruning.search.precision import starting_bits
@@ -138,7 +138,7 @@ def cost_at_divergence(known: list[tuple[float, float]], divergence: float) -> f
 def _announce(context: SearchContext, check: BudgetCheck, cost: float, scores: Scores) -> None:
     spent, lost = check.spent(scores), {"search": check.lost(scores)}
     data = {"round": context.round, "rounds": context.spec.rounds, "cost": cost, "budget_spent": spent, "lost": lost}
-    message = f"{context.space.compression.gain(cost)} would spend about {spent:.0%} of the budget"
+    message = f"{context.space.compression.gain(cost)} would spend {share_of_budget(spent)}"
     context.emit(Event("search", "estimate", message, data=plain(data)))
 
 

@@ -98,11 +98,11 @@ class CheckpointStore:
         cost = checkpoint.recipe.cost
         return {
             "status": status,
-            "factor": self._compression.dense_cost / cost,
+            "factor": self._compression.factor(cost, checkpoint.nonzero),
             "budget_spent": check.spent(checkpoint.search) if check else math.nan,
             "search": self._workload.values(checkpoint.search),
             "cost": cost,
-            "gain": self._compression.gain(cost),
+            "gain": self._compression.gain(cost, checkpoint.nonzero),
             "lost": {"search": check.lost(checkpoint.search)} if check else {},
         }
 

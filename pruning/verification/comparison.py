@@ -13,10 +13,11 @@ from evoprune.pruning.tasks.scores import Scores
 class Compared:
     size_bytes: int
     scores: dict[Split, Scores]
+    not_scored: str | None = None  # why it has none
 
 
 def comparison(rows: dict[str, Compared], latency: dict[str, Any], check: BudgetCheck) -> dict[str, Any]:
-    """The rows are `dense`, `pruned` and `plain_int8`. `latency` has timed them in turns."""
+    """The rows are `dense`, `pruned` and `plain_int8`. Those that `latency` has were timed in turns."""
     compared: dict[str, Any] = {}
     for name, row in rows.items():
         lost = {
@@ -28,8 +29,10 @@ def comparison(rows: dict[str, Compared], latency: dict[str, Any], check: Budget
             for split, scores in row.scores.items()
             if split != "search"
         }
-        compared[name] = {"bytes": row.size_bytes, "latency_ms": latency[f"{name}_ms"], "lost": lost}
-        if name != "dense":
+        compared[name] = {"bytes": row.size_bytes, "latency_ms": latency.get(f"{name}_ms"), "lost": lost}
+        if row.not_scored:
+            compared[name]["not_scored"] = row.not_scored
+        elif name != "dense":
             compared[name]["budgets"] = budget_rows(check, row.scores["holdout"])
     return compared
 

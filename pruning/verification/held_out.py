@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Protocol
+from typing import Literal, Protocol
 
 from safetensors.torch import load_file
 
@@ -17,9 +17,20 @@ from evoprune.pruning.runtime.events import Event, plain
 from evoprune.pruning.runtime.replica import Replica
 from evoprune.pruning.runtime.scoring import score, score_dense
 from evoprune.pruning.search.context import SearchContext
-from evoprune.pruning.tasks.budgets import ESTIMATE, BudgetCheck
+from evoprune.pruning.spec.quantities import Budget
+from evoprune.pruning.tasks.budgets import ESTIMATE, BudgetCheck, BudgetUse
 from evoprune.pruning.tasks.scores import Scores
 from evoprune.pruning.training.checkpoints import Checkpoint
+
+Place = Literal["holdout", "torch", "search"]  # The second is the held-out data in torch, where onnxruntime serves.
+
+
+@dataclass(frozen=True)
+class Miss:
+    budget: Budget
+    on: Place
+    use: BudgetUse
+    dense: float  # the dense model's score there
 
 
 @dataclass(frozen=True)
@@ -28,6 +39,7 @@ class Trial:
     holdout: Scores
     spent: float  # the largest share of any budget, which holds up to 1; NaN without a budget
     cost: float  # its recipe's, or under minimize: bytes the size of its real file
+    misses: tuple[Miss, ...] = ()  # one for each budget that it misses
 
 
 class Serving(Protocol):
@@ -61,14 +73,6 @@ class HeldOutTest:
         """In the runtime that will serve the result."""
         return replace(self.in_torch, dense=self._serving.dense_scores()) if self._serving else self.in_torch
 
-    def _spent(self, check: BudgetCheck, search: Scores, holdout: Scores) -> float:
-        if not check.budgets:
-            return math.nan
-        if self._confidence > ESTIMATE:
-            return check.spent(holdout)
-        # The smallest checkpoint that one sample's estimate lets through overshoots on average, so two must agree.
-        return max(self._on_search.spent(search), check.spent(holdout))
-
     def passes_on_search_data(self, checkpoint: Checkpoint) -> bool:
         return self._on_search.spent(checkpoint.search) <= 1
 
@@ -85,13 +89,22 @@ class HeldOutTest:
             scores = self._pool.run(calls)
         served = self._serving.scores(checkpoints) if self._serving else scores
         costs: Sequence[float] = self.file_bytes(checkpoints) or [each.recipe.cost for each in checkpoints]
-        trials = []
-        for checkpoint, in_torch, as_served, cost in zip(checkpoints, scores, served, costs, strict=True):
-            # The weights are delivered beside the served file, so both must hold.
-            sides = (self.check, as_served), (self.in_torch, in_torch)
-            spent = max(self._spent(check, checkpoint.search, holdout) for check, holdout in sides)
-            trials.append(Trial(checkpoint, as_served, spent, cost))
-        return trials
+        return [self._trial(*each) for each in zip(checkpoints, served, scores, costs, strict=True)]
+
+    def _trial(self, checkpoint: Checkpoint, as_served: Scores, in_torch: Scores, cost: float) -> Trial:
+        tests: list[tuple[Place, BudgetCheck, Scores]] = [("holdout", self.check, as_served)]
+        if self._serving:  # The weights are delivered beside the served file, so both must hold.
+            tests.append(("torch", self.in_torch, in_torch))
+        # The smallest checkpoint that one sample's estimate lets through overshoots on average, so two must agree.
+        if self._confidence <= ESTIMATE:
+            tests.append(("search", self._on_search, checkpoint.search))
+        shares, misses = [], dict[Budget, Miss]()
+        for place, check, scores in tests:
+            for budget, use in zip(check.budgets, check.uses(scores), strict=True):
+                shares.append(use.spent)
+                if use.spent > 1:
+                    misses.setdefault(budget, Miss(budget, place, use, check.dense.value(check.metrics[budget.metric])))
+        return Trial(checkpoint, as_served, max(shares, default=math.nan), cost, tuple(misses.values()))
 
     def file_bytes(self, checkpoints: list[Checkpoint]) -> list[int]:
         """Of their packed files, where that is the cost. Otherwise it is empty."""
@@ -114,13 +127,13 @@ class HeldOutTest:
         return min(passed, key=lambda trial: trial.cost, default=None)
 
     def _announce(self, trial: Trial) -> None:
-        cost, within = trial.cost, trial.spent <= 1
+        cost, nonzero, within = trial.cost, trial.checkpoint.nonzero, trial.spent <= 1
         data = {
-            "factor": self._compression.dense_cost / cost,
+            "factor": self._compression.factor(cost, nonzero),
             "budget_spent": trial.spent,
             "within_budget": within,
             "cost": cost,
-            "gain": self._compression.gain(cost),
+            "gain": self._compression.gain(cost, nonzero),
             "lost": {
                 "search": self._on_search.lost(trial.checkpoint.search),
                 "holdout": self.check.lost(trial.holdout),

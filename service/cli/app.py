@@ -18,6 +18,7 @@ _COMMANDS = {
     "run": "run",
     "submit": "submit",
     **dict.fromkeys(("jobs", "status", "cancel", "resume", "pull"), "remote"),
+    "compare": "compare",
     **dict.fromkeys(("priority", "pin", "unpin", "delete", "files", "usage", "webhook-secret"), "keeping"),
     **dict.fromkeys(("serve", "scheduler", "keys"), "serving"),
     "owners": "owners",
@@ -38,7 +39,7 @@ class _Commands(TyperGroup):
     def get_command(self, ctx: Any, cmd_name: str) -> Any:
         if cmd_name not in _COMMANDS:
             ctx.fail(f"No such command '{cmd_name}'.{suggest(cmd_name, _COMMANDS)}")
-        if _COMMANDS[cmd_name] in ("submit", "remote", "keeping"):
+        if _COMMANDS[cmd_name] in ("submit", "remote", "compare", "keeping"):
             _start_quickly()
         found = getattr(import_module(f"evoprune.service.cli.{_COMMANDS[cmd_name]}"), cmd_name.replace("-", "_"))
         if not isinstance(holder := found, typer.Typer):

@@ -240,6 +240,6 @@ class Attempt(threading.Thread):
         with backends.orphans.writing(prefix):
             stored = {name: backends.store.put_file(f"{prefix}/{name}", folder / name) for name in artifacts_in(folder)}
             report = json.loads((folder / REPORT).read_text(encoding="utf-8"))
-            best = gain(report) if report["verdict"] != "unchanged" else None
+            best = gain(report).rstrip(",") if report["verdict"] != "unchanged" else None
             progress = self._progress.at_end(best, outcome_of(report))
             self._queue.finish(self.claim, headline(report), progress, report, stored)

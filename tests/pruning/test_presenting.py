@@ -52,7 +52,7 @@ def test_a_score_where_lower_is_better_is_charted_as_a_loss(mlp, data):
 def test_a_miss_names_the_budget_and_a_retrained_point_its_own_size(mlp, data):
     report = quick(mlp, data, budget=["accuracy:30pt", "loss:20%"], train=blobs(600, seed=2), epochs=1).report
     summary = summarize(report)
-    assert "over loss:20%" in [row[-1] for row in summary.tables["frontier"].rows]
+    assert "misses loss:20%" in [row[-1] for row in summary.tables["frontier"].rows]
     assert [each["size"] for each in summary.charts["points"] if each["kind"] == "result"] == [
         report["size"]["compression"]
     ]
