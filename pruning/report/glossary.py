@@ -4,7 +4,7 @@ import re
 
 _TERMS = {
     "held out": "The part of the data that is kept from the search and from training. Budgets are tested on it.",
-    "search data": "The half of the data, or the share that the plan gives, on which the search compares candidates.",
+    "search data": "The part of the data that is not held out, often half. The search compares candidates on it.",
     "bound": "The most that the true loss can be at the job's confidence, given the held-out examples.",
     "plain int8": "The dense model with its weights rounded to 8 bits and nothing pruned: the usual first try.",
     "MACs": "Multiply-accumulates: how many multiplications by a weight one example takes.",

@@ -13,7 +13,7 @@ from evoprune.pruning.report.files import described_files
 from evoprune.pruning.report.glossary import glossary_of
 from evoprune.pruning.report.points import best_rule, result_point, size_of
 from evoprune.pruning.report.tables import Table, tables_of
-from evoprune.pruning.report.verdict import JobOutcome, headline, outcome_of
+from evoprune.pruning.report.verdict import JobOutcome, counts_prunable_layers, headline, outcome_of
 from evoprune.pruning.report.wording import (
     Report,
     amount,
@@ -28,7 +28,7 @@ from evoprune.pruning.report.wording import (
     shown_value,
     speed,
 )
-from evoprune.pruning.spec.quantities import Budget, parse_target
+from evoprune.pruning.spec.quantities import Budget
 
 
 @dataclass(frozen=True)
@@ -124,13 +124,12 @@ def _interval(low: float, high: float, measure: Budget) -> str:
 
 
 def _about_the_target(report: Report) -> list[str]:
-    """A share or a factor is asked of the prunable weights alone, and every figure is of the whole model."""
-    target, minimized, point = report["spec"]["target"], report["spec"]["minimize"], result_point(report)
-    if not (target and point):
+    point = result_point(report)
+    if not (report["spec"]["target"] and point):
         return []
     notes = ["The job had a target and no budget, so nothing limited its loss. Give a budget to have one held."]
     prunable, whole = report["search"]["dense_cost"] / max(point["cost"], 1e-9), size_of(report, point)
-    if parse_target(target).share and minimized in ("weights", "macs") and times(prunable) != times(whole):
+    if counts_prunable_layers(report) and times(prunable) != times(whole):
         notes.append(
             f"The target counts only the layers that can be pruned, which shrank {times(prunable)}. With the rest, "
             f"such as biases, the whole model shrank {times(whole)}."

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from evoprune.pruning.compression.gains import GAINS, times
 from evoprune.pruning.report.points import best_rule, is_same, result_point, size_of
+from evoprune.pruning.report.verdict import outcome_of
 from evoprune.pruning.report.wording import (
     Report,
     change,
@@ -97,22 +98,19 @@ def recovery(report: Report) -> Table:
 def frontier(report: Report) -> Table:
     """A row for each point of the report's frontier, in its order."""
     metric, dense = measure_of(report).metric, {key: each["dense"] for key, each in report["metrics"].items()}
-    rows, result = [], result_point(report)
+    rows, result, is_missed = [], result_point(report), outcome_of(report) == "missed"
     for number, point in enumerate(report["frontier"]):
         trial: Report = next((each for each in report["ladder"] if is_same(each, point)), {})
         holdout, status = trial.get("holdout"), _outcome(report, trial)
         if point is result:
-            holdout, status = report["metrics"]["holdout"]["pruned"], _the_result(report, trial)
+            holdout = report["metrics"]["holdout"]["pruned"]
+            status = "the result (misses)" if is_missed else "the result"
         on_search = change(metric, dense["search"][metric], point["search"].get(metric))
         held_out = change(metric, dense["holdout"][metric], holdout.get(metric)) if holdout else ""
         rows.append([str(number), times(size_of(report, point)), on_search, held_out, status])
     columns = ["point", GAINS[report["spec"]["minimize"]], f"{metric}, search data", "held out", ""]
     result_row = next((number for number, point in enumerate(report["frontier"]) if point is result), None)
     return Table("Frontier", columns, rows, result_row=result_row)
-
-
-def _the_result(report: Report, trial: Report) -> str:
-    return f"the result, which {_outcome(report, trial)}" if trial.get("within_budget") is False else "the result"
 
 
 def _outcome(report: Report, trial: Report) -> str:

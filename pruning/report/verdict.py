@@ -46,6 +46,12 @@ def _misses_its_target(report: Report) -> bool:
     return point is not None and point["cost"] > _TARGET_ROUNDING * target.cost(report["search"]["dense_cost"]) + 1
 
 
+def counts_prunable_layers(report: Report) -> bool:
+    """Whether its target is a share of those alone. Every figure of a result is of the whole model."""
+    spec = report["spec"]
+    return bool(spec["target"] and parse_target(spec["target"]).share) and spec["minimize"] in ("weights", "macs")
+
+
 def headline(report: Report) -> str:
     outcome, budgets, target = outcome_of(report), report["spec"]["budget"], report["spec"]["target"]
     if outcome == "unchanged" and target:
@@ -53,7 +59,8 @@ def headline(report: Report) -> str:
     if outcome == "unchanged":
         return f"Unchanged: nothing could be pruned within {' and '.join(budgets)}"
     if target:
-        return f"{'Missed' if outcome == 'missed' else 'Met'} the target of {target}: {_gain_and_loss(report)}"
+        scope = " on the prunable layers" if counts_prunable_layers(report) else ""
+        return f"{'Missed' if outcome == 'missed' else 'Met'} the target of {target}{scope}: {_gain_and_loss(report)}"
     if outcome == "missed":
         return f"Missed {'a' if len(budgets) > 1 else 'the'} budget: {_gain_and_loss(report)}"
     return _gain_and_loss(report)

@@ -2,7 +2,7 @@
 
 import json
 import re
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated
 
@@ -57,25 +57,28 @@ def _read(source: str) -> Report:
         raise SpecError(f"'{source}' holds no {REPORT}. Give the --out folder of a job that has finished.")
     try:
         report = json.loads(path.read_text(encoding="utf-8"))
-        if report["format"] != 1:
-            raise SpecError(f"'{path}' is of format {report['format']}, from a newer evoprune. Upgrade this one.")
-        compare_reports({"it": report, "itself": report})  # so that a fault is put down to its file
+        if report["format"] <= 1:
+            compare_reports({"it": report, "itself": report})  # so that a fault is put down to its file
+            return report
     except OSError as error:
         raise SpecError(f"'{path}' cannot be read ({error.strerror}). Check its permissions.") from None
     except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError):
         raise SpecError(
             f"'{path}' is not a job's whole report. Give a {REPORT}, or the folder that holds it."
         ) from None
-    return report
+    raise SpecError(f"'{path}' is of format {report['format']}, from a newer evoprune. Upgrade this one.")
 
 
 def _print(comparison: Comparison) -> None:
-    screen = console()
-    screen.print(grid(comparison.table), "")
+    """The goals stand below the chart, so that the table fits 80 columns."""
+    screen, table = console(), comparison.table
+    goal = table.columns.index("goal")
+    columns, *rows = (row[:goal] + row[goal + 1 :] for row in (table.columns, *table.rows))
+    screen.print(grid(replace(table, columns=columns, rows=rows)), "")
     for line in chart_lines(comparison.chart, screen.width):
         screen.print(text(line), soft_wrap=True)
     screen.print()
-    for point in comparison.chart["points"]:
-        screen.print(text(f"{point['number']}: {point['source']}", "dim"), soft_wrap=True)
+    for point, row in zip(comparison.chart["points"], table.rows, strict=True):
+        screen.print(text(f"{point['number']}: {point['source']} ({row[goal]})"), soft_wrap=True)
     for note in comparison.notes:
         screen.print(text(note, "yellow"))

@@ -118,7 +118,7 @@ def test_the_report_has_the_figures_of_the_file_that_is_served(mlp, tmp_path, mo
     assert kinds(path).count("MatMulInteger") == len(report["comparison"]["pruned"]["int8_layers"]) == 3
     assert report["size"]["pruned"]["macs"] < report["size"]["dense"]["macs"] / 4
     assert report["comparison"]["plain_int8"]["budgets"][0]["held"]
-    assert "Beside plain int8" in (tmp_path / "report.html").read_text()
+    assert "Beside the dense model and plain int8" in (tmp_path / "report.html").read_text()
 
 
 def test_where_nothing_pruned_holds_plain_int8_is_served(mlp, tmp_path, older_exporter):

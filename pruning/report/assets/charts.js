@@ -92,9 +92,9 @@ function loss({ plan, points }) {
     const trace = { name, mode, marker, text, line: { width: 1.5, color: marker.color }, hovertemplate: "%{x:.3~r}x: %{y:.3~r}%{text}" };
     return own.length ? [{ ...trace, x: own.map(factor), y: own.map((point) => point.loss) }] : [];
   });
-  // A few wild early points would flatten all that matters. Where most lie far out, they are what there is to see.
-  const near = points.filter((point) => !budget || point.loss < 4 * budget);
-  const inView = 2 * near.length > points.length ? points.filter((point) => near.includes(point) || ["result", "rule", "holdout"].includes(point.kind)) : points;
+  // A wild early estimate would flatten all that matters, once there is something nearer to the budget.
+  const isNear = (point) => !budget || point.loss < 4 * budget;
+  const inView = points.some(isNear) ? points.filter((point) => point.kind !== "estimate" || isNear(point)) : points;
   return { traces, layout: lossLayout(plan, points.map(factor), inView.map((point) => point.loss)) };
 }
 
