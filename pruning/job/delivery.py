@@ -50,7 +50,7 @@ def deliver_weights(
     plain = PlainInt8(job, pool)
     calls: list[Callable[[Member], Any]] = [partial(score_dense, split) for split in test]
     calls += [partial(score_file, Packed(), folder, split) for split in splits]
-    scores = pool.run([*calls, *plain.calls])
+    scores: list[Any] = pool.run([*calls, *plain.calls])
     dense: dict[Split, Scores] = {"holdout": held_out.in_torch.dense, **dict(zip(test, scores, strict=False))}
     pruned = dict(zip(splits, scores[len(test) : len(calls)], strict=True))
     if chosen and chosen.spent <= 1 and held_out.in_torch.spent(pruned["holdout"]) > 1:

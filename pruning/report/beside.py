@@ -60,8 +60,9 @@ def _plain_int8(report: Report, plain: Report | None, dense_bytes: int) -> list[
     if measure.metric in (losses := plain["lost"].get("holdout", {})):
         dense, own = report["metrics"]["holdout"]["dense"][measure.metric], losses[measure.metric]
         loss = loss_or_gain(None if own is None or dense is None else measure.in_unit(own, dense), measure)
-    if not all(each["held"] for each in plain.get("budgets", ())):
-        loss += " (misses a budget)"
+    if missed := [each for each in plain.get("budgets", ()) if not each["held"]]:
+        by_bound = all(each["used"] is not None and each["used"] <= each["allowed"] for each in missed)
+        loss += " (its bound misses a budget)" if by_bound else " (misses a budget)"
     return [time, _size(plain["bytes"], dense_bytes), loss]
 
 

@@ -60,15 +60,14 @@ def missed_warning(misses: Iterable["Miss"], confidence: float) -> str:
 def _from_the_scores(report: Report, budget: Budget) -> Report:
     """Reports of the first release have no `budgets`."""
     metrics = report["metrics"]
-    loss, allowed = (
-        metrics["holdout"]["lost"][budget.metric],
-        budget.allowed(metrics["holdout"]["dense"][budget.metric]),
-    )
-    deciding = loss.get("bound", loss["estimate"])
+    loss = metrics["holdout"]["lost"][budget.metric]
+    allowed = budget.allowed(metrics["holdout"]["dense"][budget.metric])
+    bound = loss.get("bound") if (report["spec"]["confidence"] or 0.5) > 0.5 else None
+    deciding = loss["estimate"] if bound is None else bound
     held = report["verdict"] != "measured" or (deciding is not None and deciding <= allowed)
-    row = {"allowed": allowed, "used": loss["estimate"], "bound": loss.get("bound"), "held": held}
+    row = {"allowed": allowed, "used": loss["estimate"], "bound": bound, "held": held}
     on_search = lost(report, "search", metrics["search"]["pruned"], budget) or 0.0
-    if report["verdict"] == "measured" and held and "bound" not in loss and on_search > budget.amount:
+    if report["verdict"] == "measured" and held and bound is None and on_search > budget.amount:
         used = metrics["search"]["lost"][budget.metric]["estimate"]
         there = budget.allowed(metrics["search"]["dense"][budget.metric])
         row["missed_elsewhere"] = {"on": "search", "allowed": there, "used": used, "bound": None}

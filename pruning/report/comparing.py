@@ -95,7 +95,7 @@ def _chart(reports: dict[str, Report], measure: Budget | None) -> dict[str, Any]
     minimized, *others = {each["spec"]["minimize"] for each in jobs}
     if others or (minimized == "macs" and all(_factor(each, "macs") <= 1 for each in jobs)):
         minimized = "bytes"
-    is_shared = all(measure in map(parse_budget, each["spec"]["budget"]) for each in jobs)
+    is_shared = all(measure in [*map(parse_budget, each["spec"]["budget"])] for each in jobs)
     points = [
         {
             "number": number,
