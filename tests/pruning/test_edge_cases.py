@@ -86,8 +86,8 @@ def test_a_round_is_scored_with_the_buffers_that_its_file_will_have(mlp):
 
 
 def test_an_output_of_the_whole_batch_is_taught_from_the_same_batch(mlp, monkeypatch):
-    known, compute = [], retraining._teacher_outputs
-    monkeypatch.setattr(retraining, "_teacher_outputs", lambda replica: known.append(compute(replica)))
+    known, compute = [], retraining.recorded_outputs
+    monkeypatch.setattr(retraining, "recorded_outputs", lambda replica: known.append(compute(replica)))
     model = Returning(mlp, lambda y: (y, y.square().mean()))
     quick(model, blobs(300, 1), target="2x", train=blobs(100, 2), epochs=1, search="rules")
     assert known == [None]
