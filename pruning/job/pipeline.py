@@ -229,7 +229,8 @@ class Job:
     def by_real_files(self, context: SearchContext, selection: Selection, held_out: HeldOutTest) -> Selection:
         """Costs are estimates of time and bytes. The files themselves have the last word."""
         before = selection.chosen
-        if self.spec.target_bytes and before:
+        is_packed_size = self.spec.target and self.spec.minimized == "bytes" and not self.serving
+        if before and (self.spec.target_bytes or is_packed_size):
             selection = within_size(context, self._store, selection, held_out)
         elif self.serving:
             selection = self.serving.fastest(context, selection, held_out)

@@ -8,26 +8,30 @@ from evoprune.pruning.runtime.clock import Deadline
 from evoprune.pruning.search.context import SearchContext
 from evoprune.pruning.search.store import CheckpointStore
 from evoprune.pruning.spec.errors import JobError
+from evoprune.pruning.spec.quantities import parse_target
 from evoprune.pruning.training.checkpoints import build, build_recovered
 from evoprune.pruning.verification.held_out import HeldOutTest
 
 _TRIES, _MARGIN, _WORK = 6, 0.985, 0.5  # The last is of a normal round: the cut is slight.
 
 
-def within_size(
-    context: SearchContext, store: CheckpointStore, selection: Selection, held_out: HeldOutTest
-) -> Selection:
-    """Training moves a file's size by a few percent. A result that is then too large is pruned a little further."""
-    chosen, target_bytes, pool = selection.chosen, context.spec.target_bytes, context.evaluator.pool
+def within_size(context: SearchContext, store: CheckpointStore, first: Selection, held_out: HeldOutTest) -> Selection:
+    """A recipe's bytes are an estimate, and training moves them. A result that is too large is pruned a little further.
+
+    Where a factor is out of reach the first result stands, and the report says that it missed.
+    """
+    spec, pool, selection, chosen = context.spec, context.evaluator.pool, first, first.chosen
     assert chosen is not None
-    assert target_bytes is not None
+    assert spec.target is not None
+    target_bytes = spec.target_bytes or parse_target(spec.target).cost(context.space.compression.dense_cost)
     for attempt in range(1, _TRIES + 2):
         if chosen.cost <= target_bytes:
             break
+        if attempt > _TRIES and not spec.target_bytes:
+            return first
         if attempt > _TRIES:
             raise JobError(
-                f"the file stayed at {chosen.cost:,.0f} bytes, over {context.spec.target}. Give a larger one.",
-                field="target",
+                f"the file stayed at {chosen.cost:,.0f} bytes, over {spec.target}. Give a larger one.", field="target"
             )
         base, path = chosen.checkpoint, pool.scratch / f"smaller-{attempt}.safetensors"
         space = store.context_on(base, context.clock.share(0.1)).space

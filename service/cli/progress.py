@@ -33,7 +33,7 @@ def show_progress(visible: bool = True) -> Iterator[Listener]:
     with Bar(
         *columns, console=screen, expand=True, transient=True, redirect_stdout=False, disable=not screen.is_terminal
     ) as bar:
-        task, progress = bar.add_task("Starting", total=1), Progress()
+        task, progress, warned = bar.add_task("Starting", total=1), Progress(), set[str]()
 
         def show(event: Event) -> None:
             if event.kind == "status":  # The command itself says how the job has ended.
@@ -41,7 +41,9 @@ def show_progress(visible: bool = True) -> Iterator[Listener]:
                     screen.print(text(event.message), soft_wrap=True)
                 return
             if event.kind == "warning":
-                screen.print(text(f"Warning: {event.message}", "yellow"), soft_wrap=True)
+                if event.message not in warned:  # A new attempt may repeat the last one's.
+                    screen.print(text(f"Warning: {event.message}", "yellow"), soft_wrap=True)
+                warned.add(event.message)
                 return
             bar.update(task, completed=progress.after(event)["done"], description=text(event.message).plain)
             worth_a_line = (event.generation or 0) % _LINE_EVERY == 0 and event.data.get("done", 0.5) == 0.5

@@ -130,3 +130,8 @@ def test_the_search_sees_the_inputs_that_onnxruntime_computes_with(start):
     }"""
     (expected,) = open_session(onnx.parser.parse_model(text).SerializeToString(), 1).run(None, {"x": x.numpy()})
     torch.testing.assert_close(seen[0], torch.from_numpy(expected))
+
+
+def test_a_factor_in_bytes_is_held_to_the_real_file(mlp, data):
+    size = quick(mlp, data, minimize="bytes", target="7x", search="rules", distill_steps=0).report["size"]
+    assert 7 <= size["dense"]["bytes"] / size["pruned"]["bytes"] < 8
