@@ -17,11 +17,47 @@ x-evoprune: &evoprune
   environment:
     EVOPRUNE_DATABASE_URL: postgresql://evoprune:${DATABASE_PASSWORD:-evoprune}@database:5432/evoprune
     EVOPRUNE_STORE_URL: s3://evoprune
-    EVOPRUNE_ALLOW_CODE: ${EVOPRUNE_ALLOW_CODE:-false}
+    EVOPRUNE_ALLOW_CODE: ${EVOPRUNE_ALLOW_CODE:-false}  # for the API and the scheduler alike
     AWS_ENDPOINT_URL: http://store:8333
     AWS_REGION: us-east-1
     AWS_ACCESS_KEY_ID: evoprune
     AWS_SECRET_ACCESS_KEY: ${STORE_PASSWORD:-evoprune}
+    # These are passed on from your shell or a .env file, where they are set.
+    EVOPRUNE_LOG_FORMAT:
+    EVOPRUNE_SHARE_HUB_LOGIN:
+    EVOPRUNE_JOB_VARIABLES:
+    EVOPRUNE_SANDBOX:
+    EVOPRUNE_SANDBOX_READ:
+    EVOPRUNE_SANDBOX_WRITE:
+    EVOPRUNE_SANDBOX_PORTS:
+    EVOPRUNE_WEBHOOK_HOSTS:
+    EVOPRUNE_EXPIRE_DAYS:
+    EVOPRUNE_TURN_SECONDS:
+    EVOPRUNE_LEASE_SECONDS:
+    EVOPRUNE_PROGRESS_SECONDS:
+    EVOPRUNE_MAX_ATTEMPTS:
+    EVOPRUNE_RETRY_SECONDS:
+    EVOPRUNE_ORPHAN_SECONDS:
+    EVOPRUNE_MAX_UPLOAD_BYTES:
+    EVOPRUNE_MAX_UNPACKED_BYTES:
+    EVOPRUNE_MAX_MODEL_BYTES:
+    EVOPRUNE_MAX_RESULT_BYTES:
+    EVOPRUNE_MAX_REPORT_BYTES:
+    EVOPRUNE_MAX_JSON_BYTES:
+    EVOPRUNE_MAX_JSON_DEPTH:
+    EVOPRUNE_MAX_POPULATION:
+    EVOPRUNE_MAX_GENERATIONS:
+    EVOPRUNE_MAX_JOB_MEMORY_BYTES:
+    EVOPRUNE_MAX_JOB_SECONDS:
+    EVOPRUNE_MAX_CHECK_SECONDS:
+    EVOPRUNE_MAX_QUEUED_JOBS:
+    EVOPRUNE_MAX_DEVICES:
+    EVOPRUNE_MAX_STORED_BYTES:
+    EVOPRUNE_RAY_ADDRESS:
+    EVOPRUNE_RAY_GPUS:
+    HF_TOKEN:
+    HF_ENDPOINT:
+    HF_HUB_OFFLINE:
 
 services:
   api:
@@ -34,6 +70,11 @@ services:
   scheduler:
     <<: *evoprune
     command: [scheduler]
+    mem_limit: ${SCHEDULER_MEMORY:-0}  # 0 is no limit
+    cpus: ${SCHEDULER_CPUS:-0}
+    volumes:
+      - scheduler-home:/home/evoprune/.evoprune  # with the owners' hub caches
+      - scheduler-cache:/home/evoprune/.cache  # with the shared one
 
   database:
     image: postgres:17
@@ -69,3 +110,5 @@ configs:
 volumes:
   database:
   store:
+  scheduler-home:
+  scheduler-cache:

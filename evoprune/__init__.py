@@ -28,6 +28,8 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'evoprune' has no attribute '{name}'")
+    if _HOMES[name] == "evoprune.service.library":
+        import_module("evoprune.workers.systems").check_system(f"evoprune.{name}")
     return getattr(import_module(_HOMES[name]), name)
 
 

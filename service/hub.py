@@ -49,6 +49,21 @@ def own_token() -> str | None:
     return get_token()
 
 
+def own_home() -> Path:
+    """The folder in which the hub's library would keep this process's login."""
+    caches = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return _expanded(os.environ.get("HF_HOME") or f"{caches}/huggingface")
+
+
+def own_cache() -> Path:
+    named = os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE")
+    return _expanded(named) if named else own_home() / "hub"
+
+
+def is_offline() -> bool:
+    return _is_on("HF_HUB_OFFLINE") or _is_on("TRANSFORMERS_OFFLINE")
+
+
 def job_environment(inherited: Mapping[str, str], token: str | None, own_folder: Path | None) -> dict[str, str]:
     """The variables for a job's process. With `own_folder`, they lead to no login or cache but the one there.
 
@@ -71,7 +86,7 @@ def find_commit(repository: str, revision: str, token: str | None) -> str | None
     """The commit that a branch or tag names now. None if the hub does not say: the job then asks, and reports why."""
     if _COMMIT.fullmatch(revision):
         return revision
-    if _is_on("HF_HUB_OFFLINE") or _is_on("TRANSFORMERS_OFFLINE"):
+    if is_offline():
         return None
     endpoint = os.environ.get("HF_ENDPOINT", "https://huggingface.co").rstrip("/")
     url = f"{endpoint}/api/models/{repository}/revision/{quote(revision, safe='')}"
@@ -82,6 +97,10 @@ def find_commit(repository: str, revision: str, token: str | None) -> str | None
     except (httpx.HTTPError, httpx.InvalidURL, ValueError, KeyError, TypeError):
         return None
     return commit if _COMMIT.fullmatch(commit) else None
+
+
+def _expanded(path: str) -> Path:
+    return Path(os.path.expandvars(os.path.expanduser(path))).absolute()  # noqa: PTH111 (It needs no home to exist.)
 
 
 def _is_on(variable: str) -> bool:

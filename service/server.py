@@ -42,11 +42,11 @@ class Server:
                     f"host: '{self._host}' is not a loopback address, and without API keys anyone who reached it could "
                     "use it. Make one first, with the same home or database: evoprune keys create OWNER."
                 )
-            self._serve(
-                stack, stack.enter_context(self._listen()), Context(backends, self._allow_code, threading.Event())
-            )
+            listener = stack.enter_context(self._listen())
+            port = listener.getsockname()[1]
+            self._serve(stack, listener, Context(backends, self._allow_code, threading.Event()))
             if self._schedules:
-                stack.enter_context(Scheduler(backends, self._allow_code, self._devices))
+                stack.enter_context(Scheduler(backends, self._allow_code, self._devices, port))
             self._cleanup = stack.pop_all()
         return self
 

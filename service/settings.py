@@ -1,14 +1,30 @@
 """The server's settings. Each is a variable: EVOPRUNE_ and its name in capitals. docs/deployment.md lists them."""
 
-from typing import Any, Literal
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
 
-import psutil
-from pydantic import ByteSize, Field, ValidationError
-from pydantic_settings import BaseSettings, SettingsConfigDict
+from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, ValidationError
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from evoprune.pruning.spec.errors import SpecError
+from evoprune.workers.cgroups import memory_limit_bytes
 
 _GIB, _HOUR = 1 << 30, 3600.0
+T = TypeVar("T")
+
+
+def _split(value: Any) -> Any:
+    return [each.strip() for each in value.split(",") if each.strip()] if isinstance(value, str) else value
+
+
+def _absolute(path: Path) -> Path:
+    if not path.is_absolute():
+        raise ValueError(f"'{path}' is not an absolute path")
+    return path
+
+
+_Commas = Annotated[list[T], NoDecode, BeforeValidator(_split)]
+_AbsolutePath = Annotated[Path, AfterValidator(_absolute)]
 
 
 class Settings(BaseSettings):
@@ -18,6 +34,12 @@ class Settings(BaseSettings):
     store_url: str | None = None
     log_format: Literal["json", "text"] | None = None
     share_hub_login: bool = False  # with the jobs that bring no token of their own, on a server with keys
+
+    job_variables: _Commas[str] = []  # that jobs get beside the usual ones; * stands for any text
+    sandbox: bool = True  # for users' code
+    sandbox_read: _Commas[_AbsolutePath] = []
+    sandbox_write: _Commas[_AbsolutePath] = []
+    sandbox_ports: _Commas[Annotated[int, Field(ge=1, le=65535)]] = []
 
     webhook_hosts: str = ""  # HOST or HOST:PORT, joined by commas
     expire_days: float | None = Field(None, gt=0, le=100_000)
@@ -32,11 +54,13 @@ class Settings(BaseSettings):
     max_upload_bytes: ByteSize = ByteSize(256 * _GIB)
     max_unpacked_bytes: ByteSize = ByteSize(256 * _GIB)
     max_model_bytes: ByteSize = ByteSize(160 * _GIB)
+    max_result_bytes: ByteSize = ByteSize(256 * _GIB)  # for a job's artifacts, and again for its snapshot
+    max_report_bytes: ByteSize = ByteSize(64 << 20)  # for report.json and snapshot.json, which are read whole
     max_json_bytes: ByteSize = ByteSize(4 << 20)
     max_json_depth: int = Field(32, ge=2, le=200)
     max_population: int = Field(1024, ge=1)
     max_generations: int = Field(10**6, ge=0)
-    max_job_memory_bytes: ByteSize = Field(default_factory=lambda: ByteSize(0.9 * psutil.virtual_memory().total))
+    max_job_memory_bytes: ByteSize = Field(default_factory=lambda: ByteSize(0.9 * memory_limit_bytes()))
     max_job_seconds: float = Field(7 * 24 * _HOUR, gt=0)
     max_check_seconds: float = Field(600.0, gt=0)
 

@@ -4,6 +4,7 @@ import functools
 import os
 import signal
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -48,7 +49,8 @@ class Troubled(nn.Sequential):
             if self.trouble == "die":
                 os.kill(os.getpid(), signal.SIGKILL)
             if not Path(f"{self.marker}.go").exists():
-                Path(self.marker).touch()
+                with suppress(PermissionError):  # in a server's sandbox
+                    Path(self.marker).touch()
                 time.sleep(0.05 if self.trouble == "slow" else 120)
         return super().forward(x)
 

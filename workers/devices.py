@@ -16,10 +16,11 @@ from typing import Any
 
 from evoprune.pruning.spec.errors import JobError, SpecError
 from evoprune.pruning.spec.job import LEAST_POPULATION, JobSpec
-from evoprune.workers.cluster.connecting import cluster_size, ray_address
+from evoprune.workers.cluster.connecting import cluster_capacity, ray_address
 from evoprune.workers.lifeline import child_command, describe_exit
 
-CPU, RAY = "cpu", "ray"
+CPU = "cpu"
+RAY, RAY_GPU = "ray", "ray:gpu"  # whatever the cluster has when the job starts; a GPU, even if it has none just then
 Report = Callable[[str], None]
 _DEVICE_FILES = Path("/dev")
 _PROBE_SECONDS = 300  # A cold import of torch and a context on each of many GPUs take a small part of that.
@@ -62,7 +63,7 @@ def local_devices(warn: Report = warnings.warn) -> list[str]:
 
 def devices_for(spec: JobSpec, warn: Report = warnings.warn) -> list[str]:
     """For a job that needs to ask no scheduler."""
-    free = [RAY] * cluster_size(address) if (address := ray_address()) else local_devices(warn)
+    free = [RAY] * cluster_capacity(address, warn)[1] if (address := ray_address()) else local_devices(warn)
     return grant(free, spec.workers, spec.population)
 
 
@@ -72,9 +73,9 @@ def offered_devices(note: Report = lambda _: None, warn: Report = warnings.warn)
     `note` is told what was found, and `warn` why a GPU is left out.
     """
     if address := ray_address():
-        size = cluster_size(address)
-        note(f"Found {size} devices in the Ray cluster at {address}")
-        return {f"ray://{address}/{index}": RAY for index in range(size)}
+        kind, size = cluster_capacity(address, warn)
+        note(f"Found {size} {kind}s in the Ray cluster at {address}")
+        return {f"ray://{address}/{index}": RAY_GPU if kind == "GPU" else RAY for index in range(size)}
     if gpus := _usable_gpus(warn):
         for gpu in gpus:
             note(f"Found {gpu.device} ({gpu.description})")
@@ -82,6 +83,10 @@ def offered_devices(note: Report = lambda _: None, warn: Report = warnings.warn)
     cores = core_count()
     note(f"Found {cores} CPU cores, and {'CUDA_VISIBLE_DEVICES hides any GPU' if _gpus_hidden() else 'no usable GPU'}")
     return identified([CPU] * cores)
+
+
+def is_on_ray(device: str) -> bool:
+    return device in (RAY, RAY_GPU)
 
 
 def identified(devices: list[str], ids: Sequence[str] = ()) -> dict[str, str]:

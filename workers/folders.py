@@ -1,6 +1,5 @@
 """Temporary folders that are removed even after a SIGKILL, by whoever comes next."""
 
-import fcntl
 import os
 import shutil
 import tempfile
@@ -12,13 +11,19 @@ from pathlib import Path
 _YOUNG_SECONDS = 2  # A folder is made before it is locked.
 
 
+def _lock(descriptor: int, wait: bool) -> None:
+    import fcntl  # Windows lacks it, and must get as far as `evoprune --help`.
+
+    fcntl.flock(descriptor, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
 @contextmanager
 def held_folder(parent: Path, prefix: str) -> Iterator[Path]:
     """The system releases the lock when its process ends, however that happens."""
     folder = Path(tempfile.mkdtemp(prefix=prefix, dir=parent))
     descriptor = os.open(folder, os.O_RDONLY)
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        _lock(descriptor, wait=True)
         yield folder
     finally:
         shutil.rmtree(folder, ignore_errors=True)
@@ -34,7 +39,7 @@ def abandoned(parent: Path, prefix: str) -> Iterator[Path]:
             try:
                 facts = os.fstat(descriptor)
                 if facts.st_uid == os.getuid() and time.time() - facts.st_mtime > _YOUNG_SECONDS:
-                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    _lock(descriptor, wait=False)
                     free = True
             finally:
                 os.close(descriptor)

@@ -14,7 +14,7 @@ from evoprune.pruning.runtime.pool import InProcessPool, Pool
 from evoprune.pruning.runtime.snapshots import Snapshots
 from evoprune.pruning.spec.errors import EvopruneError, JobError
 from evoprune.workers.cluster.connecting import ray_address
-from evoprune.workers.devices import CPU, RAY, core_count
+from evoprune.workers.devices import CPU, RAY, RAY_GPU, core_count, is_on_ray
 from evoprune.workers.folders import scratch_folder
 from evoprune.workers.processes import ProcessPool
 
@@ -33,7 +33,7 @@ def launch(
 
     `heartbeat` is called whenever a worker has answered.
     """
-    cores = {CPU: min(len(devices), core_count()), RAY: 1}.get(devices[0], core_count())
+    cores = {CPU: min(len(devices), core_count()), RAY: 1, RAY_GPU: 1}.get(devices[0], core_count())
     with _naming_a_full_disk(), scratch_folder() as scratch, _pool(devices, scratch, in_process, heartbeat) as pool:
         (artifacts := scratch / "artifacts").mkdir()  # Workers on other machines see only the scratch folder.
         finished = run_job(inputs, pool, artifacts, emit, started, cores, snapshots or Snapshots())
@@ -58,10 +58,10 @@ def _naming_a_full_disk() -> Iterator[None]:
 def _pool(
     devices: list[str], scratch: Path, in_process: bool, heartbeat: Callable[[], None]
 ) -> AbstractContextManager[Pool[Member]]:
-    if devices[0] == RAY and (address := ray_address()):
+    if is_on_ray(devices[0]) and (address := ray_address()):
         from evoprune.workers.cluster.pool import RayPool
 
-        return RayPool(address, len(devices), scratch, heartbeat)
+        return RayPool(address, len(devices), devices[0] == RAY_GPU, scratch, heartbeat)
     if in_process:
         return closing(InProcessPool[Member](devices[0], scratch, heartbeat))
     return ProcessPool(devices, scratch, heartbeat)

@@ -27,7 +27,7 @@ keys = typer.Typer(
 )
 HOME = Path("~/.evoprune")
 _HOME_HELP = "For work in progress, and for the database and the store unless their URLs are set."
-_CODE_HELP = "Accept FILE.py: and module: models. Whoever can submit a job then has a shell's power here."
+_CODE_HELP = "Accept FILE.py: and module: models. Their code runs in a sandbox, where the machine has one."
 Home = Annotated[Path, typer.Option(envvar="EVOPRUNE_HOME", help=_HOME_HELP)]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 

@@ -10,16 +10,16 @@ import time
 import traceback
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, Literal, TextIO
+from typing import Any, TextIO
 
 from evoprune.pruning.runtime.snapshots import Snapshots
 from evoprune.pruning.spec.errors import EvopruneError, MemberLostError, SpecError, TransientError, describe
 from evoprune.pruning.spec.files import InputLimits
 from evoprune.pruning.spec.job import JobSpec
+from evoprune.service.scheduler.sandbox import Sandbox, explained
 from evoprune.workers.lifeline import collect_garbage_less_often, end_with_parent
 
 JOB_FILE, ARTIFACTS_FOLDER, SNAPSHOT_FOLDER = "job.json", "artifacts", "snapshot"
-Ending = Literal["bad-input", "passing", "lost", "raised"]
 _HEARTBEAT_SECONDS = 0.5
 
 
@@ -33,18 +33,20 @@ class _Channel:
 
     def heartbeat(self) -> None:
         if time.monotonic() - self._sent_at > _HEARTBEAT_SECONDS:
-            self.send(heartbeat=True)
+            self.send()
 
 
 def main() -> None:
     started, folder = time.time(), Path.cwd()
     job = json.loads((folder / JOB_FILE).read_text())
-    end_with_parent(patience_seconds=job["lease_seconds"])
     collect_garbage_less_often()
     os.set_inheritable(int(sys.argv[1]), False)
     with os.fdopen(int(sys.argv[1]), "w", buffering=1) as file:
         channel = _Channel(file)
         try:
+            if job["sandbox"]:
+                Sandbox(**job["sandbox"]).enter()
+            end_with_parent(patience_seconds=job["lease_seconds"])  # It starts a thread, and so comes second.
             _run(job, folder, channel, started)
         except Exception as error:
             ending = _ending(error)
@@ -52,12 +54,15 @@ def main() -> None:
                 traceback.print_exc()
             message = str(error) if isinstance(error, EvopruneError) else f"The job raised {describe(error)}."
             field = next((each["field"] for each in error.by_field), None) if isinstance(error, EvopruneError) else None
-            channel.send(error=message.replace(f"{folder.resolve()}/", ""), ending=ending, field=field)
+            message = message.replace(f"{folder.resolve()}/", "")
+            if job["sandbox"]:
+                message = explained(message)
+            channel.send(failure={"error": message, "ending": ending, "field": field})
         else:
             channel.send(done=True)
 
 
-def _ending(error: Exception) -> Ending:
+def _ending(error: Exception) -> str:
     if isinstance(error, SpecError):
         return "bad-input"
     if isinstance(error, TransientError):

@@ -11,6 +11,7 @@ from typing import Self
 from sqlalchemy.exc import SQLAlchemyError
 
 from evoprune.service.scheduler.attempt import Attempt
+from evoprune.service.scheduler.local_runner import LocalRunner
 from evoprune.service.scheduler.webhooks import send_due
 from evoprune.service.storage.backends import Backends
 from evoprune.service.storage.expiry import expire
@@ -30,14 +31,17 @@ _WEBHOOK_SENDERS, _WEBHOOK_SECONDS = 3, 1.0  # Several, so that a host which han
 class Scheduler:
     """Runs in threads from entering until leaving, when it hands its jobs back.
 
-    `devices` defaults to all that the machine, or the Ray cluster, has.
+    `devices` defaults to all that the machine, or the Ray cluster, has. Users' code is kept from `api_port`.
     """
 
-    def __init__(self, backends: Backends, allow_code: bool, devices: list[str] | None = None) -> None:
-        self._backends, self._allow_code, self.id = backends, allow_code, new_id("scheduler")
+    def __init__(
+        self, backends: Backends, allow_code: bool, devices: list[str] | None = None, api_port: int | None = None
+    ) -> None:
+        self._backends, self.id = backends, new_id("scheduler")
         logged = logging.LoggerAdapter(log, {"scheduler": self.id})
         self.devices = identified(devices) if devices else offered_devices(logged.info, logged.warning)
         self._leases = Leases(backends.engine, backends.settings, self.id, self.devices)
+        self._runner = LocalRunner(backends, allow_code, self.devices.values(), api_port)
         self._attempts: list[Attempt] = []
         self._outages, self._paused_until = 0, 0.0
 
@@ -124,7 +128,7 @@ class Scheduler:
     def _start(self, grant: Grant) -> None:
         # A check without a GPU runs on one core, but estimates the time on as many as a job would get.
         devices = grant.devices or [each for each in self.devices.values() if each == CPU] or [CPU]
-        attempt = Attempt(grant.claim, devices, self._backends, self._leases, self._work, self._allow_code)
+        attempt = Attempt(grant.claim, devices, self._backends, self._leases, self._work, self._runner)
         attempt.start()
         self._attempts = [*self._attempts, attempt]
 

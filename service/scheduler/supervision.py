@@ -1,9 +1,7 @@
 """Starting a job's process, listening to it, and holding it to its limits."""
 
-import json
 import logging
 import os
-import re
 import select
 import subprocess
 import threading
@@ -16,31 +14,25 @@ from typing import Any, Self
 import psutil
 
 from evoprune.pruning.spec.errors import MemberLostError, SpecError
-from evoprune.service.hub import job_environment
+from evoprune.service.scheduler.channel import Lines, Message, parse_message
 from evoprune.service.settings import Settings
 from evoprune.workers.lifeline import describe_exit, start_child, stop_child
-from evoprune.workers.messages import ENVIRONMENT
 
 log = logging.getLogger(__name__)
 _POLL_SECONDS, _MEMORY_SECONDS, _KILL_SECONDS = 0.1, 0.5, 3.0
-_LONGEST_LINE = 4096
+_LONGEST_LINE, _MOST_LINES = 4096, 100_000  # of what a job prints
 _JOB_MODULE = "evoprune.service.scheduler.job_process"
-_WITHHELD = re.compile(r"EVOPRUNE_(?!RAY_ADDRESS$|DEBUG$).*|AWS_.*|PG[A-Z]+|POSTGRES.*|DATABASE_URL")
 
 
 class JobProcess:
     """It runs from entering until leaving, and only for as long as it is sent a heartbeat within every lease."""
 
-    def __init__(
-        self, job_id: str, folder: Path, settings: Settings, hub_token: str | None, hub_folder: Path | None
-    ) -> None:
-        self._job_id, self._folder, self._settings = job_id, folder, settings
-        self._hub_token, self._hub_folder = hub_token, hub_folder
+    def __init__(self, job_id: str, folder: Path, environment: dict[str, str], settings: Settings) -> None:
+        self._job_id, self._folder, self._environment, self._settings = job_id, folder, environment, settings
+        self._hub_token = environment.get("HF_TOKEN")
 
     def __enter__(self) -> Self:
-        inherited = {name: value for name, value in os.environ.items() if not _WITHHELD.fullmatch(name)}
-        environment = job_environment(inherited, self._hub_token, self._hub_folder)
-        options = {"cwd": self._folder, "env": environment | ENVIRONMENT | {"TMPDIR": str(self._folder)}}
+        options: dict[str, Any] = {"cwd": self._folder, "env": self._environment}
         with ExitStack() as stack:
             self._channel, theirs = os.pipe()
             stack.callback(os.close, self._channel)
@@ -65,9 +57,8 @@ class JobProcess:
             if select.select([], [self._process.stdin], [], 0)[1]:
                 os.write(self._process.stdin.fileno(), b".")
 
-    def messages(self, used_seconds: float) -> Iterator[dict[str, Any] | None]:
-        """None now and then while there is none. Raises at a limit, and if the process ends without saying why."""
-        pending, poller = b"", select.poll()
+    def messages(self, used_seconds: float) -> Iterator[Message | None]:
+        lines, poller = Lines(), select.poll()
         poller.register(self._channel, select.POLLIN)
         started = heard_at = memory_checked_at = time.monotonic()
         while True:
@@ -75,8 +66,7 @@ class JobProcess:
             if poller.poll(_POLL_SECONDS * 1000):
                 if not (chunk := os.read(self._channel, 1 << 16)):
                     break
-                *lines, pending = (pending + chunk).split(b"\n")
-                yield from (json.loads(self._without_token(line)) for line in lines)
+                yield from (parse_message(self._without_token(line)) for line in lines.feed(chunk))
                 heard_at = time.monotonic()
             elif ended:
                 break
@@ -143,6 +133,11 @@ class JobProcess:
 
     def _log_output(self) -> None:
         assert self._process.stdout
+        extra, count = {"job": self._job_id, "output": True}, 0
         with self._process.stdout as output:
             while line := output.readline(_LONGEST_LINE):
-                log.info("%s", self._without_token(line).rstrip(), extra={"job": self._job_id, "output": True})
+                count += 1
+                if count <= _MOST_LINES:
+                    log.info("%s", self._without_token(line).rstrip(), extra=extra)
+                if count == _MOST_LINES:
+                    log.warning("The job has printed %d lines, and the rest are not logged.", count, extra=extra)

@@ -48,13 +48,28 @@ class Backends:
             return None
         if self.settings.share_hub_login and not has_token:
             return None
-        return self.home / _HUB / hashlib.sha256(owner.encode()).hexdigest()[:32]
+        return self.home / _HUB / _folder_name(owner)
+
+    def code_cache(self, owner: str) -> Path:
+        """For what the owner's code downloads. Code can put anything there, so only sandboxed jobs ever use it."""
+        return self.home / _HUB / f"{_folder_name(owner)}-code"
+
+    def paths(self) -> list[Path]:
+        """All that it keeps on this machine."""
+        paths = [self.home, self.work, self.home / _HUB, self.home / _STORE, *filter(None, [self.store.folder])]
+        if self.engine.dialect.name == "sqlite":
+            paths += map(Path, database_files(str(self.engine.url.database)))
+        return paths
 
     def files(self, owner: str) -> Files:
         return Files(self.engine, self.store, self.orphans, self.settings, owner)
 
     def jobs(self, owner: str, kind: JobKind = "job") -> Jobs:
         return Jobs(self.engine, self.store, self.orphans, self.settings, owner, kind)
+
+
+def _folder_name(owner: str) -> str:
+    return hashlib.sha256(owner.encode()).hexdigest()[:32]
 
 
 @contextmanager

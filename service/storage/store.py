@@ -19,6 +19,7 @@ from evoprune.pruning.spec.errors import JobError, SpecError, describe
 from evoprune.service.storage.permissions import make_private_folders
 
 _CHUNK_BYTES, _PART_BYTES, _MOST_PARTS = 4 << 20, 8 << 20, 9000
+_RETRY_SECONDS = 30.0
 
 
 class StoreError(JobError):
@@ -59,25 +60,34 @@ class Store:
             and not (url.scheme == "file" and not url.netloc)
         ):
             raise SpecError("EVOPRUNE_STORE_URL: give s3://BUCKET/PREFIX or file:///FOLDER.")
-        self._folder = Path(place) if url is None else Path(unquote(url.path)) if url.scheme == "file" else None
+        self.folder = Path(place) if url is None else Path(unquote(url.path)) if url.scheme == "file" else None
         try:
-            if self._folder:
-                make_private_folders(self._folder, ["files", "jobs"], also_ours=["probe"])
-            self._objects: Any = (
-                LocalStore(self._folder) if self._folder else S3Store.from_url(str(place), **_s3_options())
-            )
+            if self.folder:
+                make_private_folders(self.folder, ["files", "jobs"], also_ours=["probe"])
+                self._objects: Any = LocalStore(self.folder)
+                self._pinged: Any = self._objects
+            else:
+                self._objects = _bucket(str(place), _RETRY_SECONDS)
+                self._pinged = _bucket(str(place), retry_seconds=0.5)  # A probe must answer while its caller waits.
             self._objects.put("probe", b"")
+        except SpecError:
+            raise
         except (BaseError, OSError, ValueError) as error:
             raise SpecError(
                 f"The store {place} cannot be written to ({describe(error)}). Check that it exists and, for S3, "
                 "AWS_ENDPOINT_URL, AWS_REGION, AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
             ) from None
-        with suppress(BaseError, OSError):  # Another process may be doing the same.
-            self._objects.delete("probe")
+        try:
+            self.delete_object("probe")
+        except StoreError as error:
+            raise SpecError(
+                f"Nothing can be deleted from the store {place} ({describe(error.__cause__ or error)}), so it would "
+                "only ever grow. Allow that: for S3, the action s3:DeleteObject."
+            ) from None
 
     def ping(self) -> None:
         with store_errors(), suppress(FileNotFoundError):
-            self._objects.head("probe")
+            self._pinged.head("probe")
 
     def put(self, key: str, source: BinaryIO) -> Stored:
         """Whole or not at all, and on disk before any row can refer to it."""
@@ -86,9 +96,9 @@ class Store:
         source.seek(0)
         with store_errors():
             self._objects.put(key, source, chunk_size=max(_PART_BYTES, size_bytes // _MOST_PARTS), max_concurrency=2)
-            if self._folder:  # obstore renames atomically, but never syncs.
+            if self.folder:  # obstore renames atomically, but never syncs.
                 for path in (Path(key), *Path(key).parents):
-                    _sync(self._folder / path)
+                    _sync(self.folder / path)
         return Stored(key, size_bytes, digest)
 
     def put_file(self, key: str, path: Path) -> Stored:
@@ -117,18 +127,38 @@ class Store:
     def delete(self, prefix: str) -> None:
         """Everything under `prefix`. In a folder, that includes what a broken write has left."""
         with store_errors():
-            if self._folder:
+            if self.folder:
                 with suppress(FileNotFoundError):
-                    shutil.rmtree(self._folder / prefix)
+                    shutil.rmtree(self.folder / prefix)
             elif keys := self.keys(prefix):
                 self._objects.delete(keys)
 
 
-def _s3_options() -> dict[str, Any]:
-    """obstore reads the AWS_ variables itself, but takes a plain http endpoint only when told to."""
-    endpoint = os.environ.get("AWS_ENDPOINT_URL") or os.environ.get("AWS_ENDPOINT", "")
-    client = {"allow_http": endpoint.startswith("http://"), "timeout": timedelta(minutes=5)}
-    return {"client_options": client, "retry_config": {"max_retries": 4, "retry_timeout": timedelta(seconds=30)}}
+def _bucket(url: str, retry_seconds: float) -> S3Store:
+    """obstore reads the AWS_ variables itself, but no profile, and takes a plain http endpoint only when told to."""
+    for name in ("AWS_PROFILE", "AWS_DEFAULT_PROFILE"):
+        if (profile := os.environ.get(name)) and not os.environ.get("AWS_ACCESS_KEY_ID"):  # Keys outrank a profile.
+            raise SpecError(
+                f"{name}: evoprune reads no profiles. Set AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_REGION "
+                f"(`aws configure export-credentials --profile {profile} --format env` prints the keys), or unset it "
+                "to use the machine's role."
+            )
+    endpoints = (os.environ.get(name, "") for name in ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"))
+    patience = timedelta(seconds=retry_seconds)
+    return S3Store.from_url(
+        url,
+        disable_bulk_delete=True,  # Not every store has it, and a job has few objects.
+        client_options={
+            "allow_http": any(each.startswith("http://") for each in endpoints),
+            "timeout": timedelta(minutes=5),
+        },
+        # Retries end at whichever limit comes first, and that must be the time.
+        retry_config={
+            "max_retries": 1000,
+            "retry_timeout": patience,
+            "backoff": {"init_backoff": patience / 300, "max_backoff": patience / 6, "base": 2},
+        },
+    )
 
 
 def _sync(path: Path) -> None:

@@ -25,7 +25,7 @@ from evoprune.service.storage.queue import Queue
 from evoprune.workers.launch import launch
 from evoprune.workers.lifeline import start_child
 from tests.forking import fork_children
-from tests.service.support import GPUS, SCRIPTED_MODULE
+from tests.service.support import GPUS, HAS_LANDLOCK, SCRIPTED_MODULE
 from tests.support import needs
 
 ROOT = Path(__file__).parents[2]
@@ -57,6 +57,9 @@ def notes(recorded, tmp_path, monkeypatch):
     folder.mkdir()
     monkeypatch.setenv("SCRIPT_NOTES", str(folder))
     monkeypatch.setenv("SCRIPT_RESULT", str(recorded))
+    monkeypatch.setenv("EVOPRUNE_JOB_VARIABLES", "SCRIPT_*")
+    monkeypatch.setenv("EVOPRUNE_SANDBOX_READ", str(recorded))
+    monkeypatch.setenv("EVOPRUNE_SANDBOX_WRITE", str(folder))
     monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
     return folder
 
@@ -121,6 +124,7 @@ def serving(places, notes, tmp_path, monkeypatch):
 
     @contextmanager
     def serve(allow_code=True, devices=("cpu",), real=False, fresh=False, **settings):
+        settings.setdefault("sandbox", HAS_LANDLOCK)
         monkeypatch.setattr(supervision, "start_child", start_child)
         if devices and not fresh:
             fork_children(monkeypatch, supervision.__name__)

@@ -2,6 +2,7 @@
 
 Everything but the pruning is real: the scheduler starts it, and it reports through `job_process`.
 `model_args["script"]` has one entry for each attempt, and the last is repeated. An entry is steps such as "save die".
+`model_args["finally"]` is Python that runs once the artifacts are written.
 """
 
 import json
@@ -72,6 +73,7 @@ def run(job, folder, channel, started):
             print(f"Using {os.environ['HF_TOKEN']}", flush=True)
             raise ValueError(f"{os.environ['HF_TOKEN']} was refused")
     replay(Path(os.environ["SCRIPT_RESULT"]), folder / job_process.ARTIFACTS_FOLDER, channel)
+    exec(spec.model_args.get("finally", ""), globals() | {"channel": channel})
 
 
 def save(folder, advances):

@@ -10,12 +10,14 @@ import pytest
 from typer.testing import CliRunner
 
 from evoprune.service.cli.app import app
+from evoprune.service.scheduler import landlock
 from evoprune.service.submission import Submission
 from tests.forking import forked_processes
 from tests.support import alive
 
 SPEC = Submission(model="builtin:mlp", data="file_0", target="2x")
 GPUS = {"gpu-a": "cuda:0", "gpu-b": "cuda:1"}
+HAS_LANDLOCK = landlock.abi_version() >= landlock.FILES_ABI
 SCRIPTED_MODULE = "tests.service.scripted_job"
 _WITH_SCRIPTED_JOBS = f"""
 from evoprune.__main__ import main

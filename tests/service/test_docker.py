@@ -11,6 +11,7 @@ import httpx
 
 from benchmarks.backends import free_ports, wait_for_http
 from benchmarks.service.requests import Api
+from evoprune.service.settings import Settings, variable
 from tests.support import COMMAND, command, needs, pull
 
 DOCKER = Path(__file__).parents[2] / "docker"
@@ -45,6 +46,19 @@ def test_the_cuda_image_takes_torch_from_the_given_index_and_needs_no_compiler(m
     assert "ENV TORCH_DISABLE_NATIVE_JIT=1" in stage
 
 
+def test_every_setting_and_limit_is_passed_on_and_hub_caches_are_kept(monkeypatch):
+    names = [variable(name) for name in (*Settings.model_fields, "allow_code") if not name.endswith("_url")]
+    for name in names:
+        monkeypatch.setenv(name, "given")
+    monkeypatch.setenv("SCHEDULER_MEMORY", "2g")
+    composed, image = services("compose.yaml"), (DOCKER / "Dockerfile").read_text()
+    for service in ("api", "scheduler"):
+        assert [name for name in names if composed[service]["environment"].get(name) != "given"] == []
+    assert int(composed["scheduler"]["mem_limit"]) == 2 << 30
+    assert [Path(each["target"]).name for each in composed["scheduler"]["volumes"]] == [".evoprune", ".cache"]
+    assert image.count(',vision]"') == image.count(" torch torchvision\n") == 2  # from one index, so that they match
+
+
 def test_its_commands_and_settings_run_a_job(new_database, s3, uploaded, tmp_path):
     composed, (port,) = services("compose.yaml"), free_ports(1)
     addresses = {"EVOPRUNE_DATABASE_URL": new_database(), "AWS_ENDPOINT_URL": s3["AWS_ENDPOINT_URL"]}
@@ -52,7 +66,8 @@ def test_its_commands_and_settings_run_a_job(new_database, s3, uploaded, tmp_pat
 
     def environment(name):
         assert addresses.keys() <= composed[name]["environment"].keys()
-        return os.environ | composed[name]["environment"] | addresses | {"EVOPRUNE_HOME": str(tmp_path / name)}
+        given = {key: value for key, value in composed[name]["environment"].items() if value is not None}
+        return os.environ | given | addresses | {"EVOPRUNE_HOME": str(tmp_path / name)}
 
     key = command("keys", "create", "team", env=environment("api")).stdout.strip()
     with ExitStack() as stack:

@@ -16,7 +16,7 @@ from evoprune.service.scheduler.job_process import read_spec
 from evoprune.service.settings import Settings
 from evoprune.service.storage import store as store_module
 from evoprune.service.storage.backends import backends_at
-from evoprune.service.storage.database import open_database
+from evoprune.service.storage.database import VERSION_TABLE, open_database
 from evoprune.service.storage.leases import Leases
 from evoprune.service.storage.orphans import note_orphan
 from evoprune.service.storage.queue import ClaimLostError
@@ -50,7 +50,8 @@ def test_processes_that_start_together_migrate_once_to_the_models_tables(place):
     with ThreadPoolExecutor(3) as threads:
         engine, *others = threads.map(open_database, [place] * 3)
     with engine.connect() as connection:
-        assert compare_metadata(MigrationContext.configure(connection), metadata) == []
+        context = MigrationContext.configure(connection, opts={"version_table": VERSION_TABLE})
+        assert compare_metadata(context, metadata) == []
     checks = sorted(each["name"] for each in inspect(engine).get_check_constraints("jobs"))
     assert checks == ["ck_jobs_error", "ck_jobs_report", "ck_jobs_status"]
     for each in (engine, *others):
@@ -60,7 +61,7 @@ def test_processes_that_start_together_migrate_once_to_the_models_tables(place):
 @on_both_backends
 def test_a_newer_damaged_or_absent_database_is_refused(place, tmp_path):
     with (engine := open_database(place)).begin() as connection:
-        connection.exec_driver_sql("UPDATE alembic_version SET version_num = '9999'")
+        connection.exec_driver_sql("UPDATE evoprune_version SET version_num = '9999'")
     engine.dispose()
     with pytest.raises(SpecError, match="newer evoprune"):
         open_database(place)

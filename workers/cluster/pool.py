@@ -19,11 +19,17 @@ _POLL_SECONDS = 1.0
 
 
 class RayPool(RemotePool[S]):
-    """Takes up to `count` GPUs, one per actor. It goes on with fewer if others hold the rest."""
+    """Takes up to `count` GPUs, one per actor. It goes on with fewer if others hold the rest.
 
-    def __init__(self, address: str, count: int, scratch: Path, heartbeat: Callable[[], None] = lambda: None) -> None:
+    In a cluster that has none, it takes cores or, if it `needs_gpus`, waits for the autoscaler to add some.
+    """
+
+    def __init__(
+        self, address: str, count: int, needs_gpus: bool, scratch: Path, heartbeat: Callable[[], None] = lambda: None
+    ) -> None:
         super().__init__(scratch, heartbeat)
         self._address, self._count, self._mirror = address, count, Mirror(scratch)
+        self._needs_gpus = needs_gpus
         self.actors: list[Any] = []
         self._running: dict[int, Any] = {}
         self._stamps: Stamps = {}
@@ -32,6 +38,8 @@ class RayPool(RemotePool[S]):
     def __enter__(self) -> Self:
         self._ray = ray = connect(self._address)
         kind, size = capacity(ray)
+        if self._needs_gpus and kind != "GPU":
+            kind, size = "GPU", self._count
         gpu = kind == "GPU"
         options = {"num_gpus": int(gpu), "num_cpus": int(not gpu), "runtime_env": {"env_vars": ENVIRONMENT}}
         remote = ray.remote(max_concurrency=2, **options)(Actor)
