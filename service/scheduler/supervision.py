@@ -21,6 +21,7 @@ from evoprune.workers.lifeline import describe_exit, start_child, stop_child
 log = logging.getLogger(__name__)
 _POLL_SECONDS, _MEMORY_SECONDS, _KILL_SECONDS = 0.1, 0.5, 3.0
 _LONGEST_LINE, _MOST_LINES = 4096, 100_000  # of what a job prints
+_SHORTEST_TOKEN = 8  # Blanking a placeholder such as "0" would garble every message.
 _JOB_MODULE = "evoprune.service.scheduler.job_process"
 
 
@@ -29,7 +30,7 @@ class JobProcess:
 
     def __init__(self, job_id: str, folder: Path, environment: dict[str, str], settings: Settings) -> None:
         self._job_id, self._folder, self._environment, self._settings = job_id, folder, environment, settings
-        self._hub_token = environment.get("HF_TOKEN")
+        self._hub_token = environment.get("HF_TOKEN", "")
 
     def __enter__(self) -> Self:
         options: dict[str, Any] = {"cwd": self._folder, "env": self._environment}
@@ -129,7 +130,7 @@ class JobProcess:
     def _without_token(self, line: bytes) -> str:
         """A library's error or a model's code may print it."""
         text = line.decode(errors="replace")
-        return text.replace(self._hub_token, "[hub token]") if self._hub_token else text
+        return text.replace(self._hub_token, "[hub token]") if len(self._hub_token) >= _SHORTEST_TOKEN else text
 
     def _log_output(self) -> None:
         assert self._process.stdout
