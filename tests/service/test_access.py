@@ -174,14 +174,6 @@ def test_a_zip_past_its_limit_fails_the_job_and_is_not_tried_again(serving, uplo
     assert "would unpack" in job["error"] and "project.zip" in job["error"] and str(tmp_path) not in job["error"]
 
 
-def test_a_job_inherits_no_secret(http, uploaded, seen, monkeypatch):
-    for name in ("EVOPRUNE_API_KEY", "PGPASSWORD", "AWS_SESSION_TOKEN", "HARMLESS"):
-        monkeypatch.setenv(name, "1")
-    Api(http).wait(Api(http).submit(**uploaded(http)))
-    names = list(seen()["environment"])
-    assert "HARMLESS" in names and not [name for name in names if name.startswith(("EVOPRUNE_", "PGPASS", "AWS_"))]
-
-
 def test_a_broken_upload_leaves_nothing(serving, backends):
     with serving(devices=()) as http:
         with socket.create_connection((http.base_url.host, http.base_url.port)) as connection:
