@@ -15,7 +15,7 @@ from evoprune.pruning.export.onnx_session import onnx_module, open_session
 from evoprune.pruning.search.allocation import fixed_rules
 from evoprune.pruning.spec.quantities import parse_target
 from tests import models
-from tests.support import blobs, trained
+from tests.support import blobs, quick, trained
 
 
 def spec(**fields):
