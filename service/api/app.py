@@ -4,7 +4,7 @@ from importlib.metadata import version
 
 from fastapi import FastAPI
 
-from evoprune.service.api import artifacts, checks, events, files, jobs, monitoring, owners
+from evoprune.service.api import artifacts, budgets, checks, events, files, jobs, monitoring, owners
 from evoprune.service.api.bodies import SmallBodies
 from evoprune.service.api.context import Context
 from evoprune.service.api.guard import Guard
@@ -25,7 +25,7 @@ def create_app(context: Context) -> FastAPI:
     app.add_middleware(Measured, registry=app.state.registry)
     answer_errors(app)
     refusal = {"description": "An RFC 9457 problem", "content": {PROBLEM: {"schema": Problem.model_json_schema()}}}
-    for routes in (files, jobs, checks, events, artifacts, owners, monitoring):
+    for routes in (files, jobs, checks, budgets, events, artifacts, owners, monitoring):
         app.include_router(routes.router, responses={"4XX": refusal})
     app.include_router(dashboard.router)
     return app

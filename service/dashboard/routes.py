@@ -38,7 +38,7 @@ def api_reference(request: Request) -> Response:
     return Response(reference_page(request.app.openapi()), headers=headers, media_type="text/html")
 
 
-@router.api_route("/static/{name}", methods=["GET", "HEAD"])
+@router.api_route("/static/{name:path}", methods=["GET", "HEAD"])
 def static_file(request: Request, name: str) -> Response:
     if (path := _files().get(name)) is None:
         raise HTTPException(404, "The dashboard has no such file.")
@@ -52,8 +52,8 @@ def static_file(request: Request, name: str) -> Response:
 
 @cache
 def _files() -> dict[str, Path]:
-    paths = *_STATIC.iterdir(), ASSETS / "charts.js", ASSETS / "look.css", plotly_script()
-    return {path.name: path for path in paths if path.suffix in _TYPES}
+    own = {path.relative_to(_STATIC).as_posix(): path for path in _STATIC.rglob("*") if path.suffix in _TYPES}
+    return own | {path.name: path for path in (ASSETS / "charts.js", ASSETS / "look.css", plotly_script())}
 
 
 @cache

@@ -1,10 +1,9 @@
 // Numbers and times in words.
 
-import { h } from "./dom.js";
-
 export function bytes(count) {
-  const power = Math.min(Math.floor(Math.log10(Math.max(count, 1)) / 3), 4);
-  return `${Number((count / 1000 ** power).toPrecision(3))} ${["bytes", "kB", "MB", "GB", "TB"][power]}`;
+  const rounded = Number(count.toPrecision(3));
+  const power = Math.min(Math.floor(Math.log10(Math.max(rounded, 1)) / 3), 4);
+  return `${Number((rounded / 1000 ** power).toPrecision(3))} ${["bytes", "kB", "MB", "GB", "TB"][power]}`;
 }
 
 export function duration(seconds) {
@@ -14,11 +13,8 @@ export function duration(seconds) {
 }
 
 export const secondsBetween = (start, end) => (new Date(end) - new Date(start)) / 1000;
-
-export function ago(time, now = Date.now()) {
-  const words = `${duration(secondsBetween(time, now))} ago`;
-  return h("time", { datetime: time, title: new Date(time).toLocaleString() }, words);
-}
+export const counted = (count, one, many = `${one}s`) => `${count.toLocaleString("en")} ${count === 1 ? one : many}`;
+export const sentence = (text) => text.charAt(0).toUpperCase() + text.slice(1);
 
 /** A running job's share done and time left. */
 export function progressWords({ progress }) {
@@ -26,4 +22,5 @@ export function progressWords({ progress }) {
   return `${Math.floor(100 * (progress.done ?? 0))}%${left}`;
 }
 
-export const progressBar = (job) => h("progress", { max: 1, value: job.progress.done ?? 0, "aria-label": "Progress" });
+/** A job finds an upload at FILE_ID/NAME, and quotes that path. The user knows only the name. */
+export const withoutFileIds = (text) => text.replace(/file_[0-9a-f]{20}\//g, "");

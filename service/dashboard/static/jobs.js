@@ -1,68 +1,115 @@
-// The list of jobs.
+// The list of jobs. Its filter, page and ticks are in the address, so Back and a reload keep them.
 
-import { get, poll } from "./api.js";
-import { badge, empty, failure, fill, h, jobLink, setTitle, table } from "./dom.js";
-import { ago, duration, progressBar, progressWords, secondsBetween } from "./format.js";
+import { withQuery } from "./api.js";
+import { counted, duration, progressWords, secondsBetween, withoutFileIds } from "./format.js";
+import { loadPage, Paging } from "./paging.js";
+import { Ago, Button, Empty, Expiry, JobBadge, JobLink, JobProgress, LoadState, Table, unseen } from "./parts.js";
+import { usePolled } from "./requests.js";
+import { replaceQuery, useRestoredScroll } from "./router.js";
+import { html, useLayoutEffect, useTitle } from "./view.js";
 
-const PAGE = 20;
 const STATUSES = ["queued", "running", "succeeded", "failed", "cancelled"];
+const POLL_MS = 1500;
+const MOST_ERROR_LETTERS = 140;
 
-function state(job) {
-  if (job.status === "running") return [progressBar(job), h("span.muted", `${job.phase ?? "starting"}: ${progressWords(job)}`)];
-  if (job.status === "queued") return h("span", job.message);
-  if (job.status === "failed") return h("span.danger", job.error.length > 140 ? `${job.error.slice(0, 140)}…` : job.error);
-  const took = job.started_at && duration(secondsBetween(job.started_at, job.finished_at));
-  return h("span.muted", !took ? "Never started" : job.status === "succeeded" ? `Took ${took}` : `Stopped after ${took}`);
+function State({ job }) {
+  if (job.status === "running") {
+    return html`<${JobProgress} job=${job} /><span class="muted">${job.phase ?? "starting"}: ${progressWords(job)}</span>`;
+  }
+  if (job.status === "queued") {
+    return html`
+      ${job.place && html`<strong>Place ${job.place} in the queue</strong>`}
+      <span class="muted">${job.message}</span>
+      ${job.priority !== 0 && html`<span class="muted">Priority ${job.priority}</span>`}`;
+  }
+  if (job.status === "failed") {
+    const error = withoutFileIds(job.error);
+    const shown = error.length > MOST_ERROR_LETTERS ? `${error.slice(0, MOST_ERROR_LETTERS)}…` : error;
+    return html`<span class="danger">${shown}</span>`;
+  }
+  if (!job.started_at) return html`<span class="muted">Never started</span>`;
+  const took = duration(secondsBetween(job.started_at, job.finished_at));
+  return html`<span class="muted">${job.status === "succeeded" ? "Took" : "Stopped after"} ${took}</span>`;
 }
 
-function row(job) {
-  const best = job.status === "succeeded" ? job.message : job.status === "running" && job.progress.best;
-  const name = [jobLink(job.id, job.name), h("code", job.id)];
-  return [name, badge(job.status), state(job), best || "", h("span.muted", ago(job.created_at))];
+function bestResult(job) {
+  if (job.status === "succeeded") return job.message;
+  return job.status === "running" ? job.progress.best : null;
 }
 
-export async function jobsPage({ root, signal, query }) {
-  setTitle("Jobs");
-  const cursors = []; // the last id of each page before this one
-  const search = h("input", { type: "search", placeholder: "Name or id", "aria-label": "Search by name or id", maxlength: 200, value: query.get("search") });
-  const options = STATUSES.map((each) => h("option", { selected: each === query.get("status") }, each));
-  const status = h("select", { "aria-label": "Status" }, h("option", { value: "" }, "any status"), options);
-  const list = h("div", h("p.muted", "Loading…"));
-  const newer = h("button", { type: "button", onclick: () => act(() => cursors.pop()) }, "Newer");
-  const older = h("button", { type: "button", onclick: () => act(() => cursors.push(lastId)) }, "Older");
-  const paging = h("div.row", { hidden: true }, newer, older);
-  let [lastId, asked] = [null, 0];
+function Row({ job, isTicked, onTick }) {
+  return html`
+    <tr>
+      <td class="tick">
+        ${job.status === "succeeded" && html`
+          <input type="checkbox" aria-label="Compare ${job.name}" checked=${isTicked} onChange=${onTick} />`}
+      </td>
+      <td><${JobLink} ...${job} /><code>${job.id}</code></td>
+      <td><${JobBadge} job=${job} /></td>
+      <td><${State} job=${job} /></td>
+      <td>${bestResult(job)}</td>
+      <td class="muted"><${Ago} time=${job.created_at} /><${Expiry} of=${job} /></td>
+    </tr>`;
+}
 
-  async function refresh() {
-    const turn = ++asked;
-    const filter = { status: status.value, search: search.value.trim() };
-    const page = await get("v1/jobs", { ...filter, after: cursors.at(-1), limit: PAGE, reports: false }).catch((error) => {
-      if (error.status !== 404 || !cursors.pop()) throw error; // The job that this page began after has been deleted.
-    });
-    if (!page || turn !== asked) return;
-    lastId = page.data.at(-1)?.id;
-    const focused = document.activeElement;
-    [newer.disabled, older.disabled] = [!cursors.length, !page.has_more];
-    if (focused.disabled) (focused === older ? newer : older).focus();
-    paging.hidden = newer.disabled && older.disabled;
-    const columns = ["job", "status", "progress", "best result so far", "submitted"];
-    if (page.data.length) fill(list, h("div.card", table("table.list.jobs", columns, page.data.map(row))));
-    else if (filter.status || filter.search) fill(list, empty("No job matches", h("p.muted", "Try another name or status.")));
-    else fill(list, empty("No jobs yet", h("p.muted", "Give a model, validation data and the loss that you accept."), h("a.button.primary", { href: "#/new", "data-key": "first" }, "Prune your first model")));
+function NoJobs({ isFiltered }) {
+  if (isFiltered) return html`<${Empty} title="No job matches"><p class="muted">Try another name or status.</p><//>`;
+  return html`
+    <${Empty} title="No jobs yet">
+      <p class="muted">Give a model, validation data and the loss that you accept.</p>
+      <a class="button primary" href="#/new">Prune your first model</a>
+    <//>`;
+}
+
+function CompareBar({ ticked, onClear }) {
+  return html`
+    <div class="card row compare-bar">
+      <span role="status">${counted(ticked.length, "job")} ticked</span>
+      ${ticked.length > 1
+        ? html`<a class="button primary" href=${withQuery("#/compare", { job: ticked })}>Compare</a>`
+        : html`<span class="muted">Tick another to compare them.</span>`}
+      <${Button} onClick=${onClear}>Untick all<//>
+    </div>`;
+}
+
+export function JobsPage({ query }) {
+  useTitle("Jobs");
+  const search = query.get("search") ?? "";
+  const status = STATUSES.includes(query.get("status")) ? query.get("status") : "";
+  const cursors = query.getAll("after");
+  const ticked = query.getAll("job");
+  const change = (changes) => replaceQuery({ search, status, after: cursors, job: ticked, ...changes });
+
+  const load = () => loadPage("v1/jobs", { search: search.trim(), status, reports: false }, cursors);
+  const polled = usePolled(load, POLL_MS, [search, status, cursors.join()]);
+  const page = polled.data;
+  useRestoredScroll(page !== null);
+  useLayoutEffect(() => {
+    if (page && page.cursors.length < cursors.length) change({ after: page.cursors });
+  }, [page]);
+
+  function row(job) {
+    const isTicked = ticked.includes(job.id);
+    const toggle = () => change({ job: isTicked ? ticked.filter((id) => id !== job.id) : [...ticked, job.id] });
+    return html`<${Row} key=${job.id} job=${job} isTicked=${isTicked} onTick=${toggle} />`;
   }
 
-  function act(change) {
-    change();
-    refresh().catch((error) => error.passing || fill(list, failure(error.message)));
-  }
-
-  function filtered() {
-    const given = Object.entries({ search: search.value, status: status.value }).filter(([, value]) => value);
-    history.replaceState(null, "", `#/jobs?${new URLSearchParams(given)}`);
-    act(() => (cursors.length = 0));
-  }
-
-  const heading = h("div.row.spread", h("h1", "Jobs"), h("a.button.primary", { href: "#/new" }, "New job"));
-  root.append(heading, h("div.row.filters", { role: "search", oninput: filtered }, search, status), list, paging);
-  await poll(signal, 1500, refresh);
+  const columns = [unseen("compare"), "job", "status", "progress", "best result so far", "submitted"];
+  return html`
+    <div class="row spread"><h1>Jobs</h1><a class="button primary" href="#/new">New job</a></div>
+    <div class="row filters" role="search">
+      <input type="search" placeholder="Name or id" aria-label="Search by name or id" maxlength="200" value=${search}
+        onInput=${(event) => change({ search: event.target.value, after: null })} />
+      <select aria-label="Status" value=${status}
+        onChange=${(event) => change({ status: event.target.value, after: null })}>
+        <option value="">any status</option>
+        ${STATUSES.map((each) => html`<option value=${each}>${each}</option>`)}
+      </select>
+    </div>
+    <${LoadState} ...${polled} />
+    ${page?.rows.length === 0 && html`<${NoJobs} isFiltered=${Boolean(search.trim() || status)} />`}
+    ${page?.rows.length > 0 && html`
+      <div class="card"><${Table} kind="list jobs" columns=${columns}>${page.rows.map(row)}<//></div>`}
+    ${page && html`<${Paging} page=${page} onTurn=${(after) => change({ after })} />`}
+    ${ticked.length > 0 && html`<${CompareBar} ticked=${ticked} onClear=${() => change({ job: null })} />`}`;
 }

@@ -1,78 +1,82 @@
-// Which page is shown, the key, and the offline notice.
+// The frame around the pages: the links, the key, and the offline notice.
 
-import { get, signals, storeKey, storedKey } from "./api.js";
-import { empty, failure, h, setTitle } from "./dom.js";
-import { jobPage } from "./job.js";
-import { jobsPage } from "./jobs.js";
-import { newJobPage } from "./new-job.js";
-import { workersPage } from "./workers.js";
+import { get } from "./api.js";
+import { ComparePage } from "./compare.js";
+import { connection } from "./connection.js";
+import { NewJobPage } from "./form/page.js";
+import { JobPage } from "./job/page.js";
+import { JobsPage } from "./jobs.js";
+import { KeyPrompt } from "./key-prompt.js";
+import { BackToJobs, Button, Empty, LoadState } from "./parts.js";
+import { usePolled } from "./requests.js";
+import { route } from "./router.js";
+import { session } from "./session.js";
+import { StoragePage } from "./storage.js";
+import { html, render, useStore, useTitle } from "./view.js";
+import { WorkersPage } from "./workers.js";
 
-const main = document.querySelector("main");
-const [offline, forget] = ["offline", "forget"].map((id) => document.getElementById(id));
-let leaving = null;
+const LINKS = { jobs: "Jobs", new: "New job", storage: "Storage", workers: "Workers" };
+const PAGES = new Map([
+  ["jobs", JobsPage],
+  ["new", NewJobPage],
+  ["compare", ComparePage],
+  ["storage", StoragePage],
+  ["workers", WorkersPage],
+]);
+const HEARTBEAT_MS = 4000;
 
-function open(section) {
-  const first = leaving === null;
-  leaving?.abort();
-  leaving = new AbortController();
-  forget.hidden = !storedKey();
-  for (const link of document.querySelectorAll("nav a")) link.ariaCurrent = link.hash === `#/${section}` ? "page" : null;
-  const root = h("div.stack");
-  main.replaceChildren(root);
-  if (!first) main.focus({ preventScroll: true });
-  scrollTo(0, 0);
-  return { root, signal: leaving.signal };
+function NoSuchPage() {
+  useTitle("No such page");
+  return html`<${Empty} title="There is no such page"><${BackToJobs} /><//>`;
 }
 
-async function route() {
-  const [path, query] = location.hash.replace(/^#\/?/, "").split("?");
-  const [section, id] = (path || "jobs").split("/");
-  const { root, signal } = open(section);
-  const page = new Map([["jobs", id ? jobPage : jobsPage], ["new", newJobPage], ["workers", workersPage]]).get(section);
-  const back = h("p", h("a", { href: "#/jobs" }, "Back to the jobs"));
-  try {
-    if (page) await page({ root, signal, id, query: new URLSearchParams(query) });
-    else root.append(empty("There is no such page", back));
-  } catch (error) {
-    if (error.status === 404) root.replaceChildren(empty("Not found", h("p.muted", "It may have been deleted, or belong to another key."), back));
-    else root.replaceChildren(failure(error.message), back);
-  }
+function Links({ owner }) {
+  const link = ([section, label]) =>
+    html`<a href="#/${section}" aria-current=${section === route.section ? "page" : null}>${label}</a>`;
+  return html`
+    <nav aria-label="Pages">
+      <a class="brand" href="#/"><img src="static/icon.svg" alt="" width="26" height="26" /><span>evoprune</span></a>
+      ${Object.entries(LINKS).map(link)}
+      ${session.key && html`
+        <div class="owner">
+          <span class="muted" title="The key's owner">${owner}</span>
+          <${Button} class="small" onClick=${() => session.forget()}>Forget key<//>
+        </div>`}
+    </nav>`;
 }
 
-function askForKey() {
-  if (document.getElementById("key")) return;
-  const refused = storedKey() !== null;
-  storeKey(null);
-  // A form that is being filled in waits behind the question, with its uploads.
-  const waiting = main.querySelector("form.stack");
-  const root = waiting ? main.appendChild(h("div.stack")) : open("key").root;
-  if (waiting) waiting.hidden = true;
-  const input = h("input", { id: "key", type: "password", required: true, autocomplete: "off", pattern: "\\s*[!-~]+\\s*", title: "The key alone, as it was printed" });
-  const onsubmit = (event) => {
-    event.preventDefault();
-    storeKey(input.value.trim());
-    if (!waiting) return route();
-    root.remove();
-    [waiting.hidden, forget.hidden] = [false, false];
-    waiting.querySelector("button.primary").focus();
-  };
-  const help = h("p.muted", "The server's operator makes one with ", h("code", "evoprune keys create NAME"), ". It is kept in this browser until you choose Forget key.");
-  const field = h("div.field", h("label", { for: "key" }, "API key"), input);
-  root.append(h("form.card.narrow", { onsubmit }, h("h1", "This server needs an API key"), refused && failure("That key is unknown or revoked."), field, help, h("button.primary", "Use this key")));
-  setTitle("API key");
-  input.focus();
+function Frame({ owner, children }) {
+  const { isAway } = useStore(connection);
+  return html`
+    <header class="top"><${Links} owner=${owner} /></header>
+    ${isAway && html`
+      <div id="offline" role="alert">The server does not answer, so what you see may be out of date. Trying again…</div>
+    `}
+    <main class="stack" tabindex="-1">${children}</main>`;
 }
 
-signals.addEventListener("offline", () => (offline.hidden = false));
-setInterval(() => offline.hidden || get("readyz").catch(() => null), 3000); // for pages that ask for nothing more
-signals.addEventListener("online", () => (offline.hidden = true));
-signals.addEventListener("locked", () => {
-  offline.hidden = true;
-  askForKey();
-});
-forget.addEventListener("click", () => {
-  storeKey(null);
-  route();
-});
-addEventListener("hashchange", route);
-route();
+function Locked() {
+  usePolled(() => get("readyz"), HEARTBEAT_MS);
+  return html`<${Frame}><${KeyPrompt} /><//>`;
+}
+
+/** The usage is also the heartbeat, by which every page notices an outage, its end, and a revoked key. */
+function Unlocked() {
+  const polled = usePolled(() => get("v1/usage"), HEARTBEAT_MS);
+  const usage = polled.data;
+  if (!usage) return html`<${Frame}><${LoadState} ...${polled} /><//>`;
+  const Page = route.section === "jobs" && route.id ? JobPage : (PAGES.get(route.section) ?? NoSuchPage);
+  return html`
+    <${Frame} owner=${usage.owner}>
+      <${Page} key=${route.entry} id=${route.id} query=${route.query} usage=${usage} refreshUsage=${polled.refresh} />
+    <//>`;
+}
+
+/** All that is shown belongs to one key, and goes with it. */
+function App() {
+  useStore(route);
+  const { key, isLocked } = useStore(session);
+  return html`<${isLocked ? Locked : Unlocked} key=${key} />`;
+}
+
+render(html`<${App} />`, document.getElementById("app"));

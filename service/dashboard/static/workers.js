@@ -1,28 +1,57 @@
 // The devices of the live schedulers.
 
-import { get, jobPath, poll } from "./api.js";
-import { badge, empty, fill, h, jobLink, setTitle, table } from "./dom.js";
-import { ago } from "./format.js";
+import { find, get, jobPath } from "./api.js";
+import { counted } from "./format.js";
+import { Ago, Badge, Empty, JobLink, LoadState, Table } from "./parts.js";
+import { usePolled } from "./requests.js";
+import { html, useMemo, useTitle } from "./view.js";
 
-export async function workersPage({ root, signal }) {
-  setTitle("Workers");
-  const [count, list, names] = [h("p.muted", "Loading…"), h("div"), new Map()];
-  root.append(h("header", h("h1", "Workers"), count), list);
+const POLL_MS = 2000;
 
-  function row({ device, id, status, host, job_id: jobId, heartbeat_at: heartbeat }) {
-    const job = jobId ? jobLink(jobId, names.get(jobId)) : status === "busy" && "another owner's job";
-    return [[h("strong", device), h("code", id)], badge(status), job, host, h("span.muted", ago(heartbeat))];
+/** `names` keeps the jobs' names from one poll to the next. */
+async function loadDevices(names) {
+  const { data: devices } = await get("v1/workers");
+  for (const { job_id: id } of devices) {
+    if (id && !names.has(id)) names.set(id, (await find(jobPath(id)))?.name ?? id);
   }
+  return devices;
+}
 
-  await poll(signal, 2000, async () => {
-    const { data } = await get("v1/workers");
-    for (const { job_id: id } of data) {
-      if (id && !names.has(id)) names.set(id, await get(jobPath(id)).then((job) => job.name, () => id));
-    }
-    const free = data.filter((each) => each.status === "free").length;
-    fill(count, data.length > 0 && `${free} of ${data.length} device${data.length > 1 ? "s" : ""} free`);
-    const start = h("p.muted", "Jobs wait until one is. Start it with ", h("code", "evoprune scheduler"), " on the same database and store.");
-    const columns = ["device", "status", "job", "host", "heartbeat"];
-    fill(list, data.length ? h("div.card", table("table.list", columns, data.map(row))) : empty("No scheduler is running", start));
-  });
+function Row({ device, jobName }) {
+  const others = device.status === "busy" && "another owner's job";
+  return html`
+    <tr>
+      <td><strong>${device.device}</strong><code>${device.id}</code></td>
+      <td><${Badge} word=${device.status} /></td>
+      <td>${device.job_id ? html`<${JobLink} id=${device.job_id} name=${jobName} />` : others}</td>
+      <td>${device.host}</td>
+      <td class="muted"><${Ago} time=${device.heartbeat_at} /></td>
+    </tr>`;
+}
+
+function summary(devices, usage) {
+  const free = devices.filter((each) => each.status === "free").length;
+  const own = usage.max_devices ? ` You hold ${usage.devices} of the ${usage.max_devices} that you may have.` : "";
+  return `${free} of ${counted(devices.length, "device")} free.${own}`;
+}
+
+export function WorkersPage({ usage }) {
+  useTitle("Workers");
+  const names = useMemo(() => new Map(), []);
+  const polled = usePolled(() => loadDevices(names), POLL_MS);
+  const devices = polled.data;
+  const row = (device) => html`<${Row} key=${device.id} device=${device} jobName=${names.get(device.job_id)} />`;
+  return html`
+    <header><h1>Workers</h1>${devices?.length > 0 && html`<p class="muted">${summary(devices, usage)}</p>`}</header>
+    <${LoadState} ...${polled} />
+    ${devices?.length === 0 && html`
+      <${Empty} title="No scheduler is running">
+        <p class="muted">
+          Jobs wait until one is. Start it with <code>evoprune scheduler</code> on the same database and store.
+        </p>
+      <//>`}
+    ${devices?.length > 0 && html`
+      <div class="card">
+        <${Table} kind="list" columns=${["device", "status", "job", "host", "heartbeat"]}>${devices.map(row)}<//>
+      </div>`}`;
 }

@@ -1,6 +1,6 @@
 // A job's events as they come: folded into chart data, and kept as a log.
 
-import { get, jobPath } from "./api.js";
+import { get, jobPath } from "../api.js";
 
 const MOST_GENERATIONS = 1500;
 const MOST_LINES = 300;
@@ -8,27 +8,29 @@ const MOST_LINES = 300;
 export class Live {
   charts = { plan: null, history: [], rates: null, rule: null, points: [], classes: [] };
   log = [];
-  #after = 0;
+  warnings = new Set();
+  lastId = 0;
 
-  /** Whether there was anything new. */
-  async catchUp(id) {
-    const before = this.#after;
-    for (let more = true; more; ) {
-      const page = await get(`${jobPath(id)}/events`, { after: this.#after });
-      page.data.forEach((event) => this.#add(event));
-      more = page.has_more;
-    }
-    return this.#after !== before;
+  async catchUp(jobId) {
+    let page;
+    do {
+      page = await get(`${jobPath(jobId)}/events`, { after: this.lastId });
+      for (const event of page.data) {
+        if (event.id > this.lastId) this.#add(event); // Two calls may overlap.
+      }
+    } while (page.has_more);
   }
 
   #add(event) {
     const { kind, data } = event;
-    this.#after = event.id;
+    this.lastId = event.id;
     this.charts.plan = data.plan ?? this.charts.plan;
     if (kind === "generation") this.#addGeneration(event);
+    if (kind === "warning") this.warnings.add(event.message);
     for (const [split, loss] of Object.entries(data.lost ?? {})) {
+      if (loss === null) continue;
       const misses = split === "holdout" && !data.within_budget;
-      if (loss !== null) this.charts.points.push({ kind: kind === "estimate" ? kind : split, cost: data.cost, loss, misses });
+      this.charts.points.push({ kind: kind === "estimate" ? kind : split, cost: data.cost, loss, misses });
     }
     // Of a run of generations or of training steps, the log keeps the last.
     if (["generation", "training"].includes(kind) && this.log.at(-1)?.kind === kind) this.log.pop();
@@ -36,7 +38,8 @@ export class Live {
   }
 
   #addGeneration({ generation, data }) {
-    const [round, history] = [data.round ?? 1, this.charts.history];
+    const round = data.round ?? 1;
+    const history = this.charts.history;
     const isLater = (row) => row.round > round || (row.round === round && row.generation >= generation);
     while (history.length && isLater(history.at(-1))) history.pop(); // A resumed job repeats some.
     history.push({ round, generation, member_fitness: data.member_fitness });

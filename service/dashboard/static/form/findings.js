@@ -1,0 +1,85 @@
+// The check's card: how far the check is, and what it found.
+
+import { bytes, counted, duration } from "../format.js";
+import { Button, Warnings } from "../parts.js";
+import { html } from "../view.js";
+import { metricNamed } from "./budget.js";
+import { hasPassed } from "./check.js";
+
+const PATIENCE_MS = 10_000; // After that, the user need not wait for the check.
+
+function denseScore({ dense, examples }, metrics) {
+  const scores = [];
+  for (const [name, value] of Object.entries(dense)) {
+    const metric = metricNamed(metrics, name);
+    if (!metric?.needs_labels) continue;
+    if (value === null) scores.push(`${name} not a number`);
+    else scores.push(`${name} ${metric.is_share ? `${(100 * value).toFixed(2)}%` : Number(value.toPrecision(4))}`);
+  }
+  if (scores.length === 0) return "The data has no labels, so candidates are compared with the dense model's outputs.";
+  return html`<strong>${scores[0]}</strong>${["", ...scores.slice(1)].join(", ")}
+    ${`, on ${counted(examples.scored, "example")}`}`;
+}
+
+function expectedTime({ seconds, devices, bytes_per_process: memory }) {
+  const onCpu = devices.every((device) => device === "cpu");
+  const where = onCpu ? counted(devices.length, "CPU process", "CPU processes") : counted(devices.length, "GPU");
+  return html`<strong>about ${duration(seconds)}</strong> on ${where}, with ${bytes(memory)} in each process`;
+}
+
+function Findings({ findings, metrics, isCurrent, onBudget }) {
+  const { spec, examples } = findings;
+  const offer = (budget) =>
+    html`<${Button} class="small" aria-label="Use ${budget}" onClick=${() => onBudget(budget)}>${budget}<//>`;
+  const skipped = findings.skipped.length > 0 ? `; ${counted(findings.skipped.length, "layer")} skipped` : "";
+  const prunable = `${findings.prunable_parameters.toLocaleString("en")} can be pruned${skipped}`;
+  return html`
+    <dl class="facts">
+      <dt>dense score</dt>
+      <dd>${denseScore(findings, metrics)}</dd>
+      <dt>model</dt>
+      <dd>${spec.task}, with ${counted(findings.parameters, "parameter")}, of which ${prunable}</dd>
+      <dt>data</dt>
+      <dd>${counted(examples.search, "example")} to search on, and ${examples.holdout.toLocaleString("en")} held out</dd>
+      <dt>a budget to start with</dt>
+      <dd>${offer(findings.suggested_budget)}</dd>
+      ${findings.tightest_budgets.length > 0 && html`
+        <dt>tightest budgets that the data supports</dt>
+        <dd class="row">${findings.tightest_budgets.map(offer)}</dd>`}
+      ${isCurrent && html`<dt>expected time</dt><dd>${expectedTime(findings.estimate)}</dd>`}
+    </dl>
+    ${isCurrent && html`<${Warnings} messages=${findings.warnings} />`}`;
+}
+
+function statusWords({ check, findings, isCheckCurrent }) {
+  if (check && !check.outcome) {
+    return check.progress?.status === "queued" ? `${check.progress.message}…` : "Loading the model and the data…";
+  }
+  if (!isCheckCurrent) {
+    if (findings) return "The settings have changed. Check again for their warnings and time.";
+    return "It loads the model and the data, and scores the dense model. No job is made until it passes.";
+  }
+  if (hasPassed(check.outcome)) return html`<span class="good">✓ The model, the weights and the data fit.</span>`;
+  return check.outcome.errors.length > 0 ? "The check found something to correct." : "The check could not finish.";
+}
+
+export function CheckCard({ starter, metrics, onBudget }) {
+  const { check, findings } = starter;
+  const isRunning = check !== null && !check.outcome;
+  const outcome = starter.isCheckCurrent ? check.outcome : null;
+  const isSlow = isRunning && Date.now() - check.began > PATIENCE_MS;
+  const maySkip = (isSlow || Boolean(outcome?.obstacle)) && check.errors.length === 0;
+  return html`
+    <section class="card" aria-label="Check">
+      <div class="row spread">
+        <div><h2>Check</h2><p class="muted" role="status">${statusWords(starter)}</p></div>
+        <${Button} isOff=${isRunning} onClick=${() => starter.checkNow()}>${check?.outcome ? "Check again" : "Check"}<//>
+      </div>
+      ${isRunning && html`<progress aria-label="Checking" />`}
+      ${outcome?.obstacle && html`<p class="notice warning" role="alert">${outcome.obstacle}</p>`}
+      ${maySkip && html`<${Button} onClick=${() => starter.startUnchecked()}>Start without the check<//>`}
+      ${findings && html`
+        <${Findings} findings=${findings} metrics=${metrics} isCurrent=${Boolean(outcome) && hasPassed(outcome)}
+          onBudget=${onBudget} />`}
+    </section>`;
+}
