@@ -13,8 +13,11 @@ export function duration(seconds) {
 }
 
 export const secondsBetween = (start, end) => (new Date(end) - new Date(start)) / 1000;
-export const counted = (count, one, many = `${one}s`) => `${count.toLocaleString("en")} ${count === 1 ? one : many}`;
-export const sentence = (text) => text.charAt(0).toUpperCase() + text.slice(1);
+export const number = (count) => count.toLocaleString("en");
+export const counted = (count, one, many = `${one}s`) => `${number(count)} ${count === 1 ? one : many}`;
+
+/** Only a plain first word gets a capital, not a file's name or a budget. */
+export const sentence = (text) => text.replace(/^[a-z](?=[a-z]* )/, (letter) => letter.toUpperCase());
 
 /** A running job's share done and time left. */
 export function progressWords({ progress }) {

@@ -14,7 +14,9 @@ const MOST_ERROR_LETTERS = 140;
 
 function State({ job }) {
   if (job.status === "running") {
-    return html`<${JobProgress} job=${job} /><span class="muted">${job.phase ?? "starting"}: ${progressWords(job)}</span>`;
+    return html`
+      <${JobProgress} job=${job} />
+      <span class="muted">${job.phase ?? "starting"}: ${progressWords(job)}</span>`;
   }
   if (job.status === "queued") {
     return html`

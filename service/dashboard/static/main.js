@@ -50,8 +50,9 @@ function Frame({ owner, children }) {
   return html`
     <header class="top"><${Links} owner=${owner} /></header>
     ${isAway && html`
-      <div id="offline" role="alert">The server does not answer, so what you see may be out of date. Trying again…</div>
-    `}
+      <div id="offline" role="alert">
+        The server does not answer, so what you see may be out of date. Trying again…
+      </div>`}
     <main class="stack" tabindex="-1">${children}</main>`;
 }
 

@@ -32,14 +32,15 @@ const JOBS = {
 
 function Use({ usage: { stored_bytes: used, max_stored_bytes: quota, expire_days: days } }) {
   const hasQuota = quota !== null;
+  const limit = hasQuota ? `of ${bytes(quota)} used` : "used, with no limit";
+  const look = used >= 0.9 * quota ? "full" : null;
   const expiry = days
     ? `A job expires ${counted(days, "day")} after it ends, and a file as long after its last use, unless it is pinned.`
     : "Nothing expires on this server.";
   return html`
     <div class="card">
-      <p><strong class="large">${bytes(used)}</strong> ${hasQuota ? `of ${bytes(quota)} used` : "used, with no limit"}</p>
-      ${hasQuota && html`
-        <progress class=${used >= 0.9 * quota ? "full" : null} max=${quota || 1} value=${used} aria-label="Quota used" />`}
+      <p><strong class="large">${bytes(used)}</strong> ${limit}</p>
+      ${hasQuota && html`<progress class=${look} max=${quota || 1} value=${used} aria-label="Quota used" />`}
       ${hasQuota && used > quota && html`
         <p class="notice failed">You are over your limit, so no upload or new job starts. Delete files or jobs.</p>`}
       <p class="muted">${expiry}</p>

@@ -43,10 +43,11 @@ export function BudgetField({ values, metrics, error, onValues }) {
     if (unit) onValues({ amount, unit });
   }
 
-  const group = (label, needsLabels) => html`
-    <optgroup label=${label}>
-      <${Options} options=${metrics.filter((each) => each.needs_labels === needsLabels).map(({ name }) => [name, name])} />
-    </optgroup>`;
+  function group(label, needsLabels) {
+    const options = metrics.filter((each) => each.needs_labels === needsLabels).map(({ name }) => [name, name]);
+    return html`<optgroup label=${label}><${Options} options=${options} /></optgroup>`;
+  }
+
   const controls = (attributes) => html`
     <div class="parts">
       <input ...${attributes} ...${TEXT} inputmode="decimal" value=${values.amount} onChange=${moveUnit}

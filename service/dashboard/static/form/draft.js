@@ -58,7 +58,9 @@ class Draft extends Store {
   }
 
   async #upload(field, file, signal) {
-    const note = (state) => signal.aborted || this.#noteFile(field, { name: file.name, sizeBytes: file.size, ...state });
+    const note = (state) => {
+      if (!signal.aborted) this.#noteFile(field, { name: file.name, sizeBytes: file.size, ...state });
+    };
     note({ done: 0 });
     try {
       if (file.size === 0) throw new Error("This file is empty. Choose another.");

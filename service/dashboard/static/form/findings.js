@@ -1,6 +1,6 @@
 // The check's card: how far the check is, and what it found.
 
-import { bytes, counted, duration } from "../format.js";
+import { bytes, counted, duration, number } from "../format.js";
 import { Button, Warnings } from "../parts.js";
 import { html } from "../view.js";
 import { metricNamed } from "./budget.js";
@@ -27,12 +27,13 @@ function expectedTime({ seconds, devices, bytes_per_process: memory }) {
   return html`<strong>about ${duration(seconds)}</strong> on ${where}, with ${bytes(memory)} in each process`;
 }
 
-function Findings({ findings, metrics, isCurrent, onBudget }) {
+function Findings({ findings, metrics, isCurrent, budget, onBudget }) {
   const { spec, examples } = findings;
-  const offer = (budget) =>
-    html`<${Button} class="small" aria-label="Use ${budget}" onClick=${() => onBudget(budget)}>${budget}<//>`;
+  const offer = (text) => html`
+    <${Button} class="small" aria-label="Use ${text}" aria-pressed=${String(text === budget)}
+      onClick=${() => onBudget(text)}>${text}<//>`;
   const skipped = findings.skipped.length > 0 ? `; ${counted(findings.skipped.length, "layer")} skipped` : "";
-  const prunable = `${findings.prunable_parameters.toLocaleString("en")} can be pruned${skipped}`;
+  const prunable = `${number(findings.prunable_parameters)} can be pruned${skipped}`;
   return html`
     <dl class="facts">
       <dt>dense score</dt>
@@ -40,7 +41,7 @@ function Findings({ findings, metrics, isCurrent, onBudget }) {
       <dt>model</dt>
       <dd>${spec.task}, with ${counted(findings.parameters, "parameter")}, of which ${prunable}</dd>
       <dt>data</dt>
-      <dd>${counted(examples.search, "example")} to search on, and ${examples.holdout.toLocaleString("en")} held out</dd>
+      <dd>${counted(examples.search, "example")} to search on, and ${number(examples.holdout)} held out</dd>
       <dt>a budget to start with</dt>
       <dd>${offer(findings.suggested_budget)}</dd>
       ${findings.tightest_budgets.length > 0 && html`
@@ -63,7 +64,7 @@ function statusWords({ check, findings, isCheckCurrent }) {
   return check.outcome.errors.length > 0 ? "The check found something to correct." : "The check could not finish.";
 }
 
-export function CheckCard({ starter, metrics, onBudget }) {
+export function CheckCard({ starter, metrics, budget, onBudget }) {
   const { check, findings } = starter;
   const isRunning = check !== null && !check.outcome;
   const outcome = starter.isCheckCurrent ? check.outcome : null;
@@ -73,13 +74,15 @@ export function CheckCard({ starter, metrics, onBudget }) {
     <section class="card" aria-label="Check">
       <div class="row spread">
         <div><h2>Check</h2><p class="muted" role="status">${statusWords(starter)}</p></div>
-        <${Button} isOff=${isRunning} onClick=${() => starter.checkNow()}>${check?.outcome ? "Check again" : "Check"}<//>
+        <${Button} isOff=${isRunning && starter.isCheckCurrent} onClick=${() => starter.checkNow()}>
+          ${check ? "Check again" : "Check"}
+        <//>
       </div>
       ${isRunning && html`<progress aria-label="Checking" />`}
       ${outcome?.obstacle && html`<p class="notice warning" role="alert">${outcome.obstacle}</p>`}
       ${maySkip && html`<${Button} onClick=${() => starter.startUnchecked()}>Start without the check<//>`}
       ${findings && html`
         <${Findings} findings=${findings} metrics=${metrics} isCurrent=${Boolean(outcome) && hasPassed(outcome)}
-          onBudget=${onBudget} />`}
+          budget=${budget} onBudget=${onBudget} />`}
     </section>`;
 }

@@ -7,14 +7,14 @@ import { Button, Card, Failure, LoadState } from "../parts.js";
 import { usePolled } from "../requests.js";
 import { route, useRestoredScroll } from "../router.js";
 import { html, useLayoutEffect, useMemo, useRef, useState, useStore, useTitle } from "../view.js";
-import { BudgetField, budgetValues } from "./budget.js";
+import { BudgetField, budgetText, budgetValues } from "./budget.js";
 import { errorOfFailure } from "./check.js";
 import { dropDraft, findDraft, newDraft } from "./draft.js";
 import { FileField, HubTokenField } from "./fields.js";
 import { CheckCard } from "./findings.js";
 import { sectionsOf } from "./sections.js";
 import { Starter } from "./starter.js";
-import { fileFieldsInUse } from "./values.js";
+import { fileFieldsInUse, hasBudget } from "./values.js";
 
 function givenBy(job, point) {
   const spec = point !== null && job.report?.frontier[point] ? specOfPoint(job, point) : job.spec;
@@ -31,6 +31,10 @@ async function loadForm(entry, query, owner) {
   const draft = findDraft(entry, String(query), owner) ?? newDraft(entry, String(query), owner, given);
   const lastJob = draft.jobId ? await find(jobPath(draft.jobId)) : earlier;
   return { schemas: openapi.components.schemas.Submission.properties, metrics: metrics.data, draft, lastJob };
+}
+
+function isSet({ values, files }, name) {
+  return name === "layout" ? values.layout === "two" : Boolean(files[name] || values[name]);
 }
 
 /** Ties one of the sections' fields to the draft. */
@@ -80,8 +84,7 @@ function Form({ heading, onReset, ...loaded }) {
   const starter = useStarter(loaded);
   const form = useRef(null);
   const { main, more } = sectionsOf(draft, schemas, usage);
-  const isUsed = ({ name }) => draft.files[name] || (name === "layout" ? draft.values.layout === "two" : draft.values[name]);
-  const [isMoreOpen, setMoreOpen] = useState(() => more.some(isUsed));
+  const [isMoreOpen, setMoreOpen] = useState(() => more.some(({ name }) => isSet(draft, name)));
 
   useLayoutEffect(() => {
     if (form.current.querySelector("details [aria-invalid=true]")) form.current.querySelector("details").open = true;
@@ -102,7 +105,6 @@ function Form({ heading, onReset, ...loaded }) {
     const goal = draft.values.goal === "rates" && draft.given.budget ? "rates" : "budget";
     draft.setValues({ ...budgetValues(text), goal, isBudgetChosen: true });
     starter.noteEdit("budget");
-    form.current.querySelector("[aria-label=Check] button").focus(); // The budgets go while it runs.
     starter.checkNow();
   }
 
@@ -119,7 +121,8 @@ function Form({ heading, onReset, ...loaded }) {
         <summary>More settings</summary>
         ${grid(more)}
       </details>
-      <${CheckCard} starter=${starter} metrics=${metrics} onBudget=${takeBudget} />
+      <${CheckCard} starter=${starter} metrics=${metrics} onBudget=${takeBudget}
+        budget=${hasBudget(draft) && budgetText(draft.values)} />
       ${elsewhere.map(({ field, detail }) => html`<${Failure}>${field ? `${field}: ${detail}` : detail}<//>`)}
       ${starter.errors.length > elsewhere.length && html`<${Failure}>Correct the marked fields, and start again.<//>`}
       <div class="row">
@@ -142,6 +145,7 @@ export function NewJobPage({ query, usage }) {
   function reset() {
     if (!confirm("Discard what you have typed and chosen here?")) return;
     dropDraft(draft);
+    newDraft(route.entry, draft.origin, usage.owner, draft.given);
     document.querySelector("main").focus();
     polled.refresh();
   }

@@ -1,5 +1,6 @@
 // Which fields the form has for the choices that are made. Each is its component, as `Kind`, and that one's props.
 
+import { counted } from "../format.js";
 import { SigningSecret } from "../signing-secret.js";
 import { html } from "../view.js";
 import { BudgetField } from "./budget.js";
@@ -25,7 +26,10 @@ const DATA = {
   holdout: ["Your own held-out data (optional)", "All of the validation data then goes to the search."],
   vocabulary: ["Vocabulary (optional)", "For text and a model with no tokenizer: one token a line."],
 };
-const GOALS = { budget: "As far as a loss that I accept allows", target: "To a fixed size or time, with the least loss" };
+const GOALS = {
+  budget: "As far as a loss that I accept allows",
+  target: "To a fixed size or time, with the least loss",
+};
 const EFFORTS = {
   quick: "Quick: a fifth of the work",
   normal: "Normal",
@@ -66,7 +70,8 @@ function aimFields({ values, given }) {
 
 function modelFields({ values }) {
   const source = choice("source", "Source", SOURCES);
-  const weights = file("weights", "Weights", "A safetensors file or a torch checkpoint. A pretrained model needs none.");
+  const formats = "A safetensors file or a torch checkpoint. A pretrained model needs none.";
+  const weights = file("weights", "Weights", formats);
   if (values.source === "code") {
     const code = file("code", "Python file", "Or a zip of the project. The server must allow code.");
     const builder = text("builder", "Function or class that builds it", "In a zip: FILE.py:NAME.", "lenet5");
@@ -93,7 +98,8 @@ function limitFields(draft) {
   const goals = draft.given.rates ? { ...GOALS, rates: "The same rates again" } : GOALS;
   const fields = [choice("goal", "How far", goals)];
   if (hasBudget(draft)) {
-    const sure = "How sure it must be that the budget holds on unseen data. Default: 0.9. At 0.5 only the estimate must.";
+    const sure =
+      "How sure it must be that the budget holds on unseen data. Default: 0.9. At 0.5 only the estimate must hold.";
     fields.push({ Kind: BudgetField, name: "budget" }, text("confidence", "Confidence (optional)", sure, "0.9"));
   }
   if (draft.values.goal === "target") {
@@ -107,10 +113,10 @@ function limitFields(draft) {
 }
 
 function serverFields({ webhook_hosts: hosts, expire_days: days }) {
-  const expiry = days ? `Otherwise it expires ${days} days after it ends.` : "Nothing expires on this server for now.";
+  const expiry = days ? `Otherwise it expires ${counted(days, "day")} after it ends.` : "Nothing expires here for now.";
   const fields = [
     text("name", "Name (optional)", "A label for lists and reports."),
-    text("priority", "Priority (optional)", "Of your own queued jobs, the highest goes first. From -1000 to 1000.", "0"),
+    text("priority", "Priority (optional)", "Of your own queued jobs, the highest goes first.", "0"),
   ];
   if (hosts.length > 0) {
     const help = `A URL that is told when the job ends, at ${hosts.join(" or ")}.`;

@@ -4,16 +4,21 @@ import { jobAddress } from "../router.js";
 import { hubHeaders, submitOnce } from "../submitting.js";
 import { Store } from "../view.js";
 import { checkedPart, checkSubmission, errorsOfRefusal, hasPassed, inputPart } from "./check.js";
-import { fileFieldsInUse, localErrors, modelField, submissionOf } from "./values.js";
+import { fileFieldsInUse, GOAL_FIELDS, localErrors, modelField, submissionOf } from "./values.js";
+
+// Leaving a field by a click on Start must not move the button away before the click has ended.
+const UNASKED_CHECK_DELAY_MS = 400;
 
 export class Starter extends Store {
   errors = []; // each with its `detail`, and the form's `field` if it is about one
   complaints = 0; // how often the user asked for something and got errors
   check = null; // the latest: its `submission`, and its `progress` or its `outcome`
-  isStarting = false;
+  #start = null; // stands for the press of Start that is being carried out
   #draft;
   #submission;
+  #known = null; // the latest `findings`, and the `inputs` that they are about
   #isOpen = true;
+  #timer = null;
 
   constructor(draft, schemas, usage) {
     super();
@@ -21,15 +26,19 @@ export class Starter extends Store {
     this.#submission = () => submissionOf(draft, schemas, usage);
   }
 
+  get isStarting() {
+    return this.#start !== null;
+  }
+
   /** Whether the latest check is for the present values. */
   get isCheckCurrent() {
-    const { check } = this;
-    return check?.hubToken === this.#draft.hubToken && checkedPart(check.submission) === checkedPart(this.#submission());
+    if (this.check?.hubToken !== this.#draft.hubToken) return false;
+    return checkedPart(this.check.submission) === checkedPart(this.#submission());
   }
 
   /** What a check found out about the present model and data, though the goal may have changed since. */
   get findings() {
-    return this.#hasCheckOfInputs() ? this.check.outcome?.findings : null;
+    return this.#known?.inputs === inputPart(this.#submission()) ? this.#known.findings : null;
   }
 
   /** `errors` name the spec's fields. */
@@ -39,21 +48,17 @@ export class Starter extends Store {
     this.update({ errors: placed, complaints: this.complaints + Number(isAsked && errors.length > 0) });
   }
 
-  /** An edit ends those fields' errors, and a check of values that are no longer there. */
+  /** An edit ends those fields' errors, a start that still waits, and a check of inputs that are no longer there. */
   noteEdit(...fields) {
-    if (this.check && !this.check.outcome && !this.isCheckCurrent) this.#dropCheck();
+    this.#start = null;
+    if (this.check && !this.check.outcome && !this.#hasCheckOfInputs()) this.#dropCheck();
     this.update({ errors: this.errors.filter(({ field }) => field && !fields.includes(field)) });
   }
 
   /** Checks unasked, once the model and the data are there, and again whenever they change. */
   checkNewInputs() {
-    const { values, files } = this.#draft;
-    const used = fileFieldsInUse(values).map((field) => files[field]).filter(Boolean);
-    const isComplete =
-      used.every((file) => file.id && !file.isGone) &&
-      Object.keys(localErrors(this.#draft)).length === 0 &&
-      (values.source !== "code" || files.weights); // They are most likely still to come.
-    if (isComplete && !this.isStarting && !this.#hasCheckOfInputs()) this.#beginCheck();
+    clearTimeout(this.#timer);
+    this.#timer = setTimeout(() => this.#checkIfNew(), UNASKED_CHECK_DELAY_MS);
   }
 
   async checkNow() {
@@ -66,13 +71,15 @@ export class Starter extends Store {
 
   async start() {
     if (this.isStarting) return;
-    this.update({ isStarting: true });
+    const start = (this.#start = Symbol());
     try {
-      if ((await this.#prepare()) && (await this.#passesCheck(true))) await this.#submit();
+      const isFit = (await this.#prepare()) && start === this.#start && (await this.#passesCheck(true));
+      if (isFit && start === this.#start) await this.#submit();
     } catch (error) {
       this.complain(errorsOfRefusal(error));
     }
-    this.update({ isStarting: false });
+    if (start === this.#start) this.#start = null;
+    this.update({});
   }
 
   async startUnchecked() {
@@ -86,11 +93,23 @@ export class Starter extends Store {
 
   close() {
     this.#isOpen = false;
+    clearTimeout(this.#timer);
     this.#dropCheck();
   }
 
+  #checkIfNew() {
+    const { values, files } = this.#draft;
+    const used = fileFieldsInUse(values).map((field) => files[field]).filter(Boolean);
+    const isComplete =
+      used.every((file) => file.id && !file.isGone) &&
+      Object.keys(localErrors(this.#draft)).length === 0 &&
+      (values.source !== "code" || files.weights); // They are most likely still to come.
+    if (isComplete && !this.isStarting && !this.#hasCheckOfInputs()) this.#beginCheck();
+  }
+
   #hasCheckOfInputs() {
-    return this.check !== null && inputPart(this.check.submission) === inputPart(this.#submission());
+    if (this.check?.hubToken !== this.#draft.hubToken) return false;
+    return inputPart(this.check.submission) === inputPart(this.#submission());
   }
 
   /** Whether the draft is fit to be sent. */
@@ -112,7 +131,7 @@ export class Starter extends Store {
     if (!isUsable) this.#beginCheck();
     const check = this.check;
     check.isAsked = true;
-    if (check.progress) this.complain(check.errors);
+    if (!check.outcome) this.complain(check.errors);
     await check.ended;
     return check === this.check && this.isCheckCurrent && hasPassed(check.outcome);
   }
@@ -122,18 +141,23 @@ export class Starter extends Store {
     const submission = this.#submission();
     const { hubToken } = this.#draft;
     const check = { submission, hubToken, controller: new AbortController(), began: Date.now(), errors: [] };
-    const note = (changes, errors) => {
-      if (check !== this.check) return;
-      const isNews = errors.length !== check.errors.length;
-      Object.assign(check, changes, { errors });
-      this.complain(errors, Boolean(check.isAsked) && isNews);
-    };
-    const onProgress = (progress, errors) => note({ progress }, errors);
+    const onProgress = (progress, errors) => this.#noteCheck(check, { progress, errors });
+    const onOutcome = (outcome) => this.#noteCheck(check, { outcome, errors: outcome.errors });
     const headers = hubHeaders(submission.model, hubToken);
-    check.ended = checkSubmission(submission, headers, check.controller.signal, onProgress).then((outcome) =>
-      note({ outcome, progress: null }, outcome.errors),
-    );
+    check.ended = checkSubmission(submission, headers, check.controller.signal, onProgress).then(onOutcome);
     this.update({ check, errors: [] });
+  }
+
+  #noteCheck(check, changes) {
+    if (check !== this.check) return;
+    const hasNewErrors = JSON.stringify(changes.errors) !== JSON.stringify(check.errors);
+    Object.assign(check, changes);
+    const findings = check.outcome?.findings;
+    if (findings) this.#known = { inputs: inputPart(check.submission), findings };
+    if (!hasNewErrors) return this.update({});
+    // The goal may have been edited while the check ran.
+    const isAboutGoal = ({ field }) => field === "further" || GOAL_FIELDS.includes(field);
+    this.complain(check.errors.filter((error) => this.isCheckCurrent || !isAboutGoal(error)), Boolean(check.isAsked));
   }
 
   #dropCheck() {
