@@ -156,9 +156,9 @@ def test_wrong_data_is_blamed_on_its_field_and_a_wrong_metric_still_gets_finding
 
 def test_a_check_that_cannot_finish_offers_to_start_anyway(tab, serving, fill_in):
     with serving(devices=(), webhook_hosts="127.0.0.1") as http:
-        fill_in(http)
         with tab.expect_response("**/v1/checks/*/cancel"):
-            expect(tab.get_by_role("alert")).to_contain_text("No scheduler is running")
+            fill_in(http)
+        expect(tab.get_by_role("alert")).to_contain_text("No scheduler is running")
         expect(button(tab, "Start without the check")).to_be_visible()
 
         answer_checks(tab, lambda _: failed("The check took too many seconds.", "failure"))
@@ -172,6 +172,20 @@ def test_a_check_that_cannot_finish_offers_to_start_anyway(tab, serving, fill_in
         job = only_job(tab, http)
         assert (job["webhook"], job["pinned"]) == ("http://127.0.0.1/ended", True)
         expect(tab.get_by_text("It is sent when the job ends")).to_be_visible()
+
+
+def test_a_slow_check_can_be_skipped_and_a_stale_one_is_cancelled(tab, idle, fill_in):
+    running = {"id": "check_0", "status": "running"}
+    tab.route(re.compile("/v1/checks"), lambda route: route.fulfill(json=running))
+    fill_in(idle)
+    start(tab)
+    expect(field(tab, "Checking")).to_be_visible()
+    poll_now(tab)
+    expect(button(tab, "Start without the check")).to_be_visible()
+    with tab.expect_request("**/v1/checks/check_0/cancel"):
+        field(tab, "Function or class that builds it").fill("other")
+    expect(button(tab, "Start pruning")).to_be_enabled()
+    assert idle.get("/v1/jobs").json()["data"] == []
 
 
 def test_back_from_a_failed_job_has_all_that_was_typed_and_uploaded(tab, idle, fill_in, scheduler, queue):

@@ -2,7 +2,7 @@
 
 import { get } from "./api.js";
 import { drawComparison } from "./charts.js";
-import { BackToJobs, Card, Empty, JobLink, LoadState, Notes, TextTable } from "./parts.js";
+import { BackToJobs, Badge, Card, Empty, JobLink, LoadState, Notes, TextTable } from "./parts.js";
 import { usePlots } from "./plots.js";
 import { usePolled } from "./requests.js";
 import { html, useRef, useTitle } from "./view.js";
@@ -10,13 +10,17 @@ import { html, useRef, useTitle } from "./view.js";
 function Comparison({ ids, table, chart, notes }) {
   const root = useRef(null);
   usePlots(root, (element) => drawComparison(element.querySelector(".comparison-chart"), chart), [chart]);
-  const rows = table.rows.map(([name, ...cells], index) => [
+  const rows = table.rows.map(([name, outcome, ...cells], index) => [
     html`<${JobLink} id=${ids[index]} name=${name} />`,
+    html`<${Badge} word=${outcome} />`,
     ...cells,
   ]);
   return html`
     <div ref=${root} class="stack comparison">
-      <${Card} title="Results"><${TextTable} ...${table} rows=${rows} /><${Notes} notes=${notes} /><//>
+      <${Card} title="Results">
+        <${TextTable} ...${table} rows=${rows} numbers=${false} />
+        <${Notes} notes=${notes} />
+      <//>
       <${Card} title="Loss against size"><div class="comparison-chart" /><//>
     </div>`;
 }

@@ -29,7 +29,7 @@ export function Downloads({ job, descriptions }) {
       action.run(() => downloadByTicket(path, fileName));
     }
     const link = html`<a href=${path} download=${fileName} onClick=${download}>${name}</a>`;
-    return [html`${link}<div class="muted">${descriptions[name]}</div>`, bytes(size)];
+    return [html`${link}<div class="muted">${descriptions[name]}</div>`, html`<span class="size">${bytes(size)}</span>`];
   }
 
   const order = Object.keys(descriptions);

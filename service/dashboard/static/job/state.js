@@ -18,7 +18,8 @@ function Queued({ job }) {
 
 function Running({ job }) {
   const phases = ["check", "calibrate", "search", ...(job.spec.epochs ? ["retrain"] : []), "verify", "export"];
-  const now = phases.indexOf(job.phase ?? "check");
+  // With no epochs, the distillation between the rounds counts as a part of the search.
+  const now = phases.indexOf(job.phase === "retrain" && !job.spec.epochs ? "search" : (job.phase ?? "check"));
   const step = (phase, index) =>
     html`<li class=${index < now ? "past" : null} aria-current=${index === now ? "step" : null}>${phase}</li>`;
   return html`
