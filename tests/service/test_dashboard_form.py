@@ -2,6 +2,7 @@
 
 import re
 
+import numpy as np
 import pytest
 from playwright.sync_api import expect
 
@@ -69,7 +70,8 @@ def only_job(tab, http):
     return job
 
 
-def test_a_real_check_blames_wrong_weights_and_then_gives_the_score_and_budgets(tab, serving, fill_in, job):
+def test_a_real_check_blames_each_wrong_file_and_then_gives_the_score_and_budgets(tab, serving, fill_in, job, tmp_path):
+    np.savez(tmp_path / "narrow.npz", x=np.zeros((100, 3), "float32"), y=np.arange(100) % 4)
     with serving(real=True) as http:
         fill_in(http, weights=job["data"])
         start(tab)
@@ -77,7 +79,10 @@ def test_a_real_check_blames_wrong_weights_and_then_gives_the_score_and_budgets(
         assert_blamed(tab, "Weights", "valid.npz")
         assert "✓" not in tab.inner_text("form") and "file_" not in tab.inner_text("form")
 
-        field(tab, "Weights").set_input_files(job["weights"])  # This alone starts the next check.
+        field(tab, "Validation data").set_input_files(tmp_path / "narrow.npz")  # A new file starts the next check.
+        field(tab, "Weights").set_input_files(job["weights"])
+        assert_blamed(tab, "Validation data", "narrow.npz.*shape")
+        field(tab, "Validation data").set_input_files(job["data"])
         expect(tab.get_by_text("✓ Checked")).to_have_count(3)
         card = tab.get_by_role("region", name="Check")
         expect(card).to_contain_text(re.compile(r"accuracy \d\d\.\d\d%.*on 600 examples.*about \d+ s on 1 CPU process"))
@@ -104,6 +109,8 @@ def test_each_typo_is_blamed_on_its_own_field_and_nothing_typed_is_dropped(tab, 
     typos = [
         ("Function or class that builds it", "mlp()", "no brackets", "mlp"),
         ("Budget", "-2", "is negative", "1"),
+        ("Budget", "0 5", "within a number", "1"),
+        ("Budget", "500", "accuracy:500pt", "1"),
         ("Budget", "", "Give the loss", "1"),
         ("Further budgets (optional)", "los:5%", "unknown metric", ""),
         ("Further budgets (optional)", "bleu:1pt", "^Bleu does not apply", "loss:5%"),
@@ -115,7 +122,7 @@ def test_each_typo_is_blamed_on_its_own_field_and_nothing_typed_is_dropped(tab, 
         assert_blamed(tab, label, words)
         field(tab, label).fill(right)
 
-    sent = {"0 5": "0 5pt", "1 5": "1 5pt", "500": "500pt", "1,000": "1,000pt", "0,5": "0.5pt", "2%": "2%"}
+    sent = {"1 5": "1 5pt", "1,000": "1,000pt", "0,5": "0.5pt", "2%": "2%"}
     for typed, amount in sent.items():
         field(tab, "Budget").fill(typed)
         budgets = [f"accuracy:{amount}", "loss:5%"]
