@@ -36,5 +36,5 @@ def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
     assert float(after[0]) > float(before[0]) - 3
     assert int(after[1].replace(",", "")) < int(before[1].replace(",", "")) / 5
     assert (tmp_path / "pulled/packed.safetensors").exists()
-    for each in (ROOT / "service/dashboard/static").iterdir():
+    for each in (ROOT / "service/dashboard/static").rglob("*"):
         assert (tmp_path / "site/evoprune" / each.relative_to(ROOT)).exists()
