@@ -278,7 +278,14 @@ class JobSpec(BaseModel):
     @field_validator("budget")
     @classmethod
     def _budget(cls, texts: list[str]) -> list[str]:
-        return [str(parse_budget(text)) for each in texts for text in re.split(r",(?=\s*[A-Za-z])", each)]
+        budgets = [parse_budget(text) for each in texts for text in re.split(r",(?=\s*[A-Za-z])", each)]
+        for budget in budgets:
+            if budget.allows_everything:
+                raise SpecError(
+                    f"'{budget}' allows any loss of {budget.metric}, so every model would pass. Give the loss that "
+                    f"you accept, as in {budget.metric}:1%, or a target such as 10x in place of a budget."
+                )
+        return [str(budget) for budget in budgets]
 
     @field_validator("max_output_error")
     @classmethod

@@ -18,6 +18,7 @@ class Metric:
     spread: float | None = None  # The most that one target can change, where that is known.
     stand_in: str | None = None  # For a metric that needs decoding: the cheap one that the search goes by.
     label_free: bool = False  # It compares with the dense model's outputs, so the dense model's own score is perfect.
+    extent: tuple[float, float] | None = None  # Its worst and its best value, where it has a worst.
 
     def from_mean(self, mean: float) -> float:
         if self.transform == "exp":
@@ -38,7 +39,7 @@ USUAL_ANSWER = "usual answer"  # observed beside agreement: how often the dense 
 
 
 def _share(name: str, spread: float | None = 1.0, label_free: bool = False) -> Metric:
-    return Metric(name, name, higher_is_better=True, point=0.01, spread=spread, label_free=label_free)
+    return Metric(name, name, higher_is_better=True, point=0.01, spread=spread, label_free=label_free, extent=(0, 1))
 
 
 METRICS = {
@@ -50,11 +51,11 @@ METRICS = {
         Metric("loss", "loss"),
         Metric("perplexity", "loss", transform="exp"),
         Metric("mse", "loss"),
-        Metric(BLEU, BLEU, higher_is_better=True, stand_in="accuracy"),
+        Metric(BLEU, BLEU, higher_is_better=True, stand_in="accuracy", extent=(0, 100)),
         Metric(OWN_SCORE, OWN_SCORE, higher_is_better=True, point=None),
         *(_share(name, label_free=True) for name in (AGREEMENT, ENTITY_AGREEMENT, MASK_AGREEMENT, RECALL)),
         Metric(KL, KL, point=None, label_free=True),
-        Metric(COSINE, COSINE, higher_is_better=True, point=None, label_free=True),
+        Metric(COSINE, COSINE, higher_is_better=True, point=None, label_free=True, extent=(-1, 1)),
         Metric(OUTPUT_ERROR, OUTPUT_ERROR, point=0.01, transform="sqrt", label_free=True),
     )
 }
@@ -79,7 +80,7 @@ _AT_DEPTH = re.compile(r"(recall|ndcg|mrr)@0*([1-9][0-9]{0,3})")
 
 def spelled(word: str) -> str | None:
     """The name of the metric that a word in lower case stands for."""
-    word = re.sub(r"[-_]", "", word)
+    word = re.sub(r"(?<=[a-z0-9])[-_]", "", word)
     match = _AT_DEPTH.fullmatch(f"{word}@{USUAL_DEPTH}" if word in ("ndcg", "mrr") else word)
     return f"{match[1]}@{match[2]}" if match else _SPELLINGS.get(word)
 

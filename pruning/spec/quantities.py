@@ -1,4 +1,4 @@
-"""Budgets, targets and durations as people write them. Case and spaces do not matter."""
+"""Budgets, targets and durations as people write them. Case does not matter, nor do spaces outside a number."""
 
 import math
 import re
@@ -8,6 +8,7 @@ from evoprune.pruning.spec.errors import SpecError, suggest
 from evoprune.pruning.spec.metrics import KL, METRICS, OUTPUT_ERROR, metric_named, spelled
 
 _AMOUNT = re.compile(r"([+-]?(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?)([a-z%]*)")
+_BROKEN_NUMBER = re.compile(r"[\d.]\s+(?:[\d.]|e\s*[+-]?\s*\d)|\d,\s*\d")
 _BUDGET_UNITS = {"%": "%", "percent": "%", "abs": "abs"} | dict.fromkeys(("pt", "pts", "point", "points", "pp"), "pt")
 _SECONDS = (
     dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1)
@@ -40,6 +41,12 @@ class Budget:
             return self.amount / 100 if self.metric == OUTPUT_ERROR else abs(dense) * self.amount / 100
         return self.amount * ((metric_named(self.metric).point or 1.0) if self.unit == "pt" else 1.0)
 
+    @property
+    def allows_everything(self) -> bool:
+        """Whether even a fall from the metric's best value to its worst is within it."""
+        extent = metric_named(self.metric).extent
+        return extent is not None and self.allowed(extent[1]) >= extent[1] - extent[0]
+
     def in_unit(self, lost: float, dense: float) -> float:
         """A loss in the metric's own units, as an amount of this budget's unit. A share of nothing is 0."""
         one = Budget(self.metric, 1.0, self.unit).allowed(dense)
@@ -47,7 +54,10 @@ class Budget:
 
 
 def _squeeze(text: str) -> str:
-    return "".join(text.lower().split())
+    """In lower case and without spaces. One within a number is refused: `0 5` may be 0.5, and would become 5."""
+    if _BROKEN_NUMBER.search(text.lower()):
+        raise SpecError(f"'{text}' has a space or a comma within a number. Write it in one piece, as in 0.5 or 1500.")
+    return "".join(text.lower().replace("\N{MINUS SIGN}", "-").replace("\N{EN DASH}", "-").split())
 
 
 def _amount(text: str) -> tuple[float, str] | None:
@@ -68,11 +78,12 @@ def parse_budget(text: str) -> Budget:
     if metric == KL and unit != "abs":
         raise SpecError(f"'{text}' needs the unit abs, as in kl:0.05abs: the dense model's own KL divergence is 0.")
     if unit not in _BUDGET_UNITS or (_BUDGET_UNITS[unit] == "pt" and absolute == "abs"):
+        instead = f" other than '{unit}'" if unit else ""
         raise SpecError(
-            f"'{text}' needs a unit: write {metric}:{amount:g}{absolute} for an absolute loss, "
+            f"'{text}' needs a unit{instead}: write {metric}:{amount:g}{absolute} for an absolute loss, "
             f"or {metric}:{amount:g}% for one relative to the dense model."
         )
-    if amount < 0:
+    if rest.startswith("-"):
         raise SpecError(f"'{text}' is negative. A budget is the loss that you accept: zero or more.")
     return Budget(metric, amount, _BUDGET_UNITS[unit])
 

@@ -27,6 +27,36 @@ def test_budgets_ignore_case_and_spaces(text, budget):
     assert parse_budget(text) == budget
 
 
+@pytest.mark.parametrize(
+    ("field", "texts", "message"),
+    [
+        ("budget", ["accuracy:0 5pt", "accuracy:1 5pt", "loss:1. 5%", "loss:0,5%", "mse:1 e3abs"], "within a number"),
+        ("budget", ["recall@1 0:1pt", "accuracy:1\xa05pt"], "within a number"),
+        ("budget", ["accuracy:-1pt", "accuracy:- 1pt", "accuracy:-0pt", "accuracy:\N{MINUS SIGN}1pt"], "negative"),
+        ("budget", ["recall@-5:1pt", "-accuracy:1pt"], "unknown metric"),
+        ("budget", ["accuracy:1ptpt"], "other than 'ptpt': write accuracy:1pt"),
+        ("budget", ["accuracy:500pt", "f1:100%", "agreement:1abs", "recall@5:100pt"], "allows any loss"),
+        ("budget", ["bleu:100pt", "cosine:2abs", "loss:1%, top-5:150%"], "allows any loss"),
+        ("target", ["1 0x", "5 0%", "1,500kB", "0 5ms"], "within a number"),
+        ("target", ["-2x", "2xx", "-5ms"], "a real cut"),
+        ("time_limit", ["1 0m", "1h 3 0m"], "within a number"),
+        ("time_limit", ["-1m", "1h-30m", "1mm"], "positive amount"),
+        ("max_output_error", ["1 0%"], "within a number"),
+        ("max_output_error", ["-5%", "5%%"], "positive amount"),
+    ],
+)
+def test_a_quantity_is_never_read_as_another(field, texts, message):
+    for text in texts:
+        with pytest.raises(SpecError, match=message) as raised:
+            JobSpec(**BASE | {field: text})
+        assert [each["field"] for each in raised.value.by_field] == [field]
+
+
+def test_a_wide_budget_that_still_limits_is_taken():
+    budgets = ["accuracy:99pt", "perplexity:500pt", "loss:200%", "bleu:5abs", "score:500abs"]
+    assert JobSpec(**BASE | {"budget": budgets}).budget == budgets
+
+
 def test_points_are_absolute_and_percent_is_relative():
     assert parse_budget("accuracy:2pt").allowed(0.5) == pytest.approx(0.02)
     assert parse_budget("accuracy:2%").allowed(0.5) == pytest.approx(0.01)
