@@ -48,6 +48,54 @@ def test_what_is_coupled_is_found_from_the_model(name, units):
     assert_cuts_exactly(traced)
 
 
+class Divided(nn.Module):
+    """Each piece of the first layer's channels goes to a layer of its own."""
+
+    def __init__(self, divide, width):
+        super().__init__()
+        self.first, self.divide, self.c = nn.Conv2d(1, width, 3), divide, width // 2
+        pieces = divide(self, torch.zeros(1, width, 2, 2))
+        self.readers = nn.ModuleList(nn.Conv2d(each.shape[1], 4, 1) for each in pieces)
+
+    def forward(self, x):
+        pieces = self.divide(self, self.first(x).relu())
+        return sum(read(each).mean((2, 3)) for read, each in zip(self.readers, pieces, strict=True))
+
+
+DIVISIONS = {
+    "chunk": lambda _, x: x.chunk(2, 1),
+    "thirds": lambda _, x: x.tensor_split(3, 1),
+    "split by an attribute": lambda block, x: x.split([block.c, block.c], 1),
+    "unequal": lambda _, x: x.split([x.shape[1] // 3, 2 * x.shape[1] // 3], 1),
+    "strided": lambda _, x: (x[:, ::2], x[:, 1::2]),
+    "unbind": lambda _, x: x.unflatten(1, (2, -1)).unbind(1),
+    "swapped": lambda _, x: [torch.cat(x.chunk(2, 1)[::-1], 1)],
+    "interleaved": lambda _, x: [torch.stack(x.chunk(2, 1), 2).flatten(1, 2)],
+    "shuffled by views": lambda _, x: [x.unflatten(1, (3, -1)).transpose(1, 2).flatten(1, 2)],
+    "channel_shuffle": lambda _, x: [torch.channel_shuffle(x, 2)],
+    "rolled by half": lambda _, x: [x.roll(x.shape[1] // 2, 1)],
+    "flipped": lambda _, x: [x.flip(1)],
+}
+
+
+@pytest.mark.parametrize("name", DIVISIONS)
+def test_channels_that_are_divided_or_reordered_are_cut_evenly(name):
+    for width in (18, 24):
+        traced = trace(Divided(DIVISIONS[name], width), X)
+        assert traced.sliced_and_masked()[0].first.out_channels <= width // 2
+        assert_cuts_exactly(traced)
+
+
+def test_halves_stay_equally_wide_but_each_chooses_its_own_channels():
+    (halves,) = trace(Divided(DIVISIONS["chunk"], 32), X).sets
+    assert (halves.units, len(halves.parts)) == (16, 2)
+
+
+def test_a_division_that_no_cut_survives_is_given_as_the_reason():
+    traced = trace(Divided(lambda _, x: [x.roll(1, 1)], 16), X)
+    assert not traced.sets and "roll divides or reorders them" in traced.skipped["first.weight"]
+
+
 def test_what_cannot_be_followed_is_listed_with_its_reason():
     skipped = trace(shapes.Awkward(), X).skipped
     assert "sort" in skipped["sorted.weight (outputs)"]

@@ -137,6 +137,9 @@ class _Finder:
         ]
         trials.admit([each for each in sets if each not in further])
         trials.admit_further(further)
+        if divided := [each for each in trials.failed if each.divisions]:
+            pieces = [each for each in form_sets(self._trace(Sought.PIECES))[0] if any(map(each.overlaps, divided))]
+            self._admit([each for each in pieces if not any(map(each.overlaps, trials.passed))], found)
         if tracer.labels.shares_heads:
             queries = query_sets(tracer, self._trace(Sought.QUERIES), trials.passed)
             if self._inspected.spec.uniform_widths:  # One setting cannot follow two sets.

@@ -52,10 +52,11 @@ def numbers(labels: Tensor) -> Tensor:
 
 
 class Sought(Enum):
-    """Some couplings can be loosened, each in a trace of its own, so that what the strict rules find stays as it is."""
+    """Some couplings can be changed, each in a trace of its own, so that what the plain rules find stays as it is."""
 
     EXACT = auto()  # units whose removal equals silencing them
     QUERIES = auto()  # the same, with query heads apart from the key-value heads that they share
+    PIECES = auto()  # the same, with the channels at one place in every piece of a division as one unit
     SPANNED = auto()  # also channels that a norm spans, or that lie along a stored table such as a position embedding
 
 
@@ -75,6 +76,7 @@ class Labels:
         self.shares_heads = False  # whether some attention had more query heads than key-value heads
         self.spans: dict[Axis, slice] = {}  # of the numbers
         self.frozen: list[tuple[Tensor, str]] = []  # numbers that must stay, and why
+        self.divisions: list[tuple[Tensor, str]] = []  # numbers that are divided or reordered, and by what
         self.count = 1  # of the numbers given out, with the 0 that is nobody's
         self._device = device
         self._edges = [torch.zeros(0, dtype=torch.long)]  # each as one integer, so that `unique` can drop repeats
@@ -281,7 +283,7 @@ _NAMED: dict[Rule, str] = {
     _copied: "copy",
     _reshaped: "view unsafe_view reshape_alias",
     _rearranged: "t transpose permute expand squeeze unsqueeze select slice split unsafe_split split_with_sizes unbind "
-    "repeat flip roll unfold pixel_shuffle pixel_unshuffle channel_shuffle index index_select "
+    "unsafe_split_with_sizes repeat flip roll unfold pixel_shuffle pixel_unshuffle channel_shuffle index index_select "
     "constant_pad_nd cat stack",
     _mixed: "softmax log_softmax safe_softmax cumsum",
     _reduced: "mean sum prod amax amin max min argmax argmin var std var_mean std_mean linalg_vector_norm logsumexp "

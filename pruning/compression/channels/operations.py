@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from evoprune.pruning.compression.channels.divisions import note_division
 from evoprune.pruning.compression.channels.forwards import Attention, View
 from evoprune.pruning.compression.channels.labels import (
     FIXED,
@@ -178,6 +179,8 @@ class Operations(TorchDispatchMode):
                 outputs = rule(step)
                 if attends(step) and of_layers(outputs[0]):
                     self.attended.append(numbers(outputs[0]))
+                if outputs:
+                    note_division(step, outputs[0])
                 return outputs
         for labels in labelled:
             self.labels.freeze(labels, reason)

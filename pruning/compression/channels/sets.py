@@ -36,6 +36,7 @@ class ChannelSet:
     crosses: "ChannelSet | None" = None  # the set whose units are those whole groups, and so lie at the same indices
     norms: dict[str, Statistic] = field(default_factory=dict)  # the modules that take a statistic across the units
     views: tuple[tuple[View, int], ...] = ()  # that they pass through, each with their axis in its result
+    divisions: dict[int, str] = field(default_factory=dict)  # the operations that divide or reorder them, by number
 
     @classmethod
     def joining(cls, sets: Sequence["ChannelSet"]) -> "ChannelSet":
@@ -48,7 +49,9 @@ class ChannelSet:
         consumers = tuple(dict.fromkeys(axis for each in parts for axis in each.consumers))
         norms = {path: statistic for each in parts for path, statistic in each.norms.items()}
         views = tuple(dict.fromkeys(view for each in parts for view in each.views))
-        return cls(places, producers, consumers, all(each.heads for each in parts), parts, norms=norms, views=views)
+        divisions = {number: name for each in parts for number, name in each.divisions.items()}
+        heads = all(each.heads for each in parts)
+        return cls(places, producers, consumers, heads, parts, norms=norms, views=views, divisions=divisions)
 
     @property
     def parts(self) -> tuple["ChannelSet", ...]:
@@ -121,6 +124,10 @@ def form_sets(tracer: Tracer) -> tuple[list[ChannelSet], dict[str, str]]:
     sets = []
     statistics = [(path, each, set(unit_of[each.numbers].tolist())) for path, each in tracer.statistics]
     views = _views_by_unit(tracer, unit_of)
+    divisions: dict[int, dict[int, str]] = defaultdict(dict)  # by unit
+    for number, (divided, operation) in enumerate(tracer.labels.divisions):
+        for unit in unit_of[divided].unique().tolist():
+            divisions[unit][number] = operation
     for units, axes in _alike(along, first_freeze == len(frozen), [*tracer.producers, *along]):
         producers = tuple(axis for axis in tracer.producers if axis in axes)
         consumers = tuple(axis for axis in tracer.consumers if axis in axes)
@@ -128,7 +135,9 @@ def form_sets(tracer: Tracer) -> tuple[list[ChannelSet], dict[str, str]]:
             places = {axis: _places(along[axis], torch.tensor(units)) for axis in axes}
             norms = {path: each for path, each, spanned in statistics if units[0] in spanned}
             heads = units[0] in attended and not norms
-            sets.append(ChannelSet(places, producers, consumers, heads, norms=norms, views=tuple(views[units[0]])))
+            found = ChannelSet(places, producers, consumers, heads, norms=norms, views=tuple(views[units[0]]))
+            dividing = {number: name for unit in units for number, name in divisions[unit].items()}
+            sets.append(found if heads else replace(found, divisions=dividing))
             continue
         reason = ALL_AT_ONCE
         for name, _ in producers:

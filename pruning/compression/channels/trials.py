@@ -30,6 +30,7 @@ from evoprune.pruning.models.tensors import Attributes, differ, fusing_attribute
 _TOLERANCE = 1e-3  # of an output's norm: more than summing in another order explains in fp32
 _IN_EVAL = "without some of them the model failed or answered wrongly; look for a fixed size in forward"
 _IN_ORDER = "their order matters, as where a position encoding is computed or is a buffer outside the state dict"
+_DIVIDED = "{} divides or reorders them, and with fewer they land in other places; look for a fixed size or shift"
 _IN_TRAINING = "without some of them the model failed in training mode; look for a fixed size in forward"
 
 
@@ -67,11 +68,14 @@ class Trials:
         # Once a set that a norm spans has passed, outputs are no longer compared.
         for spanned in (False, True):
             self.admit([each for each in (*again, *sets) if bool(each.norms) == spanned and each not in self.failed])
-            self._join([each for each in self.failed if (spanned or not each.norms) and not each.queries])
+            failed = [each for each in self.failed if (spanned or not each.norms) and not each.queries]
+            for division in sorted({number for each in failed for number in each.divisions}):
+                self._join([each for each in failed if division in each.divisions])
+            self._join(failed)
 
     def _join(self, failed: list[ChannelSet]) -> None:
         by_units = defaultdict(list)
-        for each in failed:
+        for each in (each for each in failed if each in self.failed):
             if self.failed[each] != _IN_ORDER and not any(map(each.overlaps, self.passed)):
                 by_units[each.units, each.heads].append(each)
         for members in (each for each in by_units.values() if len(each) > 1):
@@ -112,6 +116,8 @@ class Trials:
                 if self._fault([*self.passed, channels]) is None:
                     self.passed.append(channels)
                     return
+            if fault == _IN_EVAL and channels.divisions:
+                fault = _DIVIDED.format(next(iter(channels.divisions.values())))
             self.failed[channels] = fault
 
     def _fault(self, sets: list[ChannelSet]) -> str | None:
@@ -200,6 +206,22 @@ def _trial_cuts(sets: list[ChannelSet], last_alone: bool) -> Iterator[list[Tenso
         seen[widths] += 1
     for bit in range(max(numbers).bit_length()):
         yield [kept | bool(number >> bit & 1) for kept, number in zip(first, numbers, strict=True)]
+    yield from _lopsided_cuts(sets)
+
+
+def _lopsided_cuts(sets: list[ChannelSet]) -> Iterator[list[Tensor]]:
+    """For sets that are divided, since a random cut may happen to take equally many from every piece.
+
+    Each keeps an odd number of its last units, and of any two, one does so while the other stays whole.
+    """
+    divided = [each for each in sets if each.divisions]
+    for bit in range(len(divided).bit_length()):
+        chosen = {each for number, each in enumerate(divided, 1) if number >> bit & 1}
+        counts = [max(each.units // 3, each.fewest) | 1 if each in chosen else each.units for each in sets]
+        yield [
+            (torch.arange(each.units) >= each.units - count).expand(len(each.parts), -1)
+            for each, count in zip(sets, counts, strict=True)
+        ]
 
 
 def _random_cut(channels: ChannelSet, narrowest: float, generator: torch.Generator) -> Tensor:
