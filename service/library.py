@@ -17,7 +17,7 @@ from torch import nn
 
 from evoprune.pruning.data.arrays import collect
 from evoprune.pruning.export.artifacts import PACKED
-from evoprune.pruning.export.weight_files import Packed
+from evoprune.pruning.export.weight_files import load_file_into
 from evoprune.pruning.job.inputs import Inputs
 from evoprune.pruning.job.pipeline import Finished
 from evoprune.pruning.models.pretrained.huggingface import quiet_transformers
@@ -104,7 +104,7 @@ def prune(
             if isinstance(model, nn.Module) and is_sentence_transformer(model):
                 pruned = load_pruned(copy.deepcopy(model), artifacts / PACKED).eval()
             else:
-                pruned = Packed().load(finished.dense, artifacts)
+                pruned = load_file_into(finished.dense, artifacts / PACKED)
             if isinstance(model, nn.Module):
                 pruned.to(next(model.parameters()).device)
     except BaseException:

@@ -1,7 +1,7 @@
 """What is exported, and the contract of a file format."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -12,9 +12,10 @@ from evoprune.pruning.compression.quantization.decisions import STEPS
 from evoprune.pruning.export.coding import Grid
 from evoprune.pruning.models.checkpoints import State
 from evoprune.pruning.models.loading import DenseModel
+from evoprune.pruning.models.normalised import unfolded
 from evoprune.pruning.models.parallel import cores
 from evoprune.pruning.models.standalone import Stored, fill_model
-from evoprune.pruning.models.tensors import Attributes, resize, tie
+from evoprune.pruning.models.tensors import Attributes, resize
 
 
 class NotExportableError(Exception):
@@ -48,6 +49,19 @@ class CompressedModel:
         dense = self.dense.state
         return {name: list(dense[name].shape) for name in dense if dense[name].shape != self.state[name].shape}
 
+    def with_own_keys(self) -> "CompressedModel":
+        """As files hold it: for the user's model, with its weight_norm and spectral_norm in place."""
+        layers, grids = self.dense.normalised, self.grids and dict(self.grids)
+        if not layers:
+            return self
+        for layer in layers:
+            if grids and (grid := grids.pop(layer.name, None)):
+                weight = self.state[layer.name]
+                in_use = (weight.T if grid.transposed else weight.flatten(1)).any(1)  # The other rows may get a 1.
+                grids[layer.direction] = replace(grid, steps=grid.steps.where(in_use, 1))
+        dense = replace(self.dense.with_state(unfolded(self.dense.state, layers)), normalised=())
+        return replace(self, dense=dense, changed=unfolded(self.state, layers), kept={}, grids=grids)
+
     def build(self) -> nn.Module:
         """A fresh module on the CPU, in eval mode and without gradients."""
         model = self.unfilled()
@@ -59,8 +73,7 @@ class CompressedModel:
 
     def unfilled(self) -> nn.Module:
         """As `build` gives it, but with any values in its state."""
-        model = self.dense.pooled(self.dense.source.build()).cpu()
-        tie(model, self.dense.tied)
+        model = self.dense.unfilled()
         own = model.state_dict()
         resize(model, {name: own[name].new_empty(self.state[name].shape) for name in self.resized}, self.attributes)
         for parameter in model.parameters():

@@ -18,6 +18,7 @@ from evoprune.pruning.export.packing import pack
 from evoprune.pruning.models import standalone
 from evoprune.pruning.models.checkpoints import State
 from evoprune.pruning.models.loading import DenseModel
+from evoprune.pruning.models.normalised import fold, unfolded
 from evoprune.pruning.models.parallel import cores, in_threads
 from evoprune.pruning.models.pretrained.base import Pretrained
 from evoprune.pruning.models.pretrained.huggingface import HuggingFace
@@ -30,6 +31,7 @@ class Packed(Format):
     """packed.safetensors: the weights with their zeros left out. load.py reads it; docs/outputs.md has the format."""
 
     def write(self, model: CompressedModel, folder: Path) -> None:
+        model = model.with_own_keys()
         tensors, stated = _packed(model)
         save_file(tensors, folder / PACKED, stated)
         del tensors  # Reading back needs the room.
@@ -37,12 +39,12 @@ class Packed(Format):
         check_reads_back(model.state, folder / PACKED)
 
     def load(self, dense: DenseModel, folder: Path) -> nn.Module:
-        return load_file_into(dense, folder / PACKED)
+        return fold(load_file_into(dense, folder / PACKED), dense.normalised)
 
 
 def packed_bytes(model: CompressedModel) -> int:
     """The size on disk of what `Packed` writes."""
-    tensors, stated = _packed(model)
+    tensors, stated = _packed(model.with_own_keys())
     # Saving them would copy them. Empty ones show in which order safetensors puts them, and how it names their dtypes.
     header = json.loads(save({name: each.new_empty(0) for name, each in tensors.items()}, stated)[8:])
     end = 0
@@ -107,7 +109,7 @@ def check_reads_back(state: State, path: Path) -> None:
 
 
 def load_file_into(dense: DenseModel, path: Path) -> nn.Module:
-    """A new model, filled by load.py."""
+    """A new model of the user's, filled by load.py."""
     model = dense.pooled(standalone.load_pruned(dense.source.build().cpu(), path, cores()))
     tie(model, dense.tied)
     model.eval()
@@ -174,7 +176,7 @@ class ModelFolder(Format):
         # A config.json that is left would promise what from_pretrained cannot keep.
         shutil.rmtree(path.parent)
         path.parent.mkdir()
-        _write_plain(model, path)
+        _write_plain(model.with_own_keys(), path)
 
     def load(self, dense: DenseModel, folder: Path) -> nn.Module:
         if not isinstance(self.pretrained, HuggingFace) or not is_hugging_face_folder(folder):
@@ -214,15 +216,16 @@ def _write_pretrained(pretrained: HuggingFace, model: CompressedModel, path: Pat
     if pretrained.stock_class is None:
         return False
     try:
-        state, settings = _without_empty_layers(pretrained, model, model.state)
+        own = model.with_own_keys()
+        state, settings = _without_empty_layers(pretrained, model, own.state)
         narrow = bool(model.resized) and pretrained.states_shapes(model.settings | settings, state)
         if not narrow:
-            state, settings = _without_empty_layers(pretrained, model, _padded(model))
+            state, settings = _without_empty_layers(pretrained, model, unfolded(_padded(model), model.dense.normalised))
         pretrained.save(state, model.settings | settings if narrow else settings, path.parent)
         if narrow or settings:  # save_pretrained takes no metadata, and load.py needs it to narrow a dense model.
             entries = {"settings": model.settings, "narrow": narrow} | ({"renumbered": True} if settings else {})
             second = path.with_suffix(".part")  # The tensors map the first file, so it cannot be written over.
-            save_file(load_file(path), second, {"format": "pt"} | metadata(model, **entries))
+            save_file(load_file(path), second, {"format": "pt"} | metadata(own, **entries))
             second.replace(path)
         opened = pretrained.open(path.parent).state_dict()
     except Exception:  # transformers raises many kinds. A full disk will fail the plain file too.

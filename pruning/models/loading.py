@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from functools import reduce
 from pathlib import Path
 from types import ModuleType
@@ -21,6 +22,7 @@ from torch import nn
 from evoprune.pruning.models.architectures import ARCHITECTURES, Shapes
 from evoprune.pruning.models.checkpoints import State, match_checkpoint, read_checkpoint
 from evoprune.pruning.models.named_devices import OnOneDevice
+from evoprune.pruning.models.normalised import Normalised, find_normalised, fold, folded
 from evoprune.pruning.models.parallel import in_threads
 from evoprune.pruning.models.pretrained.base import Pretrained
 from evoprune.pruning.models.pretrained.hub import cached_folder, download
@@ -36,7 +38,7 @@ from evoprune.pruning.models.pretrained.pooling import Pooling
 from evoprune.pruning.models.pretrained.sentence_embedders import SentenceEmbedder
 from evoprune.pruning.models.pretrained.vision import VisionModel
 from evoprune.pruning.models.surroundings import surround
-from evoprune.pruning.models.tensors import overlapping_names, tie, tied_names
+from evoprune.pruning.models.tensors import overlapping_names, tensors_in, tie, tied_names
 from evoprune.pruning.spec.errors import SpecError, describe, listing, suggest
 from evoprune.pruning.spec.files import existing_path, files_under, package_root
 from evoprune.pruning.spec.job import JobSpec
@@ -60,8 +62,8 @@ class LiveModel:
         computed = {
             id(value): value.detach().clone()
             for module in self.model.modules()
-            for value in vars(module).values()
-            if isinstance(value, torch.Tensor) and not value.is_leaf
+            for value in tensors_in(vars(module))
+            if not value.is_leaf
         }
         plain = [each for each in self.model.parameters() if type(each) is nn.Parameter and each.is_cpu]
         try:
@@ -206,6 +208,13 @@ class DenseModel:
     revision: str | None = None  # the hub's commit that it was loaded from
     pooling: Pooling | None = None  # which makes an embedder of what the source builds
     names_a_device: bool = False  # whether its code does, so that it runs only under `OnOneDevice`
+    normalised: tuple[Normalised, ...] = ()  # the layers that `state` and `tied` have as plain weights
+
+    def with_state(self, state: State) -> "DenseModel":
+        """In which untied tensors may have other keys."""
+        groups = {names[0]: names for names in self.tied}
+        aliases = {name for names in self.tied for name in names[1:]}
+        return replace(self, state=state, tied=[groups.get(name, [name]) for name in state if name not in aliases])
 
     def pooled(self, model: nn.Module) -> nn.Module:
         """A fresh model as the job runs it."""
@@ -213,14 +222,19 @@ class DenseModel:
             surround(model, OnOneDevice)
         return self.pooling.attach(model) if self.pooling else model
 
+    def unfilled(self) -> nn.Module:
+        """A fresh model on the CPU with the keys and the ties of `state`, but any values."""
+        model = self.pooled(fold(self.source.build(), self.normalised)).cpu()
+        tie(model, self.tied)
+        return model
+
     def build(self, own: set[str] | None = None) -> nn.Module:
         """A fresh copy for scoring: in eval mode, without gradients.
 
         `own` promises that only those parameters will be written to. A Hugging Face model then shares the others with
         `state`, to save memory. A user's `forward` might write to any parameter, so other models never share.
         """
-        model = self.pooled(self.source.build()).cpu()
-        tie(model, self.tied)
+        model = self.unfilled()
         if own is not None and self.by_keywords:
             for name, parameter in model.named_parameters():
                 if name not in own and parameter.dtype == self.state[name].dtype:
@@ -277,7 +291,19 @@ def load_model(
         raise SpecError(f"{listing(broken)} hold NaN or infinite values. Use an earlier checkpoint.", field="weights")
     pooling = pretrained.pooling if isinstance(pretrained, HuggingFace) else None
     dense = DenseModel(source, state, tied, overlapping, checkpoint, pretrained.keywords, pretrained.revision, pooling)
-    return dense, pretrained
+    return _with_plain_weights(dense, model, spec.exclude), pretrained
+
+
+def _with_plain_weights(dense: DenseModel, model: nn.Module, exclude: list[str]) -> DenseModel:
+    """A wrapper stays if one of its tensors is shared with another layer, or is excluded by its own name."""
+    alone = {names[0] for names in dense.tied if len(names) == 1} - dense.overlapping
+    layers = tuple(
+        layer
+        for layer in find_normalised(model)
+        if all(key in alone and not any(fnmatchcase(key, glob) for glob in exclude) for key in layer.keys)
+    )
+    state = folded(dense.state, layers)
+    return replace(dense.with_state(state), normalised=layers) if layers else dense
 
 
 def _is_finite(tensor: torch.Tensor) -> bool:

@@ -111,7 +111,7 @@ def _unsuitable(model: nn.Module, name: str, inspection: Inspection) -> str | No
     path, _, leaf = name.rpartition(".")
     module = dict(model.named_modules(remove_duplicate=False))[path]
     if "parametrizations" in path.split(".") or (leaf.endswith(("_g", "_v", "_orig")) and module._forward_pre_hooks):
-        return "the layer's weight is computed from it (weight_norm, spectral_norm or a mask); remove that wrapper"
+        return "the layer's weight is computed from it (by a mask, a parametrization or a shared norm); remove that"
     if isinstance(module, NORMS) or "bias" in leaf.split("_"):
         return "it is a bias or the scale of a normalisation"
     if not getattr(module, leaf).is_floating_point():

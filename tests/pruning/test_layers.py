@@ -75,7 +75,7 @@ def test_weights_that_cannot_be_pruned_safely_are_skipped_with_a_reason(mlp, dat
             self.body, self.unused = mlp, nn.Linear(5, 5)
             self.there, self.back = nn.Linear(12, 3), nn.Linear(3, 12)
             self.back.weight = nn.Parameter(self.there.weight.T)
-            nn.utils.parametrizations.weight_norm(self.body[4])
+            parametrizations.orthogonal(self.body[4])
 
         def forward(self, x):
             return {"logits": self.body(x + 0.01 * self.back(self.there(x)))}
@@ -84,7 +84,7 @@ def test_weights_that_cannot_be_pruned_safely_are_skipped_with_a_reason(mlp, dat
     assert names == ["body.0.weight", "body.2.weight"]
     assert "did not use it" in reasons["unused.weight"]
     assert "shares memory" in reasons["back.weight"]
-    assert "weight_norm" in reasons["body.4.parametrizations.weight.original1"]
+    assert "computed from it" in reasons["body.4.parametrizations.weight.original"]
 
 
 def test_finding_nothing_to_prune_is_an_error(mlp, data):
@@ -126,7 +126,7 @@ def test_every_kind_of_layer_reloads(tmp_path):
 )
 def test_the_report_counts_the_macs_of_a_layer_that_is_not_pruned(mlp, data, wrap, structure):
     wrap(mlp[0])
-    result = halved(mlp, data, structure=structure)
+    result = halved(mlp, data, structure=structure, exclude="0.*")
     width, size = result.model[2].out_features, result.report["size"]
     assert size["dense"]["macs"] == 12 * 48 + 48 * 24 + 24 * 4
     assert size["pruned"]["macs"] == 12 * 48 + 48 * width + width * 4
@@ -236,11 +236,3 @@ def test_zeros_stay_zeros_when_our_output_is_pruned_again(start, mlp, data, meth
     for before, after in zip(first[::2], second[::2], strict=True):
         assert not after.weight[before.weight == 0].any()
     assert sum(layer.weight.count_nonzero() for layer in second[::2]) == left // 2
-
-
-@pytest.mark.parametrize("wrap", [parametrizations.weight_norm, parametrizations.spectral_norm, nn.utils.spectral_norm])
-def test_a_normalised_layer_is_skipped_with_its_reason(start, wrap, data):
-    model = trained(lambda: nn.Sequential(wrap(nn.Linear(12, 32)), nn.ReLU(), nn.Linear(32, 4)), *data, steps=20)
-    job = start(model, data)
-    assert job.space.names == ["2.weight"] and job.checkpoint(0.5).sound
-    assert all("computed from it" in each for each in job.compression.skipped.values()) and job.compression.skipped

@@ -206,7 +206,7 @@ class FixedSize(nn.Linear):
         (lambda: FixedSize(512, 4), "failed in training mode"),
         (nn.Identity, "in training mode they are outputs of the model"),
         (lambda: nn.Sequential(nn.LayerNorm([8, 8, 8]), shapes.head(8)), "all at once"),
-        (lambda: nn.utils.parametrizations.weight_norm(nn.Conv2d(8, 4, 1)), "in training mode they pass through"),
+        (lambda: nn.utils.parametrizations.orthogonal(nn.Conv2d(8, 4, 1)), "in training mode they pass through"),
     ],
 )
 def test_channels_stay_where_training_needs_them_all(build_head, reason):
