@@ -60,6 +60,8 @@ def read_examples(value: Any, field: str, parameters: Parameters = Parameters())
     from_file = isinstance(value, str | os.PathLike)
     source = f"{field} '{value}'" if from_file else field
     arrays = _read_file(existing_file(value, field), field, parameters) if from_file else collect(value, field)
+    if from_file and any(name.endswith(".weight") for name in arrays):
+        raise SpecError(f"{source} holds a model's weights ({listing(list(arrays), 2)}), not examples. {_HOW_TO_SAVE}")
     arrays = _by_parameter(arrays, parameters)
     present = {_key(name) for name in arrays}
     target = next((name for name in TARGET_NAMES if name in present), None)
@@ -166,7 +168,7 @@ def _read_file(path: Path, field: str, parameters: Parameters) -> Mapping[str, A
 def _read_npz(path: Path, source: str, parameters: Parameters) -> Mapping[str, Any]:
     with path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
         if any(name.endswith("/data.pkl") for name in archive.files):
-            raise SpecError(f"{source} is a torch file. {_HOW_TO_SAVE}")
+            raise SpecError(f"{source} is a torch file, as a model's weights are. {_HOW_TO_SAVE}")
         if "[Content_Types].xml" in archive.files:
             raise SpecError(f"{source} is a spreadsheet. Save it as CSV.")
         has_x = "x" in map(_key, archive.files)

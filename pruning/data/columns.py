@@ -41,7 +41,7 @@ def list_in(cell: str) -> list[str] | None:
     return [str(each).strip() for each in found] if is_flat else None
 
 
-def find_column(table: Table, name: str, field: str) -> str:
+def find_column(table: Table, name: str, field: str | None = None) -> str:
     """The column of that name, ignoring case and punctuation unless one matches exactly."""
     if name in table.columns:
         return name
@@ -97,7 +97,7 @@ def feature_columns(table: Table, labels: list[str]) -> list[str]:
 
 def features(table: Table, names: list[str]) -> Tensor:
     """[rows, columns]"""
-    columns = [_numbers(table, find_column(table, name, "data")) for name in names]
+    columns = [_numbers(table, find_column(table, name)) for name in names]
     return torch.tensor(columns, dtype=torch.float64).T.contiguous()
 
 
@@ -115,7 +115,8 @@ def _numbers(table: Table, name: str) -> list[float | None]:
         row = values.index(None)
         raise SpecError(
             f"{table.source}: '{name}' is '{cells[row][:40]}' in line {table.lines[row]}, which is no number. "
-            "A model without a tokenizer takes only columns of plain numbers, and the labels."
+            "A model without a tokenizer takes only numbers: mend that cell, or name the columns that it takes as "
+            "input_columns."
         )
     with_commas = [cell for cell in cells if "," in cell]
     if with_commas and all(re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", cell) for cell in with_commas):

@@ -12,7 +12,7 @@ from PIL import Image, UnidentifiedImageError
 from torch import Tensor, nn
 
 from evoprune.pruning.data.examples import Batch, Collator, Examples, Rows
-from evoprune.pruning.spec.errors import SpecError, listing
+from evoprune.pruning.spec.errors import SpecError, about, listing
 from evoprune.pruning.spec.files import files_under, is_hidden
 from evoprune.pruning.spec.job import JobSpec
 
@@ -54,19 +54,22 @@ class ImageCollator(Collator):
     folder: Path
     names: tuple[str, ...]
     transform: Transform
+    field: str  # of the spec. Files are decoded long after it was read.
     flat: bool = False  # for a model that takes an image as one vector
 
     def batch(self, examples: Examples, rows: Rows) -> Batch:
         files = (self.names[index] for index in examples.x[rows].tolist())
-        x = torch.stack([decoded(self.folder, name, self.transform, examples.source) for name in files])
+        with about(self.field):
+            x = torch.stack([decoded(self.folder, name, self.transform, examples.source) for name in files])
         return replace(super().batch(examples, rows), x=x.flatten(1) if self.flat else x)
 
     def check(self, examples: Examples) -> None:
         """Raises SpecError for a file that does not decode."""
         # Ours also checks the size. A model's own takes any size, and is slow.
         use = self.transform if isinstance(self.transform, DefaultTransform) else Image.Image.tobytes
-        for index in examples.x.tolist():
-            decoded(self.folder, self.names[index], use, examples.source)
+        with about(self.field):
+            for index in examples.x.tolist():
+                decoded(self.folder, self.names[index], use, examples.source)
 
     def identity(self, examples: Examples, row: int) -> bytes:
         return (self.folder / self.names[int(examples.x[row])]).read_bytes()
@@ -93,7 +96,10 @@ def choose_transform(spec: JobSpec, model: nn.Module, own: Transform | None, fir
     if own is not None and not (spec.image_size or spec.mean or spec.std):
         return own
     if own is not None and not (spec.image_size and spec.mean and spec.std):
-        raise SpecError("image_size, mean and std replace the model's own preprocessing. Give all three, or none.")
+        raise SpecError(
+            "image_size, mean and std replace the model's own preprocessing. Give all three, or none.",
+            field=next(name for name in ("image_size", "mean", "std") if not getattr(spec, name)),
+        )
     mode, (width, height) = decoded(first.parent, first.name, attrgetter("mode", "size"), source)
     channels = next((each.in_channels for each in model.modules() if isinstance(each, nn.Conv2d)), None)
     channels = channels or (1 if mode in ("1", "L", "LA", "I", "I;16") else 3)

@@ -32,8 +32,9 @@ def _label_column(context: ReadingContext, table: Table, taken: list[str], field
     required = field != "train" and bool(spec.labelled_budgets)
     if known and field != "data" and not required and not column_named(table, [known]):
         return None
-    # Beside text, any other column might pass for labels. Among numbers, one has to be left out.
-    is_in_doubt = bool(taken) and spec.is_label_free and not column_named(table, LABEL_NAMES)
+    # Beside text or named inputs, any other column might pass for labels. Among numbers, one has to be left out.
+    does_without = spec.is_label_free or (bool(spec.input_columns) and not spec.labelled_budgets)
+    is_in_doubt = bool(taken) and does_without and not column_named(table, LABEL_NAMES)
     if not known and (field == "train" or is_in_doubt):
         return None
     name = label_column(table, known, taken, required or (field == "data" and not taken))

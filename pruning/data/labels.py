@@ -90,7 +90,8 @@ def class_map(given: list[str], own: list[str] | None, labels: set[str], count: 
         return ClassMap(distinct, "the labels in alphabetical order", numbers=False)
     raise SpecError(
         f"The data has {len(distinct)} classes ({listing(distinct)}) and the model {count}, with no names to match "
-        "them by. Give all its classes, in the order of its outputs, as classes."
+        "them by. Give all its classes, in the order of its outputs, as classes.",
+        field="classes",
     )
 
 

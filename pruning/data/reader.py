@@ -16,8 +16,11 @@ from evoprune.pruning.data.shapes import takes_columns, with_y_as_input
 from evoprune.pruning.data.tables import LABEL_NAMES, Table
 from evoprune.pruning.data.text_reader import TextReader
 from evoprune.pruning.data.words import read_parallel
+from evoprune.pruning.spec.errors import about
 from evoprune.pruning.spec.files import files_under
 from evoprune.pruning.spec.job import JobSpec
+
+_COLUMN_FIELDS = ("text_column", "input_columns", "label_column")
 
 
 class DataInputs(Protocol):
@@ -46,6 +49,10 @@ class Reader:
         self.text = TextReader(context)
 
     def read(self, field: str) -> RawDataset:
+        with about(field, instead_of=() if field == "data" else _COLUMN_FIELDS):  # Those have fitted `data`.
+            return self._read(field)
+
+    def _read(self, field: str) -> RawDataset:
         parameters = Parameters.of(self._context.model)
         if field in self._inputs.data:
             examples = read_examples(self._inputs.data[field], field, parameters)
@@ -72,8 +79,11 @@ class Reader:
         return self._numbers(self._context.table(path, source), field)
 
     def _numbers(self, table: Table, field: str) -> RawDataset:
-        taken, labels = ([], None) if self._is_all_features(table) else find_labels(self._context, table, [], field)
-        self._features = self._features or columns.feature_columns(table, taken)
+        named = [columns.find_column(table, name, "input_columns") for name in self._spec.input_columns]
+        has_no_labels = not named and self._is_all_features(table)
+        taken, labels = ([], None) if has_no_labels else find_labels(self._context, table, named, field)
+        self._features = self._features or named or columns.feature_columns(table, taken)
+        self._context.settled["input_columns"] = self._features
         return RawDataset(Examples(columns.features(table, self._features), None, table.source), labels)
 
     def _is_all_features(self, table: Table) -> bool:
@@ -103,7 +113,7 @@ class Reader:
                 )
             self._transform = choose_transform(spec, context.model, own, folder / names[0], source)
             context.settled |= {"image_size": spec.image_size, "mean": spec.mean, "std": spec.std}
-        collator, y = ImageCollator(folder.absolute(), tuple(names), self._transform), None
+        collator, y = ImageCollator(folder.absolute(), tuple(names), self._transform, field), None
         if masks and (field != "train" or spec.epochs):
             y = read_masks(collator, masks, None if spec.image_size else context.pretrained.mask_transform(), source)
         return RawDataset(Examples(torch.arange(len(names)), y, source, collator=collator), labels, classes)

@@ -14,7 +14,7 @@ from evoprune.pruning.data.shapes import embedding_sizes
 from evoprune.pruning.data.text import Seq2SeqCollator, TextCollator, padded
 from evoprune.pruning.models.inspection import mixes_rows
 from evoprune.pruning.models.outputs import Convention, Tokens, forward
-from evoprune.pruning.spec.errors import SpecError, describe
+from evoprune.pruning.spec.errors import SpecError, about, describe
 from evoprune.pruning.spec.files import existing_file, text_lines
 from evoprune.pruning.spec.job import DATA_FIELDS, JobSpec
 
@@ -67,6 +67,7 @@ class Vocabulary:
     source: str
 
     @classmethod
+    @about("vocabulary")
     def read(cls, text: str, encoding: str) -> Self:
         """One token a line. A count after each, as some tools write, is ignored."""
         file = read_lines(text, "vocabulary", encoding)
@@ -137,29 +138,34 @@ def read_text(spec: JobSpec, model: nn.Module, notes: list[str]) -> dict[str, Ex
     texts: dict[str, Sides] = {}
     for field in DATA_FIELDS:
         paths = spec.paths(field)
-        if len(paths) == 2:
-            texts[field] = read_parallel(paths, field, spec.encoding)
-        elif paths:
-            texts[field] = (read_lines(paths[0], field, spec.encoding),)
+        with about(field):
+            if len(paths) == 2:
+                texts[field] = read_parallel(paths, field, spec.encoding)
+            elif paths:
+                texts[field] = (read_lines(paths[0], field, spec.encoding),)
     vocabularies = _vocabularies(spec, texts)
     convention = _find_convention(model, vocabularies, texts["data"][0].source)
+    examples = {}
+    for field, sides in texts.items():
+        with about(field):
+            examples[field] = _encoded(sides, vocabularies, convention, spec.window or DEFAULT_WINDOW, notes)
+    return examples
+
+
+def _encoded(
+    sides: Sides, vocabularies: list[Vocabulary], convention: Convention, window: int, notes: list[str]
+) -> Examples:
     if len(vocabularies) == 1:
-        collator = TextCollator(vocabularies[0].end, convention)
-        streams = {field: chain(*vocabularies[0].encode(lines, notes)) for field, (lines,) in texts.items()}
-        window = spec.window or DEFAULT_WINDOW
-        return {field: collator.cut(list(ids), window, texts[field][0].source) for field, ids in streams.items()}
-    source_words, target_words = vocabularies
-    pairs = Seq2SeqCollator(target_words.start, target_words.end, target_words.words, convention)
-    return {
-        field: Examples(
-            _sentences(source, source_words, notes),
-            _sentences(target, target_words, notes),
-            source.source,
-            collator=pairs,
-            references=tuple(" ".join(line) for line in target.words),
-        )
-        for field, (source, target) in texts.items()
-    }
+        ids = chain(*vocabularies[0].encode(sides[0], notes))
+        return TextCollator(vocabularies[0].end, convention).cut(list(ids), window, sides[0].source)
+    (source, target), (source_words, target_words) = sides, vocabularies
+    return Examples(
+        _sentences(source, source_words, notes),
+        _sentences(target, target_words, notes),
+        source.source,
+        collator=Seq2SeqCollator(target_words.start, target_words.end, target_words.words, convention),
+        references=tuple(" ".join(line) for line in target.words),
+    )
 
 
 def _vocabularies(spec: JobSpec, texts: dict[str, Sides]) -> list[Vocabulary]:
@@ -171,7 +177,8 @@ def _vocabularies(spec: JobSpec, texts: dict[str, Sides]) -> list[Vocabulary]:
     if "train" not in texts:
         raise SpecError(
             f"{texts['data'][0].source} is text, which needs the model's vocabulary. Give that as vocabulary, one "
-            "token a line, or give the training text as train to rebuild it from."
+            "token a line, or give the training text as train to rebuild it from.",
+            field="vocabulary",
         )
     return [Vocabulary.rebuilt(side) for side in texts["train"]]
 
@@ -240,5 +247,6 @@ def _check_source_ids(model: nn.Module, x: Tokens, vocabulary: Vocabulary) -> No
 def _mismatch(vocabulary: Vocabulary, fact: str) -> SpecError:
     return SpecError(
         f"{vocabulary.source} has {len(vocabulary):,} tokens, but the model's {fact}. Give the vocabulary that it was "
-        "trained with, one token a line; for parallel text, the source's and then the target's."
+        "trained with, one token a line; for parallel text, the source's and then the target's.",
+        field="vocabulary",
     )

@@ -57,6 +57,7 @@ class Onnx(Format):
     sample: ModelInput
     others: OtherOutputs  # those that are checked. The graph has the ignored ones too, since callers may read them.
     ways: tuple[Way, ...] = PLAIN_WAYS
+    fallback: str | None = None  # why torch.export did not do, where the older exporter took its place
 
     def write(self, model: CompressedModel, folder: Path) -> None:
         self.first_that_works(model, folder)
@@ -79,7 +80,9 @@ class Onnx(Format):
                     export = _by_tracing if way == "tracing" else partial(_by_export, way=way)
                     export(flat, folder / ONNX)
                     self._check(module, self.load(model.dense, folder), _rows(sample, 5), open_axes)
-                return replace(self, ways=ways[ways.index(way) :])
+                fell_back = way == "tracing" != ways[0] and faults
+                fallback = describe(faults[0].__cause__ or faults[0]) if fell_back else self.fallback
+                return replace(self, ways=ways[ways.index(way) :], fallback=fallback)
             except _NoAttentionError:
                 continue
             except Exception as error:  # The exporters raise many kinds.
@@ -89,6 +92,16 @@ class Onnx(Format):
         if _is_scripted(module):
             cause += "; only the older exporter takes TorchScript, so try the model unscripted"
         raise NotExportableError(cause)
+
+    @property
+    def warnings(self) -> list[str]:
+        if not self.fallback:
+            return []
+        return [
+            f"ONNX was written by torch's older, tracing exporter, since the newer one failed ({self.fallback}). "
+            "It keeps only the branches that the traced rows took. If the cause is no code of the model's, upgrade "
+            "onnxscript."
+        ]
 
     def load(self, dense: DenseModel, folder: Path, threads: int = 1) -> OnnxModel:
         return OnnxModel(folder / ONNX, dense, threads)

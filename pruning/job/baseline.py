@@ -1,6 +1,7 @@
 """Scoring the dense model on the search data, and speaking up where a result would mean little or nothing."""
 
 import math
+import time
 from functools import partial
 
 import torch
@@ -12,9 +13,11 @@ from evoprune.pruning.runtime.pool import Pool
 from evoprune.pruning.runtime.replica import Replica
 from evoprune.pruning.runtime.scoring import score
 from evoprune.pruning.runtime.workload import Split, Workload
-from evoprune.pruning.spec.errors import SpecError
+from evoprune.pruning.spec.errors import SpecError, about
 from evoprune.pruning.spec.job import JobSpec
 from evoprune.pruning.spec.metrics import AGREEMENT, ENTITY_AGREEMENT, KL, MASK_AGREEMENT, OWN_SCORE, USUAL_ANSWER
+from evoprune.pruning.spec.quantities import Budget, parse_duration
+from evoprune.pruning.spec.references import parse_model
 from evoprune.pruning.tasks.budgets import ESTIMATE, BudgetCheck, tightest_budget
 from evoprune.pruning.tasks.scores import Scores
 
@@ -22,13 +25,25 @@ from evoprune.pruning.tasks.scores import Scores
 # So under about this many times the tightest budget, the bound's margin takes more than half of a budget.
 _ROOMY = 10
 _NEXT_TO_NONE = 1e-3
+# To test a checkpoint or two and score the files, and to start up, write and time them.
+_LEAST_PASSES, _FIXED_SECONDS = 10, 5
+# Of the targets' variance: errors of a thousandth of their spread, as from half precision, and of a tenth.
+NOISE_SHARE, USUAL_SHARE = 1e-6, 0.01
 _RARE = 4  # Answers that are within this many budgets of agreement can lose a quarter of their kind.
 
 
-def score_baseline(spec: JobSpec, workload: Workload, pool: Pool[Member]) -> tuple[Scores, Scores]:
-    """The dense model's scores on the search data and on its validation rows. Raises SpecError if it is broken."""
-    examples = workload.splits["search"]
+@about("data")
+def score_baseline(
+    spec: JobSpec, workload: Workload, pool: Pool[Member], search_rows: int | None = None
+) -> tuple[Scores, Scores]:
+    """The dense model's scores on the search data and on its validation rows. Raises SpecError if it is broken.
+
+    `search_rows` is their number in the job, where the workload has only a sample of them.
+    """
+    examples, began = workload.splits["search"], time.perf_counter()
     examined = pool.run([partial(_examine, split, True) for split in dict.fromkeys(("search", workload.validation))])
+    rows = (search_rows or len(examples)) + len(workload.splits["holdout"])
+    pool.warnings += _too_little_time(spec, rows * (time.perf_counter() - began) / len(examples))
     (search, guessing), (validation, _) = examined[0], examined[-1]
     for name, value in workload.values(search).items():
         if not math.isfinite(value):
@@ -43,9 +58,29 @@ def score_baseline(spec: JobSpec, workload: Workload, pool: Pool[Member]) -> tup
             causes = "that the vocabulary is in the order of training, and that the text is tokenised as then"
         raise SpecError(
             f"The dense model scores near chance on {examples.source}: {guessing}. Every candidate would pass. Check "
-            f"that the model has its trained weights, {causes}."
+            f"that the model has its trained weights, {causes}.",
+            field="weights" if spec.weights or parse_model(spec.model).is_code else "data",
         )
     return search, validation
+
+
+def _too_little_time(spec: JobSpec, pass_seconds: float) -> list[str]:
+    least_seconds = _FIXED_SECONDS + _LEAST_PASSES * pass_seconds
+    if not spec.time_limit or parse_duration(spec.time_limit) >= least_seconds:
+        return []
+    least = f"{math.ceil(least_seconds)}s" if least_seconds < 120 else f"{math.ceil(least_seconds / 60)}m"
+    return [
+        f"The time_limit of {spec.time_limit} will be overrun: a job must start up and make about {_LEAST_PASSES} "
+        f"passes over the data, of {pass_seconds:.2g} s each here. Give at least {least}, or a smaller max_examples."
+    ]
+
+
+def in_place_of_noise(workload: Workload, dense: Scores, metric: str, share: float) -> Budget | None:
+    """If the dense model's error is only rounding, a budget of that share of what a constant answer loses."""
+    constant = _constant_answer(workload) if metric in ("mse", "loss") else None
+    if constant is None or not dense.mean("loss") < NOISE_SHARE * constant.mean("loss"):
+        return None
+    return Budget(metric, float(f"{share * constant.mean('loss'):.2g}"), "abs")
 
 
 def resolving_confidence(spec: JobSpec) -> float:
@@ -58,6 +93,12 @@ def budget_warnings(spec: JobSpec, workload: Workload, dense: Scores) -> list[st
     rows, warnings = workload.splits["holdout"].units, []
     holds_a_bound = spec.confidence > ESTIMATE
     for budget in spec.budgets:
+        if budget.unit == "%" and (absolute := in_place_of_noise(workload, dense, budget.metric, USUAL_SHARE)):
+            warnings.append(
+                f"The dense model's {budget.metric} is only rounding noise, so hardly any candidate meets {budget}. "
+                f"Give an absolute budget, such as {absolute}."
+            )
+            continue
         tightest = tightest_budget(budget, workload.metrics[budget.metric], dense, rows, resolving_confidence(spec))
         remedy = "Give a wider budget."
         if budget.amount:  # The tightest budget falls in proportion to the rows.

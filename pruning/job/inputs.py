@@ -17,7 +17,7 @@ from evoprune.pruning.models.parallel import in_threads
 from evoprune.pruning.models.tensors import as_bytes
 from evoprune.pruning.search.given import GivenRates
 from evoprune.pruning.spec.coercion import read_rates
-from evoprune.pruning.spec.errors import SpecError
+from evoprune.pruning.spec.errors import SpecError, about
 from evoprune.pruning.spec.files import InputLimits, Unpacker, existing_path, files_under, sha256_of
 from evoprune.pruning.spec.job import JobSpec
 from evoprune.pruning.spec.metrics import F1, MACRO_F1
@@ -43,7 +43,8 @@ class Inputs:
         """The SHA-256 of each input, by field: of its file, or of a live object's tensors."""
         hashes = {} if self.model is None else {"model": _hash_tensors(self.model.state_dict().values())}
         for name, value in self.data.items():
-            examples = read_examples(value, name, Parameters.of(self.model) if self.model is not None else Parameters())
+            with about(name):
+                examples = read_examples(value, name, Parameters() if self.model is None else Parameters.of(self.model))
             x = examples.collator.arrays.values() if isinstance(examples.collator, NamedInputCollator) else [examples.x]
             hashes[name] = _hash_tensors([*x, examples.y])
         for name, text in self.spec.files(model=self.model is None).items():

@@ -102,28 +102,29 @@ def deliver_onnx(
     return figures
 
 
-def _write_onnx(checkpoint: Path | None, folder: Path, member: Member) -> Onnx | OnnxInt8 | str:
+def _write_onnx(checkpoint: Path | None, folder: Path, member: Member) -> Onnx | str:
+    """The format, or why it cannot hold the model."""
     model = compressed_model(member.workload.dense, member.compression, load_file(checkpoint) if checkpoint else {})
-    return _written(Onnx(latency_batch(member.data).to(_CPU), member.workload.divergence.axes), model, folder)
+    exporter = Onnx(latency_batch(member.data).to(_CPU), member.workload.divergence.axes)
+    folder.mkdir(exist_ok=True)
+    try:
+        member.worker.warnings.extend(exporter.first_that_works(model, folder).warnings)
+    except NotExportableError as error:
+        return str(error)
+    return exporter
 
 
 def calibration_batches(member: Member) -> list[ModelInput]:
     return [batch.x.to(_CPU) for batch in islice(member.data.batches("calibration"), _INT8_CALIBRATION_BATCHES)]
 
 
-def write_int8(source: Path, folder: Path, file_name: str, member: Member) -> Onnx | OnnxInt8 | str:
+def write_int8(source: Path, folder: Path, file_name: str, member: Member) -> OnnxInt8 | str:
     weights, workload = member.compression.layers, member.workload
     convolutional = sum(each.macs for each in weights if len(each.shape) > 2) > sum(each.macs for each in weights) / 2
     kind = OnnxInt8(source, calibration_batches(member), convolutional, workload.divergence.axes, file_name)
-    written = _written(kind, CompressedModel(workload.dense), folder)
-    return written if isinstance(written, str) else replace(kind, calibration=[])  # They need not travel back.
-
-
-def _written(kind: Onnx | OnnxInt8, model: CompressedModel, folder: Path) -> Onnx | OnnxInt8 | str:
-    """The format, or why it cannot hold the model."""
     folder.mkdir(exist_ok=True)
     try:
-        kind.write(model, folder)
+        kind.write(CompressedModel(workload.dense), folder)
     except NotExportableError as error:
         return str(error)
-    return kind
+    return replace(kind, calibration=[])  # They need not travel back.

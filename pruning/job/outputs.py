@@ -67,7 +67,7 @@ def fit_outputs(spec: JobSpec, model: nn.Module, task: Task, batches: list[Batch
 def _checked_error(shown: str, outputs: list[Tensor], masks: list[Tensor], time_axis: int) -> Divergence:
     error = fitted_error(outputs, masks, time_axis)
     if any(error.per_row(each, (each,), mask).isnan().any() for each, mask in zip_longest(outputs, masks)):
-        raise SpecError(f"The dense model's {shown} is NaN. Mend it, or name it in ignore_outputs.")
+        raise SpecError(f"The dense model's {shown} is NaN. Mend it, or name it in ignore_outputs.", field="model")
     return error
 
 

@@ -31,7 +31,7 @@ from evoprune.pruning.runtime.snapshots import Hardware, Snapshot
 from evoprune.pruning.runtime.timing import using_threads
 from evoprune.pruning.runtime.workload import Split, Workload
 from evoprune.pruning.search.space import Space
-from evoprune.pruning.spec.errors import SpecError, describe, is_out_of_memory
+from evoprune.pruning.spec.errors import SpecError, about, describe, is_out_of_memory
 from evoprune.pruning.spec.job import LEAST_POPULATION, JobSpec
 from evoprune.pruning.spec.metrics import OUTPUT_ERROR, OWN_SCORE, RECALL, depth, family
 from evoprune.pruning.tasks.base import Task
@@ -92,7 +92,8 @@ def _prepare(inputs: Inputs, hardware: Hardware, earlier: Snapshot | None, devic
             "'score' is your own function's, which only evoprune.prune(score=...) can be given.", field="budget"
         )
     for module in ONNX_MODULES if spec.export or spec.runtime == "onnx" else ():
-        onnx_module(module)
+        with about("export" if spec.export else "runtime"):
+            onnx_module(module)
     dense, pretrained = load_model(spec, inputs.model, inputs.open, earlier.revision)
     inputs.limits.check_model(sum(dense.state[names[0]].nbytes for names in dense.tied))
     model = dense.build(own=set())
@@ -115,7 +116,10 @@ def _prepare(inputs: Inputs, hardware: Hardware, earlier: Snapshot | None, devic
     if may_end_in_relu and task.name == "regression" and has_labels:
         warnings += _final_relu(inspection.outputs, divided.search.targets)
     inspected = InspectedModel(spec, dense, model, inspection, pretrained.spared(model), sample, warnings)
-    with using_threads(threads):  # Its trials allow for rounding, so the order of their sums does not matter.
+    with (
+        about("structure"),
+        using_threads(threads),
+    ):  # Its trials allow for rounding, so the order of their sums does not matter.
         compression = Compression.plan(inspected, spec.structures)
 
     macs, prunable = sum(inspection.macs.values()), sum(weight.size for weight in compression.weights)
@@ -196,6 +200,7 @@ def _prepare(inputs: Inputs, hardware: Hardware, earlier: Snapshot | None, devic
     return PreparedJob(spec, workload, compression, pretrained, facts, cost, settled, warnings)
 
 
+@about("data")
 def _inspect(model: nn.Module, sample: Examples, well_behaved: bool, warnings: list[str]) -> Inspection:
     def first(rows: int) -> Examples:
         return sample.take(range(min(rows, len(sample))))

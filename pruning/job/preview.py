@@ -8,7 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from evoprune.pruning.compression.member import Member, MemberSetup
-from evoprune.pruning.job.baseline import budget_warnings, resolving_confidence, score_baseline
+from evoprune.pruning.job.baseline import (
+    NOISE_SHARE,
+    USUAL_SHARE,
+    budget_warnings,
+    in_place_of_noise,
+    resolving_confidence,
+    score_baseline,
+)
 from evoprune.pruning.job.inputs import Inputs
 from evoprune.pruning.job.preparation import PreparedJob, hardware_of, prepare_job
 from evoprune.pruning.job.splits import capped
@@ -19,7 +26,7 @@ from evoprune.pruning.runtime.scoring import score
 from evoprune.pruning.search.narrowing_round import Pass
 from evoprune.pruning.spec.job import LEAST_POPULATION
 from evoprune.pruning.spec.metrics import is_metric
-from evoprune.pruning.spec.quantities import EFFORTS, Budget, parse_duration
+from evoprune.pruning.spec.quantities import EFFORTS, Budget, parse_budget, parse_duration
 from evoprune.pruning.tasks.budgets import tightest_budget
 from evoprune.pruning.tasks.inference import suggested_budget
 
@@ -38,7 +45,7 @@ def preview_job(inputs: Inputs, devices: list[str]) -> dict[str, Any]:
         workload.splits["search"] = sample
         pool = InProcessPool[Member](devices[0], Path(scratch))
         pool.load(MemberSetup(workload, compression), 1, len(compression.decisions))
-        dense, _ = score_baseline(spec, workload, pool)
+        dense, _ = score_baseline(spec, workload, pool, len(splits["search"]))
         began = time.perf_counter()
         pool.run([lambda member: score(member.teacher, member.teacher, "probe")])
         seconds_per_row = (time.perf_counter() - began) / len(splits["probe"])
@@ -49,9 +56,10 @@ def preview_job(inputs: Inputs, devices: list[str]) -> dict[str, Any]:
         if metric.label_free and metric.spread is None:  # A distance has no least step.
             continue
         budget = Budget(name, 1, "pt" if metric.point == 0.01 or metric.stand_in else "%")
-        tightest.append(
-            str(tightest_budget(budget, metric, dense, splits["holdout"].units, resolving_confidence(spec)))
-        )
+        budget = tightest_budget(budget, metric, dense, splits["holdout"].units, resolving_confidence(spec))
+        tightest.append(str(in_place_of_noise(workload, dense, name, NOISE_SHARE) or budget))
+    suggested = suggested_budget(workload.task, splits["search"].y is not None)
+    absolute = in_place_of_noise(workload, dense, parse_budget(suggested).metric, USUAL_SHARE)
     classes = job.facts.classes
     examples = {"guide" if name == "validation" else name: len(each) for name, each in splits.items()}
     preview = {
@@ -66,7 +74,7 @@ def preview_job(inputs: Inputs, devices: list[str]) -> dict[str, Any]:
         "prunable_parameters": sum(weight.size for weight in compression.weights),
         "skipped": [{"name": name, "reason": reason} for name, reason in compression.skipped.items()],
         "tightest_budgets": tightest,
-        "suggested_budget": suggested_budget(workload.task, splits["search"].y is not None),
+        "suggested_budget": str(absolute or suggested),
         "estimate": {
             "seconds": round(_seconds(job, seconds_per_row, len(devices))),
             "bytes_per_process": round(_bytes(job)),

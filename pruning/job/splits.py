@@ -18,7 +18,7 @@ from evoprune.pruning.data.images import ImageCollator
 from evoprune.pruning.data.text import TextCollator
 from evoprune.pruning.runtime.plan import Plan
 from evoprune.pruning.runtime.workload import Split
-from evoprune.pruning.spec.errors import SpecError
+from evoprune.pruning.spec.errors import SpecError, about
 from evoprune.pruning.spec.job import JobSpec
 from evoprune.pruning.tasks.base import Task
 
@@ -34,6 +34,7 @@ class DividedData:
     held: set[bytes]  # the held-out rows' fingerprints; none for running text, which is compared by lines
 
 
+@about("data")
 def split_data(sets: dict[str, Examples], task: Task, share: float, seed: int, warnings: list[str]) -> DividedData:
     """The search gets that share of `data`, or all of it if the user has given held-out data."""
     data = sets["data"]
@@ -43,12 +44,16 @@ def split_data(sets: dict[str, Examples], task: Task, share: float, seed: int, w
     holdout = sets["holdout"]
     if isinstance(data.collator, TextCollator):
         if _shared_text(data, holdout) > 0.9:
-            raise SpecError(f"{data.source} has the same text as holdout. Give different text, or drop holdout.")
+            raise SpecError(
+                f"{data.source} has the same text as holdout. Give different text, or drop holdout.", field="holdout"
+            )
         return DividedData(without_held_out_lines(data, holdout, warnings), holdout, set())
     held = set(fingerprints(holdout))
     rows = [row for row, mark in enumerate(fingerprints(data)) if mark not in held]
     if len(rows) < LEAST_ROWS:
-        raise SpecError(f"{data.source} has the same examples as holdout. Give different data, or drop holdout.")
+        raise SpecError(
+            f"{data.source} has the same examples as holdout. Give different data, or drop holdout.", field="holdout"
+        )
     if len(rows) < len(data):
         warnings.append(f"{len(data) - len(rows)} rows of data also occur in holdout, and were left out of the search.")
     return DividedData(data.take(rows), holdout, held)
@@ -86,7 +91,8 @@ def assign_rows(
         "search": search,
         "holdout": capped(divided.holdout, most_holdout, task, spec.seed)[0],
     }
-    train = without_held_out_lines(sets["train"], divided.holdout, warnings) if "train" in sets else None
+    with about("train"):
+        train = without_held_out_lines(sets["train"], divided.holdout, warnings) if "train" in sets else None
     source = spare if train is None and len(spare) >= min(plan.calibration_rows, len(search)) else train
     splits |= calibration_splits(search, source, divided.held, plan, spec.seed, warnings)
     if train is not None and spec.epochs:
@@ -124,6 +130,7 @@ def capped(examples: Examples, most: int, task: Task, seed: int) -> tuple[Exampl
     return examples.take(order[:most]), examples.take(order[most:])
 
 
+@about("train")
 def calibration_splits(
     search: Examples, train: Examples | None, held: set[bytes], plan: Plan, seed: int, warnings: list[str]
 ) -> dict[Split, Examples]:
@@ -191,6 +198,7 @@ def _shared_text(examples: Examples, other: Examples) -> float:
     return 1 - float((left.targets != PADDING).sum() / (examples.targets != PADDING).sum())
 
 
+@about("train")
 def training_rows(train: Examples, search: Examples, held: set[bytes], warnings: list[str]) -> Examples:
     """All of `train` but its held-out rows. Those of the search data go too, if they are not most of it."""
     if isinstance(train.collator, TextCollator):  # Its held-out lines are gone already.

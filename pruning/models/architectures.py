@@ -16,7 +16,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from evoprune.pruning.models.checkpoints import State, bare_key
+from evoprune.pruning.models.checkpoints import State
+from evoprune.pruning.models.matching import bare_key
 from evoprune.pruning.models.tensors import same_values
 from evoprune.pruning.spec.errors import SpecError, listing
 

@@ -186,7 +186,8 @@ def check_behaviour(model: nn.Module, sample: ModelInput, source: str) -> list[s
     if isinstance(x, Tensor) and _takes_time_first(model, x):
         raise SpecError(
             f"{source}: x has one example per row, but the model reads its first axis as time, so it would mix "
-            "them. Build its layers with batch_first=True, which takes the same weights, or transpose in forward."
+            "them. Build its layers with batch_first=True, which takes the same weights, or transpose in forward.",
+            field="model",
         )
     return ["The model's output for one example depends on the others in its batch, so scores depend on batch size."]
 

@@ -20,12 +20,13 @@ import torch
 from torch import nn
 
 from evoprune.pruning.models.architectures import ARCHITECTURES, Shapes
-from evoprune.pruning.models.checkpoints import State, match_checkpoint, read_checkpoint
+from evoprune.pruning.models.checkpoints import State, read_checkpoint
+from evoprune.pruning.models.matching import match_checkpoint
 from evoprune.pruning.models.named_devices import OnOneDevice
 from evoprune.pruning.models.normalised import Normalised, find_normalised, fold, folded
 from evoprune.pruning.models.parallel import in_threads
 from evoprune.pruning.models.pretrained.base import Pretrained
-from evoprune.pruning.models.pretrained.hub import cached_folder, download
+from evoprune.pruning.models.pretrained.hub import download
 from evoprune.pruning.models.pretrained.huggingface import (
     HuggingFace,
     HuggingFaceModel,
@@ -34,12 +35,13 @@ from evoprune.pruning.models.pretrained.huggingface import (
     with_keys_in_memory,
 )
 from evoprune.pruning.models.pretrained.opening import has_one_encoder, open_folder, wants_embeddings, with_pooling
+from evoprune.pruning.models.pretrained.origin import origin_folder
 from evoprune.pruning.models.pretrained.pooling import Pooling
 from evoprune.pruning.models.pretrained.sentence_embedders import SentenceEmbedder
 from evoprune.pruning.models.pretrained.vision import VisionModel
 from evoprune.pruning.models.surroundings import surround
 from evoprune.pruning.models.tensors import overlapping_names, tensors_in, tie, tied_names
-from evoprune.pruning.spec.errors import SpecError, describe, listing, suggest
+from evoprune.pruning.spec.errors import SpecError, about, describe, listing, suggest
 from evoprune.pruning.spec.files import existing_path, files_under, package_root
 from evoprune.pruning.spec.job import JobSpec
 from evoprune.pruning.spec.references import ModelReference, parse_model
@@ -134,7 +136,8 @@ class CodeModel:
             model = builder(**self.arguments)  # type: ignore[operator]
         except (Exception, SystemExit) as error:
             hint = _ABSENT_FILE if isinstance(error, FileNotFoundError) else "Check model_args."
-            raise SpecError(f"calling '{name}' failed with {describe(error)}. {hint}", field="model") from error
+            field = "model_args" if self.arguments and isinstance(error, TypeError | ValueError) else "model"
+            raise SpecError(f"calling '{name}' failed with {describe(error)}. {hint}", field=field) from error
         if not isinstance(model, nn.Module):
             raise SpecError(
                 f"'{name}' returned a {type(model).__name__}. It must return a torch.nn.Module.", field="model"
@@ -251,6 +254,7 @@ class DenseModel:
         return model
 
 
+@about("model")
 def load_model(
     spec: JobSpec, live: nn.Module | None = None, locate: Locate = existing_path, revision: str | None = None
 ) -> tuple[DenseModel, Pretrained]:
@@ -339,11 +343,12 @@ def _open(
         return named, model, named.preprocessing_and_labels(model, pretrained=not sets)
     if reference.kind == "builtin":
         if not sets:
-            raise SpecError(f"{spec.model} reads its sizes from the checkpoint. Give that as weights.", field="model")
+            raise SpecError(f"{spec.model} reads its sizes from the checkpoint. Give that as weights.", field="weights")
         # A training checkpoint also holds smaller sets of tensors, such as its losses.
         largest = max(sets.values(), key=lambda state: sum(tensor.numel() for tensor in state.values()))
-        built = BuiltinModel(Shapes.of(reference.name, largest, spec.model_args))
-        return built, built.build(), Pretrained()
+        with about("weights"):
+            built = BuiltinModel(Shapes.of(reference.name, largest, spec.model_args))
+            return built, built.build(), Pretrained()
     file, project = None, None
     if reference.kind == "file":
         found = locate(reference.location, "model")
@@ -362,7 +367,7 @@ def _pretrained_of(model: nn.Module, spec: JobSpec) -> Pretrained:
     if not is_hugging_face(model):
         return Pretrained()
     commit = getattr(model.config, "_commit_hash", None)
-    folder = cached_folder(str(model.name_or_path), commit)
+    folder = origin_folder(model, commit)
     pretrained = HuggingFace.of(model, folder, commit)
     is_backbone = pretrained.stock_class and model.base_model is model and "For" not in type(model).__name__
     if not is_backbone or not wants_embeddings(spec, has_one_encoder(pretrained.config.to_dict())):

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from evoprune.pruning.models.inspection import Inspection
 from evoprune.pruning.models.loading import DenseModel
 from evoprune.pruning.models.recording import Layout
-from evoprune.pruning.spec.errors import SpecError, listing, suggest
+from evoprune.pruning.spec.errors import SpecError, about, listing, suggest
 from evoprune.pruning.spec.job import JobSpec
 
 NORMS = (nn.LayerNorm, nn.RMSNorm, nn.GroupNorm)
@@ -76,7 +76,8 @@ def select_weights(
         reasons = listing([f"{name} ({reason})" for name, reason in skipped.items()])
         raise SpecError(
             f"There is nothing to prune: {reasons or 'the model has no weight of two or more dimensions'}. "
-            "Check the model, include and exclude."
+            "Check the model, include and exclude.",
+            field="include" if spec.include else "exclude" if spec.exclude else "model",
         )
     unpruned = [names[0] for names in matrices if names[0] in skipped and not _unwanted(spec, names, spared)]
     if sum(dense.state[name].count_nonzero() for name in unpruned) > sum(weight.nonzero for weight in weights) / 4:
@@ -171,7 +172,9 @@ def _role(weight: Weight, model: nn.Module, last: bool) -> str:
 def _by_globs(groups: dict[str, list[str]], weights: list[Weight]) -> list[str]:
     """A weight that no glob matches keeps a group of its own."""
     for group, globs in groups.items():
-        check_globs(f"groups: '{group}'", globs, [name for weight in weights for name in weight.names])
+        shown = f"groups: '{group}'"
+        with about("groups", instead_of=[shown]):
+            check_globs(shown, globs, [name for weight in weights for name in weight.names])
     names = []
     for weight in weights:
         owners = [group for group, globs in groups.items() if matches(weight.names, globs)]

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from evoprune.pruning.spec.errors import SpecError
+from evoprune.pruning.spec.errors import SpecError, about
 from evoprune.pruning.spec.structures import structure_named
 
 if TYPE_CHECKING:
@@ -22,7 +22,8 @@ def _check_goal(spec: "JobSpec") -> None:
     if spec.trunk and not spec.rates:
         raise SpecError("applies to given rates. Give rates, or drop it.", field="trunk")
     if not spec.rates and bool(spec.budget) == bool(spec.target):
-        raise SpecError("Give either a budget, as in accuracy:1pt, or a target, as in 10x, and not both.")
+        with about("budget"):
+            raise SpecError("Give either a budget, as in accuracy:1pt, or a target, as in 10x, and not both.")
     if spec.confidence != type(spec).model_fields["confidence"].default and not spec.budget:
         raise SpecError("it bounds a budget, and this job has none. Give one, or drop it.", field="confidence")
     if spec.target and spec.search == "classic":

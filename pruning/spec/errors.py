@@ -3,7 +3,7 @@
 import difflib
 import importlib
 import traceback
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -50,12 +50,13 @@ class MemberLostError(JobError):
 
 
 @contextmanager
-def about(field: str | None) -> Iterator[None]:
-    """Bad input in here is that field's, unless it names another. Its message stays as it is."""
+def about(field: str | None, instead_of: Collection[str] = ()) -> Iterator[None]:
+    """Bad input in here is that field's, unless it names one beyond `instead_of`. Its message stays as it is."""
     try:
         yield
     except SpecError as error:
-        error.field = error.field or field
+        if error.field is None or error.field in instead_of:
+            error.field = field
         raise
 
 

@@ -108,6 +108,9 @@ class JobSpec(BaseModel):
     text_column: list[Text] = Field(
         [], max_length=2, description="A table's one or two text columns. Default: inferred."
     )
+    input_columns: list[Text] = Field(
+        [], description="A table's columns of numbers, in the model's order. Default: all but the labels and an index."
+    )
     label_column: Text | None = Field(None, description="A table's column of labels. Default: inferred.")
     classes: list[Text] = Field([], description="Class names in the order of the model's outputs. Default: its own.")
     image_size: list[Annotated[int, Field(ge=1, le=8192)]] = Field(
@@ -251,7 +254,8 @@ class JobSpec(BaseModel):
     _paths = _coerce(coercion.one_or_two_paths, *PAIRED_FIELDS)
     _lists = _coerce(coercion.one_or_many, "budget", "include", "exclude")
     _commas = _coerce(
-        coercion.listed, "text_column", "classes", "outputs", "ignore_outputs", "image_size", "mean", "std"
+        coercion.listed,
+        *("text_column", "input_columns", "classes", "outputs", "ignore_outputs", "image_size", "mean", "std"),
     )
     _maps = _coerce(coercion.json_text, "model_args", "initial_rate", "trunk")
     _structure = _coerce(coercion.structure, "structure")

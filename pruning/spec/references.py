@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-from evoprune.pruning.spec.errors import SpecError
+from evoprune.pruning.spec.errors import SpecError, about
 
 _DOTTED = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)*")
 _NAME = re.compile(r"\w[\w.-]*", re.ASCII)
@@ -14,6 +14,7 @@ _REVISION = re.compile(rf"{_NAME.pattern}(/{_NAME.pattern})*", re.ASCII)  # main
 _IN_ARCHIVE = re.compile(
     r"(?P<archive>.+\.zip|.+\.py(?=:.+\.py:)|file_[0-9a-f]+):(?:(?P<inner>.+\.py):)?(?P<name>[^:/]+)", re.IGNORECASE
 )
+_CALL = re.compile(rf":\s*({_DOTTED.pattern})\s*(?P<arguments>\(.*\))\s*$")
 BUILTINS = ("mlp", "lenet5", "word-rnn", "luong", "rnnsearch")
 
 
@@ -43,6 +44,7 @@ def is_file_id(text: str) -> bool:
     return bool(re.match(r"file_[0-9a-f]{20}(:|$)", text))
 
 
+@about("model")
 def parse_model(text: str) -> ModelReference:
     prefix, _, rest = text.partition(":")
     prefix = prefix.lower()
@@ -62,6 +64,11 @@ def parse_model(text: str) -> ModelReference:
         if not _NAME.fullmatch(rest):
             raise SpecError(f"'{text}' needs a plain name, as in {prefix}:resnet18.")
         return ModelReference("timm" if prefix == "timm" else "torchvision", prefix, rest)
+    if call := _CALL.search(text):
+        raise SpecError(
+            f"'{call[1]}{call['arguments']}' is a call. Give only the function's name, {call[1]}, and any "
+            "arguments as model_args."
+        )
     match = _IN_ARCHIVE.fullmatch(text)
     if match and _DOTTED.fullmatch(match["name"]):
         return ModelReference("file", match["archive"], match["name"], match["inner"] or "")
@@ -79,5 +86,6 @@ def parse_model(text: str) -> ModelReference:
 def unclear_model(text: str) -> SpecError:
     return SpecError(
         f"'{text}' does not say what builds the model. Give a Hugging Face folder or hf:ID, or write FILE.py:callable, "
-        "module:callable, timm:NAME, torchvision:NAME or builtin:NAME and give a checkpoint as `weights`."
+        "module:callable, timm:NAME, torchvision:NAME or builtin:NAME and give a checkpoint as `weights`.",
+        field="model",
     )

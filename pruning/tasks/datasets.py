@@ -20,7 +20,7 @@ from evoprune.pruning.data.text import Seq2SeqCollator, TextCollator
 from evoprune.pruning.data.words import DEFAULT_WINDOW, read_text
 from evoprune.pruning.models.outputs import forward
 from evoprune.pruning.models.pretrained.base import Pretrained
-from evoprune.pruning.spec.errors import SpecError
+from evoprune.pruning.spec.errors import SpecError, about
 from evoprune.pruning.spec.job import DATA_FIELDS, JobSpec
 from evoprune.pruning.tasks.any_outputs import AnyOutputs, Embedding
 from evoprune.pruning.tasks.base import Task
@@ -51,6 +51,7 @@ _APPLIES_TO = {
     "window": "plain text, or text for a tokenizer",
     "prefix": "an embedder's texts, or parallel text for a Hugging Face model",
     "text_column": "tables for a model with a tokenizer",
+    "input_columns": "tables of numbers",
     "label_column": "tables",
     "classes": "classification and tagging",
     **dict.fromkeys(("image_size", "mean", "std"), "image folders"),
@@ -68,12 +69,13 @@ class Datasets:
     classes: ClassMap | None = None
 
 
+@about("data")
 def load_datasets(inputs: DataInputs, model: nn.Module, pretrained: Pretrained, notes: list[str]) -> Datasets:
     """Read every data field, infer the task from `data`, and check that the other fields fit it too."""
     spec = inputs.spec
     if not pretrained.keywords and _is_word_level_text(inputs, model):
         if inputs.data:
-            raise SpecError(f"{next(iter(inputs.data))}: holds arrays, but data is text. Give all in one form.")
+            raise SpecError("holds arrays, but data is text. Give all in one form.", field=next(iter(inputs.data)))
         examples = read_text(spec, model, notes)
         window = {} if examples["data"].references else {"window": spec.window or DEFAULT_WINDOW}
         sets = Datasets(_text_task(inputs, model, examples), examples, {"vocabulary": spec.vocabulary, **window})
@@ -93,7 +95,7 @@ def load_datasets(inputs: DataInputs, model: nn.Module, pretrained: Pretrained, 
             sets.examples.update({"other_text": general} if general else {})
     for name, use in _APPLIES_TO.items():
         if getattr(spec, name) and name not in sets.settled:
-            raise SpecError(f"{name}: applies to {use}, which this job does not have. Drop it, or check data.")
+            raise SpecError(f"applies to {use}, which this job does not have. Drop it, or check data.", field=name)
     return sets
 
 
@@ -116,9 +118,10 @@ def _text_task(inputs: DataInputs, model: nn.Module, sets: dict[str, Examples]) 
         raise SpecError(
             "takes arrays, not text. Give the token ids as x and y, or use a built-in metric.", field="score"
         )
-    for examples in sets.values():
+    for name, examples in sets.items():
         if type(examples.collator) is not type(data.collator):
-            raise SpecError(f"{examples.source} is not text of the kind that data is. Give all in one form.")
+            with about(name):
+                raise SpecError(f"{examples.source} is not text of the kind that data is. Give all in one form.")
     _, sample = adapt_inputs(model, data, hugging_face=False, notes=[])
     return text_task(inputs.spec, sample.shape[2], parallel=bool(data.references))
 
@@ -140,7 +143,8 @@ def _adapted_datasets(
     raw = _with_useful_labels(inputs, raw, takes_no_labels, notes)
     keeps_padding, samples = bool(inputs.own_score) and takes_no_labels and not pretrained.keywords, {}
     for name, each in raw.items():
-        examples, samples[name] = adapt_inputs(model, each.examples, pretrained.keywords, notes, keeps_padding)
+        with about(name):
+            examples, samples[name] = adapt_inputs(model, each.examples, pretrained.keywords, notes, keeps_padding)
         raw[name] = replace(each, examples=examples)
     is_open = not (spec.task or has_labels(raw["data"]) or told in _TOLD_BY_FILES)
     if is_open and _scores_each_position(model, raw["data"].examples, samples["data"]):
@@ -211,7 +215,8 @@ def _with_task(
     sample, sets = samples["data"], {}
     classes = find_classes(spec, pretrained, told, raw, sample)
     for name, each in raw.items():
-        sets[name] = with_labels(each.examples, each.labels, classes, told)
+        with about(name):
+            sets[name] = with_labels(each.examples, each.labels, classes, told)
         if pretrained.keywords and sample.dim() == 3 and told != "token-classification":
             sets[name] = with_next_tokens(sets[name])
     if classes and classes.numbers and may_count_from_one(raw["data"].labels or [], classes):
@@ -220,19 +225,22 @@ def _with_task(
     fitting = [_settled(task, spec, pretrained) for task in fitting_tasks(spec, told, sample, y, sets["data"].source)]
     for name in ("data", "holdout", "test") if spec.labelled_budgets else ():
         if name in sets and sets[name].y is None:
-            raise without_labels(spec, fitting[0], sets[name].source)
+            with about(name, instead_of=() if name == "data" else ["budget"]):
+                raise without_labels(spec, fitting[0], sets[name].source)
     task = by_budgets(spec, fitting, y)
     for name, examples in sets.items():
         if len(examples) < LEAST_ROWS and (name != "train" or examples.y is not None):
-            raise SpecError(f"{examples.source} has only one example. Give more; a few thousand are best.")
+            with about(name):
+                raise SpecError(f"{examples.source} has only one example. Give more; a few thousand are best.")
         if examples.y is not None and isinstance(task, AnyOutputs):
             if name == "data" and not inputs.own_score:
                 notes.append(f"{examples.source}: y is left out, since it fits no task that has the budget's metric.")
             sets[name] = unlabelled(RawDataset(examples), keeps_given=bool(inputs.own_score)).examples
         elif examples.y is not None:
-            check_targets(examples, samples[name], task)
-            given = examples.y if inputs.own_score else None
-            sets[name] = replace(examples, y=task.targets(examples.y, examples.source), given=given)
+            with about(name):
+                check_targets(examples, samples[name], task)
+                targets = task.targets(examples.y, examples.source)
+            sets[name] = replace(examples, y=targets, given=examples.y if inputs.own_score else None)
     if type(task) is not Classification:
         return Datasets(task, sets, {"classes": spec.classes} if task.name in _HAS_CLASSES else {})
     # Arrays hold output numbers already, but the report still names the classes.

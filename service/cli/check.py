@@ -64,6 +64,8 @@ def _lines(preview: dict[str, Any]) -> list[tuple[str, str]]:
             f"{examples['search']:,} examples to search on and {examples['holdout']:,} held out ({', '.join(read)})",
         ),
     ]
+    if spec["input_columns"]:
+        lines.append(("Input columns", listing(spec["input_columns"], 40)))
     if scores:
         lines.append(("Dense score", f"{scores}, on {examples['scored']:,} examples of the search data"))
     else:

@@ -17,6 +17,7 @@ _REPEATED = (
     "exclude",
     "bounds",
     "text_column",
+    "input_columns",
     "classes",
     "image_size",
     "mean",

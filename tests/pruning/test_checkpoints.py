@@ -22,7 +22,9 @@ def assert_loaded(dense, model):
     assert_same_state(dense.build(), model)
 
 
-@pytest.mark.parametrize("prefix", ["", "module.", "_orig_mod.", "model.", "model._orig_mod.module."])
+@pytest.mark.parametrize(
+    "prefix", ["", "module.", "_orig_mod.", "model.", "model._orig_mod.module.", "net.", "a.0.module."]
+)
 def test_wrapper_prefixes_are_removed_and_reported(mlp, tmp_path, prefix):
     torch.save({prefix + key: value for key, value in mlp.state_dict().items()}, tmp_path / "w.pt")
     dense = load(tmp_path / "w.pt")
@@ -54,6 +56,52 @@ def test_weights_are_found_in_a_training_checkpoint(mlp, tmp_path):
     torch.save({"model": mlp.state_dict(), "ema": mlp.state_dict()}, tmp_path / "w.pt")
     with pytest.raises(SpecError, match="several sets .* model, ema"):
         load(tmp_path / "w.pt")
+
+
+def under(prefix, state):
+    return {prefix + key: value for key, value in state.items()}
+
+
+def test_one_prefix_that_fits_is_taken_and_several_are_listed(mlp, tmp_path):
+    state, path = mlp.state_dict(), tmp_path / "w.pt"
+    others = under("critic.", models.mlp(hidden=5).state_dict()) | {"loss.weight": torch.ones(4)}
+    torch.save(under("student.", state) | others, path)
+    assert_loaded(load(path), mlp)
+    for prefix, listed in (("student.", r"student\.\*, ema\.\*"), ("", r"the top level, ema\.\*")):
+        torch.save(under(prefix, state) | under("ema.", state), path)
+        with pytest.raises(SpecError, match=f"several sets that fit the model: {listed}"):
+            load(path)
+
+
+@pytest.mark.parametrize("prefix", ["", "backbone."])
+def test_the_model_may_be_the_one_with_a_wrapper(mlp, tmp_path, prefix):
+    torch.save(under(prefix, mlp.state_dict()), tmp_path / "w.pt")
+    assert_loaded(load(tmp_path / "w.pt", nn.ModuleDict({"net": models.mlp()})), nn.ModuleDict({"net": mlp}))
+
+
+class Renamed(nn.Linear):
+    """Its second version called the bias `offset`, and its first had none."""
+
+    _version = 3
+
+    def _load_from_state_dict(self, state, prefix, metadata, *rest):
+        if metadata.get("version") == 2:
+            state[f"{prefix}bias"] = state.pop(f"{prefix}offset")
+        super()._load_from_state_dict(state, prefix, metadata, *rest)
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm. is deprecated")
+@pytest.mark.parametrize("prefix", ["", "net."])
+def test_what_torch_loads_strictly_is_loaded(tmp_path, prefix):
+    old = nn.Sequential(nn.utils.weight_norm(nn.Linear(3, 4)), nn.BatchNorm1d(4), nn.Linear(4, 2)).eval()
+    state = old.state_dict(prefix=prefix)
+    del state[f"{prefix}1.num_batches_tracked"]
+    state[f"{prefix}2.offset"] = state.pop(f"{prefix}2.bias")
+    state._metadata |= {f"{prefix}1": {"version": 1}, f"{prefix}2": {"version": 2}}
+    torch.save(state, tmp_path / "w.pt")
+    new = nn.Sequential(nn.utils.parametrizations.weight_norm(nn.Linear(3, 4)), nn.BatchNorm1d(4), Renamed(4, 2))
+    x = torch.randn(5, 3)
+    torch.testing.assert_close(load(tmp_path / "w.pt", new).build()(x), old(x))
 
 
 def test_a_tied_weight_may_be_stored_once_but_not_with_two_values(tmp_path):

@@ -3,8 +3,10 @@
 import copy
 import json
 import math
+import re
 import shutil
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import huggingface_hub
@@ -16,11 +18,12 @@ from safetensors.torch import load_file
 from torch.utils.data import DataLoader
 
 from evoprune import SpecError
+from evoprune.pruning.models.pretrained.hub import download
 from evoprune.pruning.models.pretrained.huggingface import HuggingFace
 from evoprune.pruning.runtime.scoring import score_dense
 from evoprune.pruning.spec.errors import TransientError
 from tests import hub, texts
-from tests.exporting import dense_model
+from tests.exporting import assert_same_state, dense_model, loaded
 from tests.support import quick
 
 
@@ -190,6 +193,66 @@ def test_a_hub_model_is_fetched_at_its_revision_and_remembers_the_commit(tmp_pat
     monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
     assert dense_model("hf:someone/reviews@v1").revision == "c0ffee"
     assert asked == [("someone/reviews", "v1")]
+
+
+@pytest.fixture
+def on_the_hub(tmp_path, monkeypatch):
+    """A repository, of which a download gets the files that it asks for."""
+    repository = tmp_path / "repository"
+
+    def snapshot_download(name, revision, allow_patterns, ignore_patterns=None):
+        (tmp_path / "c0ffee").mkdir(exist_ok=True)
+        for file in (file for pattern in allow_patterns for file in repository.glob(pattern)):
+            shutil.copy(file, tmp_path / "c0ffee")
+        return tmp_path / "c0ffee"
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
+    return Path(hub.saved(hub.classifier(), repository))
+
+
+def test_every_file_that_a_tokenizer_reads_is_fetched(on_the_hub):
+    sources = Path(transformers.__file__).parent.glob("models/*/tokenization_*.py")
+    tables = (
+        table
+        for each in sources
+        for table in re.findall(r"VOCAB_FILES_NAMES = \{(.*?)\}", each.read_text("utf-8"), re.S)
+    )
+    names = {name for table in tables for name in re.findall(r': "([\w.-]+)"', table)}
+    for name in names:
+        (on_the_hub / name).touch()
+    assert "bpe.codes" in names
+    assert names <= {each.name for each in download("someone/reviews", "c0ffee").iterdir()}
+
+
+def test_a_live_model_from_another_cache_keeps_its_tokenizer(on_the_hub):
+    model = copy.deepcopy(hub.classifier()[0])
+    model.name_or_path = "someone/reviews"
+    assert loaded(model)[1].tokenizer().get_vocab() == hub.classifier()[1].get_vocab()
+
+
+def test_a_live_model_of_another_revision_gets_the_tokenizer_beside_its_weights(tmp_path, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    model, words = copy.deepcopy(hub.classifier())
+    model.name_or_path, repository = "someone/reviews", tmp_path / "models--someone--reviews"
+    hub.saved([model, words], repository / "snapshots/older")
+    hub.saved([type(model)(model.config), words], repository / "snapshots/newest")
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text("newest")
+    assert loaded(model)[1].folder.name == "older"
+    next(model.parameters()).data.add_(1)
+    assert loaded(model)[1].folder.name == "newest"
+
+
+@pytest.mark.parametrize("prefix", ["", "_orig_mod."])
+def test_weights_may_be_what_trainer_left(tmp_path, prefix):
+    model = hub.image_classifier()[0]
+    model.save_pretrained(tmp_path / "model")
+    (checkpoint := tmp_path / "checkpoint-10").mkdir()
+    saved = load_file(tmp_path / "model/model.safetensors")
+    torch.save({prefix + key: each for key, each in saved.items()}, checkpoint / "pytorch_model.bin")
+    for name in ("training_args.bin", "optimizer.pt", "rng_state.pth"):
+        torch.save(SimpleNamespace(), checkpoint / name)
+    assert_same_state(dense_model(type(model)(model.config), weights=checkpoint).build(), model)
 
 
 def answer(status):

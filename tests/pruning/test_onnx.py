@@ -137,6 +137,17 @@ def test_a_large_model_is_a_graph_and_one_data_file_that_can_be_moved(mlp, data,
         check(served(moved / name, input=x)["output"], model(x))
 
 
+def test_a_job_says_why_it_fell_to_the_older_exporter(mlp, data, monkeypatch):
+    def too_old(*_, **__):
+        raise ImportError("onnxscript is too old")
+
+    monkeypatch.setattr(onnx, "_by_export", too_old)
+    report = quick(mlp, data, target="2x", search="rules", export="onnx").report
+    assert (
+        sum("older, tracing exporter" in each and "onnxscript is too old" in each for each in report["warnings"]) == 1
+    )
+
+
 @pytest.fixture
 def a_file_for_each_tensor(monkeypatch, older_exporter):
     def export_as_beyond_2_gb(module, inputs, path, export=torch.onnx.export, **options):

@@ -12,7 +12,7 @@ from evoprune.pruning.models.pretrained.sentence_embedders import module_folders
 from evoprune.pruning.spec.errors import SpecError, TransientError, describe, require
 from evoprune.pruning.spec.files import shard_names
 
-_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.spm", "*.jinja", "*.codes"]
+SMALL_FILES = ["*.json", "*.txt", "*.model", "*.spm", "*.jinja", "*.codes", "*.tokenizer", "tokenizer.model.*"]
 _PASSING_STATUSES = (408, 429)  # besides 5xx
 # By name, since the hub's client has changed its HTTP library between releases.
 _NETWORK_ERRORS = {"NetworkError", "TimeoutException", "RemoteProtocolError", "ProxyError", "XetDownloadError"}
@@ -37,7 +37,7 @@ def download(name: str, revision: str | None = None) -> Path:
     hub = require("huggingface_hub", "hf", shown)
     try:
         for weights in ("model*.safetensors", "pytorch_model*.bin"):
-            patterns = [*_SMALL_FILES, weights]
+            patterns = [*SMALL_FILES, weights]
             folder = Path(
                 hub.snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*")
             )
@@ -45,7 +45,7 @@ def download(name: str, revision: str | None = None) -> Path:
             if any(folder.glob(weights)):
                 break
         if modules := module_folders(folder):
-            patterns = [f"{each}/{file}" for each in modules for file in (*_SMALL_FILES, "*.safetensors", "*.bin")]
+            patterns = [f"{each}/{file}" for each in modules for file in (*SMALL_FILES, "*.safetensors", "*.bin")]
             hub.snapshot_download(name, revision=revision, allow_patterns=patterns)
     except Exception as error:
         if is_transient(error):
@@ -77,17 +77,6 @@ def is_transient(error: BaseException | None) -> bool:
             return True
         error = error.__cause__
     return False
-
-
-def cached_folder(name: str, revision: str | None) -> Path | None:
-    """The folder of that name, or the hub's copy if it is already here."""
-    if name and Path(name).is_dir():
-        return Path(name)
-    try:
-        config = require("huggingface_hub", "hf", name).try_to_load_from_cache(name, "config.json", revision=revision)
-    except ValueError:
-        return None
-    return Path(config).parent if isinstance(config, str) else None
 
 
 def checked_config(folder: Path, shown: str) -> dict[str, Any]:

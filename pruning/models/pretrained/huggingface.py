@@ -17,6 +17,7 @@ from PIL import ImageOps
 from torch import Tensor, nn
 
 from evoprune.pruning.models.checkpoints import State
+from evoprune.pruning.models.matching import shared_prefixes
 from evoprune.pruning.models.pretrained.base import Pretrained
 from evoprune.pruning.models.pretrained.hub import link_preprocessing
 from evoprune.pruning.models.pretrained.pooling import Pooling
@@ -24,7 +25,7 @@ from evoprune.pruning.models.pretrained.sentence_embedders import SentenceEmbedd
 from evoprune.pruning.models.tensors import stacks_of
 from evoprune.pruning.spec.errors import SpecError, describe, listing, require
 
-_TOKENIZER_FILES = ("tokenizer.json", "vocab.*", "*.model", "*.spm", "tokenizer_config.json")
+_TOKENIZER_FILES = ("tokenizer.json", "vocab.*", "*.model", "*.spm", "*.tokenizer", "tokenizer_config.json")
 _PROBLEM_TYPES = {"regression": "regression", "multi_label_classification": "multi-label"}
 _HEADS = {
     "ForSequenceClassification": "classification",
@@ -245,14 +246,15 @@ def with_keys_in_memory(model: Any, saved: State) -> State:
     """Undo the renaming and splitting of save_pretrained, if that makes the tensors fit."""
     if saved.keys() <= model.state_dict().keys():
         return saved
-    with quiet_transformers():
-        try:
+    for prefix in shared_prefixes(saved):  # of wrappers, such as the one that Trainer was given
+        state = {key.removeprefix(prefix): tensor for key, tensor in saved.items()}
+        with quiet_transformers(), suppress(Exception):  # Matching the keys will say what does not fit.
             opened, found = type(model).from_pretrained(
-                None, config=copy.deepcopy(model.config), state_dict=dict(saved), output_loading_info=True
+                None, config=copy.deepcopy(model.config), state_dict=state, output_loading_info=True
             )
-        except Exception:  # Matching the keys will say what does not fit.
-            return saved
-    return saved if any(found.values()) else dict(opened.state_dict())
+            if not any(found.values()):
+                return dict(opened.state_dict())
+    return saved
 
 
 def _pixel_values(processor: Any, mode: str, image: Any) -> Tensor:
