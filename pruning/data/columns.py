@@ -95,10 +95,13 @@ def feature_columns(table: Table, labels: list[str]) -> list[str]:
     return names
 
 
-def features(table: Table, names: list[str]) -> Tensor:
+def features(table: Table, names: list[str], notes: list[str]) -> Tensor:
     """[rows, columns]"""
     columns = [_numbers(table, find_column(table, name)) for name in names]
-    return torch.tensor(columns, dtype=torch.float64).T.contiguous()
+    x = torch.tensor(columns, dtype=torch.float64).T.contiguous()
+    if len(x) > 3 and x[-1].any() and x[-1].allclose(x[:-1].sum(0)):
+        notes.append(f"{table.source}: line {table.lines[-1]} is the sum of the others. Remove it if it is no example.")
+    return x
 
 
 def _only(table: Table, candidates: list[str], role_and_advice: str) -> str:

@@ -84,7 +84,8 @@ class Reader:
         taken, labels = ([], None) if has_no_labels else find_labels(self._context, table, named, field)
         self._features = self._features or named or columns.feature_columns(table, taken)
         self._context.settled["input_columns"] = self._features
-        return RawDataset(Examples(columns.features(table, self._features), None, table.source), labels)
+        x = columns.features(table, self._features, self._context.notes)
+        return RawDataset(Examples(x, None, table.source), labels)
 
     def _is_all_features(self, table: Table) -> bool:
         """Whether the model takes every column, so that none can be the labels."""

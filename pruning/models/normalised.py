@@ -101,7 +101,7 @@ def folded(state: State, layers: Sequence[Normalised]) -> State:
 
 
 def unfolded(state: State, layers: Sequence[Normalised]) -> State:
-    by_name, own = {layer.name: layer for layer in layers}, {}
+    by_name, own = {layer.name: layer for layer in layers}, dict[str, Tensor]()
     for name, tensor in state.items():
         own |= by_name[name].stored(tensor) if name in by_name else {name: tensor}
     return own

@@ -166,6 +166,13 @@ def test_input_columns_are_read_in_their_order_and_listed(job, files):
     assert named["spec"]["input_columns"] == plain["spec"]["input_columns"] == COLUMNS
 
 
+def test_a_row_of_totals_is_pointed_out(job, tmp_path):
+    columns = {name: [*each, each.sum()] for name, each in zip(COLUMNS, X.T.astype(float), strict=True)}
+    write_table(tmp_path / "t.csv", {"who": ["someone"] * len(X) + ["Total"]} | columns)
+    preview = check(**job | {"data": tmp_path / "t.csv", "input_columns": COLUMNS, "budget": None, "target": "2x"})
+    assert any("line 202 is the sum of the others" in each for each in preview["warnings"])
+
+
 def test_an_error_that_is_rounding_noise_gets_an_absolute_budget():
     model, x = nn.Sequential(nn.Linear(12, 16), nn.ReLU(), nn.Linear(16, 1)), torch.tensor(X)
     y = model.double()(x.double()).detach().float()

@@ -148,9 +148,9 @@ def test_a_pair_is_kept_whole_where_one_side_repeats(read):
 
 def test_numbers_are_taken_by_name_and_an_unclear_comma_is_named():
     table = Table({"b": ["1,5", "2"], "a": ["3", "4"], "c": ["998", "1,002"]}, [2, 3], "data")
-    assert columns.features(table, ["A", "b"]).tolist() == [[3, 1.5], [4, 2]]
+    assert columns.features(table, ["A", "b"], []).tolist() == [[3, 1.5], [4, 2]]
     with pytest.raises(SpecError, match="'1,002' may mark thousands"):
-        columns.features(table, ["c"])
+        columns.features(table, ["c"], [])
 
 
 def test_a_label_that_the_model_lacks_is_named():
