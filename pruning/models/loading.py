@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from functools import reduce
 from pathlib import Path
 from types import ModuleType
@@ -19,11 +20,13 @@ import torch
 from torch import nn
 
 from evoprune.pruning.models.architectures import ARCHITECTURES, Shapes
-from evoprune.pruning.models.checkpoints import State, match_checkpoint, read_checkpoint
+from evoprune.pruning.models.checkpoints import State, read_checkpoint
+from evoprune.pruning.models.matching import match_checkpoint
 from evoprune.pruning.models.named_devices import OnOneDevice
+from evoprune.pruning.models.normalised import Normalised, find_normalised, fold, folded
 from evoprune.pruning.models.parallel import in_threads
 from evoprune.pruning.models.pretrained.base import Pretrained
-from evoprune.pruning.models.pretrained.hub import cached_folder, download
+from evoprune.pruning.models.pretrained.hub import download
 from evoprune.pruning.models.pretrained.huggingface import (
     HuggingFace,
     HuggingFaceModel,
@@ -32,12 +35,13 @@ from evoprune.pruning.models.pretrained.huggingface import (
     with_keys_in_memory,
 )
 from evoprune.pruning.models.pretrained.opening import has_one_encoder, open_folder, wants_embeddings, with_pooling
+from evoprune.pruning.models.pretrained.origin import origin_folder
 from evoprune.pruning.models.pretrained.pooling import Pooling
 from evoprune.pruning.models.pretrained.sentence_embedders import SentenceEmbedder
 from evoprune.pruning.models.pretrained.vision import VisionModel
 from evoprune.pruning.models.surroundings import surround
-from evoprune.pruning.models.tensors import overlapping_names, tie, tied_names
-from evoprune.pruning.spec.errors import SpecError, describe, listing, suggest
+from evoprune.pruning.models.tensors import overlapping_names, tensors_in, tie, tied_names
+from evoprune.pruning.spec.errors import SpecError, about, describe, listing, suggest
 from evoprune.pruning.spec.files import existing_path, files_under, package_root
 from evoprune.pruning.spec.job import JobSpec
 from evoprune.pruning.spec.references import ModelReference, parse_model
@@ -60,8 +64,8 @@ class LiveModel:
         computed = {
             id(value): value.detach().clone()
             for module in self.model.modules()
-            for value in vars(module).values()
-            if isinstance(value, torch.Tensor) and not value.is_leaf
+            for value in tensors_in(vars(module))
+            if not value.is_leaf
         }
         plain = [each for each in self.model.parameters() if type(each) is nn.Parameter and each.is_cpu]
         try:
@@ -132,7 +136,8 @@ class CodeModel:
             model = builder(**self.arguments)  # type: ignore[operator]
         except (Exception, SystemExit) as error:
             hint = _ABSENT_FILE if isinstance(error, FileNotFoundError) else "Check model_args."
-            raise SpecError(f"calling '{name}' failed with {describe(error)}. {hint}", field="model") from error
+            field = "model_args" if self.arguments and isinstance(error, TypeError | ValueError) else "model"
+            raise SpecError(f"calling '{name}' failed with {describe(error)}. {hint}", field=field) from error
         if not isinstance(model, nn.Module):
             raise SpecError(
                 f"'{name}' returned a {type(model).__name__}. It must return a torch.nn.Module.", field="model"
@@ -206,6 +211,13 @@ class DenseModel:
     revision: str | None = None  # the hub's commit that it was loaded from
     pooling: Pooling | None = None  # which makes an embedder of what the source builds
     names_a_device: bool = False  # whether its code does, so that it runs only under `OnOneDevice`
+    normalised: tuple[Normalised, ...] = ()  # the layers that `state` and `tied` have as plain weights
+
+    def with_state(self, state: State) -> "DenseModel":
+        """In which untied tensors may have other keys."""
+        groups = {names[0]: names for names in self.tied}
+        aliases = {name for names in self.tied for name in names[1:]}
+        return replace(self, state=state, tied=[groups.get(name, [name]) for name in state if name not in aliases])
 
     def pooled(self, model: nn.Module) -> nn.Module:
         """A fresh model as the job runs it."""
@@ -213,14 +225,19 @@ class DenseModel:
             surround(model, OnOneDevice)
         return self.pooling.attach(model) if self.pooling else model
 
+    def unfilled(self) -> nn.Module:
+        """A fresh model on the CPU with the keys and the ties of `state`, but any values."""
+        model = self.pooled(fold(self.source.build(), self.normalised)).cpu()
+        tie(model, self.tied)
+        return model
+
     def build(self, own: set[str] | None = None) -> nn.Module:
         """A fresh copy for scoring: in eval mode, without gradients.
 
         `own` promises that only those parameters will be written to. A Hugging Face model then shares the others with
         `state`, to save memory. A user's `forward` might write to any parameter, so other models never share.
         """
-        model = self.pooled(self.source.build()).cpu()
-        tie(model, self.tied)
+        model = self.unfilled()
         if own is not None and self.by_keywords:
             for name, parameter in model.named_parameters():
                 if name not in own and parameter.dtype == self.state[name].dtype:
@@ -237,6 +254,7 @@ class DenseModel:
         return model
 
 
+@about("model")
 def load_model(
     spec: JobSpec, live: nn.Module | None = None, locate: Locate = existing_path, revision: str | None = None
 ) -> tuple[DenseModel, Pretrained]:
@@ -277,7 +295,19 @@ def load_model(
         raise SpecError(f"{listing(broken)} hold NaN or infinite values. Use an earlier checkpoint.", field="weights")
     pooling = pretrained.pooling if isinstance(pretrained, HuggingFace) else None
     dense = DenseModel(source, state, tied, overlapping, checkpoint, pretrained.keywords, pretrained.revision, pooling)
-    return dense, pretrained
+    return _with_plain_weights(dense, model, spec.exclude), pretrained
+
+
+def _with_plain_weights(dense: DenseModel, model: nn.Module, exclude: list[str]) -> DenseModel:
+    """A wrapper stays if one of its tensors is shared with another layer, or is excluded by its own name."""
+    alone = {names[0] for names in dense.tied if len(names) == 1} - dense.overlapping
+    layers = tuple(
+        layer
+        for layer in find_normalised(model)
+        if all(key in alone and not any(fnmatchcase(key, glob) for glob in exclude) for key in layer.keys)
+    )
+    state = folded(dense.state, layers)
+    return replace(dense.with_state(state), normalised=layers) if layers else dense
 
 
 def _is_finite(tensor: torch.Tensor) -> bool:
@@ -313,11 +343,12 @@ def _open(
         return named, model, named.preprocessing_and_labels(model, pretrained=not sets)
     if reference.kind == "builtin":
         if not sets:
-            raise SpecError(f"{spec.model} reads its sizes from the checkpoint. Give that as weights.", field="model")
+            raise SpecError(f"{spec.model} reads its sizes from the checkpoint. Give that as weights.", field="weights")
         # A training checkpoint also holds smaller sets of tensors, such as its losses.
         largest = max(sets.values(), key=lambda state: sum(tensor.numel() for tensor in state.values()))
-        built = BuiltinModel(Shapes.of(reference.name, largest, spec.model_args))
-        return built, built.build(), Pretrained()
+        with about("weights"):
+            built = BuiltinModel(Shapes.of(reference.name, largest, spec.model_args))
+            return built, built.build(), Pretrained()
     file, project = None, None
     if reference.kind == "file":
         found = locate(reference.location, "model")
@@ -336,7 +367,7 @@ def _pretrained_of(model: nn.Module, spec: JobSpec) -> Pretrained:
     if not is_hugging_face(model):
         return Pretrained()
     commit = getattr(model.config, "_commit_hash", None)
-    folder = cached_folder(str(model.name_or_path), commit)
+    folder = origin_folder(model, commit)
     pretrained = HuggingFace.of(model, folder, commit)
     is_backbone = pretrained.stock_class and model.base_model is model and "For" not in type(model).__name__
     if not is_backbone or not wants_embeddings(spec, has_one_encoder(pretrained.config.to_dict())):
