@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, ValidationError
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
+from evoprune.pruning.runtime.cgroups import memory_limit_bytes
 from evoprune.pruning.spec.errors import SpecError
-from evoprune.workers.cgroups import memory_limit_bytes
 
 _GIB, _HOUR = 1 << 30, 3600.0
 T = TypeVar("T")

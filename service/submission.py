@@ -20,3 +20,6 @@ class Submission(JobSpec):
     def spec(self) -> JobSpec:
         values = {name: getattr(self, name) for name in JobSpec.model_fields}
         return JobSpec.model_construct(self.model_fields_set & values.keys(), **values)
+
+
+SERVER_FIELDS = Submission.model_fields.keys() - JobSpec.model_fields.keys()

@@ -2,6 +2,7 @@ import copy
 import gc
 import os
 from functools import partial
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -95,4 +96,4 @@ def in_process(monkeypatch):
 @pytest.fixture
 def older_exporter(monkeypatch):
     """It takes a tenth of the time, so tests of what both exporters share use it."""
-    monkeypatch.setattr(onnx, "_by_export", onnx._by_tracing)
+    monkeypatch.setattr(onnx, "_by_export", Mock(side_effect=RuntimeError("it is switched off")))

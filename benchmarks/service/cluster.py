@@ -54,7 +54,7 @@ class Cluster:
 
     def start(self, *arguments: str) -> "subprocess.Popen[bytes]":
         with (self.home / "log").open("ab") as log:
-            command = [sys.executable, "-m", "evoprune", *arguments]
+            command = [sys.executable, "-P", "-m", "evoprune", *arguments]
             self.processes.append(subprocess.Popen(command, env=self._environment, stderr=log))
         return self.processes[-1]
 

@@ -8,8 +8,6 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-import psutil
-
 from evoprune.pruning.export.artifacts import ONNX, ONNX_INT8
 from evoprune.pruning.export.base import CompressedModel, Format, NotExportableError
 from evoprune.pruning.export.onnx import is_large, quietly, remove_graph
@@ -17,6 +15,7 @@ from evoprune.pruning.export.onnx_session import OnnxModel, onnx_module
 from evoprune.pruning.models.loading import DenseModel
 from evoprune.pruning.models.outputs import ModelInput, OtherOutputs, arguments_for, forward_all
 from evoprune.pruning.models.precision import has_int8_dot_products
+from evoprune.pruning.runtime.cgroups import free_memory_bytes
 from evoprune.pruning.spec.errors import describe
 
 _QUANTIZER_COPIES = 8  # of the model in memory. onnxruntime 1.32 peaked at 7.2 for an MLP of 256 MB.
@@ -57,7 +56,7 @@ def quantizing(source_folder: Path, path: Path) -> Iterator[None]:
     """Any failure becomes a NotExportableError, and leaves nothing at `path`."""
     # Running out of memory would get the whole job killed, for a file that it can do without.
     needed_bytes = _QUANTIZER_COPIES * sum(each.stat().st_size for each in source_folder.glob(f"{ONNX}*"))
-    if needed_bytes > psutil.virtual_memory().available:
+    if needed_bytes > free_memory_bytes():
         raise NotExportableError(f"quantising it needs about {needed_bytes / 1e9:.1f} GB of free memory")
     try:
         with quietly():

@@ -207,6 +207,7 @@ def _write_tuned(member: Member) -> tuple[ServedOnnx, _Written] | str:
         served = ServedOnnx(
             exporter.first_that_works(CompressedModel(workload.dense), folder), member.compression.layers
         )
+        member.worker.warnings.extend(served.exporter.warnings)
         names = [weight.name for weight in quantization.weights] if quantization else []
         return served, _quantized(served, CompressedModel(workload.dense), names, folder, member)
     except NotExportableError as error:

@@ -8,6 +8,7 @@ import typer
 
 from evoprune.pruning.spec.job import PAIRED_FIELDS, JobSpec
 from evoprune.service.job_files import has_goal, local_file, over_job_file, with_some_goal
+from evoprune.service.submission import SERVER_FIELDS
 
 Command = TypeVar("Command", bound=Callable[..., None])
 _REPEATED = (
@@ -48,7 +49,8 @@ def given_values(job_file: str | None, flags: dict[str, Any]) -> dict[str, Any]:
 
 def checked_spec(job_file: str | None, flags: dict[str, Any], needs_goal: bool = True) -> tuple[JobSpec, bool]:
     """The spec, once its files are known to exist, and whether it has a budget, a target or rates."""
-    values = given_values(job_file, flags)
+    # A job file that is meant for `submit` may have fields that mean nothing without a server.
+    values = {name: value for name, value in given_values(job_file, flags).items() if name not in SERVER_FIELDS}
     spec = JobSpec(**values if needs_goal else with_some_goal(values))
     for field in spec.files():
         local_file(spec, field)

@@ -34,7 +34,7 @@ from evoprune.service.storage.store import Store, Stored
 from evoprune.service.storage.tables import artifacts, attempts, events, files, job_files, jobs, snapshots
 from evoprune.service.storage.transitions import transition
 from evoprune.service.storage.waiting import explain_waiting
-from evoprune.service.submission import Submission
+from evoprune.service.submission import SERVER_FIELDS, Submission
 
 JobKind = Literal["job", "check"]
 _MOST_QUEUED_CHECKS = 4  # They go in the order of submission, so one owner's must not hold up another's for long.
@@ -69,7 +69,7 @@ class Jobs:
         job_id, spec = new_id(self.kind), submission.spec
         values = {"id": job_id, "kind": self.kind, "owner": self.owner, "idempotency_key": idempotency_key}
         values |= {"name": spec.label, "folded_name": spec.label.casefold()}
-        treatment = submission.model_dump(include={"priority", "pinned", "webhook"})
+        treatment = submission.model_dump(include=SERVER_FIELDS)
         specs = {"spec": _as_submitted(spec), "resolved_spec": (resolved or spec).model_dump(mode="json")}
         fresh = {"status": "queued", "message": "Waiting", "progress": {"generation": 0}, "attempt": 0, "crashes": 0}
         try:

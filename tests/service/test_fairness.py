@@ -179,6 +179,7 @@ def test_giving_way_is_no_failure_and_waits_for_a_whole_turn(serving, backends, 
 
 def test_priority_comes_by_flag_job_file_or_later_change(serving, job, tmp_path):
     (tmp_path / "job.json").write_text(json.dumps(job | {"priority": 3}))
+    assert invoke("check", tmp_path / "job.json").exit_code == 0
     with serving(devices=()) as http:
         submit = ["submit", tmp_path / "job.json"]
         first, second = (remote(http, *submit, *flags).stdout.strip() for flags in ([], ["--priority=7"]))

@@ -15,11 +15,11 @@ from sqlalchemy import create_engine, inspect, make_url
 import evoprune
 from evoprune import SpecError
 from evoprune.__main__ import main
+from evoprune.pruning.runtime import cgroups
 from evoprune.service.settings import Settings
 from evoprune.service.storage import store as store_module
 from evoprune.service.storage.database import open_database
 from evoprune.service.storage.store import Store, StoreError
-from evoprune.workers import cgroups
 
 
 @pytest.fixture(params=["sqlite", "postgresql"])

@@ -18,6 +18,11 @@ def memory_limit_bytes() -> int:
     return min(limits)
 
 
+def free_memory_bytes() -> int:
+    """At most: a control group's other processes are not counted."""
+    return min(psutil.virtual_memory().available, memory_limit_bytes() - psutil.Process().memory_info().rss)
+
+
 def _limit_files() -> Iterator[Path]:
     """Of this process's group and all above it. In a container, the top one is the container's own."""
     for line in _OWN_GROUPS.read_text().splitlines() if _OWN_GROUPS.exists() else []:
