@@ -236,7 +236,7 @@ def test_torchscript_that_cannot_be_exported_is_refused_quietly_with_the_way_out
 
 def test_int8_is_not_tried_where_memory_would_run_out(mlp, data, tmp_path, monkeypatch, older_exporter):
     written(Onnx(data[0], {}), mlp, tmp_path / "fp32")
-    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=20_000))
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=20_000, total=1 << 40))
     with pytest.raises(NotExportableError, match="free memory"):
         written(OnnxInt8(tmp_path / "fp32", [data[0]], False, {}), mlp, tmp_path / "int8")
 
