@@ -222,6 +222,10 @@ class Compressor(ABC):
         """Reaches the options in the course of training. `parameters` are those that are being trained."""
         raise NotImplementedError
 
+    def can_continue(self, dense: State, changed: State) -> bool:
+        """Whether a checkpoint of an earlier release, which may have found other groups, is one of these groups."""
+        return True
+
     def attributes(self, tensors: State) -> Attributes:
         """What the modules' widths and head counts must be in a model with these tensors."""
         return {}

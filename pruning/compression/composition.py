@@ -192,6 +192,11 @@ class Compression:
         changing = [index for index, each in enumerate(self.compressors) if not each.keeps_statistics]
         return self.compressors[: changing[0] + 1] if changing else self.compressors
 
+    def can_continue(self, dense: State, changed: State) -> bool:
+        """From an earlier release's checkpoint. Keys with a # are not the model's."""
+        has_these_keys = all(name in dense or "#" in name for name in changed)
+        return has_these_keys and all(each.can_continue(dense, changed) for each in self.compressors)
+
     def attributes(self, tensors: State) -> Attributes:
         """Where several change a module's `forward`, the first decides: what is removed is not narrowed."""
         attributes = dict(self._dense_attributes)

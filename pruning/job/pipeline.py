@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import load_file
 
 from evoprune.pruning.compression.member import Member, MemberSetup, Sources, calibrate, time_layers
 from evoprune.pruning.job import baseline, narrowing
@@ -28,7 +29,7 @@ from evoprune.pruning.runtime.clock import Clock
 from evoprune.pruning.runtime.events import Event, Listener, Phase
 from evoprune.pruning.runtime.isolation import isolated
 from evoprune.pruning.runtime.pool import Pool
-from evoprune.pruning.runtime.snapshots import REPEATED_SEARCH, Snapshots
+from evoprune.pruning.runtime.snapshots import REPEATED_ROUNDS, REPEATED_SEARCH, Snapshots
 from evoprune.pruning.runtime.usage import Usage
 from evoprune.pruning.search.classic import search_classic
 from evoprune.pruning.search.context import Limit, Search, SearchContext, SearchResult
@@ -115,7 +116,9 @@ class Job:
         spec = self.spec = self.prepared.spec
         workload, compression = self.prepared.workload, self.prepared.compression
         saved.plan, saved.revision = asdict(workload.plan), workload.dense.revision
-        self._journal.warn([*self.prepared.warnings, *([REPEATED_SEARCH] if self._snapshots.migrated else [])])
+        self._journal.warn(self.prepared.warnings)
+        if self._snapshots.migrated:
+            self._take_over_earlier_rounds()
         pool.load(MemberSetup(workload, compression), workload.plan.population, len(compression.decisions))
 
         began = time.time()
@@ -301,6 +304,16 @@ class Job:
     @property
     def _search(self) -> Search:
         return self._inputs.given.search if self._inputs.given else SEARCHES[self.spec.search]
+
+    def _take_over_earlier_rounds(self) -> None:
+        """Those of an earlier release's snapshot: all, or none, since each was pruned from the one before."""
+        saved, dense = self._snapshots.state, self.prepared.workload.dense.state
+        checkpoints = (load_file(self._snapshots.path(each.file)) for each in saved.checkpoints)
+        if all(self.prepared.compression.can_continue(dense, each) for each in checkpoints):
+            self._journal.warn([REPEATED_SEARCH])
+        else:
+            saved.checkpoints, saved.files = [], []
+            self._journal.warn([REPEATED_ROUNDS])
 
     def _limit(self) -> Limit | None:
         if self.spec.target_bytes:

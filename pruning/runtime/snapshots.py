@@ -23,6 +23,10 @@ REPEATED_SEARCH = (
     "The snapshot is from an earlier release, so the search is repeated. The job keeps its finished rounds, and the "
     "confidence that it began with."
 )
+REPEATED_ROUNDS = (
+    "The snapshot is from an earlier release, which grouped this model's layers differently, so the search and the "
+    "rounds are repeated. The job keeps the confidence that it began with."
+)
 _PERIOD_SECONDS = 1.0
 Purpose = Literal["start", "round", "closing", "recovery"]
 

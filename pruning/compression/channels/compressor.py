@@ -150,6 +150,21 @@ class ChannelPruning(Compressor):
         pairs = zip(self._groups, self._widths, strict=True)
         return [np.array([loss(group, units) for units in widths.values()]) for group, widths in pairs]
 
+    def can_continue(self, dense: State, changed: State) -> bool:
+        """Its mask does not name the sets. Read as theirs, it must give every tensor the shape that it has."""
+        if len(changed.get(_KEPT, ())) > sum(len(each.parts) * each.units for each in self.graph.sets):
+            return False
+        kept = self._kept_units(changed)
+        if any(len(rows.sum(1).unique()) > 1 for rows in kept):  # The parts of a set must be equally wide.
+            return False
+        for group, widths in zip(self._groups, self._widths, strict=True):  # A group's sets must have one rate.
+            if tuple(int(kept[index][0].sum()) for index in group.members) not in widths.values():
+                return False
+        shapes = {name: list(tensor.shape) for name, tensor in dense.items()}
+        for (name, axis), mask in axis_masks(self.graph.sets, kept, dense).items():
+            shapes[name][axis] = int(mask.sum())
+        return all(list(changed.get(name, dense[name]).shape) == shape for name, shape in shapes.items())
+
     def attributes(self, tensors: State) -> Attributes:
         return self.graph.adjustments.values(self._kept_units(tensors))
 
