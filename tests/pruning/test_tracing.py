@@ -74,6 +74,7 @@ DIVISIONS = {
     "shuffled by views": lambda _, x: [x.unflatten(1, (3, -1)).transpose(1, 2).flatten(1, 2)],
     "channel_shuffle": lambda _, x: [torch.channel_shuffle(x, 2)],
     "rolled by half": lambda _, x: [x.roll(x.shape[1] // 2, 1)],
+    "glu": lambda _, x: [nn.functional.glu(x, 1)],
     "flipped": lambda _, x: [x.flip(1)],
 }
 

@@ -230,6 +230,12 @@ def _reduced(step: Step) -> list[Tensor]:
     return [labels if step.given.get("keepdim") else labels.squeeze(_along(step))] * len(step.outputs)
 
 
+def _gated(step: Step) -> list[Tensor]:
+    """GLU multiplies one half of an axis by the sigmoid of the other."""
+    halves = step.first().expand(step.tensors[0].shape).chunk(2, step.given.get("dim", -1))
+    return [step.labels.join(*halves)]
+
+
 def _spatial(step: Step) -> list[Tensor]:
     """Pooling, padding and resizing mix the last axes, as many as the name says: two for max_pool2d."""
     axes = int(re.findall(r"(\d)d", step.name)[0])
@@ -288,6 +294,7 @@ _NAMED: dict[Rule, str] = {
     _mixed: "softmax log_softmax safe_softmax cumsum",
     _reduced: "mean sum prod amax amin max min argmax argmin var std var_mean std_mean linalg_vector_norm logsumexp "
     "any all",
+    _gated: "glu",
     _layer_norm: "native_layer_norm fused_rms_norm",
     _product: "mm bmm addmm baddbmm",
     _unlabelled: "zeros_like ones_like empty_like full_like rand_like randn_like new_zeros new_ones new_empty new_full "
