@@ -85,6 +85,17 @@ def text_columns(table: Table, given: list[str], label: str | None) -> list[str]
     return [_only(table, spaced or varied, "the text. Name its column, or the two of a pair, with text_column.")]
 
 
+def input_columns(table: Table, given: list[str], label: str | None) -> list[str]:
+    """As the table spells them. A slip that keeps their number would only show as a lower score, so it is refused."""
+    names = [find_column(table, name, "input_columns") for name in given]
+    for name in names:
+        if names.count(name) > 1:
+            raise SpecError(f"'{name}' is named {names.count(name)} times. Name each once.", field="input_columns")
+        if label and name == (label if label in table.columns else column_named(table, [label])):
+            raise SpecError(f"'{name}' is also the label_column. Name only the model's inputs.", field="input_columns")
+    return names
+
+
 def feature_columns(table: Table, labels: list[str]) -> list[str]:
     """All but the labels and an index."""
     names = [name for name in table.columns if name not in labels and plain_name(name) not in _INDEX_NAMES]

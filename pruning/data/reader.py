@@ -79,7 +79,7 @@ class Reader:
         return self._numbers(self._context.table(path, source), field)
 
     def _numbers(self, table: Table, field: str) -> RawDataset:
-        named = [columns.find_column(table, name, "input_columns") for name in self._spec.input_columns]
+        named = columns.input_columns(table, self._spec.input_columns, self._spec.label_column)
         has_no_labels = not named and self._is_all_features(table)
         taken, labels = ([], None) if has_no_labels else find_labels(self._context, table, named, field)
         self._features = self._features or named or columns.feature_columns(table, taken)

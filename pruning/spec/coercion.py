@@ -58,7 +58,11 @@ def listed(value: Any, info: ValidationInfo) -> list[Any]:
     """One text with commas stands for a list, except as a column's name, which may hold one."""
     many = _many(value)
     if len(many) == 1 and isinstance(many[0], str) and info.field_name != "text_column":
-        text = many[0].strip("[]() ").replace("x", ",") if info.field_name == "image_size" else many[0].strip("[]")
+        text = many[0].strip()
+        if info.field_name == "image_size":
+            text = text.strip("[]() ").replace("x", ",")
+        elif text.startswith("[") and text.endswith("]"):  # A name may end in a bracket too, as `mass [kg]` does.
+            text = text[1:-1]
         many = [part.strip() for part in text.split(",")]
     return [str(each) if isinstance(each, bool) else each for each in many]  # A class may be called `true`.
 

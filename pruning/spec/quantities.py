@@ -70,6 +70,8 @@ def parse_budget(text: str) -> Budget:
     parsed = _amount(rest)
     if not word or parsed is None:
         raise SpecError(f"'{text}' needs a metric, an amount and a unit, as in accuracy:1pt or perplexity:5%.")
+    if re.search(r":[\d.]", word):
+        raise SpecError(f"'{text}' is more than one budget. Put commas between them, as in accuracy:1pt,loss:5%.")
     metric = spelled(word)
     if metric is None:
         raise SpecError(f"'{text}' names an unknown metric.{suggest(word, METRICS)} Known: {', '.join(METRICS)}.")

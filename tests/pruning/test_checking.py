@@ -121,6 +121,8 @@ def test_a_wrong_file_is_blamed_on_its_field(job, files, field, file, words):
         ("test", {"data": "table.csv", "test": "short.csv", "label_column": "label"}),
         ("label_column", {"data": "table.csv", "label_column": "absent"}),
         ("input_columns", {"data": "table.csv", "input_columns": "x0,absent"}),
+        ("input_columns", {"data": "table.csv", "input_columns": "x0,X0"}),
+        ("input_columns", {"data": "table.csv", "input_columns": "x0,label", "label_column": "Label"}),
         ("input_columns", {"input_columns": "x0"}),
         ("vocabulary", {"vocabulary": "few.txt"}),
         ("classes", {"classes": "a,b"}),

@@ -34,6 +34,7 @@ def test_budgets_ignore_case_and_spaces(text, budget):
         ("budget", ["recall@1 0:1pt", "accuracy:1\xa05pt"], "within a number"),
         ("budget", ["accuracy:-1pt", "accuracy:- 1pt", "accuracy:-0pt", "accuracy:\N{MINUS SIGN}1pt"], "negative"),
         ("budget", ["recall@-5:1pt", "-accuracy:1pt"], "unknown metric"),
+        ("budget", ["accuracy:1pt loss:5%", "accuracy:1pt; loss:5%"], "Put commas between them"),
         ("budget", ["accuracy:1ptpt"], "other than 'ptpt': write accuracy:1pt"),
         ("budget", ["accuracy:500pt", "f1:100%", "agreement:1abs", "recall@5:100pt"], "allows any loss"),
         ("budget", ["bleu:100pt", "cosine:2abs", "loss:1%, top-5:150%"], "allows any loss"),
@@ -50,6 +51,11 @@ def test_a_quantity_is_never_read_as_another(field, texts, message):
         with pytest.raises(SpecError, match=message) as raised:
             JobSpec(**BASE | {field: text})
         assert [each["field"] for each in raised.value.by_field] == [field]
+
+
+@pytest.mark.parametrize("text", ["age, mass [kg]", "[age, mass [kg]]"])
+def test_a_name_in_a_list_keeps_its_brackets(text):
+    assert JobSpec(**BASE | {"input_columns": text}).input_columns == ["age", "mass [kg]"]
 
 
 def test_a_wide_budget_that_still_limits_is_taken():
