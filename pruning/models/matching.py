@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import combinations, product
 
@@ -35,17 +35,19 @@ def match_checkpoint(model: nn.Module, sets: dict[str, State], file: str) -> Mat
     """
     sets = {place: _masks_folded(state, model) for place, state in sets.items()}
     tried: list[Match] = []
-    for matches in (
-        (_best_match(model, state, place) for place, state in sets.items()),
-        (_best_match(model, state, place) for place, state in _merged(sets)),
-        (each for place, state in sets.items() for each in _under_prefixes(model, state, place)),
-    ):
+
+    def fitting(matches: Iterable[Match]) -> list[Match]:
         found = list(matches)
-        fitting = [each for each in found if not each.misfits]
-        fitting = fitting or [loaded for each in found if (loaded := _as_torch_loads(model, each))]
-        if fitting:
-            return _the_only(fitting, file)
-        tried += found
+        tried.extend(found)
+        return [fit for each in found if (fit := _as_torch_loads(model, each) if each.misfits else each)]
+
+    # Every set is tried in every way, or an average of the weights would silently win for having plainer keys.
+    fits: list[Match] = []
+    for place, state in sets.items():
+        fits += fitting([_best_match(model, state, place)]) or fitting(_under_prefixes(model, state, place))
+    fits = fits or fitting(_best_match(model, state, place) for place, state in _merged(sets))
+    if fits:
+        return _the_only(fits, file)
     raise SpecError(
         f"'{file}' does not fit the model. {' '.join(min(tried, key=lambda each: each.misfits).problems)} "
         "Check that model and model_args build the architecture that was saved.",
@@ -59,9 +61,10 @@ def _the_only(fitting: list[Match], file: str) -> Match:
     first, *others = by_name.values()
     if not others:
         return first
-    part = f"checkpoint['{first.place}']" if first.place else "checkpoint"
-    if prefix := next((each.prefix for each in fitting if each.prefix), None):
-        part = f"{{k: v for k, v in {part}.items() if k.startswith('{prefix}')}}"
+    example = next((each for each in fitting if each.place or each.prefix), first)
+    part = "checkpoint" + "".join(f"['{key}']" for key in example.place.split("/") if key)
+    if example.prefix:
+        part = f"{{k: v for k, v in {part}.items() if k.startswith('{example.prefix}')}}"
     raise SpecError(
         f"'{file}' holds several sets that fit the model: {listing([name or 'the top level' for name in by_name])}. "
         f"Which is meant? Save that one alone, as in: torch.save({part}, 'weights.pt')",
@@ -74,7 +77,7 @@ def _as_torch_loads(model: nn.Module, match: Match) -> Match | None:
     if match.loses_values:
         return None
     try:
-        model.load_state_dict(match.offered)
+        nn.Module.load_state_dict(model, match.offered)  # The model's own may not be strict, and take anything.
     except Exception:  # A module's own conversion can fail in any way.
         return None
     state = dict(model.state_dict())

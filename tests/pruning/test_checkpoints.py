@@ -73,6 +73,16 @@ def test_one_prefix_that_fits_is_taken_and_several_are_listed(mlp, tmp_path):
             load(path)
 
 
+def test_a_set_does_not_win_for_having_plainer_keys(tmp_path):
+    model, path = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4)), tmp_path / "w.pt"
+    state = model.state_dict()
+    older = {key: value for key, value in state.items() if "num_batches" not in key}
+    for own, listed in ((under("net.", state), r"run/model/net\.\*"), (older, "run/model")):
+        torch.save({"run": {"model": own, "ema": state}}, path)
+        with pytest.raises(SpecError, match=rf"fit the model: {listed}, run/ema.*checkpoint\['run'\]\['model'\]"):
+            load(path, model)
+
+
 @pytest.mark.parametrize("prefix", ["", "backbone."])
 def test_the_model_may_be_the_one_with_a_wrapper(mlp, tmp_path, prefix):
     torch.save(under(prefix, mlp.state_dict()), tmp_path / "w.pt")
@@ -102,6 +112,16 @@ def test_what_torch_loads_strictly_is_loaded(tmp_path, prefix):
     new = nn.Sequential(nn.utils.parametrizations.weight_norm(nn.Linear(3, 4)), nn.BatchNorm1d(4), Renamed(4, 2))
     x = torch.randn(5, 3)
     torch.testing.assert_close(load(tmp_path / "w.pt", new).build()(x), old(x))
+
+
+def test_a_model_that_loads_leniently_still_needs_all_its_weights(tmp_path):
+    class Lenient(nn.Linear):
+        def load_state_dict(self, state):
+            return super().load_state_dict(state, strict=False)
+
+    torch.save({"bias": torch.ones(2)}, tmp_path / "w.pt")
+    with pytest.raises(SpecError, match="Missing: weight"):
+        load(tmp_path / "w.pt", Lenient(3, 2))
 
 
 def test_a_tied_weight_may_be_stored_once_but_not_with_two_values(tmp_path):
