@@ -59,7 +59,8 @@ class CompressedModel:
                 weight = self.state[layer.name]
                 in_use = (weight.T if grid.transposed else weight.flatten(1)).any(1)  # The other rows may get a 1.
                 grids[layer.direction] = replace(grid, steps=grid.steps.where(in_use, 1))
-        dense = replace(self.dense.with_state(unfolded(self.dense.state, layers)), normalised=())
+        tied = [keys for layer in layers for keys in layer.tied_keys]
+        dense = replace(self.dense.with_state(unfolded(self.dense.state, layers), tied), normalised=())
         return replace(self, dense=dense, changed=unfolded(self.state, layers), kept={}, grids=grids)
 
     def build(self) -> nn.Module:

@@ -213,10 +213,10 @@ class DenseModel:
     names_a_device: bool = False  # whether its code does, so that it runs only under `OnOneDevice`
     normalised: tuple[Normalised, ...] = ()  # the layers that `state` and `tied` have as plain weights
 
-    def with_state(self, state: State) -> "DenseModel":
-        """In which untied tensors may have other keys."""
-        groups = {names[0]: names for names in self.tied}
-        aliases = {name for names in self.tied for name in names[1:]}
+    def with_state(self, state: State, newly_tied: list[list[str]]) -> "DenseModel":
+        """In which tensors may have other keys."""
+        groups = {names[0]: names for names in (*self.tied, *newly_tied)}
+        aliases = {name for names in groups.values() for name in names[1:]}
         return replace(self, state=state, tied=[groups.get(name, [name]) for name in state if name not in aliases])
 
     def pooled(self, model: nn.Module) -> nn.Module:
@@ -300,14 +300,16 @@ def load_model(
 
 def _with_plain_weights(dense: DenseModel, model: nn.Module, exclude: list[str]) -> DenseModel:
     """A wrapper stays if one of its tensors is shared with another layer, or is excluded by its own name."""
-    alone = {names[0] for names in dense.tied if len(names) == 1} - dense.overlapping
-    layers = tuple(
-        layer
-        for layer in find_normalised(model)
-        if all(key in alone and not any(fnmatchcase(key, glob) for glob in exclude) for key in layer.keys)
-    )
-    state = folded(dense.state, layers)
-    return replace(dense.with_state(state), normalised=layers) if layers else dense
+    tied = {names[0]: names for names in dense.tied if dense.overlapping.isdisjoint(names)}
+
+    def is_free(keys: list[str]) -> bool:
+        return tied.get(keys[0]) == keys and not any(fnmatchcase(key, glob) for key in keys for glob in exclude)
+
+    layers = tuple(layer for layer in find_normalised(model) if all(map(is_free, layer.tied_keys)))
+    if not layers:
+        return dense
+    plain = dense.with_state(folded(dense.state, layers), [layer.tied_names for layer in layers])
+    return replace(plain, normalised=layers)
 
 
 def _is_finite(tensor: torch.Tensor) -> bool:

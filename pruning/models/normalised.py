@@ -4,8 +4,9 @@ A job *folds* each into a plain `weight`, and prunes that. Its files have the mo
 which the wrapper computes that weight.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -25,10 +26,21 @@ class Normalised:
     direction: str  # the key of the tensor that is normalised, which has the weight's shape and zeros
     others: tuple[str, ...]  # those of weight_norm's g, or of spectral_norm's u and v
     dim: int
+    aliases: tuple["Normalised", ...] = ()  # the same layer by its other paths, as where a Sequential holds it too
 
     @property
     def keys(self) -> tuple[str, ...]:
         return self.direction, *self.others
+
+    @property
+    def tied_names(self) -> list[str]:
+        """The plain weight's name by each path."""
+        return [each.name for each in (self, *self.aliases)]
+
+    @property
+    def tied_keys(self) -> list[list[str]]:
+        """For each of `keys`, that key by each path."""
+        return [list(keys) for keys in zip(*(each.keys for each in (self, *self.aliases)), strict=True)]
 
     def weight(self, state: State) -> Tensor:
         """As the wrapper computes it in eval mode."""
@@ -67,21 +79,28 @@ class Normalised:
 
 
 def find_normalised(model: nn.Module) -> Iterator[Normalised]:
-    for path, module in model.named_modules():
-        prefix = f"{path}." if path else ""
-        for hook in module._forward_pre_hooks.values():
-            if isinstance(hook, WeightNorm):
-                name = prefix + hook.name
-                yield Normalised(name, f"{name}_v", (f"{name}_g",), hook.dim)
-            elif isinstance(hook, SpectralNorm):
-                name = prefix + hook.name
-                yield Normalised(name, f"{name}_orig", (f"{name}_u", f"{name}_v"), hook.dim)
-        for leaf, (step, *further) in _parametrizations(module).items():
-            name, own = prefix + leaf, f"{prefix}parametrizations.{leaf}"
-            if isinstance(step, _WeightNorm) and not further:
-                yield Normalised(name, f"{own}.original1", (f"{own}.original0",), step.dim)
-            elif isinstance(step, _SpectralNorm) and not further and hasattr(step, "_u"):  # A vector has none.
-                yield Normalised(name, f"{own}.original", (f"{own}.0._u", f"{own}.0._v"), step.dim)
+    prefixes = defaultdict(list)
+    for path, module in model.named_modules(remove_duplicate=False):
+        prefixes[id(module)].append(f"{path}." if path else "")
+    for module in model.modules():
+        for first, *aliases in zip(*(_in_module(module, each) for each in prefixes[id(module)]), strict=True):
+            yield replace(first, aliases=tuple(aliases))
+
+
+def _in_module(module: nn.Module, prefix: str) -> Iterator[Normalised]:
+    for hook in module._forward_pre_hooks.values():
+        if isinstance(hook, WeightNorm):
+            name = prefix + hook.name
+            yield Normalised(name, f"{name}_v", (f"{name}_g",), hook.dim)
+        elif isinstance(hook, SpectralNorm):
+            name = prefix + hook.name
+            yield Normalised(name, f"{name}_orig", (f"{name}_u", f"{name}_v"), hook.dim)
+    for leaf, (step, *further) in _parametrizations(module).items():
+        name, own = prefix + leaf, f"{prefix}parametrizations.{leaf}"
+        if isinstance(step, _WeightNorm) and not further:
+            yield Normalised(name, f"{own}.original1", (f"{own}.original0",), step.dim)
+        elif isinstance(step, _SpectralNorm) and not further and hasattr(step, "_u"):  # A vector has none.
+            yield Normalised(name, f"{own}.original", (f"{own}.0._u", f"{own}.0._v"), step.dim)
 
 
 def _parametrizations(module: nn.Module) -> dict[str, Sequence[nn.Module]]:
@@ -90,21 +109,28 @@ def _parametrizations(module: nn.Module) -> dict[str, Sequence[nn.Module]]:
 
 def folded(state: State, layers: Sequence[Normalised]) -> State:
     """With each plain weight in the place of its direction."""
-    by_key = {key: layer for layer in layers for key in layer.keys}
-    plain = {}
-    for key, tensor in state.items():
-        if key not in by_key:
-            plain[key] = tensor
-        elif key == by_key[key].direction:
-            plain[by_key[key].name] = by_key[key].weight(state)
-    return plain
+    replacements: dict[str, State] = {}
+    for layer in layers:
+        weight = layer.weight(state)
+        for each in (layer, *layer.aliases):
+            replacements |= {key: {} for key in each.others} | {each.direction: {each.name: weight}}
+    return _replaced(state, replacements)
 
 
 def unfolded(state: State, layers: Sequence[Normalised]) -> State:
-    by_name, own = {layer.name: layer for layer in layers}, dict[str, Tensor]()
-    for name, tensor in state.items():
-        own |= by_name[name].stored(tensor) if name in by_name else {name: tensor}
-    return own
+    replacements: dict[str, State] = {}
+    for layer in layers:
+        tensors = layer.stored(state[layer.name]).values()
+        replacements |= {each.name: dict(zip(each.keys, tensors, strict=True)) for each in (layer, *layer.aliases)}
+    return _replaced(state, replacements)
+
+
+def _replaced(state: State, replacements: dict[str, State]) -> State:
+    """In the same order."""
+    result: State = {}
+    for key, tensor in state.items():
+        result |= replacements.get(key, {key: tensor})
+    return result
 
 
 def fold(model: nn.Module, layers: Sequence[Normalised]) -> nn.Module:

@@ -49,6 +49,37 @@ def test_the_result_loads_into_the_wrapped_class(name, structure, data, tmp_path
         assert again.train()(x).isfinite().all()
 
 
+class TwoPaths(nn.Module):
+    """Its layers are both attributes and parts of a Sequential, as in the usual code for a TCN."""
+
+    def __init__(self, wrap):
+        super().__init__()
+        self.first, relu, self.last = wrapped(wrap)
+        self.net = nn.Sequential(self.first, relu, self.last)
+
+    def forward(self, x):
+        return self.net(x)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("older weight_norm", {"structure": "channels"}),
+        ("weight_norm", {"bits": 8, "minimize": "weights"}),
+        ("spectral_norm", {"structure": "channels"}),
+        ("older spectral_norm", {}),
+    ],
+)
+def test_a_layer_with_two_paths_is_pruned(name, options, data, tmp_path):
+    build, x = partial(TwoPaths, WRAPPERS[name]), data[0]
+    result = quick(trained(build, *data, steps=20), data, target="50%", search="rules", method="magnitude", **options)
+    load_pruned = runpy.run_path(result.save(tmp_path) / "load.py")["load_pruned"]
+    for file in ("packed.safetensors", "model/model.safetensors"):
+        again = load_pruned(build(), tmp_path / file).eval()
+        torch.testing.assert_close(again(x), result.model(x))
+        assert sum(layer.weight.count_nonzero() for layer in again.net[::2]) <= (12 + 4) * 32 // 2
+
+
 @pytest.mark.parametrize("dim", [0, 1, None])
 def test_slices_of_zeros_stay_zeros_and_the_weight_stays_coded(dim, tmp_path):
     dense = dense_model(parametrizations.weight_norm(nn.Linear(6, 5), dim=dim))
