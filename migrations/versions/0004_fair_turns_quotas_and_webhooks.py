@@ -22,6 +22,7 @@ def _add_columns() -> None:
         sa.Column("folded_name", sa.Text, nullable=False, server_default=""),
         sa.Column("error_field", sa.String(64)),
         sa.Column("priority", sa.Integer, nullable=False, server_default="0"),
+        sa.Column("workers", sa.Integer),
         sa.Column("fixed_devices", sa.Integer),
         sa.Column("changed_at", sa.Double, nullable=False, server_default="0"),
         sa.Column("pinned", sa.Boolean, nullable=False, server_default=sa.false()),
@@ -97,12 +98,14 @@ def _fill(connection: sa.Connection) -> None:
     for owner, size_bytes in connection.execute(sa.text("SELECT owner, size_bytes FROM files")):
         owner_bytes[owner] += size_bytes
     rows = []
-    for job_id, owner, name in connection.execute(sa.text("SELECT id, owner, name FROM jobs")):
+    jobs = sa.text("SELECT id, owner, name, spec FROM jobs").columns(spec=sa.JSON)
+    for job_id, owner, name, spec in connection.execute(jobs):
         owner_bytes[owner] += job_bytes[job_id]
-        rows.append({"id": job_id, "name": name.casefold(), "bytes": job_bytes[job_id], "now": now})
+        rows.append({"id": job_id, "name": name.casefold(), "bytes": job_bytes[job_id], "workers": spec.get("workers")})
     if rows:
-        statement = "UPDATE jobs SET folded_name = :name, stored_bytes = :bytes, changed_at = :now WHERE id = :id"
+        statement = "UPDATE jobs SET folded_name = :name, stored_bytes = :bytes, workers = :workers WHERE id = :id"
         connection.execute(sa.text(statement), rows)
+    connection.execute(sa.text("UPDATE jobs SET changed_at = :now"), {"now": now})
     connection.execute(sa.text("UPDATE files SET used_at = :now"), {"now": now})
     for owner, size_bytes in owner_bytes.items():
         statement = "INSERT INTO owners (name, stored_bytes) VALUES (:name, :bytes)"

@@ -85,8 +85,8 @@ class Leases:
         if (chosen := next_grant(waiting, len(free), total, self._settings.turn_seconds)) is None:
             return None
         job, share = chosen
-        population = connection.scalar(select(jobs.c.spec["population"].as_integer()).filter_by(id=job.job_id))
-        usable = grant([self._devices[each] for each in free[:share]], job.workers and share, population)
+        spec = connection.scalar(select(jobs.c.spec).filter_by(id=job.job_id)) or {}  # It may just have been deleted.
+        usable = grant([self._devices[each] for each in free[:share]], job.workers and share, spec.get("population"))
         return job.job_id, free[: len(usable)]
 
     def _next_check(self, connection: Connection) -> _Choice | None:

@@ -101,6 +101,7 @@ jobs = Table(
     Column("folded_name", AnyText, nullable=False, server_default=""),  # SQLite ignores the case of ASCII only.
     Column("error_field", String(64)),
     Column("priority", Integer, nullable=False, server_default="0"),
+    Column("workers", Integer),  # The spec's. PostgreSQL fails on a query into JSON that holds a NUL anywhere.
     Column("fixed_devices", Integer),  # as many as it had when it gave way, where its answer depends on that
     Column("changed_at", Double, nullable=False, server_default="0"),  # its status or its pin
     Column("pinned", Boolean, nullable=False, server_default=false()),

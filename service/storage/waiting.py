@@ -22,8 +22,7 @@ _NEXT = select(jobs.c.number).where(jobs.c.kind == "job", READY, jobs.c.owner ==
 _NEXT = _NEXT.order_by(*_OWN_ORDER).limit(1).correlate(owners)
 _JOB = jobs.alias("next")
 _NEXT_OF_EACH = select(
-    *(_JOB.c[name] for name in ("id", "number", "attempt", "fixed_devices", "changed_at")),
-    _JOB.c.spec["workers"].as_integer().label("workers"),
+    *(_JOB.c[name] for name in ("id", "number", "attempt", "fixed_devices", "changed_at", "workers")),
     *(owners.c[name] for name in ("name", "max_devices", "max_stored_bytes", "stored_bytes", "served_at")),
     Now().label("now"),
 ).join_from(owners, _JOB, _JOB.c.number == _NEXT.scalar_subquery())

@@ -188,3 +188,9 @@ def test_priority_comes_by_flag_job_file_or_later_change(serving, job, tmp_path)
         assert "priority" not in http.get(f"/v1/jobs/{first}").json()["spec"]
         assert_problem(http.patch(f"/v1/jobs/{first}", json={"priority": 10**6}), 422, "priority")
         assert_problem(http.patch(f"/v1/jobs/{first}", json={"priorty": 1}), 422, "priorty")
+
+
+@on_both_backends
+def test_a_nul_in_a_spec_does_not_stop_the_queue(jobs, scheduler):
+    job = jobs.submit(spec_with(model_args={"padding": "\0"}, workers=1), [])
+    assert (job.place, scheduler().claim_job().devices) == (1, ["cuda:0"])

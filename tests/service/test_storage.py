@@ -106,6 +106,35 @@ def test_a_home_of_the_first_revision_opens_whole_and_its_running_job_goes_on(pl
         assert backends.owners.usage("local").stored_bytes == 4
 
 
+@on_both_backends
+def test_a_database_of_release_0_1_0_keeps_its_owners_bytes_and_queue(place, tmp_path):
+    place = place if isinstance(place, str) else tmp_path / "evoprune.db"
+    job = (
+        "INSERT INTO jobs (id, owner, name, spec, status, message, progress, attempt, crashes) "
+        "VALUES (:id, :owner, 'Übung', :spec, 'queued', 'm', '{}', 1, 0)"
+    )
+    spec = spec_with(workers=1, model_args={"padding": "\0"}).spec.model_dump_json(exclude_defaults=True)
+    stored = json.dumps({"a.safetensors": {"key": "k", "size_bytes": 20, "sha256": "h"}})
+    with (old := open_database(place, "0002")).begin() as connection:
+        connection.execute(text(job), [{"id": f"job_{name}", "owner": name, "spec": spec} for name in ("ann", "bob")])
+        connection.execute(text("INSERT INTO snapshots VALUES ('job_ann', 1, '{}', :files)"), {"files": stored})
+        connection.execute(
+            text("INSERT INTO files (id, owner, name, size_bytes, sha256) VALUES ('f', 'ann', '', 1, '')")
+        )
+        connection.execute(text("ALTER TABLE evoprune_version RENAME TO alembic_version"))
+        if connection.dialect.name == "postgresql":  # There an index's name is the whole schema's.
+            connection.execute(text("ALTER INDEX evoprune_version_pkc RENAME TO alembic_version_pkc"))
+    old.dispose()
+    with backends_at(tmp_path, Settings(expire_days=1)) as backends:
+        assert [backends.owners.usage(name).stored_bytes for name in backends.owners.names()] == [21, 0]
+        assert backends.jobs("ann").page(None, 9, search="üBUNG").data[0].has_snapshot
+        assert backends.files("ann").get("f").expires_at > datetime.now(UTC)
+        leases = Leases(backends.engine, backends.settings, "new", GPUS)
+        assert [each.devices for each in iter(leases.claim_job, None)] == [["cuda:0"], ["cuda:1"]]
+        backends.jobs("ann").cancel("job_ann")
+        assert backends.owners.usage("ann").stored_bytes == 1
+
+
 @pytest.mark.parametrize("state", [{"format": 1, "job": {"seconds": 7}}, {"format": 2, "seconds": 7}])
 def test_the_time_used_is_read_from_either_format_of_snapshot(state):
     assert Snapshot(1, json.dumps(state), {}).seconds == 7
