@@ -127,6 +127,10 @@ class Usage(Record):
     expire_days: float | None
     webhook_hosts: list[str]
 
+    @property
+    def is_over_quota(self) -> bool:
+        return self.max_stored_bytes is not None and self.stored_bytes > self.max_stored_bytes
+
 
 class EventRecord(Record):
     id: int

@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
-from sqlalchemy import Connection, func, select
+from sqlalchemy import ColumnElement, Connection, Row, Select, func, select
 
 from evoprune.service.fairness import Waiting, in_turn, place_of
 from evoprune.service.records import Job, Usage
@@ -16,31 +17,51 @@ from evoprune.service.storage.tables import jobs, owners
 READY = (jobs.c.status == "queued") & (jobs.c.not_before <= Now())
 _QUEUED = (jobs.c.kind == "job") & (jobs.c.status == "queued")
 _OWN_ORDER = jobs.c.priority.desc(), jobs.c.number
+_HAS_BEGUN = jobs.c.attempt > 0
 
-# One look-up in an index for each owner, so its time does not grow with the queue.
-_NEXT = select(jobs.c.number).where(jobs.c.kind == "job", READY, jobs.c.owner == owners.c.name)
-_NEXT = _NEXT.order_by(*_OWN_ORDER).limit(1).correlate(owners)
-_JOB = jobs.alias("next")
-_NEXT_OF_EACH = select(
-    *(_JOB.c[name] for name in ("id", "number", "attempt", "fixed_devices", "changed_at", "workers")),
-    *(owners.c[name] for name in ("name", "max_devices", "max_stored_bytes", "stored_bytes", "served_at")),
-    Now().label("now"),
-).join_from(owners, _JOB, _JOB.c.number == _NEXT.scalar_subquery())
+
+def _next_of_each_owner(*conditions: ColumnElement[bool]) -> Select[Any]:
+    """One look-up in an index for each owner, so its time does not grow with the queue."""
+    own = select(jobs.c.number).where(jobs.c.kind == "job", READY, jobs.c.owner == owners.c.name, *conditions)
+    first = own.order_by(*_OWN_ORDER).limit(1).correlate(owners).scalar_subquery()
+    job = jobs.alias("next")
+    return select(
+        *(job.c[name] for name in ("id", "number", "workers", "fixed_devices", "changed_at")),
+        *(owners.c[name] for name in ("name", "max_devices", "max_stored_bytes", "stored_bytes", "served_at")),
+        Now().label("now"),
+    ).join_from(owners, job, job.c.number == first)
+
+
+_NEXT, _NEXT_BEGUN = _next_of_each_owner(), _next_of_each_owner(_HAS_BEGUN)
 
 
 def waiting_jobs(connection: Connection, settings: Settings) -> list[Waiting]:
-    """Each owner's next job, in turn. An owner who is over their quota starts no new one."""
+    """Each owner's next job, in turn. An owner who is over their quota only goes on with those that have begun."""
     prefer_indexes(connection)
-    rows, waiting = connection.execute(_NEXT_OF_EACH).all(), []
+    rows, over_quota = [], []
+    for row in connection.execute(_NEXT).all():
+        quota = settings.max_stored_bytes if row.max_stored_bytes is None else row.max_stored_bytes
+        if quota is not None and row.stored_bytes > quota:
+            over_quota.append(row.name)
+        else:
+            rows.append(row)
+    if over_quota:
+        rows += connection.execute(_NEXT_BEGUN.where(owners.c.name.in_(over_quota))).all()
     held = held_devices(connection) if rows else {}
-    for job_id, number, attempt, fixed, queued_at, workers, owner, devices, quota, used, served_at, now in rows:
-        quota = settings.max_stored_bytes if quota is None else quota
-        if attempt or quota is None or used <= quota:
-            limit, waited_seconds = devices or settings.max_devices, now - max(queued_at, served_at)
-            waiting.append(
-                Waiting(owner, job_id, number, fixed or workers, held.get(owner, 0), limit, served_at, waited_seconds)
-            )
-    return in_turn(waiting)
+    return in_turn(_waiting(row, held.get(row.name, 0), settings) for row in rows)
+
+
+def _waiting(row: Row[Any], held: int, settings: Settings) -> Waiting:
+    return Waiting(
+        owner=row.name,
+        job_id=row.id,
+        number=row.number,
+        workers=row.fixed_devices or row.workers,
+        held=held,
+        max_devices=row.max_devices or settings.max_devices,
+        served_at=row.served_at,
+        waited_seconds=row.now - max(row.changed_at, row.served_at),
+    )
 
 
 def explain_waiting(
@@ -52,12 +73,15 @@ def explain_waiting(
     # The pauses first: a job whose pause ends between the queries is then in both, rather than in neither.
     pausing = select(jobs.c.id, jobs.c.not_before - Now()).where(jobs.c.id.in_([job.id for job in queued]), ~READY)
     pauses = {job_id: seconds for job_id, seconds in connection.execute(pausing) if seconds > 0}
-    own = connection.scalars(select(jobs.c.id).where(_QUEUED, READY, jobs.c.owner == owner).order_by(*_OWN_ORDER))
-    ahead = {job_id: count for count, job_id in enumerate(own)}
+    usage = usage_of(connection, owner, settings)
+    startable = select(jobs.c.id).where(_QUEUED, READY, jobs.c.owner == owner).order_by(*_OWN_ORDER)
+    if usage.is_over_quota:
+        startable = startable.where(_HAS_BEGUN)
+    ahead = {job_id: count for count, job_id in enumerate(connection.scalars(startable))}
     rows = connection.execute(select(jobs.c.owner, func.count()).where(_QUEUED).group_by(jobs.c.owner))
     counts = {name: count for name, count in rows}  # noqa: C416
     waiting, devices = waiting_jobs(connection, settings), list_devices(connection)
-    usage, free = usage_of(connection, owner, settings), sum(each.status == "free" for each in devices)
+    free = sum(each.status == "free" for each in devices)
     next_own = next((each for each in waiting if each.owner == owner), None)
     for job in queued:
         if job.id in ahead and next_own:
@@ -76,7 +100,7 @@ def explain_waiting(
 
 def _obstacle(place: int | None, next_own: Waiting | None, usage: Usage, free: int, total: int) -> str:
     if next_own is None or place is None:
-        if usage.max_stored_bytes is not None and usage.stored_bytes > usage.max_stored_bytes:
+        if usage.is_over_quota:
             return f"room, since you store {usage.stored_bytes:,} bytes and your limit is {usage.max_stored_bytes:,}"
         return "its start"  # It has left the queue this moment.
     wanted = next_own.needs(total)

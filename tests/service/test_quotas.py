@@ -109,6 +109,19 @@ def test_a_result_is_kept_over_the_quota_but_no_new_job_starts(serving, backends
 
 
 @on_both_backends
+def test_over_the_quota_a_job_that_has_begun_passes_those_that_may_not_start(backends, jobs, queue, scheduler):
+    add(backends)
+    leases, begun = scheduler(), jobs.submit(spec_with(workers=1), []).id
+    queue.hand_back(leases.claim_job().claim)
+    new = [jobs.submit(spec_with(priority=each), []).id for each in (1, -1)]
+    backends.owners.set_limits("local", max_stored_bytes=4)
+    leases.renew([])
+    assert [jobs.get(each).place for each in (begun, *new)] == [1, None, None]
+    assert all(jobs.get(each).waiting_for.startswith("room") for each in new)
+    assert leases.claim_job().claim.job_id == begun
+
+
+@on_both_backends
 def test_only_what_is_old_unpinned_and_not_needed_expires(backends, jobs):
     files = {name: add(backends, name) for name in ("loose", "pinned", "reused", "queued's", "kept's", "ended's")}
     ids = {name: jobs.submit(spec_with(name=name), [files[f"{name}'s"]]).id for name in ("queued", "kept", "ended")}
