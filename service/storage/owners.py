@@ -107,8 +107,12 @@ class Owners:
             check_quota(connection, owner, self.settings, size_bytes)
 
     def reserve(self, owner: str, upload_id: str, size_bytes: int) -> None:
-        """Call it again to renew the reservation, or to enlarge it."""
+        """Call it again to enlarge the reservation, or to renew it, which a result stored meanwhile cannot prevent."""
+        enough = (reservations.c.size_bytes >= size_bytes) & (reservations.c.lease_ends > Now())
+        renewal = update(reservations).filter_by(id=upload_id).where(enough)
         with owners_turn(self.engine, owner) as connection:
+            if connection.execute(renewal.values(lease_ends=Now() + RESERVATION_SECONDS)).rowcount:
+                return
             check_quota(connection, owner, self.settings, size_bytes, upload_id)
             connection.execute(delete(reservations).filter_by(id=upload_id))
             values = {"id": upload_id, "owner": owner, "size_bytes": size_bytes}

@@ -14,6 +14,8 @@ from evoprune.service.settings import Settings
 from evoprune.service.storage import tables
 from evoprune.service.storage.expiry import expire
 from evoprune.service.storage.rows import QuotaError
+from evoprune.service.storage.snapshots import Snapshot
+from evoprune.service.storage.store import Stored
 from tests.service.support import SPEC, on_both_backends, remote, script, spec_with
 from tests.support import assert_problem, eventually
 
@@ -78,6 +80,18 @@ def test_an_upload_holds_its_bytes_until_it_breaks_off(serving):
             raw.sendall(b"POST /v1/files HTTP/1.1\r\nHost: 127.0.0.1\r\nContent-Length: 900\r\n\r\nhalf")
             eventually(lambda: "900 more being uploaded" in http.get("/v1/files/room?size_bytes=200").text)
         eventually(lambda: http.get("/v1/files/room?size_bytes=1000").is_success)
+
+
+def test_an_upload_keeps_its_reservation_when_a_result_takes_the_room(backends, jobs, queue, scheduler):
+    owners = backends.owners
+    owners.set_limits("local", max_stored_bytes=10)
+    jobs.submit(SPEC, [])
+    owners.reserve("local", "upload", 5)
+    queue.save_snapshot(scheduler().claim_job().claim, Snapshot(1, "{}", {"a": Stored("key", 9, "hash")}), True)
+    owners.reserve("local", "upload", 5)
+    with pytest.raises(QuotaError):
+        owners.reserve("local", "upload", 6)
+    assert backends.files("local").add("file", io.BytesIO(b"12345"), "upload").size_bytes == 5
 
 
 @on_both_backends
