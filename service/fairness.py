@@ -22,6 +22,7 @@ class Waiting:
     max_devices: int | None
     served_at: float
     waited_seconds: float
+    is_fixed: bool = False  # Its answer depends on getting as many devices as it had.
 
     def needs(self, total: int) -> int:
         """On a scheduler with so many devices."""
@@ -35,6 +36,11 @@ class Waiting:
 
 def in_turn(waiting: Iterable[Waiting]) -> list[Waiting]:
     return sorted(waiting, key=lambda each: (each.held, each.served_at, each.number))
+
+
+def for_scheduler(waiting: Iterable[Waiting], total: int, largest: int) -> list[Waiting]:
+    """Without the jobs whose answer would change on so few devices, while the `largest` scheduler has more."""
+    return [each for each in waiting if not each.is_fixed or each.needs(total) >= each.needs(largest)]
 
 
 def next_grant(waiting: Sequence[Waiting], free: int, total: int, turn_seconds: float) -> tuple[Waiting, int] | None:
@@ -86,10 +92,8 @@ def must_give_way(
         elif each.waited_seconds >= turn_seconds:
             return True
         else:
-            is_enough, holds_most = (
-                each.needs(total) <= free + devices,
-                held.get(owner) == max(held.values(), default=0),
-            )
+            is_enough = each.needs(total) <= free + devices
+            holds_most = held.get(owner) == max(held.values(), default=0)
             return is_enough and holds_most and each.waited_seconds >= _NOTICE_SECONDS
     return False
 

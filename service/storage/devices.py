@@ -27,3 +27,9 @@ def list_devices(connection: Connection, owner: str | None = None) -> list[Devic
                 heartbeat_at=heartbeat,
             )
     return [devices[device_id] for device_id in sorted(devices)]
+
+
+def largest_offer(connection: Connection) -> int:
+    """The most devices that one live scheduler has, and so that one job can get."""
+    offers = connection.scalars(select(schedulers.c.devices).where(schedulers.c.lease_ends > Now()))
+    return max(map(len, offers), default=0)

@@ -8,8 +8,9 @@ from typing import Any
 
 from sqlalchemy import Connection, Engine, delete, insert, select, tuple_, update
 
-from evoprune.service.fairness import must_give_way, next_grant
+from evoprune.service.fairness import Waiting, for_scheduler, must_give_way, next_grant
 from evoprune.service.settings import Settings
+from evoprune.service.storage.devices import largest_offer
 from evoprune.service.storage.owners import held_devices
 from evoprune.service.storage.queue import Claim, ClaimLostError, Queue
 from evoprune.service.storage.sql import Now, take_turns
@@ -81,7 +82,7 @@ class Leases:
     def _next_job(self, connection: Connection) -> _Choice | None:
         if not (free := self._free(connection)):
             return None
-        waiting, total = waiting_jobs(connection, self._settings), len(self._devices)
+        waiting, total = self._waiting(connection), len(self._devices)
         if (chosen := next_grant(waiting, len(free), total, self._settings.turn_seconds)) is None:
             return None
         job, share = chosen
@@ -99,8 +100,14 @@ class Leases:
         running = (jobs.c.id == grants.c.job_id) & (jobs.c.attempt == grants.c.attempt) & (jobs.c.status == "running")
         busy = set(connection.scalars(select(grants.c.device_id).join(jobs, running & (jobs.c.kind != "check"))))
         free, total = len(self._devices.keys() - busy), len(self._devices)
-        held, waiting = held_devices(connection), waiting_jobs(connection, self._settings)
+        held, waiting = held_devices(connection), self._waiting(connection)
         return must_give_way(claim.owner, devices, held, waiting, free, total, self._settings.turn_seconds)
+
+    def _waiting(self, connection: Connection) -> list[Waiting]:
+        waiting = waiting_jobs(connection, self._settings)
+        if not any(each.is_fixed for each in waiting):  # As a rule, which saves a query.
+            return waiting
+        return for_scheduler(waiting, len(self._devices), largest_offer(connection))
 
     def _free(self, connection: Connection) -> list[str]:
         taken = set(connection.scalars(select(grants.c.device_id)))

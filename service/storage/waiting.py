@@ -9,7 +9,7 @@ from sqlalchemy import ColumnElement, Connection, Row, Select, func, select
 from evoprune.service.fairness import Waiting, in_turn, place_of
 from evoprune.service.records import Job, Usage
 from evoprune.service.settings import Settings
-from evoprune.service.storage.devices import list_devices
+from evoprune.service.storage.devices import largest_offer, list_devices
 from evoprune.service.storage.owners import held_devices, usage_of
 from evoprune.service.storage.sql import Now, prefer_indexes
 from evoprune.service.storage.tables import jobs, owners
@@ -61,6 +61,7 @@ def _waiting(row: Row[Any], held: int, settings: Settings) -> Waiting:
         max_devices=row.max_devices or settings.max_devices,
         served_at=row.served_at,
         waited_seconds=row.now - max(row.changed_at, row.served_at),
+        is_fixed=row.fixed_devices is not None,
     )
 
 
@@ -81,7 +82,7 @@ def explain_waiting(
     rows = connection.execute(select(jobs.c.owner, func.count()).where(_QUEUED).group_by(jobs.c.owner))
     counts = {name: count for name, count in rows}  # noqa: C416
     waiting, devices = waiting_jobs(connection, settings), list_devices(connection)
-    free = sum(each.status == "free" for each in devices)
+    free, largest = sum(each.status == "free" for each in devices), largest_offer(connection)
     next_own = next((each for each in waiting if each.owner == owner), None)
     for job in queued:
         if job.id in ahead and next_own:
@@ -93,18 +94,18 @@ def explain_waiting(
         elif are_checks:
             job.waiting_for = "a scheduler, each of which runs one check at a time"
         else:
-            job.waiting_for = _obstacle(job.place, next_own, usage, free, len(devices))
+            job.waiting_for = _obstacle(job.place, next_own, usage, free, len(devices), largest)
         earlier = "" if job.message.startswith("Waiting") else f". {job.message}"
         job.message = f"Waiting for {job.waiting_for}{earlier}"
 
 
-def _obstacle(place: int | None, next_own: Waiting | None, usage: Usage, free: int, total: int) -> str:
+def _obstacle(place: int | None, next_own: Waiting | None, usage: Usage, free: int, total: int, largest: int) -> str:
     if next_own is None or place is None:
         if usage.is_over_quota:
             return f"room, since you store {usage.stored_bytes:,} bytes and your limit is {usage.max_stored_bytes:,}"
         return "its start"  # It has left the queue this moment.
-    wanted = next_own.needs(total)
-    if next_own.takes(total) < wanted:
+    wanted = next_own.needs(largest)
+    if next_own.takes(largest) < wanted:
         return f"your other jobs, which hold {usage.devices} of the {usage.max_devices} devices that you may have"
     if place > 1:
         return f"{place - 1:,} earlier job{'s' * (place > 2)}, with {free} of {total} devices free"

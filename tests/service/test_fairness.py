@@ -146,6 +146,21 @@ def test_a_job_that_trains_in_teams_goes_on_with_as_many_devices(backends, queue
     assert (grants[0].claim.owner, [len(each.devices) for each in grants]) == ("bob", later)
 
 
+def test_a_smaller_scheduler_takes_such_a_job_only_once_the_larger_is_gone(backends, scheduler):
+    large, small = scheduler("large"), scheduler("small", {"other": "cuda:0"})
+    backends.jobs("ann").submit(SPEC, [])
+    large.renew([])
+    claim = large.claim_job().claim
+    backends.jobs("bob").submit(SPEC, [])
+    let_time_pass(backends, 5)
+    assert large.give_way(claim, 2, needs_as_many=True)
+    large.release(claim)
+    assert large.claim_job().claim.owner == "bob"
+    assert small.claim_job() is None
+    large.expire("large")
+    assert small.claim_job().claim.owner == "ann"
+
+
 def test_a_long_job_gives_way_and_later_goes_on_to_the_same_answer(serving, backends, uploaded, job, tmp_path):
     ann, bob = (bearer(Keys(backends.engine).create(name)[1]) for name in ("ann", "bob"))
     spec = job | troubled("slow", marker=str(tmp_path / "slow")) | {"generations": 60, "workers": 1, "distill_steps": 0}
