@@ -43,7 +43,7 @@ class Leases:
         return self._claim(self._next_job, before)
 
     def claim_check(self) -> Grant | None:
-        """The oldest. It borrows a GPU if one is idle, and otherwise runs beside the jobs, on no device."""
+        """The oldest. It borrows a GPU that no job waits for, and otherwise runs beside the jobs, on no device."""
         return self._claim(self._next_check, lambda: None)
 
     def give_way(self, claim: Claim, devices: int, needs_as_many: bool) -> bool:
@@ -94,6 +94,9 @@ class Leases:
         query = select(jobs.c.id).where(jobs.c.kind == "check", READY).order_by(jobs.c.changed_at).limit(1)
         if (job_id := connection.scalar(query)) is None:
             return None
+        total = len(self._devices)
+        if any(each.needs(total) <= each.takes(total) for each in self._waiting(connection)):
+            return job_id, []  # A wide job would wait for this one GPU, with all the others idle.
         return job_id, [each for each in self._free(connection) if self._devices[each].startswith("cuda")][:1]
 
     def _must_give_way(self, connection: Connection, claim: Claim, devices: int) -> bool:

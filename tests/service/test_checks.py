@@ -5,7 +5,7 @@ from sqlalchemy import update
 from benchmarks.service.requests import Api
 from evoprune.service.storage import tables
 from evoprune.service.storage.expiry import expire
-from tests.service.support import SPEC, script
+from tests.service.support import SPEC, script, spec_with
 from tests.support import assert_problem, eventually
 
 
@@ -47,3 +47,12 @@ def test_a_check_borrows_an_idle_gpu_and_is_removed_after_an_hour(backends, sche
     expire(backends)
     with backends.engine.connect() as connection:
         assert connection.execute(tables.jobs.select()).all() == []
+
+
+def test_a_check_leaves_a_gpu_that_a_job_waits_for(backends, jobs, scheduler):
+    leases = scheduler()
+    for workers in (1, 2):
+        jobs.submit(spec_with(workers=workers), [])
+    backends.jobs("local", "check").submit(SPEC, [])
+    assert leases.claim_job().devices == ["cuda:0"]
+    assert leases.claim_check().devices == []
