@@ -10,6 +10,7 @@ from sqlalchemy import (
     Connection,
     Engine,
     Row,
+    case,
     delete,
     func,
     insert,
@@ -129,8 +130,11 @@ class Jobs:
             if priority is not None:
                 connection.execute(update(jobs).where(self._own(job_id)).values(priority=priority))
             if pinned is not None:
+                since = case(
+                    (jobs.c.status.in_(ACTIVE), jobs.c.changed_at), else_=Now()
+                )  # A queued job's wait goes on.
                 statement = update(jobs).where(self._own(job_id), jobs.c.pinned != pinned)
-                connection.execute(statement.values(pinned=pinned, changed_at=Now()))
+                connection.execute(statement.values(pinned=pinned, changed_at=since))
         return self.get(job_id)
 
     def cancel(self, job_id: str) -> Job:

@@ -103,7 +103,7 @@ jobs = Table(
     Column("priority", Integer, nullable=False, server_default="0"),
     Column("workers", Integer),  # The spec's. PostgreSQL fails on a query into JSON that holds a NUL anywhere.
     Column("fixed_devices", Integer),  # as many as it had when it gave way, where its answer depends on that
-    Column("changed_at", Double, nullable=False, server_default="0"),  # its status or its pin
+    Column("changed_at", Double, nullable=False, server_default="0"),  # its status or, once it has ended, its pin
     Column("pinned", Boolean, nullable=False, server_default=false()),
     Column("stored_bytes", BigInteger, nullable=False, server_default="0"),  # of its snapshot or its artifacts
     Column("webhook", Text),

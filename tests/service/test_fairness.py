@@ -137,8 +137,9 @@ def test_a_job_that_trains_in_teams_goes_on_with_as_many_devices(backends, queue
     backends.jobs("ann").submit(SPEC, [])
     claim = leases.claim_job().claim
     assert not leases.give_way(claim, 2, snapshot.depends_on_devices)
-    backends.jobs("bob").submit(SPEC, [])
+    bobs = backends.jobs("bob").submit(SPEC, []).id
     let_time_pass(backends, 5)
+    backends.jobs("bob").change(bobs, pinned=True)  # His wait goes on.
     assert leases.give_way(claim, 2, snapshot.depends_on_devices)
     assert leases.claim_job() is None  # Its processes have not ended yet.
     leases.release(claim)
