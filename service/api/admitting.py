@@ -1,7 +1,7 @@
 """What jobs and checks both go through before they are queued."""
 
 import json
-from typing import Annotated
+from typing import Annotated, Any
 
 from fastapi import Header
 
@@ -15,6 +15,7 @@ from evoprune.service.storage.jobs import Jobs
 from evoprune.service.submission import Submission
 from evoprune.service.webhook_hosts import allowed_url
 
+_NOT_PLAIN = "The spec holds NaN, broken Unicode or too deep a nesting. Send plain JSON."
 _TOKEN_HELP = "Your Hugging Face token, for a private or gated model. It is erased when the job ends."
 HubToken = Annotated[str | None, Header(alias=TOKEN_HEADER, description=_TOKEN_HELP)]
 
@@ -23,11 +24,11 @@ def admit(
     service: Caller, queue: Jobs, submission: Submission, hub_token: str | None, idempotency_key: str | None = None
 ) -> Job:
     spec, settings = submission.spec, service.backends.settings
+    check_plain_json(vars(submission))
     try:
-        json.dumps(vars(submission), allow_nan=False, ensure_ascii=False).encode()
         depth = json_depth(spec.model_dump_json(exclude_defaults=True).encode())  # Some fields take JSON as text.
     except (ValueError, RecursionError):
-        raise SpecError("The spec holds NaN, broken Unicode or too deep a nesting. Send plain JSON.") from None
+        raise SpecError(_NOT_PLAIN) from None
     if depth > settings.max_json_depth:
         raise SpecError(f"The spec is nested too deeply: {settings.limit('max_json_depth')}. Flatten it.")
     if earlier := queue.earlier(spec, idempotency_key):  # Its files may be gone by now.
@@ -42,6 +43,13 @@ def admit(
     resolved = with_hub_commit(spec, lambda: hub_token or _operators_token(service))
     file_ids = [file.id for file in files.values()]
     return queue.submit(submission, file_ids, idempotency_key, resolved=resolved, hub_token=hub_token)
+
+
+def check_plain_json(values: dict[str, Any]) -> None:
+    try:
+        json.dumps(values, allow_nan=False, ensure_ascii=False).encode()
+    except (ValueError, RecursionError):
+        raise SpecError(_NOT_PLAIN) from None
 
 
 def _operators_token(service: Caller) -> str | None:

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Body
 
-from evoprune.service.api.admitting import HubToken, admit
+from evoprune.service.api.admitting import HubToken, admit, check_plain_json
 from evoprune.service.api.context import Service
 from evoprune.service.job_files import with_some_goal
 from evoprune.service.records import Check
@@ -16,6 +16,7 @@ router = APIRouter(prefix="/v1/checks", tags=["checks"])
 @router.post("", status_code=201)
 def submit_check(service: Service, spec: Annotated[dict[str, Any], Body()], hub_token: HubToken = None) -> Check:
     """Loads a job's model and data, and scores the dense model. It takes a job's body, in which no budget is needed."""
+    check_plain_json(spec)
     return Check.of(admit(service, service.checks, Submission(**with_some_goal(spec)), hub_token))
 
 

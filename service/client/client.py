@@ -173,5 +173,7 @@ class Client:
 def _path(item: Job | FileRecord | str, or_file: bool = False) -> str:
     item_id = item.strip() if isinstance(item, str) else item.id
     if not item_id.replace("_", "").isalnum():
+        if or_file:
+            raise SpecError(f"'{item_id}' is no job's or file's id. `evoprune jobs` and `evoprune files` list them.")
         raise SpecError(f"'{item_id}' is no job's id. `evoprune jobs` lists them.")
     return f"/v1/{'files' if or_file and item_id.startswith('file_') else 'jobs'}/{quote(item_id)}"

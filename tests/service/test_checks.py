@@ -56,3 +56,10 @@ def test_a_check_leaves_a_gpu_that_a_job_waits_for(backends, jobs, scheduler):
     backends.jobs("local", "check").submit(SPEC, [])
     assert leases.claim_job().devices == ["cuda:0"]
     assert leases.claim_check().devices == []
+
+
+def test_broken_unicode_in_a_check_is_bad_input(serving):
+    with serving(devices=()) as http:
+        for body in (r'{"\ud800": 1}', r'{"model": "builtin:mlp", "data": "file_0", "budget": "\ud800:1"}'):
+            answer = http.post("/v1/checks", content=body, headers={"content-type": "application/json"})
+            assert_problem(answer, 422, "broken Unicode")
