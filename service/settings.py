@@ -1,5 +1,6 @@
 """The server's settings. Each is a variable: EVOPRUNE_ and its name in capitals. docs/deployment.md lists them."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -23,6 +24,14 @@ def _absolute(path: Path) -> Path:
     return path
 
 
+def _host(text: str) -> str:
+    """Anything else would match no URL, and the operator would hear of that only from an owner."""
+    found = re.fullmatch(r"(?:[a-z0-9_.-]+|\[[0-9a-f:.]+\])(?::([1-9][0-9]{0,4}))?", text.lower())
+    if not found or int(found[1] or 0) > 65535:
+        raise ValueError(f"'{text}' is not HOST or HOST:PORT in ASCII, such as ci.example.org or [::1]:8080")
+    return text.lower()
+
+
 _Commas = Annotated[list[T], NoDecode, BeforeValidator(_split)]
 _AbsolutePath = Annotated[Path, AfterValidator(_absolute)]
 
@@ -41,7 +50,7 @@ class Settings(BaseSettings):
     sandbox_write: _Commas[_AbsolutePath] = []
     sandbox_ports: _Commas[Annotated[int, Field(ge=1, le=65535)]] = []
 
-    webhook_hosts: str = ""  # HOST or HOST:PORT, joined by commas
+    webhook_hosts: _Commas[Annotated[str, AfterValidator(_host)]] = []
     expire_days: float | None = Field(None, gt=0, le=100_000)
 
     turn_seconds: float = Field(30.0, ge=0)  # that a job runs before it may have to give way
@@ -73,7 +82,10 @@ class Settings(BaseSettings):
         try:
             super().__init__(**values)
         except ValidationError as error:
-            faults = (f"{variable(str(each['loc'][0]))}: {each['msg']}." for each in error.errors())
+            faults = (
+                f"{variable(str(each['loc'][0]))}: {each['msg'].removeprefix('Value error, ')}."
+                for each in error.errors()
+            )
             raise SpecError(f"{' '.join(faults)} Correct it or unset it.") from None
 
     @property

@@ -8,21 +8,18 @@ from evoprune.service.settings import Settings
 _PORTS = {"http": 80, "https": 443}
 
 
-def listed_hosts(settings: Settings) -> list[str]:
-    return settings.webhook_hosts.lower().replace(",", " ").split()
-
-
 def allowed_url(text: str, settings: Settings) -> httpx.URL:
     """The request goes to the very URL that is returned, so no second parser can read another host in it."""
     try:
         url = httpx.URL(text)
         host = url.raw_host.decode()
-        is_plain = url.scheme in _PORTS and host and not url.userinfo and 0 <= (url.port or 0) < 65536
+        has_valid_port = url.port is None or 0 < url.port < 65536
+        is_plain = url.scheme in _PORTS and host and not url.userinfo and has_valid_port
     except (httpx.InvalidURL, UnicodeError):
         is_plain = False
     if not is_plain:
         raise SpecError("write it as https://HOST/PATH or http://HOST/PATH, with no user or password.", field="webhook")
-    hosts, host = listed_hosts(settings), f"[{host}]" if ":" in host else host
+    hosts, host = settings.webhook_hosts, f"[{host}]" if ":" in host else host
     if host not in hosts and f"{host}:{url.port or _PORTS[url.scheme]}" not in hosts:
         listed = f"only to {', '.join(hosts)}" if hosts else "to no host"
         raise SpecError(

@@ -17,7 +17,6 @@ from evoprune.service.settings import Settings
 from evoprune.service.storage.rows import QuotaError
 from evoprune.service.storage.sql import Now, take_turns
 from evoprune.service.storage.tables import LOCAL_OWNER, grants, jobs, keys, owners, reservations
-from evoprune.service.webhook_hosts import listed_hosts
 
 RESERVATION_SECONDS = 120  # after which the bytes of an upload that has gone silent are free again
 
@@ -60,7 +59,7 @@ def usage_of(connection: Connection, owner: str, settings: Settings) -> Usage:
         devices=held_devices(connection).get(owner, 0),
         max_devices=own_devices or settings.max_devices,
         expire_days=settings.expire_days,
-        webhook_hosts=listed_hosts(settings),
+        webhook_hosts=settings.webhook_hosts,
     )
 
 

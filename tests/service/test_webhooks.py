@@ -100,6 +100,7 @@ def test_a_host_that_was_taken_off_the_list_gets_nothing_more(jobs, send):
         ("https://other.invalid#hooks.invalid", False),
         ("https://hooks.invalid:99999/", False),
         ("https://hooks.invalid/\r\nHost: other", False),
+        ("https://hooks.invalid:0/", False),
         ("ftp://hooks.invalid/", False),
         ("hooks.invalid", False),
     ],
@@ -111,3 +112,9 @@ def test_only_listed_hosts_are_taken(url, is_allowed):
         assert allowed_url(url, settings) == url
     with pytest.raises(SpecError, match="webhook: "):
         allowed_url(url, Settings() if is_allowed else settings)
+
+
+@pytest.mark.parametrize("host", ["https://ci.invalid", "*.invalid", "ci.invalid/hook", "ci.invalid:99999", "::1"])
+def test_a_listed_host_that_could_match_nothing_is_refused_at_the_start(host):
+    with pytest.raises(SpecError, match=r"EVOPRUNE_WEBHOOK_HOSTS: '.*' is not HOST or HOST:PORT"):
+        Settings(webhook_hosts=f"hooks.invalid,{host}")
