@@ -28,6 +28,7 @@ def _add_columns() -> None:
         sa.Column("pinned", sa.Boolean, nullable=False, server_default=sa.false()),
         sa.Column("stored_bytes", sa.BigInteger, nullable=False, server_default="0"),
         sa.Column("webhook", sa.Text),
+        sa.Column("webhook_id", sa.String(40)),
         sa.Column("webhook_status", sa.Text),
     ):
         op.add_column("jobs", column)

@@ -49,6 +49,9 @@ def _send(webhook: Webhook, backends: Backends) -> tuple[str | None, bool]:
         return error.detail, False
     except httpx.HTTPError as error:
         return f"the host did not answer ({type(error).__name__})", False
+    except Exception as error:  # The machine's proxy or certificates may be set wrongly. It counts as a try too.
+        log.exception("A webhook could not be sent", extra={"job": webhook.job_id})
+        return f"the server could not send it ({type(error).__name__})", False
 
 
 def _signed_headers(webhook: Webhook, secret: str) -> dict[str, str]:

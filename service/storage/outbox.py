@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import UTC
 from typing import Any
 
-from sqlalchemy import Connection, Engine, Row, delete, insert, select, update
+from sqlalchemy import Connection, Engine, Row, delete, func, insert, select, update
 
 from evoprune.service.storage.rows import new_id
 from evoprune.service.storage.sql import Now
@@ -29,7 +29,7 @@ def add_webhook(connection: Connection, job: Row[Any]) -> None:
     body = json.dumps({"type": f"job.{job.status}", "timestamp": timestamp, "data": data})
     values = {"id": new_id("msg"), "job_id": job.id, "owner": job.owner, "url": job.webhook, "body": body}
     connection.execute(insert(webhooks).values(**values, tries=0, due=Now()))
-    connection.execute(update(jobs).filter_by(id=job.id).values(webhook_status="pending"))
+    connection.execute(update(jobs).filter_by(id=job.id).values(webhook_id=values["id"], webhook_status="pending"))
 
 
 class Outbox:
@@ -37,10 +37,15 @@ class Outbox:
         self._engine = engine
 
     def take(self, seconds: float) -> Webhook | None:
-        """One that is due, which no one else gets for so long. Repeats come last, since their hosts may be slow."""
+        """One that is due, which no one else gets for so long.
+
+        A host may hang. So the owner with the fewest that are due comes first, and of theirs, repeats come last.
+        """
         due = webhooks.c.due <= Now()
+        owner = select(webhooks.c.owner).where(due).group_by("owner").order_by(func.count()).limit(1)
+        first = select(webhooks.c.id).where(due, webhooks.c.owner == owner.correlate(None).scalar_subquery())
         with self._engine.connect() as connection:
-            found = connection.scalar(select(webhooks.c.id).where(due).order_by("tries", "due").limit(1))
+            found = connection.scalar(first.order_by("tries", "due").limit(1))
         if found is None:
             return None
         statement = update(webhooks).filter_by(id=found).where(due)
@@ -51,7 +56,8 @@ class Outbox:
 
     def settle(self, webhook: Webhook, status: str, again_in_seconds: float | None = None) -> None:
         with self._engine.begin() as connection:
-            connection.execute(update(jobs).filter_by(id=webhook.job_id).values(webhook_status=status))
+            if_latest = update(jobs).filter_by(id=webhook.job_id, webhook_id=webhook.id)
+            connection.execute(if_latest.values(webhook_status=status))
             if again_in_seconds is None:
                 connection.execute(delete(webhooks).filter_by(id=webhook.id))
             else:

@@ -107,6 +107,7 @@ jobs = Table(
     Column("pinned", Boolean, nullable=False, server_default=false()),
     Column("stored_bytes", BigInteger, nullable=False, server_default="0"),  # of its snapshot or its artifacts
     Column("webhook", Text),
+    Column("webhook_id", String(40)),  # its latest, which the next column is about
     Column("webhook_status", AnyText),
     UniqueConstraint("owner", "idempotency_key"),
     CheckConstraint("status IN ('queued', 'running', 'succeeded', 'failed', 'cancelled')", name="status"),

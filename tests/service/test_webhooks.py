@@ -1,6 +1,7 @@
 """Webhooks, against a loopback server and the convention's own library."""
 
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 from sqlalchemy import update
@@ -14,6 +15,7 @@ from evoprune.service.scheduler.webhooks import send_due
 from evoprune.service.settings import Settings
 from evoprune.service.storage import tables
 from evoprune.service.storage.outbox import Outbox
+from evoprune.service.storage.transitions import transition
 from evoprune.service.webhook_hosts import allowed_url
 from tests.service.support import on_both_backends, remote, script, spec_with
 from tests.support import eventually
@@ -76,6 +78,32 @@ def test_it_is_given_up_when_the_host_says_so_or_never_answers(jobs, send, monke
             send()
     assert jobs.get(gone).webhook_status == "given up after try 1: the host answered 410"
     assert jobs.get(silent).webhook_status == "given up after try 3: the host did not answer (ConnectError)"
+
+
+def test_a_fault_on_the_servers_side_counts_as_a_try(jobs, send, monkeypatch):
+    monkeypatch.setattr("httpx.Client", Mock(side_effect=FileNotFoundError))  # as with a wrong SSL_CERT_FILE
+    job_id = ended_with(jobs, "http://127.0.0.1/")
+    send()
+    assert jobs.get(job_id).webhook_status == "pending after try 1: the server could not send it (FileNotFoundError)"
+
+
+@on_both_backends
+def test_one_owners_backlog_does_not_hold_up_anothers_webhook(backends):
+    for owner in ("many", "many", "few"):
+        ended_with(backends.jobs(owner), "http://127.0.0.1/")
+    assert Outbox(backends.engine).take(seconds=30).owner == "few"
+
+
+def test_a_jobs_status_is_that_of_its_latest_webhook(backends, jobs, queue, scheduler):
+    outbox, job_id = Outbox(backends.engine), jobs.submit(spec_with(webhook="http://127.0.0.1/"), []).id
+    queue.fail(scheduler().claim_job().claim, "It broke.", "failure")
+    earlier = outbox.take(seconds=30)
+    with backends.engine.begin() as connection:
+        transition(connection, backends.settings, tables.jobs.c.id == job_id, "queued", "Resumed", error=None)
+    jobs.cancel(job_id)
+    outbox.settle(outbox.take(seconds=30), "delivered")
+    outbox.settle(earlier, "given up")
+    assert jobs.get(job_id).webhook_status == "delivered"
 
 
 def test_a_host_that_was_taken_off_the_list_gets_nothing_more(jobs, send):
