@@ -60,9 +60,8 @@ class _FromDatabase(Collector):
             rows = connection.execute(select(jobs.c.status, func.count()).filter_by(kind="job").group_by(jobs.c.status))
             counts = dict.fromkeys(STATUSES, 0) | {status: count for status, count in rows}  # noqa: C416
             devices = [each.status for each in list_devices(connection)]
-            noted, unsent = (
-                connection.execute(select(func.count()).select_from(each)).scalar_one() for each in (orphans, webhooks)
-            )
+            noted = connection.execute(select(func.count()).select_from(orphans)).scalar_one()
+            unsent = connection.execute(select(func.count()).select_from(webhooks)).scalar_one()
         for name, values in {"jobs": counts, "devices": {s: devices.count(s) for s in ("free", "busy")}}.items():
             gauge = GaugeMetricFamily(f"evoprune_{name}", f"All {name}, by status.", labels=["status"])
             for status, count in values.items():

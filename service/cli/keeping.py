@@ -65,8 +65,12 @@ def files(
             print(json.dumps(page, indent=2))
             return
         for each in found[:limit]:
-            fate = " (pinned)" if each.pinned else f" (expires {each.expires_at:%Y-%m-%d})" if each.expires_at else ""
-            print(harmless(f"{each.id}  {file_size(each.size_bytes):>10}  {' '.join(each.name.split())}{fate}"))
+            name = " ".join(each.name.split())
+            if each.pinned:
+                name += " (pinned)"
+            elif each.expires_at:
+                name += f" (expires {each.expires_at:%Y-%m-%d})"
+            print(harmless(f"{each.id}  {file_size(each.size_bytes):>10}  {name}"))
         if not found or len(found) > limit:
             say("There are more: raise --limit." if found else "There are no files.")
 

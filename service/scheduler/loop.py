@@ -1,7 +1,6 @@
 """The scheduler: it starts jobs as devices fall free, and does the housekeeping. Any number may share a database."""
 
 import logging
-import math
 import threading
 import time
 from collections.abc import Callable
@@ -22,7 +21,8 @@ from evoprune.workers.devices import CPU, identified, offered_devices
 from evoprune.workers.folders import abandoned, held_folder
 
 log = logging.getLogger(__name__)
-_POLL_SECONDS, _RECOVERY_SECONDS, _ORPHAN_SECONDS, _PAUSE_SECONDS = 0.1, 1.0, 30.0, 1.0
+_POLL_SECONDS, _RECOVERY_SECONDS, _CLEANUP_SECONDS = 0.1, 1.0, 30.0
+_PAUSE_SECONDS = 1.0  # after a task has failed
 _HEARTBEATS_PER_LEASE, _LONGEST_HEARTBEAT_SECONDS = 5, 5.0
 _SHUTDOWN_SECONDS = 3
 _WEBHOOK_SENDERS, _WEBHOOK_SECONDS = 3, 1.0  # Several, so that a host which hangs does not hold up the others.
@@ -46,17 +46,19 @@ class Scheduler:
         self._outages, self._paused_until = 0, 0.0
 
     def __enter__(self) -> Self:
-        period_seconds = min(self._backends.settings.lease_seconds / _HEARTBEATS_PER_LEASE, _LONGEST_HEARTBEAT_SECONDS)
+        settings = self._backends.settings
+        heartbeat_seconds = min(settings.lease_seconds / _HEARTBEATS_PER_LEASE, _LONGEST_HEARTBEAT_SECONDS)
+        expiry_seconds = min(settings.expire_seconds or _CLEANUP_SECONDS, _CLEANUP_SECONDS)
         with ExitStack() as stack:
             self._work = stack.enter_context(held_folder(self._backends.work, f"{self.id}-"))
             self._heartbeat()
             stack.callback(self._leave)
-            self._repeat(stack, self._heartbeat, period_seconds)
+            self._repeat(stack, self._heartbeat, heartbeat_seconds)
             stack.callback(self._hand_back)
             self._repeat(stack, self._recover, _RECOVERY_SECONDS)
             self._repeat(stack, self._schedule, _POLL_SECONDS)
-            self._repeat(stack, self._backends.orphans.collect, _ORPHAN_SECONDS)
-            self._repeat(stack, self._expire, min(_ORPHAN_SECONDS, self._backends.settings.expire_seconds or math.inf))
+            self._repeat(stack, self._backends.orphans.collect, _CLEANUP_SECONDS)
+            self._repeat(stack, self._expire, max(expiry_seconds, _POLL_SECONDS))
             for _ in range(_WEBHOOK_SENDERS):
                 self._repeat(stack, self._send_webhooks, _WEBHOOK_SECONDS)
             self._cleanup = stack.pop_all()

@@ -102,9 +102,11 @@ class Queue:
         most = min(self._settings.max_attempts, 2) if once else self._settings.max_attempts
         if claim.is_check:  # Someone is waiting for it.
             most = 1
-        counted = update(jobs).where(claim.held, *[] if lapsed is None else [lapsed])
+        if lapsed is None:
+            counted = update(jobs).where(claim.held).values(crashes=jobs.c.crashes + _FAILURE_WEIGHT)
+        else:
+            counted = update(jobs).where(claim.held, lapsed).values(crashes=jobs.c.crashes + 1)
         with self._engine.begin() as connection:
-            counted = counted.values(crashes=jobs.c.crashes + (_FAILURE_WEIGHT if lapsed is None else 1))
             if (crashes := connection.scalar(counted.returning(jobs.c.crashes))) is None:
                 raise ClaimLostError
             if crashes >= _FAILURE_WEIGHT * most:
