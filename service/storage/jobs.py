@@ -130,9 +130,8 @@ class Jobs:
             if priority is not None:
                 connection.execute(update(jobs).where(self._own(job_id)).values(priority=priority))
             if pinned is not None:
-                since = case(
-                    (jobs.c.status.in_(ACTIVE), jobs.c.changed_at), else_=Now()
-                )  # A queued job's wait goes on.
+                # A queued job's wait is counted from the same column, and must not begin anew.
+                since = case((jobs.c.status.in_(ACTIVE), jobs.c.changed_at), else_=Now())
                 statement = update(jobs).where(self._own(job_id), jobs.c.pinned != pinned)
                 connection.execute(statement.values(pinned=pinned, changed_at=since))
         return self.get(job_id)
