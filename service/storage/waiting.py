@@ -26,8 +26,8 @@ def _next_of_each_owner(*conditions: ColumnElement[bool]) -> Select[Any]:
     first = own.order_by(*_OWN_ORDER).limit(1).correlate(owners).scalar_subquery()
     job = jobs.alias("next")
     return select(
+        *(owners.c[name] for name in ("name", "stored_bytes", "max_stored_bytes", "max_devices", "served_at")),
         *(job.c[name] for name in ("id", "number", "workers", "fixed_devices", "changed_at")),
-        *(owners.c[name] for name in ("name", "max_devices", "max_stored_bytes", "stored_bytes", "served_at")),
         Now().label("now"),
     ).join_from(owners, job, job.c.number == first)
 
@@ -40,28 +40,24 @@ def waiting_jobs(connection: Connection, settings: Settings) -> list[Waiting]:
     prefer_indexes(connection)
     rows, over_quota = [], []
     for row in connection.execute(_NEXT).all():
-        quota = settings.max_stored_bytes if row.max_stored_bytes is None else row.max_stored_bytes
-        if quota is not None and row.stored_bytes > quota:
-            over_quota.append(row.name)
+        owner, stored_bytes, own_quota = row[:3]
+        quota = settings.max_stored_bytes if own_quota is None else own_quota
+        if quota is not None and stored_bytes > quota:
+            over_quota.append(owner)
         else:
             rows.append(row)
     if over_quota:
         rows += connection.execute(_NEXT_BEGUN.where(owners.c.name.in_(over_quota))).all()
     held = held_devices(connection) if rows else {}
-    return in_turn(_waiting(row, held.get(row.name, 0), settings) for row in rows)
+    return in_turn(_waiting(row, held, settings) for row in rows)
 
 
-def _waiting(row: Row[Any], held: int, settings: Settings) -> Waiting:
+def _waiting(row: Row[Any], held: dict[str, int], settings: Settings) -> Waiting:
+    # By position: with a hundred owners, reading the columns by name makes a grant a third slower.
+    owner, _, _, own_limit, served_at, job_id, number, workers, fixed, queued_at, now = row
+    limit, waited_seconds = own_limit or settings.max_devices, now - max(queued_at, served_at)
     return Waiting(
-        owner=row.name,
-        job_id=row.id,
-        number=row.number,
-        workers=row.fixed_devices or row.workers,
-        held=held,
-        max_devices=row.max_devices or settings.max_devices,
-        served_at=row.served_at,
-        waited_seconds=row.now - max(row.changed_at, row.served_at),
-        is_fixed=row.fixed_devices is not None,
+        owner, job_id, number, fixed or workers, held.get(owner, 0), limit, served_at, waited_seconds, bool(fixed)
     )
 
 

@@ -118,9 +118,8 @@ def test_a_database_of_release_0_1_0_keeps_its_owners_bytes_and_queue(place, tmp
     with (old := open_database(place, "0002")).begin() as connection:
         connection.execute(text(job), [{"id": f"job_{name}", "owner": name, "spec": spec} for name in ("ann", "bob")])
         connection.execute(text("INSERT INTO snapshots VALUES ('job_ann', 1, '{}', :files)"), {"files": stored})
-        connection.execute(
-            text("INSERT INTO files (id, owner, name, size_bytes, sha256) VALUES ('f', 'ann', '', 1, '')")
-        )
+        file = "INSERT INTO files (id, owner, name, size_bytes, sha256) VALUES ('f', 'ann', '', 1, '')"
+        connection.execute(text(file))
         connection.execute(text("ALTER TABLE evoprune_version RENAME TO alembic_version"))
         if connection.dialect.name == "postgresql":  # There an index's name is the whole schema's.
             connection.execute(text("ALTER INDEX evoprune_version_pkc RENAME TO alembic_version_pkc"))
