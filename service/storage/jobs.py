@@ -69,8 +69,8 @@ class Jobs:
         """
         job_id, spec = new_id(self.kind), submission.spec
         values = {"id": job_id, "kind": self.kind, "owner": self.owner, "idempotency_key": idempotency_key}
-        values |= {"name": spec.label, "folded_name": spec.label.casefold(), "workers": spec.workers}
-        treatment = submission.model_dump(include=SERVER_FIELDS)
+        values |= {"name": spec.label, "folded_name": spec.label.casefold()}
+        treatment = submission.model_dump(include=SERVER_FIELDS) | {"workers": spec.workers}
         specs = {"spec": _as_submitted(spec), "resolved_spec": (resolved or spec).model_dump(mode="json")}
         fresh = {"status": "queued", "message": "Waiting", "progress": {"generation": 0}, "attempt": 0, "crashes": 0}
         try:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Row, Select, func, select
+from sqlalchemy import ColumnElement, Connection, Select, func, select
 
 from evoprune.service.fairness import Waiting, in_turn, place_of
 from evoprune.service.records import Job, Usage
@@ -20,7 +20,7 @@ _OWN_ORDER = jobs.c.priority.desc(), jobs.c.number
 _HAS_BEGUN = jobs.c.attempt > 0
 
 
-def _next_of_each_owner(*conditions: ColumnElement[bool]) -> Select[Any]:
+def _next_of_each_owner(*conditions: ColumnElement[bool]) -> Select[*tuple[Any, ...]]:
     """One look-up in an index for each owner, so its time does not grow with the queue."""
     own = select(jobs.c.number).where(jobs.c.kind == "job", READY, jobs.c.owner == owners.c.name, *conditions)
     first = own.order_by(*_OWN_ORDER).limit(1).correlate(owners).scalar_subquery()
@@ -52,7 +52,7 @@ def waiting_jobs(connection: Connection, settings: Settings) -> list[Waiting]:
     return in_turn(_waiting(row, held, settings) for row in rows)
 
 
-def _waiting(row: Row[Any], held: dict[str, int], settings: Settings) -> Waiting:
+def _waiting(row: Sequence[Any], held: dict[str, int], settings: Settings) -> Waiting:
     # By position: with a hundred owners, reading the columns by name makes a grant a third slower.
     owner, _, _, own_limit, served_at, job_id, number, workers, fixed, queued_at, now = row
     limit, waited_seconds = own_limit or settings.max_devices, now - max(queued_at, served_at)
