@@ -10,6 +10,7 @@ from sqlalchemy import (
     Connection,
     Engine,
     Row,
+    case,
     delete,
     func,
     insert,
@@ -69,7 +70,7 @@ class Jobs:
         job_id, spec = new_id(self.kind), submission.spec
         values = {"id": job_id, "kind": self.kind, "owner": self.owner, "idempotency_key": idempotency_key}
         values |= {"name": spec.label, "folded_name": spec.label.casefold()}
-        treatment = submission.model_dump(include=SERVER_FIELDS)
+        treatment = submission.model_dump(include=SERVER_FIELDS) | {"workers": spec.workers}
         specs = {"spec": _as_submitted(spec), "resolved_spec": (resolved or spec).model_dump(mode="json")}
         fresh = {"status": "queued", "message": "Waiting", "progress": {"generation": 0}, "attempt": 0, "crashes": 0}
         try:
@@ -129,8 +130,10 @@ class Jobs:
             if priority is not None:
                 connection.execute(update(jobs).where(self._own(job_id)).values(priority=priority))
             if pinned is not None:
+                # A queued job's wait is counted from the same column, and must not begin anew.
+                since = case((jobs.c.status.in_(ACTIVE), jobs.c.changed_at), else_=Now())
                 statement = update(jobs).where(self._own(job_id), jobs.c.pinned != pinned)
-                connection.execute(statement.values(pinned=pinned, changed_at=Now()))
+                connection.execute(statement.values(pinned=pinned, changed_at=since))
         return self.get(job_id)
 
     def cancel(self, job_id: str) -> Job:

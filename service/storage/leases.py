@@ -8,8 +8,9 @@ from typing import Any
 
 from sqlalchemy import Connection, Engine, delete, insert, select, tuple_, update
 
-from evoprune.service.fairness import must_give_way, next_grant
+from evoprune.service.fairness import Waiting, for_scheduler, must_give_way, next_grant
 from evoprune.service.settings import Settings
+from evoprune.service.storage.devices import largest_offer
 from evoprune.service.storage.owners import held_devices
 from evoprune.service.storage.queue import Claim, ClaimLostError, Queue
 from evoprune.service.storage.sql import Now, take_turns
@@ -42,7 +43,7 @@ class Leases:
         return self._claim(self._next_job, before)
 
     def claim_check(self) -> Grant | None:
-        """The oldest. It borrows a GPU if one is idle, and otherwise runs beside the jobs, on no device."""
+        """The oldest. It borrows a GPU that no job waits for, and otherwise runs beside the jobs, on no device."""
         return self._claim(self._next_check, lambda: None)
 
     def give_way(self, claim: Claim, devices: int, needs_as_many: bool) -> bool:
@@ -81,26 +82,35 @@ class Leases:
     def _next_job(self, connection: Connection) -> _Choice | None:
         if not (free := self._free(connection)):
             return None
-        waiting, total = waiting_jobs(connection, self._settings), len(self._devices)
+        waiting, total = self._waiting(connection), len(self._devices)
         if (chosen := next_grant(waiting, len(free), total, self._settings.turn_seconds)) is None:
             return None
         job, share = chosen
-        population = connection.scalar(select(jobs.c.spec["population"].as_integer()).filter_by(id=job.job_id))
-        usable = grant([self._devices[each] for each in free[:share]], job.workers and share, population)
+        spec = connection.scalar(select(jobs.c.spec).filter_by(id=job.job_id)) or {}  # It may just have been deleted.
+        usable = grant([self._devices[each] for each in free[:share]], job.workers and share, spec.get("population"))
         return job.job_id, free[: len(usable)]
 
     def _next_check(self, connection: Connection) -> _Choice | None:
         query = select(jobs.c.id).where(jobs.c.kind == "check", READY).order_by(jobs.c.changed_at).limit(1)
         if (job_id := connection.scalar(query)) is None:
             return None
+        total = len(self._devices)
+        if any(each.needs(total) <= each.takes(total) for each in self._waiting(connection)):
+            return job_id, []  # A wide job would wait for this one GPU, with all the others idle.
         return job_id, [each for each in self._free(connection) if self._devices[each].startswith("cuda")][:1]
 
     def _must_give_way(self, connection: Connection, claim: Claim, devices: int) -> bool:
         running = (jobs.c.id == grants.c.job_id) & (jobs.c.attempt == grants.c.attempt) & (jobs.c.status == "running")
         busy = set(connection.scalars(select(grants.c.device_id).join(jobs, running & (jobs.c.kind != "check"))))
         free, total = len(self._devices.keys() - busy), len(self._devices)
-        held, waiting = held_devices(connection), waiting_jobs(connection, self._settings)
+        held, waiting = held_devices(connection), self._waiting(connection)
         return must_give_way(claim.owner, devices, held, waiting, free, total, self._settings.turn_seconds)
+
+    def _waiting(self, connection: Connection) -> list[Waiting]:
+        waiting = waiting_jobs(connection, self._settings)
+        if not any(each.is_fixed for each in waiting):  # As a rule, which saves a query.
+            return waiting
+        return for_scheduler(waiting, len(self._devices), largest_offer(connection))
 
     def _free(self, connection: Connection) -> list[str]:
         taken = set(connection.scalars(select(grants.c.device_id)))

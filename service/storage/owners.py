@@ -17,7 +17,6 @@ from evoprune.service.settings import Settings
 from evoprune.service.storage.rows import QuotaError
 from evoprune.service.storage.sql import Now, take_turns
 from evoprune.service.storage.tables import LOCAL_OWNER, grants, jobs, keys, owners, reservations
-from evoprune.service.webhook_hosts import listed_hosts
 
 RESERVATION_SECONDS = 120  # after which the bytes of an upload that has gone silent are free again
 
@@ -60,7 +59,7 @@ def usage_of(connection: Connection, owner: str, settings: Settings) -> Usage:
         devices=held_devices(connection).get(owner, 0),
         max_devices=own_devices or settings.max_devices,
         expire_days=settings.expire_days,
-        webhook_hosts=listed_hosts(settings),
+        webhook_hosts=settings.webhook_hosts,
     )
 
 
@@ -107,8 +106,12 @@ class Owners:
             check_quota(connection, owner, self.settings, size_bytes)
 
     def reserve(self, owner: str, upload_id: str, size_bytes: int) -> None:
-        """Call it again to renew the reservation, or to enlarge it."""
+        """Call it again to enlarge the reservation, or to renew it, which a result stored meanwhile cannot prevent."""
+        enough = (reservations.c.size_bytes >= size_bytes) & (reservations.c.lease_ends > Now())
+        renewal = update(reservations).filter_by(id=upload_id).where(enough)
         with owners_turn(self.engine, owner) as connection:
+            if connection.execute(renewal.values(lease_ends=Now() + RESERVATION_SECONDS)).rowcount:
+                return
             check_quota(connection, owner, self.settings, size_bytes, upload_id)
             connection.execute(delete(reservations).filter_by(id=upload_id))
             values = {"id": upload_id, "owner": owner, "size_bytes": size_bytes}

@@ -137,13 +137,29 @@ def test_a_job_that_trains_in_teams_goes_on_with_as_many_devices(backends, queue
     backends.jobs("ann").submit(SPEC, [])
     claim = leases.claim_job().claim
     assert not leases.give_way(claim, 2, snapshot.depends_on_devices)
-    backends.jobs("bob").submit(SPEC, [])
+    bobs = backends.jobs("bob").submit(SPEC, []).id
     let_time_pass(backends, 5)
+    backends.jobs("bob").change(bobs, pinned=True)  # His wait goes on.
     assert leases.give_way(claim, 2, snapshot.depends_on_devices)
     assert leases.claim_job() is None  # Its processes have not ended yet.
     leases.release(claim)
     grants = list(iter(leases.claim_job, None))
     assert (grants[0].claim.owner, [len(each.devices) for each in grants]) == ("bob", later)
+
+
+def test_a_smaller_scheduler_takes_such_a_job_only_once_the_larger_is_gone(backends, scheduler):
+    large, small = scheduler("large"), scheduler("small", {"other": "cuda:0"})
+    backends.jobs("ann").submit(SPEC, [])
+    large.renew([])
+    claim = large.claim_job().claim
+    backends.jobs("bob").submit(SPEC, [])
+    let_time_pass(backends, 5)
+    assert large.give_way(claim, 2, needs_as_many=True)
+    large.release(claim)
+    assert large.claim_job().claim.owner == "bob"
+    assert small.claim_job() is None
+    large.expire("large")
+    assert small.claim_job().claim.owner == "ann"
 
 
 def test_a_long_job_gives_way_and_later_goes_on_to_the_same_answer(serving, backends, uploaded, job, tmp_path):
@@ -188,3 +204,9 @@ def test_priority_comes_by_flag_job_file_or_later_change(serving, job, tmp_path)
         assert "priority" not in http.get(f"/v1/jobs/{first}").json()["spec"]
         assert_problem(http.patch(f"/v1/jobs/{first}", json={"priority": 10**6}), 422, "priority")
         assert_problem(http.patch(f"/v1/jobs/{first}", json={"priorty": 1}), 422, "priorty")
+
+
+@on_both_backends
+def test_a_nul_in_a_spec_does_not_stop_the_queue(jobs, scheduler):
+    job = jobs.submit(spec_with(model_args={"padding": "\0"}, workers=1), [])
+    assert (job.place, scheduler().claim_job().devices) == (1, ["cuda:0"])

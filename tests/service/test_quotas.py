@@ -14,6 +14,8 @@ from evoprune.service.settings import Settings
 from evoprune.service.storage import tables
 from evoprune.service.storage.expiry import expire
 from evoprune.service.storage.rows import QuotaError
+from evoprune.service.storage.snapshots import Snapshot
+from evoprune.service.storage.store import Stored
 from tests.service.support import SPEC, on_both_backends, remote, script, spec_with
 from tests.support import assert_problem, eventually
 
@@ -80,6 +82,18 @@ def test_an_upload_holds_its_bytes_until_it_breaks_off(serving):
         eventually(lambda: http.get("/v1/files/room?size_bytes=1000").is_success)
 
 
+def test_an_upload_keeps_its_reservation_when_a_result_takes_the_room(backends, jobs, queue, scheduler):
+    owners = backends.owners
+    owners.set_limits("local", max_stored_bytes=10)
+    jobs.submit(SPEC, [])
+    owners.reserve("local", "upload", 5)
+    queue.save_snapshot(scheduler().claim_job().claim, Snapshot(1, "{}", {"a": Stored("key", 9, "hash")}), True)
+    owners.reserve("local", "upload", 5)
+    with pytest.raises(QuotaError):
+        owners.reserve("local", "upload", 6)
+    assert backends.files("local").add("file", io.BytesIO(b"12345"), "upload").size_bytes == 5
+
+
 @on_both_backends
 def test_uploads_that_race_never_pass_the_quota_together(backends):
     limited = replace(backends, settings=Settings(max_stored_bytes=23))
@@ -106,6 +120,19 @@ def test_a_result_is_kept_over_the_quota_but_no_new_job_starts(serving, backends
         assert_problem(http.post("/v1/jobs", json=spec), 413, "your limit is")
         http.delete(f"/v1/jobs/{first}")
         assert api.wait(last)["status"] == "succeeded"
+
+
+@on_both_backends
+def test_over_the_quota_a_job_that_has_begun_passes_those_that_may_not_start(backends, jobs, queue, scheduler):
+    add(backends)
+    leases, begun = scheduler(), jobs.submit(spec_with(workers=1), []).id
+    queue.hand_back(leases.claim_job().claim)
+    new = [jobs.submit(spec_with(priority=each), []).id for each in (1, -1)]
+    backends.owners.set_limits("local", max_stored_bytes=4)
+    leases.renew([])
+    assert [jobs.get(each).place for each in (begun, *new)] == [1, None, None]
+    assert all(jobs.get(each).waiting_for.startswith("room") for each in new)
+    assert leases.claim_job().claim.job_id == begun
 
 
 @on_both_backends
