@@ -242,7 +242,7 @@ class JobSpec(BaseModel):
         for key in tidy:
             if key not in cls.model_fields:
                 hint = suggest(key, cls.model_fields) or f" Known: {', '.join(cls.model_fields)}."
-                raise SpecError(f"Unknown field '{key}'.{hint}")
+                raise SpecError(f"Unknown field {key[:80]!r}.{hint}")
         if tidy.get("trunk") is None:
             with suppress(SpecError):  # The field's own check will say what is wrong.
                 tidy["trunk"] = coercion.trunk_in(coercion.text_or_map(tidy.get("rates")))
