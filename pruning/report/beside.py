@@ -5,6 +5,7 @@ from evoprune.pruning.report.tables import Table
 from evoprune.pruning.report.verdict import outcome_of
 from evoprune.pruning.report.wording import (
     Report,
+    counts_another_file,
     file_size,
     is_served_as_onnx,
     loss_or_gain,
@@ -12,6 +13,7 @@ from evoprune.pruning.report.wording import (
     lost_heading,
     measure_of,
     milliseconds,
+    smaller,
     speed,
 )
 
@@ -44,8 +46,7 @@ def _time(spread: Report) -> str:
 
 
 def _size(size_bytes: int, dense_bytes: int) -> str:
-    gain = f"{times(dense_bytes / size_bytes)} smaller" if size_bytes < dense_bytes else "no smaller"
-    return f"{file_size(size_bytes)} ({gain})"
+    return f"{file_size(size_bytes)} ({smaller(size_bytes, dense_bytes)})"
 
 
 def _plain_int8(report: Report, plain: Report | None, dense_bytes: int) -> list[str]:
@@ -76,6 +77,9 @@ def _notes(report: Report) -> list[str]:
             if plain
             else "onnxruntime could not quantise the dense model, as the warning says."
         )
+        if counts_another_file(report):
+            packed = file_size(report["size"]["pruned"]["bytes"])
+            notes.append(f"These sizes are of ONNX files. The packed file, which is for torch, takes {packed}.")
         return notes
     if plain is None:
         notes.append("The release that ran this job did not compare with plain int8. Run the job again to see it.")

@@ -3,15 +3,18 @@
 from typing import Literal
 
 from evoprune.pruning.compression.gains import times
+from evoprune.pruning.export.artifacts import ONNX
 from evoprune.pruning.report.points import result_point
 from evoprune.pruning.report.wording import (
     Report,
     amount,
+    counts_another_file,
     higher_is_better,
     is_served_as_onnx,
     lost,
     measure_of,
     over_plain_int8,
+    smaller,
     speed,
 )
 from evoprune.pruning.spec.metrics import AGREEMENT, COSINE, KL, OUTPUT_ERROR, RECALL, depth, family
@@ -92,7 +95,11 @@ def _likeness(metric: str, value: float) -> str:
 def gain(report: Report) -> str:
     size, gains = report["size"], []
     if report["spec"]["minimize"] == "bytes":
-        return f"{times(size['dense']['bytes'] / size['pruned']['bytes'])} smaller"
+        packed = f"{times(size['dense']['bytes'] / size['pruned']['bytes'])} smaller"
+        if not counts_another_file(report):
+            return packed
+        served = smaller(*(report["comparison"][side]["bytes"] for side in ("pruned", "dense")))
+        return f"{packed} when packed ({ONNX} is {served})"
     if is_served_as_onnx(report) and size["compression"] < 1.1 and not report["latency"]["faster"]:
         return f"{times(size['dense']['bytes'] / size['pruned']['bytes'])} smaller, but no faster,"
     if is_served_as_onnx(report) and report["latency"]["faster"]:

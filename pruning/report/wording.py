@@ -20,6 +20,15 @@ def served_file(report: Report) -> str:
     return ONNX if is_served_as_onnx(report) and report["spec"]["minimize"] != "bytes" else "packed file"
 
 
+def counts_another_file(report: Report) -> bool:
+    """Whether model.onnx is served while the packed file's bytes were minimised."""
+    return is_served_as_onnx(report) and served_file(report) != ONNX
+
+
+def smaller(size_bytes: int, dense_bytes: int) -> str:
+    return f"{times(dense_bytes / size_bytes)} smaller" if size_bytes < dense_bytes else "no smaller"
+
+
 def over_plain_int8(latency: Report) -> str:
     found = latency.get("speedup_over_plain_int8")
     return f"{times(found['median'])} the speed of plain int8" if found else ""

@@ -67,6 +67,16 @@ def test_a_report_of_an_earlier_release_is_still_shown(name):
     assert [each["kind"] for each in summary.charts["points"]].count("result") == 1
 
 
+def test_a_headline_in_bytes_also_gives_the_onnx_file_that_is_served():
+    report = read("runs/search/report.json")
+    report["spec"] |= {"minimize": "bytes", "runtime": "onnx"}
+    report["size"]["dense"]["bytes"], report["size"]["pruned"]["bytes"] = 15_000, 500
+    report["comparison"] = {"dense": {"bytes": 16_000}, "pruned": {"bytes": 4_000}}
+    summary = summarize(report)
+    assert summary.headline.startswith("30.0x smaller when packed (model.onnx is 4.0x smaller) ")
+    assert summary.beside.rows[-1][2] == "4 kB (4.0x smaller)" and summary.beside.notes[-1].endswith("500 bytes.")
+
+
 @pytest.mark.parametrize("structure", ["weights", "channels"])
 def test_the_lines_that_load_a_hugging_face_model_work(tmp_path, monkeypatch, structure):
     table = hub.write_table(tmp_path / "valid.csv", hub.reviews(200, seed=1))

@@ -103,7 +103,9 @@ function limitFields(draft) {
     fields.push({ Kind: BudgetField, name: "budget" }, text("confidence", "Confidence (optional)", sure, "0.9"));
   }
   if (draft.values.goal === "target") {
-    fields.push(text("target", "Target", "A size, as 200kB; the time for one batch, as 5ms; or a factor, as 10x."));
+    const forms = "A size, as 200kB; the time for one batch, as 5ms; or a factor, as 10x.";
+    const caveat = draft.values.runtime === "onnx" ? " A size counts the packed file, and model.onnx is larger." : "";
+    fields.push(text("target", "Target", forms + caveat));
   }
   return [
     ...fields,
