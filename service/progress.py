@@ -4,6 +4,7 @@ import math
 import time
 from typing import Any
 
+from evoprune.pruning.compression.gains import GAINS
 from evoprune.pruning.runtime.events import Event
 
 # Where each phase begins and ends, in percent, by the time that they typically take.
@@ -11,6 +12,12 @@ _SPANS = {"check": (0, 5), "calibrate": (5, 12), "search": (12, 55), "verify": (
 _ROUND_SPANS = {"search": (0.0, 0.35), "retrain": (0.35, 1.0)}  # within one round
 _ROUNDS_END = 85
 _ESTIMATES_SHARE = 0.25  # of a search, before its first generation
+
+
+def _smallest(gains: dict[float, str]) -> str:
+    """A checkpoint's bytes are an estimate until its file is written."""
+    gain = gains[min(gains)]
+    return f"about {gain}" if gain.endswith(GAINS["bytes"]) else gain
 
 
 class _Best:
@@ -24,9 +31,9 @@ class _Best:
     @property
     def words(self) -> str | None:
         if self._verified:
-            return f"{self._verified[min(self._verified)]}, verified"
+            return f"{_smallest(self._verified)}, verified"
         if self._recovered:
-            return f"{self._recovered[min(self._recovered)]}, not yet verified"
+            return f"{_smallest(self._recovered)}, not yet verified"
         return self._estimate and f"about {self._estimate}, not yet verified"
 
     def note(self, event: Event) -> None:

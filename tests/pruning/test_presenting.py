@@ -100,6 +100,12 @@ def test_the_time_left_counts_the_generations_to_come(monkeypatch):
     assert left == [989, 49]
 
 
+@pytest.mark.parametrize(("gain", "hedge"), [("18.0x smaller file", "about "), ("18.0x fewer weights", "")])
+def test_the_best_so_far_is_exact_only_where_the_result_will_agree(gain, hedge):
+    event = Event("verify", "rung", "", None, {"cost": 1, "gain": gain, "within_budget": True})
+    assert progress.Progress().after(event)["best"] == f"{hedge}{gain}, verified"
+
+
 @given(st.integers(1, 150), st.integers(1, 3), st.integers(0, 5))
 def test_a_long_or_resumed_search_leaves_a_short_history_in_order(generations, rounds, repeated):
     journal = Journal(lambda _: None, Snapshot(), Mock())
