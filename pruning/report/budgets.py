@@ -86,10 +86,15 @@ def _line(report: Report, row: Report, budget: Budget, one: float) -> BudgetLine
         words += f" {_PLACES[elsewhere['on']]} it {_loss(report, elsewhere, budget, one)}."
     share, held = _share(elsewhere or row), row["held"] and not elsewhere
     if share:
-        taken = f"{share:.0%}" if held or share >= 1.01 else "just over 100%"
         taker = "the loss" if (elsewhere or row)["bound"] is None else "the bound"
-        allowed += f", and {taker} takes {taken} of that"
+        allowed += f", and {taker} {_taken(share, held)} that"
     return BudgetLine(str(budget), held, f"{words} {allowed}.", share)
+
+
+def _taken(share: float, held: bool) -> str:
+    if share >= 10:
+        return f"is {share:,.0f} times"
+    return f"takes {share:.0%} of" if held or share >= 1.01 else "takes just over 100% of"
 
 
 def _share(row: Report) -> float | None:

@@ -110,7 +110,18 @@ def frontier(report: Report) -> Table:
         rows.append([str(number), times(size_of(report, point)), on_search, held_out, status])
     columns = ["point", GAINS[report["spec"]["minimize"]], f"{metric}, search data", "held out", ""]
     result_row = next((number for number, point in enumerate(report["frontier"]) if point is result), None)
-    return Table("Frontier", columns, rows, result_row=result_row)
+    return Table("Frontier", columns, rows, notes=_how_points_are_judged(report), result_row=result_row)
+
+
+def _how_points_are_judged(report: Report) -> list[str]:
+    if not report["spec"]["budget"]:
+        return []
+    if (confidence := report["spec"]["confidence"] or 0.5) == 0.5:
+        return ["A budget must hold on both the search data and the held-out data."]
+    return [
+        f"A point is judged by the bound on its held-out loss at {100 * confidence:g}% confidence, so it can miss a "
+        "budget that the loss itself is within."
+    ]
 
 
 def _outcome(report: Report, trial: Report) -> str:

@@ -136,7 +136,7 @@ def change(metric: str, dense: float | None, pruned: float | None) -> str:
     if not is_metric(metric):
         return ""
     if metric in (COSINE, KL, OUTPUT_ERROR):
-        return f"{pruned - dense:+.2%}" if metric == OUTPUT_ERROR else f"{pruned - dense:+.3g}"
+        return f"{pruned - dense:+z.2%}" if metric == OUTPUT_ERROR else f"{pruned - dense:+.3g}"
     if _is_share(metric) or metric == BLEU:
-        return f"{(pruned - dense) * (100 if _is_share(metric) else 1):+.2f} points"
-    return f"{(pruned - dense) / abs(dense):+.1%}" if dense else f"{pruned:+.3g}"
+        return f"{(pruned - dense) * (100 if _is_share(metric) else 1):+z.2f} points"
+    return f"{(pruned - dense) / abs(dense):+z.1%}" if dense else f"{pruned:+.3g}"

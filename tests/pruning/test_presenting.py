@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from evoprune.pruning.job.journal import Journal
 from evoprune.pruning.report.summary import summarize
+from evoprune.pruning.report.wording import change
 from evoprune.pruning.runtime.events import Event
 from evoprune.pruning.runtime.snapshots import Snapshot
 from evoprune.service import progress
@@ -65,6 +66,25 @@ def test_a_report_of_an_earlier_release_is_still_shown(name):
     assert f"{report['size']['compression']:.1f}x fewer weights" in summary.headline
     assert len(summary.tables["groups"].rows) == len(report["groups"])
     assert [each["kind"] for each in summary.charts["points"]].count("result") == 1
+
+
+@pytest.mark.parametrize(
+    ("budget", "confidence", "words"),
+    [(["accuracy:3pt"], 0.95, "bound on its held-out loss at 95%"), (["accuracy:3pt"], 0.5, "on both"), ([], 0.9, "")],
+)
+def test_the_frontier_says_how_its_points_were_judged(budget, confidence, words):
+    report = read("runs/search/report.json")
+    report["spec"] |= {"budget": budget, "confidence": confidence}
+    notes = summarize(report).tables["frontier"].notes
+    assert len(notes) == len(budget) and words in "".join(notes)
+
+
+def test_a_wide_miss_is_a_multiple_of_the_budget_and_no_change_has_no_minus():
+    report = read("runs/search/report.json")
+    report["verdict"], report["spec"]["budget"] = "measured", ["accuracy:1pt"]
+    report["metrics"]["holdout"]["lost"]["accuracy"]["estimate"] = 0.65
+    assert summarize(report).budgets[0].words.endswith("allows 1 point, and the loss is 65 times that.")
+    assert (change("loss", 1, 0.99999), change("accuracy", 0.9, 0.89999)) == ("+0.0%", "+0.00 points")
 
 
 def test_a_headline_in_bytes_also_gives_the_onnx_file_that_is_served():

@@ -50,8 +50,7 @@ export function Frontier({ job, table, refresh }) {
   return html`
     <${Card} title="Frontier">
       <p class="muted">
-        A budget must hold on both the search data and the held-out data.
-        ${" Build makes another point as a new job, with no search."}
+        Build makes another point as a new job, with no search.
         ${job.spec.epochs > 0 && " It is retrained anew, so its scores and size will differ a little."}
       </p>
       <${TextTable} ...${table} columns=${columns} rows=${table.rows.map(row)} />
