@@ -71,7 +71,7 @@ def only_job(tab, http):
 
 
 def test_a_real_check_blames_each_wrong_file_and_then_gives_the_score_and_budgets(tab, serving, fill_in, job, tmp_path):
-    np.savez(tmp_path / "narrow.npz", x=np.zeros((100, 3), "float32"), y=np.arange(100) % 4)
+    np.savez(tmp_path / "узкий <b>.npz", x=np.zeros((100, 3), "float32"), y=np.arange(100) % 4)
     with serving(real=True) as http:
         fill_in(http, weights=job["data"])
         start(tab)
@@ -79,9 +79,9 @@ def test_a_real_check_blames_each_wrong_file_and_then_gives_the_score_and_budget
         assert_blamed(tab, "Weights", "valid.npz")
         assert "✓" not in tab.inner_text("form") and "file_" not in tab.inner_text("form")
 
-        field(tab, "Validation data").set_input_files(tmp_path / "narrow.npz")  # A new file starts the next check.
+        field(tab, "Validation data").set_input_files(tmp_path / "узкий <b>.npz")  # It starts the next check.
         field(tab, "Weights").set_input_files(job["weights"])
-        assert_blamed(tab, "Validation data", "narrow.npz.*shape")
+        assert_blamed(tab, "Validation data", "'узкий <b>.npz'.*shape")
         field(tab, "Validation data").set_input_files(job["data"])
         expect(tab.get_by_text("✓ Checked")).to_have_count(3)
         card = tab.get_by_role("region", name="Check")

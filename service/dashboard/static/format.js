@@ -25,5 +25,11 @@ export function progressWords({ progress }) {
   return `${Math.floor(100 * (progress.done ?? 0))}%${left}`;
 }
 
-/** A job finds an upload at FILE_ID/NAME, and quotes that path. The user knows only the name. */
-export const withoutFileIds = (text) => text.replace(/file_[0-9a-f]{20}\//g, "");
+/**
+ * The server quotes an upload by its id, and a job by the path FILE_ID/NAME, in which NAME has only ASCII letters.
+ * The user knows only the name that they gave it. `names` has those by id.
+ */
+export function withFileNames(text, names) {
+  const named = (_, id, nameInPath) => names[id] ?? nameInPath ?? "(deleted file)";
+  return text.replace(/\b(file_[0-9a-f]{20})\b(?:\/([\w.-]*\w))?/g, named);
+}

@@ -1,7 +1,7 @@
 // The list of jobs. Its filter, page and ticks are in the address, so Back and a reload keep them.
 
 import { withQuery } from "./api.js";
-import { counted, duration, progressWords, secondsBetween, withoutFileIds } from "./format.js";
+import { counted, duration, progressWords, secondsBetween, withFileNames } from "./format.js";
 import { loadPage, Paging } from "./paging.js";
 import { Ago, Button, Empty, Expiry, JobBadge, JobLink, JobProgress, LoadState, Table, unseen } from "./parts.js";
 import { usePolled } from "./requests.js";
@@ -25,7 +25,7 @@ function State({ job }) {
       ${job.priority !== 0 && html`<span class="muted">Priority ${job.priority}</span>`}`;
   }
   if (job.status === "failed") {
-    const error = withoutFileIds(job.error);
+    const error = withFileNames(job.error, job.file_names);
     const shown = error.length > MOST_ERROR_LETTERS ? `${error.slice(0, MOST_ERROR_LETTERS)}…` : error;
     return html`<span class="danger">${shown}</span>`;
   }

@@ -1,7 +1,7 @@
 // Small components that several pages use.
 
 import { connection } from "./connection.js";
-import { duration, secondsBetween } from "./format.js";
+import { duration, secondsBetween, withFileNames } from "./format.js";
 import { jobAddress } from "./router.js";
 import { html, useEffect, useLayoutEffect, useRef, useState } from "./view.js";
 
@@ -19,8 +19,9 @@ export function JobProgress({ job }) {
   return html`<progress max="1" value=${job.progress.done ?? 0} aria-label="Progress" />`;
 }
 
-export function Warnings({ messages }) {
-  return [...new Set(messages)].map((message) => html`<p key=${message} class="notice warning">${message}</p>`);
+export function Warnings({ messages, fileNames }) {
+  const warning = (message) => html`<p key=${message} class="notice warning">${withFileNames(message, fileNames)}</p>`;
+  return [...new Set(messages)].map(warning);
 }
 
 /** The error of a `useAction`. It is brought into view, since its button may be far from it. */

@@ -4,7 +4,6 @@
 // `obstacle`, which says why the check could not finish though the input may be right.
 
 import { get, post } from "../api.js";
-import { withoutFileIds } from "../format.js";
 import { GOAL_FIELDS, SERVER_FIELDS } from "./values.js";
 
 const POLL_MS = 400;
@@ -25,7 +24,7 @@ export function errorsOfRefusal(error) {
 /** Of a job or a check that has failed. */
 export function errorOfFailure({ error, error_field: field }) {
   const named = field && error.startsWith(`${field}: `);
-  return { field, detail: withoutFileIds(named ? error.slice(field.length + 2) : error) };
+  return { field, detail: named ? error.slice(field.length + 2) : error };
 }
 
 async function waitFor(check, signal, onProgress) {

@@ -23,6 +23,11 @@ class Draft extends Store {
     save();
   }
 
+  /** By id. */
+  get fileNames() {
+    return Object.fromEntries(Object.values(this.files).map(({ id, name }) => [id, name ?? "the earlier file"]));
+  }
+
   setValues(changes) {
     this.update({ values: { ...this.values, ...changes } });
   }

@@ -1,6 +1,6 @@
 // The check's card: how far the check is, and what it found.
 
-import { bytes, counted, duration, number } from "../format.js";
+import { bytes, counted, duration, number, withFileNames } from "../format.js";
 import { Button, Warnings } from "../parts.js";
 import { html } from "../view.js";
 import { metricNamed } from "./budget.js";
@@ -27,7 +27,7 @@ function expectedTime({ seconds, devices, bytes_per_process: memory }) {
   return html`<strong>about ${duration(seconds)}</strong> on ${where}, with ${bytes(memory)} in each process`;
 }
 
-function Findings({ findings, metrics, isCurrent, budget, onBudget }) {
+function Findings({ findings, metrics, isCurrent, budget, onBudget, fileNames }) {
   const { spec, examples } = findings;
   const offer = (text) => html`
     <${Button} class="small" aria-label="Use ${text}" aria-pressed=${String(text === budget)}
@@ -49,7 +49,7 @@ function Findings({ findings, metrics, isCurrent, budget, onBudget }) {
         <dd class="row">${findings.tightest_budgets.map(offer)}</dd>`}
       ${isCurrent && html`<dt>expected time</dt><dd>${expectedTime(findings.estimate)}</dd>`}
     </dl>
-    ${isCurrent && html`<${Warnings} messages=${findings.warnings} />`}`;
+    ${isCurrent && html`<${Warnings} messages=${findings.warnings} fileNames=${fileNames} />`}`;
 }
 
 function statusWords({ check, findings, isCheckCurrent }) {
@@ -64,7 +64,7 @@ function statusWords({ check, findings, isCheckCurrent }) {
   return check.outcome.errors.length > 0 ? "The check found something to correct." : "The check could not finish.";
 }
 
-export function CheckCard({ starter, metrics, budget, onBudget }) {
+export function CheckCard({ starter, metrics, budget, onBudget, fileNames }) {
   const { check, findings } = starter;
   const isRunning = check !== null && !check.outcome;
   const outcome = starter.isCheckCurrent ? check.outcome : null;
@@ -79,10 +79,11 @@ export function CheckCard({ starter, metrics, budget, onBudget }) {
         <//>
       </div>
       ${isRunning && html`<progress aria-label="Checking" />`}
-      ${outcome?.obstacle && html`<p class="notice warning" role="alert">${outcome.obstacle}</p>`}
+      ${outcome?.obstacle && html`
+        <p class="notice warning" role="alert">${withFileNames(outcome.obstacle, fileNames)}</p>`}
       ${maySkip && html`<${Button} onClick=${() => starter.startUnchecked()}>Start without the check<//>`}
       ${findings && html`
         <${Findings} findings=${findings} metrics=${metrics} isCurrent=${Boolean(outcome) && hasPassed(outcome)}
-          budget=${budget} onBudget=${onBudget} />`}
+          budget=${budget} onBudget=${onBudget} fileNames=${fileNames} />`}
     </section>`;
 }

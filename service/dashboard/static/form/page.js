@@ -1,7 +1,7 @@
 // The form for a new job, empty or filled in from an earlier one.
 
 import { find, get, jobPath } from "../api.js";
-import { sentence } from "../format.js";
+import { sentence, withFileNames } from "../format.js";
 import { specOfPoint } from "../job/frontier.js";
 import { Button, Card, Failure, LoadState } from "../parts.js";
 import { usePolled } from "../requests.js";
@@ -45,7 +45,7 @@ function BoundField({ field: { Kind, partOf, ...field }, draft, starter, metrics
     change(value);
     starter.noteEdit(name, partOf);
   };
-  const props = { ...field, error: errorAt(name) && sentence(errorAt(name)) };
+  const props = { ...field, error: errorAt(name) && withFileNames(sentence(errorAt(name)), draft.fileNames) };
   // The server does not tell the parts of one of its fields apart.
   props.isSuspect = Boolean(partOf && starter.check?.errors.length && errorAt(partOf));
   if (Kind === FileField) {
@@ -113,6 +113,8 @@ function Form({ heading, onReset, ...loaded }) {
   const grid = (fields) => html`<div class="fields">${fields.map(bound)}</div>`;
   const shown = [...Object.values(main).flat(), ...more].map(({ name }) => name);
   const elsewhere = starter.errors.filter(({ field }) => !shown.includes(field));
+  const failure = ({ field, detail }) =>
+    html`<${Failure}>${field && `${field}: `}${withFileNames(detail, draft.fileNames)}<//>`;
   return html`
     <form ref=${form} class="stack" novalidate onSubmit=${submit} onChange=${() => starter.checkNewInputs()}>
       <h1>${heading}</h1>
@@ -121,9 +123,9 @@ function Form({ heading, onReset, ...loaded }) {
         <summary>More settings</summary>
         ${grid(more)}
       </details>
-      <${CheckCard} starter=${starter} metrics=${metrics} onBudget=${takeBudget}
+      <${CheckCard} starter=${starter} metrics=${metrics} onBudget=${takeBudget} fileNames=${draft.fileNames}
         budget=${hasBudget(draft) && budgetText(draft.values)} />
-      ${elsewhere.map(({ field, detail }) => html`<${Failure}>${field ? `${field}: ${detail}` : detail}<//>`)}
+      ${elsewhere.map(failure)}
       ${starter.errors.length > elsewhere.length && html`<${Failure}>Correct the marked fields, and start again.<//>`}
       <div class="row">
         <button class="primary" aria-disabled=${starter.isStarting ? "true" : null}>

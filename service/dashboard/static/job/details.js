@@ -1,12 +1,12 @@
 // The foot of a job's page: how the server treats it, its spec and its events.
 
 import { jobPath, patch } from "../api.js";
-import { bytes, withoutFileIds } from "../format.js";
+import { bytes, withFileNames } from "../format.js";
 import { ActionError, Badge, Button, Card, Expiry, Scroll, Table } from "../parts.js";
 import { useAction } from "../requests.js";
 import { SigningSecret } from "../signing-secret.js";
 import { html, useState } from "../view.js";
-import { inputsOf, withFileNames } from "./inputs.js";
+import { inputsOf } from "./inputs.js";
 import { isActive } from "./state.js";
 
 function Priority({ job, onChange }) {
@@ -71,23 +71,23 @@ export function Spec({ job }) {
     .map(([name, value]) => `${name}: ${typeof value === "string" ? value : JSON.stringify(value)}`);
   return html`
     <${Card} title=${job.report ? "Resolved spec" : "Spec"}>
-      <pre class="spec" tabindex="0">${withFileNames(withoutFileIds(lines.join("\n")), job)}</pre>
+      <pre class="spec" tabindex="0">${withFileNames(lines.join("\n"), job.file_names)}</pre>
     <//>`;
 }
 
-function EventRow({ event }) {
+function EventRow({ event, fileNames }) {
   const word = event.kind === "warning" ? "warning" : event.kind === "status" && event.data.status;
   return html`
     <tr>
       <td>${new Date(event.created_at).toLocaleTimeString()}</td>
       <td>${event.kind !== "status" && event.phase}</td>
-      <td>${word && html`<${Badge} word=${word} /> `}${withoutFileIds(event.message)}</td>
+      <td>${word && html`<${Badge} word=${word} /> `}${withFileNames(event.message, fileNames)}</td>
     </tr>`;
 }
 
-export function Events({ log }) {
+export function Events({ log, fileNames }) {
   if (log.length === 0) return html`<${Card} title="Events"><p class="muted">None yet.</p><//>`;
-  const rows = log.toReversed().map((event) => html`<${EventRow} key=${event.id} event=${event} />`);
+  const rows = log.toReversed().map((event) => html`<${EventRow} key=${event.id} ...${{ event, fileNames }} />`);
   return html`
     <${Card} title="Events">
       <${Scroll} label="Events"><${Table} kind="events" columns=${["time", "phase", "event"]}>${rows}<//><//>

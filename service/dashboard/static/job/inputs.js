@@ -44,10 +44,3 @@ export async function needingInputs(job, remedy, action) {
     throw missing ? new Error(`${missing} ${remedy}`) : error;
   }
 }
-
-/** The text with each file's name in place of its id. */
-export function withFileNames(text, job) {
-  let named = text;
-  for (const { id, name } of inputsOf(job)) named = named.replaceAll(id, () => name ?? "(deleted file)");
-  return named;
-}

@@ -81,7 +81,9 @@ export function JobPage({ id }) {
     <div ref=${state} class="stack" tabindex="-1" role="group" aria-label="State">
       ${summary
         ? html`<${Result} job=${job} summary=${summary} />`
-        : html`<${State} job=${job} onChange=${showNewStatus} /><${Warnings} messages=${live.warnings} />`}
+        : html`
+          <${State} job=${job} onChange=${showNewStatus} />
+          <${Warnings} messages=${live.warnings} fileNames=${job.file_names} />`}
     </div>
     ${(job.status === "running" || live.charts.plan || summary) && html`
       <${Charts} job=${job} live=${live} summary=${summary} refresh=${polled.refresh} />`}
@@ -91,6 +93,6 @@ export function JobPage({ id }) {
     </div>
     <div class="columns">
       ${summary && html`<${Glossary} terms=${summary.glossary} />`}
-      <${Events} log=${live.log} />
+      <${Events} log=${live.log} fileNames=${job.file_names} />
     </div>`;
 }

@@ -36,7 +36,7 @@ export function Result({ job, summary }) {
       <//>
       <${Downloads} job=${job} descriptions=${summary.files} />
     </div>
-    <${Warnings} messages=${summary.warnings} />
+    <${Warnings} messages=${summary.warnings} fileNames=${job.file_names} />
     <dl class="figures">${summary.figures.map(Figure)}</dl>
     <${Card} title=${tables.comparison.title}>
       <${TextTable} ...${tables.comparison} />

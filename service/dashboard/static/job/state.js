@@ -2,7 +2,7 @@
 
 import { jobPath, post } from "../api.js";
 import { HubTokenField } from "../form/fields.js";
-import { progressWords, withoutFileIds } from "../format.js";
+import { progressWords, withFileNames } from "../format.js";
 import { ActionError, Failure, JobProgress } from "../parts.js";
 import { useAction } from "../requests.js";
 import { comesFromHub, hubHeaders } from "../submitting.js";
@@ -50,7 +50,7 @@ function Failed({ job, onChange }) {
     ? "Its work so far is kept with the job."
     : "It has saved no work, so it would start from the beginning.";
   return html`
-    <${Failure}><strong>${title}</strong> ${withoutFileIds(job.error)}<//>
+    <${Failure}><strong>${title}</strong> ${withFileNames(job.error, job.file_names)}<//>
     <form class="card" onSubmit=${resume}>
       ${comesFromHub(job.spec.model) && html`
         <div class="fields"><${HubTokenField} value=${token} onValue=${setToken} /></div>`}
