@@ -11,7 +11,9 @@ from tests.support import MODELS
 
 pytest_plugins = ["tests.service.browsing"]
 FINDINGS = {
-    "spec": {"task": "classification"},
+    "spec": {"task": "classification", "input_columns": ["age", "<b>height</b>"], "label_column": "kind"},
+    "classes": {"names": ["cat", "dog"], "from": "the labels in alphabetical order"},
+    "other_outputs": [],
     "examples": {"search": 600, "holdout": 600, "scored": 600},
     "dense": {"accuracy": 0.9},
     "parameters": 10,
@@ -114,7 +116,8 @@ def test_each_typo_is_blamed_on_its_own_field_and_nothing_typed_is_dropped(tab, 
         ("Budget", "", "Give the loss", "1"),
         ("Further budgets (optional)", "los:5%", "unknown metric", ""),
         ("Further budgets (optional)", "bleu:1pt", "^Bleu does not apply", "loss:5%"),
-        ("Priority (optional)", "5000", "1000", "7"),
+        ("Confidence (optional)", "95%", "^Give a number that is at least 0.5 and under 1, not '95%'", ""),
+        ("Priority (optional)", "5000", "^Give a whole number .* at most 1000", "7"),
     ]
     for label, typo, words, right in typos:
         field(tab, label).fill(typo)
@@ -129,12 +132,20 @@ def test_each_typo_is_blamed_on_its_own_field_and_nothing_typed_is_dropped(tab, 
         with tab.expect_response(lambda response, budgets=budgets: str(budgets) in sent_budget(response.request)):
             tab.get_by_role("button", name="Check").press("Enter")
     expect(field(tab, "Unit")).to_have_value("%")
-    expect(tab.get_by_role("region", name="Check")).to_contain_text(re.compile("10 min on 2 GPUs.*Few examples"))
+    found = "age, <b>height</b>.*kind.*0 = cat, 1 = dog; from the labels.*10 min on 2 GPUs.*Few examples"
+    expect(tab.get_by_role("region", name="Check")).to_contain_text(re.compile(found))
 
     field(tab, "Budget").fill("1pt")
     tab.keyboard.press("Enter")
     job = only_job(tab, idle)
     assert (job["spec"]["budget"], job["priority"]) == (["accuracy:1pt", "loss:5%"], 7)
+
+
+def test_a_server_that_runs_no_code_says_so_in_the_forms_words(tab, serving, fill_in):
+    with serving(allow_code=False, devices=()) as http:
+        fill_in(http)
+        start(tab)
+        assert_blamed(tab, "Python file", "^This server runs no code of yours. Choose another Source")
 
 
 def sent_budget(request):

@@ -24,6 +24,12 @@ export function Warnings({ messages, fileNames }) {
   return [...new Set(messages)].map(warning);
 }
 
+/** `children` say what to do about it. */
+export function OverQuota({ usage: { stored_bytes: used, max_stored_bytes: quota }, children }) {
+  if (quota === null || used <= quota) return null;
+  return html`<p class="notice failed">You are over your limit, so no upload or new job starts. ${children}</p>`;
+}
+
 /** The error of a `useAction`. It is brought into view, since its button may be far from it. */
 export function ActionError({ error }) {
   const notice = useRef(null);

@@ -3,7 +3,7 @@
 import { filePath, jobPath, patch, remove } from "./api.js";
 import { bytes, counted } from "./format.js";
 import { loadPage, Paging } from "./paging.js";
-import { ActionError, Ago, Button, Card, Expiry, JobLink, LoadState, Table, unseen } from "./parts.js";
+import { ActionError, Ago, Button, Card, Expiry, JobLink, LoadState, OverQuota, Table, unseen } from "./parts.js";
 import { useAction, usePolled } from "./requests.js";
 import { html, useRef, useState, useTitle } from "./view.js";
 
@@ -30,19 +30,20 @@ const JOBS = {
   question: (job) => `Delete the job ${job.name} and its results? Its uploaded files stay.`,
 };
 
-function Use({ usage: { stored_bytes: used, max_stored_bytes: quota, expire_days: days } }) {
+function Use({ usage }) {
+  const { stored_bytes: used, max_stored_bytes: quota, expire_days: days } = usage;
   const hasQuota = quota !== null;
   const limit = hasQuota ? `of ${bytes(quota)} used` : "used, with no limit";
   const look = used >= 0.9 * quota ? "full" : null;
   const expiry = days
-    ? `A job expires ${counted(days, "day")} after it ends, and a file as long after its last use, unless it is pinned.`
+    ? `A job expires ${counted(days, "day")} after it ends, and a file as long after its last use. ` +
+      "What is pinned stays, and so does a file while a job or a check has it as an input."
     : "Nothing expires on this server.";
   return html`
     <div class="card">
       <p><strong class="large">${bytes(used)}</strong> ${limit}</p>
       ${hasQuota && html`<progress class=${look} max=${quota || 1} value=${used} aria-label="Quota used" />`}
-      ${hasQuota && used > quota && html`
-        <p class="notice failed">You are over your limit, so no upload or new job starts. Delete files or jobs.</p>`}
+      <${OverQuota} usage=${usage}>Delete files or jobs.<//>
       <p class="muted">${expiry}</p>
     </div>`;
 }

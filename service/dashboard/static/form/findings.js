@@ -7,6 +7,7 @@ import { metricNamed } from "./budget.js";
 import { hasPassed } from "./check.js";
 
 const PATIENCE_MS = 10_000; // After that, the user need not wait for the check.
+const MOST_NAMES = 20;
 
 function denseScore({ dense, examples }, metrics) {
   const scores = [];
@@ -27,6 +28,26 @@ function expectedTime({ seconds, devices, bytes_per_process: memory }) {
   return html`<strong>about ${duration(seconds)}</strong> on ${where}, with ${bytes(memory)} in each process`;
 }
 
+function listing(names) {
+  const more = names.length - MOST_NAMES;
+  return names.slice(0, MOST_NAMES).join(", ") + (more > 0 ? ` and ${number(more)} more` : "");
+}
+
+/** A wrong column or order of classes gives no error, only a low score. */
+function HowItWasRead({ spec, classes, other_outputs: outputs }) {
+  const fact = (label, words) => words && html`<dt>${label}</dt><dd>${words}</dd>`;
+  const isNamed = classes?.names.some((name, index) => name !== String(index));
+  const order = isNamed && listing(classes.names.map((name, index) => `${index} = ${name}`));
+  const advice = "If the model's order differs, give it as classes, under More settings.";
+  const limit = `under a budget, each is held within ${spec.max_output_error}`;
+  return [
+    fact("input columns", listing([spec.input_columns ?? [], spec.text_column ?? []].flat())),
+    fact("label column", spec.label_column),
+    fact("classes", order && `${order}; from ${classes.from}. ${advice}`),
+    fact("further outputs", outputs.length > 0 && `${listing(outputs)}; ${limit}`),
+  ];
+}
+
 function Findings({ findings, metrics, isCurrent, budget, onBudget, fileNames }) {
   const { spec, examples } = findings;
   const offer = (text) => html`
@@ -42,6 +63,7 @@ function Findings({ findings, metrics, isCurrent, budget, onBudget, fileNames })
       <dd>${spec.task}, with ${counted(findings.parameters, "parameter")}, of which ${prunable}</dd>
       <dt>data</dt>
       <dd>${counted(examples.search, "example")} to search on, and ${number(examples.holdout)} held out</dd>
+      <${HowItWasRead} ...${findings} />
       <dt>a budget to start with</dt>
       <dd>${offer(findings.suggested_budget)}</dd>
       ${findings.tightest_budgets.length > 0 && html`

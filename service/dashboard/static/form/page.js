@@ -3,7 +3,7 @@
 import { find, get, jobPath } from "../api.js";
 import { sentence, withFileNames } from "../format.js";
 import { specOfPoint } from "../job/frontier.js";
-import { Button, Card, Failure, LoadState } from "../parts.js";
+import { Button, Card, Failure, LoadState, OverQuota } from "../parts.js";
 import { usePolled } from "../requests.js";
 import { route, useRestoredScroll } from "../router.js";
 import { html, useLayoutEffect, useMemo, useRef, useState, useStore, useTitle } from "../view.js";
@@ -118,6 +118,7 @@ function Form({ heading, onReset, ...loaded }) {
   return html`
     <form ref=${form} class="stack" novalidate onSubmit=${submit} onChange=${() => starter.checkNewInputs()}>
       <h1>${heading}</h1>
+      <${OverQuota} usage=${usage}><a href="#/storage">See what you store.</a><//>
       ${Object.entries(main).map(([title, fields]) => html`<${Card} title=${title}>${grid(fields)}<//>`)}
       <details class="card" open=${isMoreOpen} onToggle=${(event) => setMoreOpen(event.target.open)}>
         <summary>More settings</summary>

@@ -110,7 +110,7 @@ function limitFields(draft) {
   return [
     ...fields,
     choice("effort", "Effort", EFFORTS),
-    text("time_limit", "Time limit (optional)", "End by then with the best verified result.", "10m"),
+    text("time_limit", "Time limit (optional)", "End by then with the best verified result, as 10m.", "none"),
   ];
 }
 

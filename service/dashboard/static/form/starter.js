@@ -4,7 +4,7 @@ import { jobAddress } from "../router.js";
 import { hubHeaders, submitOnce } from "../submitting.js";
 import { Store } from "../view.js";
 import { checkedPart, checkSubmission, errorsOfRefusal, hasPassed, inputPart } from "./check.js";
-import { fileFieldsInUse, GOAL_FIELDS, localErrors, modelField, submissionOf } from "./values.js";
+import { fileFieldsInUse, GOAL_FIELDS, localErrors, modelField, numberRule, otherFields, submissionOf } from "./values.js";
 
 // Leaving a field by a click on Start must not move the button away before the click has ended.
 const UNASKED_CHECK_DELAY_MS = 400;
@@ -15,6 +15,7 @@ export class Starter extends Store {
   check = null; // the latest: its `submission`, and its `progress` or its `outcome`
   #start = null; // stands for the press of Start that is being carried out
   #draft;
+  #schemas;
   #submission;
   #known = null; // the latest `findings`, and the `inputs` that they are about
   #isOpen = true;
@@ -23,6 +24,7 @@ export class Starter extends Store {
   constructor(draft, schemas, usage) {
     super();
     this.#draft = draft;
+    this.#schemas = schemas;
     this.#submission = () => submissionOf(draft, schemas, usage);
   }
 
@@ -44,7 +46,7 @@ export class Starter extends Store {
   /** `errors` name the spec's fields. */
   complain(errors, isAsked = true) {
     const formField = (field) => (field === "model" ? modelField(this.#draft.values) : field);
-    const placed = errors.map(({ field, detail }) => ({ field: formField(field), detail }));
+    const placed = errors.map(({ field, detail }) => ({ field: formField(field), detail: this.#worded(field, detail) }));
     this.update({ errors: placed, complaints: this.complaints + Number(isAsked && errors.length > 0) });
   }
 
@@ -95,6 +97,17 @@ export class Starter extends Store {
     this.#isOpen = false;
     clearTimeout(this.#timer);
     this.#dropCheck();
+  }
+
+  /** The server's cause, in the form's words. */
+  #worded(field, detail) {
+    const typed = this.#submission()[field];
+    const rule = typed !== undefined && numberRule(this.#schemas[field], typed);
+    if (rule) return rule;
+    const folded = otherFields(this.#schemas).map(([name]) => name);
+    // Names such as `window` and `task` are also plain words.
+    const named = folded.find((name) => name !== field && name.includes("_") && detail.includes(name));
+    return named && !detail.includes("More settings") ? `${detail} ${named} is under More settings.` : detail;
   }
 
   #checkIfNew() {

@@ -100,6 +100,23 @@ export function localErrors(draft) {
   return errors;
 }
 
+/** What a field that takes only a number must hold, if `text` breaks that rule. */
+export function numberRule(schema, text) {
+  const [type, ...others] = schema ? typesOf(schema) : [];
+  if (others.length > 0 || !["integer", "number"].includes(type?.type)) return null;
+  const value = Number(text);
+  const limits = [
+    ["at least", type.minimum, value >= type.minimum],
+    ["over", type.exclusiveMinimum, value > type.exclusiveMinimum],
+    ["at most", type.maximum, value <= type.maximum],
+    ["under", type.exclusiveMaximum, value < type.exclusiveMaximum],
+  ].filter(([, limit]) => limit !== undefined);
+  const isWhole = type.type === "integer";
+  if ((isWhole ? Number.isInteger(value) : Number.isFinite(value)) && limits.every(([, , holds]) => holds)) return null;
+  const range = limits.map(([words, limit]) => `${words} ${limit}`).join(" and ");
+  return `Give a ${isWhole ? "whole " : ""}number${range && ` that is ${range}`}, not '${text}'.`;
+}
+
 function modelOf({ values, files }) {
   if (values.source === "name") return values.modelName.trim();
   const id = files[values.source]?.id;
