@@ -80,7 +80,7 @@ def _table(jobs: list[Report], measure: Budget | None) -> Table:
         goal = " and ".join(spec["budget"]) or (f"target {spec['target']}" if spec["target"] else "given rates")
         loss = loss_or_gain(_held_out_loss(report, own), own) + ("" if measure else f" ({own.metric})")
         gains = [times(_factor(report, each)) for each in factors]
-        size = file_size(report["size"]["pruned"]["bytes"])
+        size = f"{file_size(report['size']['pruned']['bytes'])} ({times(_factor(report, 'bytes'))})"
         rows.append(
             [f"{number}. {spec['name']}", outcome_of(report), goal, loss, *gains, speed(report["latency"]), size]
         )

@@ -80,6 +80,8 @@ def test_a_job_is_watched_to_its_end_and_compared(tab, http, uploaded, recorded,
     expect(tab.locator("tbody tr")).to_have_count(2)
     assert_charts_are_visible(tab, 1)
     assert_fits_a_phone_in_the_dark(tab)
+    assert tab.get_by_role("group", name="Comparison").evaluate("box => box.scrollWidth <= box.clientWidth")
+    expect(tab.locator("tbody td").last).to_have_text(re.compile(r"size.* \([\d.]+x\)"))
     tab.go_back()
     expect(tab.get_by_role("checkbox", checked=True)).to_have_count(2)
 

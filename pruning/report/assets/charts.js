@@ -14,7 +14,7 @@ function axis(title, more) {
   return { title: { text: title, standoff: 10 }, ticklabelstandoff: 6, automargin: true, fixedrange: true, ...lines, ...more };
 }
 
-function members({ history }) {
+function members({ history }, width) {
   if (!history.length) return "The members appear with the first generation.";
   const starts = new Map(); // Rounds follow each other along the axis.
   let end = 0;
@@ -45,7 +45,7 @@ function members({ history }) {
     xaxis: axis(rounds.length ? "generation, over all rounds" : "generation", { showgrid: false, dtick: end < 8 ? 1 : undefined }),
     yaxis: axis("best fitness (lower is better)", { zeroline: false }),
     shapes: rounds.map(([, at]) => ({ type: "line", x0: at, x1: at, yref: "paper", y0: 0, y1: 1, line: { width: 1, dash: "dot", color: colour("faint") } })),
-    annotations: rounds.map(([round, at]) => ({ text: `${rounds.length < 6 ? "round " : ""}${round}`, x: at, xanchor: "left", yref: "paper", y: 1, showarrow: false })),
+    annotations: rounds.map(([round, at]) => ({ text: `${110 * rounds.length < width ? "round " : ""}${round}`, x: at, xanchor: "left", yref: "paper", y: 1, showarrow: false })),
   };
   return { traces, layout };
 }
@@ -147,7 +147,7 @@ function classes({ classes: rows }, width) {
   const changes = rows.map((row) => row.change);
   const { trace, layout } = bars(rows.map((row) => row.name), changes, "+.2f", width);
   const marker = { color: changes.map((change) => colour(change < 0 ? "bad" : "good")) };
-  return { traces: [{ ...trace, marker }], layout: { ...layout, xaxis: axis("change in held-out recall (points)") } };
+  return { traces: [{ ...trace, marker }], layout: { ...layout, xaxis: axis(width < 420 ? "recall (points)" : "change in held-out recall (points)") } };
 }
 
 const CHARTS = { members, loss, rates, classes };

@@ -13,7 +13,7 @@ function Comparison({ ids, table, chart, notes }) {
   const rows = table.rows.map(([name, outcome, ...cells], index) => [
     html`<${JobLink} id=${ids[index]} name=${name} />`,
     html`<${Badge} word=${outcome} />`,
-    ...cells,
+    ...cells.map((cell, place) => html`<span class="label">${table.columns[place + 2]}</span>${cell}`),
   ]);
   return html`
     <div ref=${root} class="stack comparison">
