@@ -31,7 +31,8 @@ function State({ job }) {
   }
   if (!job.started_at) return html`<span class="muted">Never started</span>`;
   const took = duration(secondsBetween(job.started_at, job.finished_at));
-  return html`<span class="muted">${job.status === "succeeded" ? "Took" : "Stopped after"} ${took}</span>`;
+  const waits = job.attempt > 1 && `, with the waits between its ${job.attempt} attempts`;
+  return html`<span class="muted">${job.status === "succeeded" ? "Took" : "Stopped after"} ${took}${waits}</span>`;
 }
 
 function bestResult(job) {
@@ -96,6 +97,11 @@ export function JobsPage({ query }) {
     return html`<${Row} key=${job.id} job=${job} isTicked=${isTicked} onTick=${toggle} />`;
   }
 
+  function turn(after) {
+    change({ after });
+    scrollTo(0, 0);
+  }
+
   const columns = [unseen("compare"), "job", "status", "progress", "best result so far", "submitted"];
   return html`
     <div class="row spread"><h1>Jobs</h1><a class="button primary" href="#/new">New job</a></div>
@@ -112,6 +118,6 @@ export function JobsPage({ query }) {
     ${page?.rows.length === 0 && html`<${NoJobs} isFiltered=${Boolean(search.trim() || status)} />`}
     ${page?.rows.length > 0 && html`
       <div class="card"><${Table} kind="list jobs" columns=${columns}>${page.rows.map(row)}<//></div>`}
-    ${page && html`<${Paging} page=${page} onTurn=${(after) => change({ after })} />`}
+    ${page && html`<${Paging} page=${page} onTurn=${turn} />`}
     ${ticked.length > 0 && html`<${CompareBar} ticked=${ticked} onClear=${() => change({ job: null })} />`}`;
 }

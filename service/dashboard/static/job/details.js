@@ -1,6 +1,7 @@
 // The foot of a job's page: how the server treats it, its spec and its events.
 
 import { jobPath, patch } from "../api.js";
+import { connection } from "../connection.js";
 import { bytes, withFileNames } from "../format.js";
 import { ActionError, Badge, Button, Card, Expiry, Scroll, Table } from "../parts.js";
 import { useAction } from "../requests.js";
@@ -75,11 +76,18 @@ export function Spec({ job }) {
     <//>`;
 }
 
+/** A job can last for days, so any other than today is named. */
+function EventTime({ time }) {
+  const date = new Date(time);
+  const isToday = date.toDateString() === new Date(connection.now()).toDateString();
+  return html`${!isToday && html`<div>${date.toLocaleDateString()}</div>`}${date.toLocaleTimeString()}`;
+}
+
 function EventRow({ event, fileNames }) {
   const word = event.kind === "warning" ? "warning" : event.kind === "status" && event.data.status;
   return html`
     <tr>
-      <td>${new Date(event.created_at).toLocaleTimeString()}</td>
+      <td><${EventTime} time=${event.created_at} /></td>
       <td>${event.kind !== "status" && event.phase}</td>
       <td>${word && html`<${Badge} word=${word} /> `}${withFileNames(event.message, fileNames)}</td>
     </tr>`;

@@ -1,6 +1,7 @@
 // The top of the page of a job that has succeeded: its budgets, its speed and size, and how to load it.
 
 import { Badge, Card, Copyable, Notes, TextTable, Warnings } from "../parts.js";
+import { session } from "../session.js";
 import { html } from "../view.js";
 import { Downloads } from "./downloads.js";
 
@@ -25,14 +26,15 @@ function pullCommand(job) {
 
 export function Result({ job, summary }) {
   const { budgets, beside, tables } = summary;
+  const pull = `Pull all files${session.key ? ", with your key in EVOPRUNE_API_KEY" : ""}:`;
   return html`
     <p class="headline">${summary.headline}</p>
     ${budgets.length > 0 && html`<ul class="budgets" aria-label="Budgets">${budgets.map(Budget)}</ul>`}
     <${Card} title=${beside.title}><${TextTable} ...${beside} /><//>
     <div class="columns">
       <${Card} title="Load it">
-        <${Copyable} label="Pull all files, with their checksums checked:" text=${pullCommand(job)} />
-        <${Copyable} label="Then, in that folder:" text=${summary.loading} />
+        <${Copyable} label=${pull} text=${pullCommand(job)} />
+        <${Copyable} label="Then, in the folder result:" text=${summary.loading} />
       <//>
       <${Downloads} job=${job} descriptions=${summary.files} />
     </div>
