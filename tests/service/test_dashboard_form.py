@@ -145,7 +145,7 @@ def test_a_server_that_runs_no_code_says_so_in_the_forms_words(tab, serving, fil
     with serving(allow_code=False, devices=()) as http:
         fill_in(http)
         start(tab)
-        assert_blamed(tab, "Python file", "^This server runs no code of yours. Choose another Source")
+        assert_blamed(tab, "Source", "^This server runs no code of yours")
 
 
 def sent_budget(request):

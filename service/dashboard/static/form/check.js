@@ -7,7 +7,7 @@ import { get, post } from "../api.js";
 import { GOAL_FIELDS, SERVER_FIELDS } from "./values.js";
 
 const POLL_MS = 400;
-const NO_CODE = "This server runs no code of yours. Choose another Source, or have it started with --allow-code.";
+const NO_CODE = "This server runs no code of yours. Choose another source, or have it started with --allow-code.";
 
 function without(submission, fields) {
   return Object.fromEntries(Object.entries(submission).filter(([name]) => !fields.includes(name)));
@@ -19,7 +19,7 @@ export const inputPart = (submission) => JSON.stringify(without(submission, [...
 export const hasPassed = (outcome) => Boolean(outcome.findings) && outcome.errors.length === 0;
 
 export function errorsOfRefusal(error) {
-  if (error.code === "code-refused") return [{ field: "model", detail: NO_CODE }];
+  if (error.code === "code-refused") return [{ field: "source", detail: NO_CODE }];
   return error.errors?.length ? error.errors : [{ detail: error.message }];
 }
 
