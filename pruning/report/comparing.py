@@ -11,6 +11,7 @@ from evoprune.pruning.report.tables import Table
 from evoprune.pruning.report.verdict import outcome_of
 from evoprune.pruning.report.wording import (
     Report,
+    counts_another_file,
     file_size,
     loss_or_gain,
     lost,
@@ -156,6 +157,8 @@ def _notes(jobs: list[Report], measure: Budget | None) -> list[str]:
         notes.append(f"The jobs were timed in different runtimes, machines, batches or threads ({groups}).")
     if groups := _groups(jobs, served_file):
         notes.append(f"Some sizes are of the packed file and some of model.onnx ({groups}).")
+    if packed := [str(number) for number, each in enumerate(jobs, 1) if counts_another_file(each)]:
+        notes.append(f"The size of {', '.join(packed)} is the packed file's. The model.onnx that is served is larger.")
     return notes
 
 

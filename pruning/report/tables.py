@@ -173,7 +173,11 @@ def groups(report: Report) -> Table:
             size, kept = "float", f"{kept} bits" if each["rate"] else "float"
         if each["kept"] or each["unit"] != "bits":
             rows.append([each["name"], size, kept, f"{each['rate']:.1%}" if each["kept"] else "removed"])
-    return Table("Groups", ["group", "size", "kept", "rate"], rows if report["verdict"] != "unchanged" else [])
+    notes = []
+    if any(each["unit"] == "bits" for each in report["groups"]):
+        notes.append("NAME#bits is the precision of those weights. Its rate is the share of their 32 bits saved.")
+    columns = ["group", "size", "kept", "rate"]
+    return Table("Groups", columns, rows if report["verdict"] != "unchanged" else [], notes=notes)
 
 
 def classes(report: Report) -> Table:

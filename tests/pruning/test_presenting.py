@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from evoprune.pruning.job.journal import Journal
+from evoprune.pruning.report.comparing import compare_reports
 from evoprune.pruning.report.summary import summarize
 from evoprune.pruning.report.wording import change
 from evoprune.pruning.runtime.events import Event
@@ -95,6 +96,8 @@ def test_a_headline_in_bytes_also_gives_the_onnx_file_that_is_served():
     summary = summarize(report)
     assert summary.headline.startswith("30.0x smaller when packed (model.onnx is 4.0x smaller) ")
     assert summary.beside.rows[-1][2] == "4 kB (4.0x smaller)" and summary.beside.notes[-1].endswith("500 bytes.")
+    notes = compare_reports({"a": read("runs/search/report.json"), "b": report}).notes
+    assert notes[-1].startswith("The size of 2 is the packed file's.")
 
 
 @pytest.mark.parametrize("structure", ["weights", "channels"])

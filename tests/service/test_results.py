@@ -65,9 +65,10 @@ def test_local_results_are_compared_with_no_server_and_their_differences_are_nam
     assert json.loads(invoke("compare", *alike, "--json").stdout)["notes"] == []
 
     printed = invoke("compare", *alike, tmp_path / "other.json", COLUMNS="200").stdout
-    rows = [line.split() for line in printed.splitlines()[2:6]]
+    rows = [line.split() for line in printed.splitlines()[2:7]]
     assert rows[0] == ["1.", "mlp", "held", "2", "points", "11.2x", "1.00x", "no", "gain", "1.47", "kB"]
-    assert rows[3][:4] == ["3.", "[red]b?[2J", "held", "2.2"]
+    assert rows[1] == ["(5.5x)"]
+    assert rows[4][:4] == ["3.", "[red]b?[2J", "held", "2.2"]
     for what in ("model", "data", "metric"):
         assert f"The jobs differ in their {what} (1, 2 against 3)" in printed
 
