@@ -18,6 +18,11 @@ HEIGHTS = """() => {
   return drawn && charts.map((each, index) => Math.min(boxes[index].height, each.getBoundingClientRect().height));
 }"""
 
+LEGEND_IS_ABOVE = """(chart) => {
+  const [legend, plot] = [".legend", ".nsewdrag"].map((each) => chart.querySelector(each).getBoundingClientRect());
+  return legend.bottom <= plot.top + 2;
+}"""
+
 
 def missed_with_a_long_frontier():
     """Every point loses over four budgets, and the result is the last."""
@@ -49,11 +54,12 @@ def test_a_miss_looks_missed_and_the_charts_stay_in_view(tmp_path):
         outer, row = box.bounding_box(), box.locator("tr.result").bounding_box()
         assert outer["y"] < row["y"] <= outer["y"] + outer["height"] - row["height"] + 1
 
-        for width, theme in ((320, "dark"), (900, "light")):
+        for width, theme in ((320, "dark"), (1200, "light")):
             page.emulate_media(color_scheme=theme)
             page.set_viewport_size({"width": width, "height": 900})
             assert page.wait_for_function(HEIGHTS).json_value() == heights
             assert page.evaluate("document.documentElement.scrollWidth") == width
+            assert page.locator("[data-chart=members]").evaluate(LEGEND_IS_ABOVE)
 
         copy = page.locator("#copy")
         copy.evaluate("(button) => new MutationObserver(() => (window.changed = true)).observe(button, {childList: 1})")

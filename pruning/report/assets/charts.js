@@ -164,8 +164,10 @@ function draw(element) {
   const entry = shown.get(element);
   const chart = entry.make(width);
   const empty = typeof chart === "string";
+  // Plotly would leave the legend where it stood at the earlier width, over the points.
+  const isResized = element.layout?.width !== width;
   entry.width = width;
-  if (empty || element.classList.contains("waiting")) {
+  if (empty || isResized) {
     Plotly.purge(element);
     element.textContent = empty ? chart : "";
   }
