@@ -4,7 +4,15 @@ import { jobAddress } from "../router.js";
 import { hubHeaders, submitOnce } from "../submitting.js";
 import { Store } from "../view.js";
 import { checkedPart, checkSubmission, errorsOfRefusal, hasPassed, inputPart } from "./check.js";
-import { fileFieldsInUse, GOAL_FIELDS, localErrors, modelField, numberRule, otherFields, submissionOf } from "./values.js";
+import {
+  fileFieldsInUse,
+  GOAL_FIELDS,
+  localErrors,
+  modelField,
+  numberRule,
+  otherFields,
+  submissionOf,
+} from "./values.js";
 
 // Leaving a field by a click on Start must not move the button away before the click has ended.
 const UNASKED_CHECK_DELAY_MS = 400;
@@ -46,7 +54,7 @@ export class Starter extends Store {
   /** `errors` name the spec's fields. */
   complain(errors, isAsked = true) {
     const formField = (field) => (field === "model" ? modelField(this.#draft.values) : field);
-    const placed = errors.map(({ field, detail }) => ({ field: formField(field), detail: this.#worded(field, detail) }));
+    const placed = errors.map((error) => ({ field: formField(error.field), detail: this.#worded(error) }));
     this.update({ errors: placed, complaints: this.complaints + Number(isAsked && errors.length > 0) });
   }
 
@@ -100,7 +108,7 @@ export class Starter extends Store {
   }
 
   /** The server's cause, in the form's words. */
-  #worded(field, detail) {
+  #worded({ field, detail }) {
     const typed = this.#submission()[field];
     const rule = typed !== undefined && numberRule(this.#schemas[field], typed);
     if (rule) return rule;
