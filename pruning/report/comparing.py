@@ -11,6 +11,7 @@ from evoprune.pruning.report.tables import Table
 from evoprune.pruning.report.verdict import outcome_of
 from evoprune.pruning.report.wording import (
     Report,
+    counts_another_file,
     file_size,
     loss_or_gain,
     lost,
@@ -80,7 +81,7 @@ def _table(jobs: list[Report], measure: Budget | None) -> Table:
         goal = " and ".join(spec["budget"]) or (f"target {spec['target']}" if spec["target"] else "given rates")
         loss = loss_or_gain(_held_out_loss(report, own), own) + ("" if measure else f" ({own.metric})")
         gains = [times(_factor(report, each)) for each in factors]
-        size = file_size(report["size"]["pruned"]["bytes"])
+        size = f"{file_size(report['size']['pruned']['bytes'])} ({times(_factor(report, 'bytes'))})"
         rows.append(
             [f"{number}. {spec['name']}", outcome_of(report), goal, loss, *gains, speed(report["latency"]), size]
         )
@@ -156,6 +157,8 @@ def _notes(jobs: list[Report], measure: Budget | None) -> list[str]:
         notes.append(f"The jobs were timed in different runtimes, machines, batches or threads ({groups}).")
     if groups := _groups(jobs, served_file):
         notes.append(f"Some sizes are of the packed file and some of model.onnx ({groups}).")
+    if packed := [str(number) for number, each in enumerate(jobs, 1) if counts_another_file(each)]:
+        notes.append(f"The size of {', '.join(packed)} is the packed file's. The model.onnx that is served is larger.")
     return notes
 
 

@@ -5,7 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from evoprune.pruning.job.journal import Journal
+from evoprune.pruning.report.comparing import compare_reports
 from evoprune.pruning.report.summary import summarize
+from evoprune.pruning.report.wording import change
 from evoprune.pruning.runtime.events import Event
 from evoprune.pruning.runtime.snapshots import Snapshot
 from evoprune.service import progress
@@ -67,6 +69,37 @@ def test_a_report_of_an_earlier_release_is_still_shown(name):
     assert [each["kind"] for each in summary.charts["points"]].count("result") == 1
 
 
+@pytest.mark.parametrize(
+    ("budget", "confidence", "words"),
+    [(["accuracy:3pt"], 0.95, "bound on its held-out loss at 95%"), (["accuracy:3pt"], 0.5, "on both"), ([], 0.9, "")],
+)
+def test_the_frontier_says_how_its_points_were_judged(budget, confidence, words):
+    report = read("runs/search/report.json")
+    report["spec"] |= {"budget": budget, "confidence": confidence}
+    notes = summarize(report).tables["frontier"].notes
+    assert len(notes) == len(budget) and words in "".join(notes)
+
+
+def test_a_wide_miss_is_a_multiple_of_the_budget_and_no_change_has_no_minus():
+    report = read("runs/search/report.json")
+    report["verdict"], report["spec"]["budget"] = "measured", ["accuracy:1pt"]
+    report["metrics"]["holdout"]["lost"]["accuracy"]["estimate"] = 0.65
+    assert summarize(report).budgets[0].words.endswith("allows 1 point, and the loss is 65 times that.")
+    assert (change("loss", 1, 0.99999), change("accuracy", 0.9, 0.89999)) == ("+0.0%", "+0.00 points")
+
+
+def test_a_headline_in_bytes_also_gives_the_onnx_file_that_is_served():
+    report = read("runs/search/report.json")
+    report["spec"] |= {"minimize": "bytes", "runtime": "onnx"}
+    report["size"]["dense"]["bytes"], report["size"]["pruned"]["bytes"] = 15_000, 500
+    report["comparison"] = {"dense": {"bytes": 16_000}, "pruned": {"bytes": 4_000}}
+    summary = summarize(report)
+    assert summary.headline.startswith("30.0x smaller when packed (model.onnx is 4.0x smaller) ")
+    assert summary.beside.rows[-1][2] == "4 kB (4.0x smaller)" and summary.beside.notes[-1].endswith("500 bytes.")
+    notes = compare_reports({"a": read("runs/search/report.json"), "b": report}).notes
+    assert notes[-1].startswith("The size of 2 is the packed file's.")
+
+
 @pytest.mark.parametrize("structure", ["weights", "channels"])
 def test_the_lines_that_load_a_hugging_face_model_work(tmp_path, monkeypatch, structure):
     table = hub.write_table(tmp_path / "valid.csv", hub.reviews(200, seed=1))
@@ -88,6 +121,12 @@ def test_the_time_left_counts_the_generations_to_come(monkeypatch):
         now[0] = float(number)
         left = [each.after(generation(number, most=1000))["seconds_left"] for each in (free, limited)]
     assert left == [989, 49]
+
+
+@pytest.mark.parametrize(("gain", "hedge"), [("18.0x smaller file", "about "), ("18.0x fewer weights", "")])
+def test_the_best_so_far_is_exact_only_where_the_result_will_agree(gain, hedge):
+    event = Event("verify", "rung", "", None, {"cost": 1, "gain": gain, "within_budget": True})
+    assert progress.Progress().after(event)["best"] == f"{hedge}{gain}, verified"
 
 
 @given(st.integers(1, 150), st.integers(1, 3), st.integers(0, 5))

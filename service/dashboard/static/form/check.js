@@ -4,10 +4,10 @@
 // `obstacle`, which says why the check could not finish though the input may be right.
 
 import { get, post } from "../api.js";
-import { withoutFileIds } from "../format.js";
 import { GOAL_FIELDS, SERVER_FIELDS } from "./values.js";
 
 const POLL_MS = 400;
+const NO_CODE = "This server runs no code of yours. Choose another source, or have it started with --allow-code.";
 
 function without(submission, fields) {
   return Object.fromEntries(Object.entries(submission).filter(([name]) => !fields.includes(name)));
@@ -19,13 +19,14 @@ export const inputPart = (submission) => JSON.stringify(without(submission, [...
 export const hasPassed = (outcome) => Boolean(outcome.findings) && outcome.errors.length === 0;
 
 export function errorsOfRefusal(error) {
+  if (error.code === "code-refused") return [{ field: "source", detail: NO_CODE }];
   return error.errors?.length ? error.errors : [{ detail: error.message }];
 }
 
 /** Of a job or a check that has failed. */
 export function errorOfFailure({ error, error_field: field }) {
   const named = field && error.startsWith(`${field}: `);
-  return { field, detail: withoutFileIds(named ? error.slice(field.length + 2) : error) };
+  return { field, detail: named ? error.slice(field.length + 2) : error };
 }
 
 async function waitFor(check, signal, onProgress) {

@@ -1,12 +1,13 @@
 // The check's card: how far the check is, and what it found.
 
-import { bytes, counted, duration, number } from "../format.js";
+import { bytes, counted, duration, number, withFileNames } from "../format.js";
 import { Button, Warnings } from "../parts.js";
 import { html } from "../view.js";
 import { metricNamed } from "./budget.js";
 import { hasPassed } from "./check.js";
 
 const PATIENCE_MS = 10_000; // After that, the user need not wait for the check.
+const MOST_NAMES = 20;
 
 function denseScore({ dense, examples }, metrics) {
   const scores = [];
@@ -27,7 +28,27 @@ function expectedTime({ seconds, devices, bytes_per_process: memory }) {
   return html`<strong>about ${duration(seconds)}</strong> on ${where}, with ${bytes(memory)} in each process`;
 }
 
-function Findings({ findings, metrics, isCurrent, budget, onBudget }) {
+function listing(names) {
+  const more = names.length - MOST_NAMES;
+  return names.slice(0, MOST_NAMES).join(", ") + (more > 0 ? ` and ${number(more)} more` : "");
+}
+
+/** A wrong column or order of classes gives no error, only a low score. */
+function HowItWasRead({ spec, classes, other_outputs: outputs }) {
+  const fact = (label, words) => words && html`<dt>${label}</dt><dd>${words}</dd>`;
+  const isNamed = classes?.names.some((name, index) => name !== String(index));
+  const order = isNamed && listing(classes.names.map((name, index) => `${index} = ${name}`));
+  const advice = "If the model's order differs, give it as classes, under More settings.";
+  const limit = `under a budget, each is held within ${spec.max_output_error}`;
+  return [
+    fact("input columns", listing([spec.input_columns ?? [], spec.text_column ?? []].flat())),
+    fact("label column", spec.label_column),
+    fact("classes", order && `${order}; from ${classes.from}. ${advice}`),
+    fact("further outputs", outputs.length > 0 && `${listing(outputs)}; ${limit}`),
+  ];
+}
+
+function Findings({ findings, metrics, isCurrent, budget, onBudget, fileNames }) {
   const { spec, examples } = findings;
   const offer = (text) => html`
     <${Button} class="small" aria-label="Use ${text}" aria-pressed=${String(text === budget)}
@@ -42,6 +63,7 @@ function Findings({ findings, metrics, isCurrent, budget, onBudget }) {
       <dd>${spec.task}, with ${counted(findings.parameters, "parameter")}, of which ${prunable}</dd>
       <dt>data</dt>
       <dd>${counted(examples.search, "example")} to search on, and ${number(examples.holdout)} held out</dd>
+      <${HowItWasRead} ...${findings} />
       <dt>a budget to start with</dt>
       <dd>${offer(findings.suggested_budget)}</dd>
       ${findings.tightest_budgets.length > 0 && html`
@@ -49,7 +71,7 @@ function Findings({ findings, metrics, isCurrent, budget, onBudget }) {
         <dd class="row">${findings.tightest_budgets.map(offer)}</dd>`}
       ${isCurrent && html`<dt>expected time</dt><dd>${expectedTime(findings.estimate)}</dd>`}
     </dl>
-    ${isCurrent && html`<${Warnings} messages=${findings.warnings} />`}`;
+    ${isCurrent && html`<${Warnings} messages=${findings.warnings} fileNames=${fileNames} />`}`;
 }
 
 function statusWords({ check, findings, isCheckCurrent }) {
@@ -64,7 +86,7 @@ function statusWords({ check, findings, isCheckCurrent }) {
   return check.outcome.errors.length > 0 ? "The check found something to correct." : "The check could not finish.";
 }
 
-export function CheckCard({ starter, metrics, budget, onBudget }) {
+export function CheckCard({ starter, metrics, budget, onBudget, fileNames }) {
   const { check, findings } = starter;
   const isRunning = check !== null && !check.outcome;
   const outcome = starter.isCheckCurrent ? check.outcome : null;
@@ -79,10 +101,11 @@ export function CheckCard({ starter, metrics, budget, onBudget }) {
         <//>
       </div>
       ${isRunning && html`<progress aria-label="Checking" />`}
-      ${outcome?.obstacle && html`<p class="notice warning" role="alert">${outcome.obstacle}</p>`}
+      ${outcome?.obstacle && html`
+        <p class="notice warning" role="alert">${withFileNames(outcome.obstacle, fileNames)}</p>`}
       ${maySkip && html`<${Button} onClick=${() => starter.startUnchecked()}>Start without the check<//>`}
       ${findings && html`
         <${Findings} findings=${findings} metrics=${metrics} isCurrent=${Boolean(outcome) && hasPassed(outcome)}
-          budget=${budget} onBudget=${onBudget} />`}
+          budget=${budget} onBudget=${onBudget} fileNames=${fileNames} />`}
     </section>`;
 }
