@@ -9,7 +9,7 @@ from evoprune.service.api.bodies import SmallBodies
 from evoprune.service.api.context import Context
 from evoprune.service.api.guard import Guard
 from evoprune.service.api.monitoring import Measured, new_registry
-from evoprune.service.api.problems import PROBLEM, Problem, answer_errors
+from evoprune.service.api.problems import PROBLEM, answer_errors, problem_schema
 from evoprune.service.dashboard import routes as dashboard
 from evoprune.service.storage.keys import Keys
 
@@ -24,7 +24,7 @@ def create_app(context: Context) -> FastAPI:
     app.add_middleware(Guard, keys=Keys(context.backends.engine))
     app.add_middleware(Measured, registry=app.state.registry)
     answer_errors(app)
-    refusal = {"description": "An RFC 9457 problem", "content": {PROBLEM: {"schema": Problem.model_json_schema()}}}
+    refusal = {"description": "An RFC 9457 problem", "content": {PROBLEM: {"schema": problem_schema()}}}
     for routes in (files, jobs, checks, budgets, events, artifacts, owners, monitoring):
         app.include_router(routes.router, responses={"4XX": refusal})
     app.include_router(dashboard.router)

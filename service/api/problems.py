@@ -46,6 +46,13 @@ class Problem(BaseModel):
     errors: list[FieldError] = Field([], description="The parts of `detail` that are about fields of a job spec.")
 
 
+def problem_schema() -> dict[str, Any]:
+    """With no reference to its own `$defs`, which would lead nowhere inside the OpenAPI document."""
+    schema = Problem.model_json_schema()
+    schema["properties"]["errors"]["items"] = schema.pop("$defs")["FieldError"]
+    return schema
+
+
 def problem(
     status: int, detail: str, headers: Mapping[str, str] | None = None, cause: BaseException | None = None
 ) -> Response:

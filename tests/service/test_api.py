@@ -133,6 +133,7 @@ def test_an_idempotency_key_makes_one_job(http, uploaded):
 def test_probes_and_the_openapi_document_answer(http):
     assert [http.get(path).status_code for path in ("/healthz", "/readyz", "/docs")] == [200] * 3
     assert "budget" in http.get("/openapi.json").json()["components"]["schemas"]["Submission"]["properties"]
+    assert "$defs" not in http.get("/openapi.json").text
     assert_problem(http.get("/nowhere"), 404, "Not Found")
 
 
