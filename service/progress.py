@@ -84,7 +84,8 @@ class Progress:
         return start
 
     def _span(self, event: Event) -> tuple[float, float]:
-        if not self._retraining or event.phase == "export":
+        # A client that follows a job hears the first phases again with each attempt.
+        if not self._retraining or event.phase in ("check", "calibrate", "export"):
             return _SPANS[event.phase]
         if event.phase == "verify":
             return _ROUNDS_END, _SPANS["verify"][1]

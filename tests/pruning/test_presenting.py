@@ -1,3 +1,4 @@
+from contextlib import nullcontext
 from unittest.mock import Mock
 
 import pytest
@@ -121,6 +122,18 @@ def test_the_time_left_counts_the_generations_to_come(monkeypatch):
         now[0] = float(number)
         left = [each.after(generation(number, most=1000))["seconds_left"] for each in (free, limited)]
     assert left == [989, 49]
+
+
+@pytest.mark.parametrize(
+    "options", [{"structure": "channels", "distill_steps": None}, {"epochs": 1, "rounds": 2}], ids=str
+)
+def test_progress_follows_a_job_through_several_attempts(mlp, data, options, monkeypatch):
+    events = []
+    monkeypatch.setattr("evoprune.service.library.show_progress", lambda _: nullcontext(events.append))
+    quick(mlp, data, train=blobs(200, 2), effort="quick", generations=1, **options)
+    followed = progress.Progress()
+    done = [followed.after(each)["done"] for each in [*events[:-2], *events]]
+    assert any("round" in each.data for each in events) and done == sorted(done) and done[-1] > 0.9
 
 
 @pytest.mark.parametrize(("gain", "hedge"), [("18.0x smaller file", "about "), ("18.0x fewer weights", "")])
