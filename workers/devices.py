@@ -46,7 +46,7 @@ _clean_surveys: dict[str | None, GpuSurvey] = {}  # by CUDA_VISIBLE_DEVICES
 
 def core_count() -> int:
     """The cores that this process may use, given its affinity and any container quota."""
-    from joblib import cpu_count
+    from joblib.externals.loky import cpu_count  # joblib's own says 1 wherever /dev/shm is closed.
 
     return int(cpu_count())
 

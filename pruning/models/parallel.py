@@ -17,7 +17,8 @@ R = TypeVar("R")
 @cache
 def cores() -> int:
     """Those that this process may use, within its container's quota."""
-    from joblib import cpu_count  # It is slow to import.
+    # It is slow to import. joblib's own says 1 wherever /dev/shm is closed, as in the sandbox.
+    from joblib.externals.loky import cpu_count
 
     return cpu_count()
 

@@ -14,6 +14,7 @@ from benchmarks.service.requests import Api
 from evoprune.service.scheduler import landlock
 from evoprune.service.scheduler.sandbox import Sandbox
 from evoprune.service.storage.keys import Keys
+from evoprune.workers.devices import core_count
 from tests.service.support import HAS_LANDLOCK, bearer, script
 from tests.service.test_checks import checked
 from tests.support import eventually
@@ -111,6 +112,14 @@ def test_a_model_that_reads_a_file_outside_is_told_the_way_out(serving, uploaded
     with serving(real=True, sandbox_read=str(outside)) as http:
         http.post(f"/v1/jobs/{job['id']}/resume").raise_for_status()
         assert "got 12" in Api(http).wait(job["id"])["error"]
+
+
+@needs_landlock
+def test_code_has_as_many_cores_as_any_other_job(serving, uploaded):
+    """They set the threads with which a result is timed and packed."""
+    counts = "from evoprune.workers.devices import core_count; raise SpecError(f'{core_count()} cores')"
+    with serving(fresh=True) as http:
+        assert ended(http, uploaded(http, model_args={"finally": counts}))["error"] == f"{core_count()} cores"
 
 
 @needs_landlock
