@@ -73,7 +73,9 @@ def train_student(replica: Replica, training: Training, deadline: Deadline) -> T
 def _blocks(replica: Replica, names: list[str], room_bytes: float) -> list[Block]:
     model = replica.student.model
     sizes = {name: TRAINING_BYTES_PER_WEIGHT * each.numel() for name, each in model.named_parameters() if name in names}
-    runs = runs_within(sizes, room_bytes)
+    # As few as fit, and of about one size: each gets as many steps, and the largest sets the peak of memory.
+    even_bytes = sum(sizes.values()) / max(len(runs_within(sizes, room_bytes)), 1) + max(sizes.values(), default=0)
+    runs = runs_within(sizes, min(room_bytes, even_bytes))
     return [{name: tensor_at(model, name) for name in names if len(runs) == 1 or name in run} for run in runs]
 
 
