@@ -14,6 +14,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from evoprune.pruning.models.cores import core_count
 from evoprune.pruning.spec.errors import JobError, SpecError
 from evoprune.pruning.spec.job import LEAST_POPULATION, JobSpec
 from evoprune.workers.cluster.connecting import cluster_capacity, ray_address
@@ -42,13 +43,6 @@ class GpuSurvey:
 
 
 _clean_surveys: dict[str | None, GpuSurvey] = {}  # by CUDA_VISIBLE_DEVICES
-
-
-def core_count() -> int:
-    """The cores that this process may use, given its affinity and any container quota."""
-    from joblib.externals.loky import cpu_count  # joblib's own says 1 wherever /dev/shm is closed.
-
-    return int(cpu_count())
 
 
 def local_devices(warn: Report = warnings.warn) -> list[str]:

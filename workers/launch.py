@@ -8,13 +8,14 @@ from pathlib import Path
 from evoprune.pruning.compression.member import Member
 from evoprune.pruning.job.inputs import Inputs
 from evoprune.pruning.job.pipeline import Finished, run_job
+from evoprune.pruning.models.cores import core_count
 from evoprune.pruning.runtime.events import Listener
 from evoprune.pruning.runtime.failures import DISK_FULL, is_disk_full
 from evoprune.pruning.runtime.pool import InProcessPool, Pool
 from evoprune.pruning.runtime.snapshots import Snapshots
 from evoprune.pruning.spec.errors import EvopruneError, JobError
 from evoprune.workers.cluster.connecting import ray_address
-from evoprune.workers.devices import CPU, RAY, RAY_GPU, core_count, is_on_ray
+from evoprune.workers.devices import CPU, RAY, RAY_GPU, is_on_ray
 from evoprune.workers.folders import scratch_folder
 from evoprune.workers.processes import ProcessPool
 

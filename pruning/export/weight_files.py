@@ -201,7 +201,7 @@ def dense_bytes(dense: DenseModel, folder: Path) -> int:
     """The size that the model.safetensors in `folder` would have for the dense model, with tied tensors once."""
     with (folder / MODEL).open("rb") as file:
         header_bytes = 8 + int.from_bytes(file.read(8), "little")
-    return header_bytes + sum(dense.state[names[0]].nbytes for names in dense.tied)
+    return header_bytes + dense.size_bytes
 
 
 def _write_plain(model: CompressedModel, path: Path) -> None:

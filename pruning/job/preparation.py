@@ -95,7 +95,7 @@ def _prepare(inputs: Inputs, hardware: Hardware, earlier: Snapshot | None, devic
         with about("export" if spec.export else "runtime"):
             onnx_module(module)
     dense, pretrained = load_model(spec, inputs.model, inputs.open, earlier.revision)
-    inputs.limits.check_model(sum(dense.state[names[0]].nbytes for names in dense.tied))
+    inputs.limits.check_model(dense.size_bytes)
     model = dense.build(own=set())
     model_bytes = sum(parameter.nbytes for parameter in model.parameters())
     device, threads = (device, cores()) if model_bytes > _LARGE_MODEL_BYTES else (HOST, 1)

@@ -23,8 +23,7 @@ def within_size(context: SearchContext, store: CheckpointStore, first: Selection
     spec, pool, selection, chosen = context.spec, context.evaluator.pool, first, first.chosen
     assert chosen is not None
     assert spec.target is not None
-    dense = context.evaluator.workload.dense
-    dense_bytes = sum(dense.state[names[0]].nbytes for names in dense.tied)  # A header only adds to the factor.
+    dense_bytes = context.evaluator.workload.dense.size_bytes  # A header only adds to the factor.
     target_bytes = spec.target_bytes or parse_target(spec.target).cost(dense_bytes)
     for attempt in range(1, _TRIES + 2):
         if chosen.cost <= target_bytes:

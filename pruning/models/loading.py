@@ -213,6 +213,11 @@ class DenseModel:
     names_a_device: bool = False  # whether its code does, so that it runs only under `OnOneDevice`
     normalised: tuple[Normalised, ...] = ()  # the layers that `state` and `tied` have as plain weights
 
+    @property
+    def size_bytes(self) -> int:
+        """Of its tensors, with tied ones once."""
+        return sum(self.state[names[0]].nbytes for names in self.tied)
+
     def with_state(self, state: State, newly_tied: list[list[str]]) -> "DenseModel":
         """In which tensors may have other keys."""
         groups = {names[0]: names for names in (*self.tied, *newly_tied)}

@@ -8,19 +8,12 @@ from collections.abc import Callable, Iterable
 from functools import cache
 from typing import TypeVar
 
+from evoprune.pruning.models.cores import core_count
 from evoprune.pruning.models.standalone import thread_map
 
 T = TypeVar("T")
 R = TypeVar("R")
-
-
-@cache
-def cores() -> int:
-    """Those that this process may use, within its container's quota."""
-    # It is slow to import. joblib's own says 1 wherever /dev/shm is closed, as in the sandbox.
-    from joblib.externals.loky import cpu_count
-
-    return cpu_count()
+cores = cache(core_count)
 
 
 def in_threads(function: Callable[[T], R], items: Iterable[T], size_bytes: int | None = None) -> list[R]:

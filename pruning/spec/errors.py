@@ -26,6 +26,10 @@ class EvopruneError(Exception):
         about_fields = (each for each in self.parts or [self] if each.field)
         return [{"field": str(each.field).partition(".")[0], "detail": each.detail} for each in about_fields]
 
+    @property
+    def first_field(self) -> str | None:
+        return next((each["field"] for each in self.by_field), None)
+
 
 class SpecError(EvopruneError, ValueError):
     """Bad input. The message names the cause and the way out."""

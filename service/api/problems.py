@@ -102,7 +102,9 @@ def answer_errors(app: FastAPI) -> None:
 def _explain(error: Mapping[str, Any]) -> str:
     if error["type"] == "value_error":
         return str(error["ctx"]["error"])
-    if (error["loc"][0] == "body" and not isinstance(error["loc"][-1], str)) or error["loc"] == ("body",):
+    place, *within = error["loc"]
+    names_a_field = bool(within) and isinstance(within[-1], str)
+    if place == "body" and not names_a_field:
         reason = error.get("ctx", {}).get("error", error["msg"])
         return f"The body must be a JSON object, sent with Content-Type: application/json ({reason})."
     return f"{error['loc'][-1]}: {error['msg']}."

@@ -1,16 +1,15 @@
 """Looking after what you have on a server: `evoprune priority`, `pin`, `delete`, `files`, `usage` and their like."""
 
-import json
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from evoprune.pruning.report.wording import file_size
-from evoprune.service.cli.remote import ApiKey, AsJson, JobId, Server, connected, say, show
+from evoprune.service.cli.remote import ApiKey, AsJson, JobId, Limit, Server, connected, one_line, show, show_list
 from evoprune.service.cli.terminal import harmless
 
 if TYPE_CHECKING:
-    from evoprune.service.records import Usage
+    from evoprune.service.records import FileRecord, Usage
 
 Ids = Annotated[list[str], typer.Argument(metavar="ID...", help="Of jobs or files.")]
 
@@ -51,28 +50,19 @@ def delete(ids: Ids, server: Server = None, api_key: ApiKey = None) -> None:
             print(f"{each} is deleted.")
 
 
-def files(
-    limit: Annotated[int, typer.Option(min=1, help="The most that are listed.")] = 50,
-    server: Server = None,
-    api_key: ApiKey = None,
-    as_json: AsJson = False,
-) -> None:
+def files(limit: Limit = 50, server: Server = None, api_key: ApiKey = None, as_json: AsJson = False) -> None:
     """List your uploads on a server, newest first."""
     with connected(server, api_key, as_json) as client:
-        found = client.files(limit + 1)
-        if as_json:
-            page = {"data": [each.model_dump(mode="json") for each in found[:limit]], "has_more": len(found) > limit}
-            print(json.dumps(page, indent=2))
-            return
-        for each in found[:limit]:
-            name = " ".join(each.name.split())
-            if each.pinned:
-                name += " (pinned)"
-            elif each.expires_at:
-                name += f" (expires {each.expires_at:%Y-%m-%d})"
-            print(harmless(f"{each.id}  {file_size(each.size_bytes):>10}  {name}"))
-        if not found or len(found) > limit:
-            say("There are more: raise --limit." if found else "There are no files.")
+        show_list(client.files(limit + 1), limit, as_json, _file_line, if_none="There are no files.")
+
+
+def _file_line(file: "FileRecord") -> str:
+    name = one_line(file.name)
+    if file.pinned:
+        name += " (pinned)"
+    elif file.expires_at:
+        name += f" (expires {file.expires_at:%Y-%m-%d})"
+    return f"{file.id}  {file_size(file.size_bytes):>10}  {name}"
 
 
 def usage(server: Server = None, api_key: ApiKey = None, as_json: AsJson = False) -> None:

@@ -2,10 +2,10 @@
 
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
 
@@ -15,7 +15,7 @@ from evoprune.service.cli.terminal import harmless
 
 if TYPE_CHECKING:
     from evoprune.service.client.client import Client
-    from evoprune.service.records import Job
+    from evoprune.service.records import FileRecord, Job
 
 Server = Annotated[str | None, typer.Option(help="The server's URL. Default: EVOPRUNE_SERVER, or port 8000 here.")]
 ApiKey = Annotated[str | None, typer.Option(help="Default: EVOPRUNE_API_KEY, which other users cannot see.")]
@@ -24,6 +24,8 @@ Wait = Annotated[bool, typer.Option("--wait", help="Show the job's progress unti
 _TOKEN_HELP = "For a private or gated model: give the server your HF_TOKEN, or that of `hf auth login`, for this job."
 SendToken = Annotated[bool, typer.Option("--send-hub-token", help=_TOKEN_HELP)]
 JobId = Annotated[str, typer.Argument(metavar="ID", help="The job's id.")]
+Limit = Annotated[int, typer.Option(min=1, help="The most that are listed.")]
+Listed = TypeVar("Listed", "Job", "FileRecord")
 
 
 def say(message: str) -> None:
@@ -46,7 +48,7 @@ def connected(server: str | None, api_key: str | None, as_json: bool, send_token
 def jobs(
     status: Annotated[str | None, typer.Option(help="queued, running, succeeded, failed or cancelled.")] = None,
     search: Annotated[str, typer.Option(help="A part of the name or the id.")] = "",
-    limit: Annotated[int, typer.Option(min=1, help="The most that are listed.")] = 50,
+    limit: Limit = 50,
     server: Server = None,
     api_key: ApiKey = None,
     as_json: AsJson = False,
@@ -54,15 +56,12 @@ def jobs(
     """List your jobs on a server, newest first."""
     with connected(server, api_key, as_json) as client:
         found = client.jobs(status and status.lower(), search, limit + 1)
-        if as_json:
-            page = {"data": [job.model_dump(mode="json") for job in found[:limit]], "has_more": len(found) > limit}
-            print(json.dumps(page, indent=2))
-            return
         width = min(max((len(job.name) for job in found), default=1), 32)
-        for job in found[:limit]:
-            print(harmless(f"{job.id}  {job.status:9}  {_one_line(job.name):{width}}  {_one_line(_state(job))}"))
-        if not found or len(found) > limit:
-            say("There are more: raise --limit." if found else "There are no such jobs.")
+
+        def line(job: "Job") -> str:
+            return f"{job.id}  {job.status:9}  {one_line(job.name):{width}}  {one_line(_state(job))}"
+
+        show_list(found, limit, as_json, line, if_none="There are no such jobs.")
 
 
 def status(
@@ -142,6 +141,18 @@ def show(job: "Job", as_json: bool, folder: Path | None = None) -> None:
         offer_to_resume(job)
 
 
+def show_list(found: list[Listed], limit: int, as_json: bool, line: Callable[[Listed], str], if_none: str) -> None:
+    """`found` has one more than the limit if there are more."""
+    if as_json:
+        page = {"data": [each.model_dump(mode="json") for each in found[:limit]], "has_more": len(found) > limit}
+        print(json.dumps(page, indent=2))
+        return
+    for each in found[:limit]:
+        print(harmless(line(each)))
+    if not found or len(found) > limit:
+        say("There are more: raise --limit." if found else if_none)
+
+
 def offer_to_resume(job: "Job") -> None:
     if job.status == "failed" and job.has_snapshot:
         say(f"Its work so far is kept. To go on from there: evoprune resume {job.id}")
@@ -165,5 +176,5 @@ def _state(job: "Job") -> str:
     return f"[{job.phase or 'starting'}] {job.message} ({'; '.join(filter(None, parts))})"
 
 
-def _one_line(words: str) -> str:
+def one_line(words: str) -> str:
     return " ".join(words.split())

@@ -96,7 +96,7 @@ class Attempt(threading.Thread):
         except _InterruptedError:
             queue.hand_back(claim)
         except (SpecError, CodeRefusedError) as error:
-            queue.fail(claim, str(error), "bad-input", next((each["field"] for each in error.by_field), None))
+            queue.fail(claim, str(error), "bad-input", error.first_field)
         except MalformedError as error:
             self._log.warning("%s", error, exc_info=error.__cause__)
             queue.fail(claim, str(error), "failure")

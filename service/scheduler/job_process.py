@@ -53,7 +53,7 @@ def main() -> None:
             if ending == "raised":
                 traceback.print_exc()
             message = str(error) if isinstance(error, EvopruneError) else f"The job raised {describe(error)}."
-            field = next((each["field"] for each in error.by_field), None) if isinstance(error, EvopruneError) else None
+            field = error.first_field if isinstance(error, EvopruneError) else None
             message = message.replace(f"{folder.resolve()}/", "")
             if job["sandbox"]:
                 message = explained(message)

@@ -11,10 +11,10 @@ from dataclasses import asdict
 import pytest
 
 from benchmarks.service.requests import Api
+from evoprune.pruning.models.cores import core_count
 from evoprune.service.scheduler import landlock
 from evoprune.service.scheduler.sandbox import Sandbox
 from evoprune.service.storage.keys import Keys
-from evoprune.workers.devices import core_count
 from tests.service.support import HAS_LANDLOCK, bearer, script
 from tests.service.test_checks import checked
 from tests.support import eventually
@@ -117,7 +117,7 @@ def test_a_model_that_reads_a_file_outside_is_told_the_way_out(serving, uploaded
 @needs_landlock
 def test_code_has_as_many_cores_as_any_other_job(serving, uploaded):
     """They set the threads with which a result is timed and packed."""
-    counts = "from evoprune.workers.devices import core_count; raise SpecError(f'{core_count()} cores')"
+    counts = "from evoprune.pruning.models.cores import core_count; raise SpecError(f'{core_count()} cores')"
     with serving(fresh=True) as http:
         assert ended(http, uploaded(http, model_args={"finally": counts}))["error"] == f"{core_count()} cores"
 
